@@ -1,0 +1,145 @@
+//! The Huffman codes of one group, and the `luts` tensor that stores them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+
+use super::{FIRST_POINTER, MAX_CODE_BITS, MAX_LUT_ROWS};
+
+/// Why a group cannot be stored so that the official kernel reads it rightly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error("it holds NaN, infinity or a value of 2^113 or more, for which DF11 has no code")]
+    HugeExponent,
+    #[error("its exponents would take more than the 2 GiB that the DF11 kernel can address")]
+    TooLong,
+    #[error("its exponents are too evenly spread to compress")]
+    Incompressible,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Code {
+    pub bits: u64,
+    pub len: u32,
+}
+
+/// Codes by exponent. Not canonical: the lengths alone do not give them.
+#[derive(Clone, Debug)]
+pub struct Codebook {
+    pub(super) codes: [Code; 256],
+    /// The end mark. It takes part in the tree, and only ever pads the last byte.
+    pub(super) end: Code,
+}
+
+impl Codebook {
+    /// The codes that dfloat11 gives to these counts.
+    pub fn reference(counts: &[u64; 256]) -> Result<Codebook, Unfit> {
+        if counts[usize::from(FIRST_POINTER)..].iter().any(|count| *count > 0) {
+            return Err(Unfit::HugeExponent);
+        }
+        // Too deep a tree is flattened by counting ever more of the rarest exponents as one each.
+        let mut rarest: Vec<usize> = (0..256).filter(|exponent| counts[*exponent] > 0).collect();
+        rarest.sort_by_key(|exponent| counts[*exponent]);
+        let flattened = (2..=rarest.len()).map(|flat| {
+            let mut counts = *counts;
+            rarest[..flat].iter().for_each(|exponent| counts[*exponent] = 1);
+            counts
+        });
+        let mut books = [*counts].into_iter().chain(flattened).map(|counts| Codebook::huffman(&counts));
+        books.find(Codebook::is_shallow).ok_or(Unfit::Incompressible)
+    }
+
+    /// Codes of two bits or more whose table has no more rows than the kernel can point to.
+    /// For counts that [`Codebook::reference`] accepts, and whose codes the kernel would misread.
+    pub fn repaired(counts: &[u64; 256]) -> Result<Codebook, Unfit> {
+        let top = counts.iter().copied().max().unwrap_or(1);
+        for floor in (0..48).map(|doublings| 1 << doublings) {
+            let mut counts = counts.map(|count| if count == 0 { 0 } else { count.max(floor) });
+            let mut unused: Vec<usize> =
+                (0..usize::from(FIRST_POINTER)).rev().filter(|exponent| counts[*exponent] == 0).collect();
+            let mut book = Codebook::huffman(&counts);
+            while let (1, Some(decoy)) = (book.shortest(), unused.pop()) {
+                counts[decoy] = top.max(floor);
+                book = Codebook::huffman(&counts);
+            }
+            if book.shortest() > 1 && book.is_shallow() && book.fits_luts() {
+                return Ok(book);
+            }
+        }
+        Err(Unfit::Incompressible)
+    }
+
+    /// Joins the two least nodes by (weight, tag). The lesser takes bit 0 and names the parent.
+    fn huffman(counts: &[u64; 256]) -> Codebook {
+        // Tag 0 is the end mark, and tag e + 1 is exponent e.
+        let mut codes = [Code::default(); 257];
+        let weights = [1].iter().chain(counts).enumerate().filter(|(_, weight)| **weight > 0);
+        let mut nodes: BinaryHeap<_> = weights.map(|(tag, weight)| Reverse((*weight, tag, vec![tag]))).collect();
+        while let (Some(Reverse(zero)), Some(Reverse(one))) = (nodes.pop(), nodes.pop()) {
+            let (weight, tag, mut leaves) = zero;
+            for leaf in &one.2 {
+                codes[*leaf].bits |= 1u64.unbounded_shl(codes[*leaf].len);
+            }
+            leaves.extend(one.2);
+            leaves.iter().for_each(|leaf| codes[*leaf].len += 1);
+            nodes.push(Reverse((weight + one.0, tag, leaves)));
+        }
+        Codebook { codes: std::array::from_fn(|exponent| codes[exponent + 1]), end: codes[0] }
+    }
+
+    fn used(&self) -> impl Iterator<Item = (u8, Code)> {
+        (0..=u8::MAX).zip(self.codes).filter(|(_, code)| code.len > 0)
+    }
+
+    fn is_shallow(&self) -> bool {
+        self.end.len <= MAX_CODE_BITS && self.codes.iter().all(|code| code.len <= MAX_CODE_BITS)
+    }
+
+    /// The length of the shortest code.
+    pub fn shortest(&self) -> u32 {
+        self.used().map(|(_, code)| code.len).min().unwrap_or(0)
+    }
+
+    /// Whether the kernel can point to every row of the table.
+    pub fn fits_luts(&self) -> bool {
+        self.row_prefixes().len() < MAX_LUT_ROWS
+    }
+
+    /// The bits that values with these counts take.
+    pub fn bits(&self, counts: &super::Histogram) -> u64 {
+        counts.iter().zip(&self.codes).map(|(count, code)| u64::from(*count) * u64::from(code.len)).sum()
+    }
+
+    /// The (length, bits) of every proper prefix of whole bytes, in the order of their rows.
+    fn row_prefixes(&self) -> Vec<(u32, u64)> {
+        let prefixes = self.used().flat_map(|(_, code)| {
+            (0..code.len).step_by(8).map(move |len| (len, code.bits >> (code.len - len)))
+        });
+        prefixes.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The `luts` tensor of a book that [`Codebook::fits_luts`]: 256 cells a row, lengths last.
+    pub fn luts(&self) -> Vec<u8> {
+        let prefixes = self.row_prefixes();
+        let row_of = |prefix: (u32, u64)| prefixes.partition_point(|other| *other < prefix);
+        let mut cells = vec![None; prefixes.len() * 256];
+        for (row, (len, bits)) in prefixes.iter().copied().enumerate().skip(1) {
+            cells[row_of((len - 8, bits >> 8)) * 256 + (bits & 255) as usize] = Some((256 - row) as u8);
+        }
+        for (exponent, code) in self.used() {
+            let own_bits = (code.len - 1) % 8 + 1;
+            let row = row_of((code.len - own_bits, code.bits >> own_bits));
+            let first = row * 256 + ((code.bits << (8 - own_bits)) & 255) as usize;
+            cells[first..][..1 << (8 - own_bits)].fill(Some(exponent));
+        }
+        // The end mark's cells repeat the cell before them. Where there is none, or where a
+        // pointer in a last-level row could send the kernel in circles, they take its sibling.
+        let mut luts: Vec<u8> = Vec::with_capacity(cells.len() + 256);
+        for (at, cell) in cells.iter().enumerate() {
+            let last_level = prefixes[at / 256].0 == MAX_CODE_BITS - 8;
+            let before = luts.last().copied().filter(|before| !last_level || *before < FIRST_POINTER);
+            luts.push(cell.or(before).or_else(|| cells[at..].iter().find_map(|next| *next)).unwrap_or(0));
+        }
+        luts.extend(self.codes.iter().map(|code| code.len as u8));
+        luts
+    }
+}

@@ -1,0 +1,180 @@
+//! Decoding. Blocks are independent, and four run interleaved to hide each one's latency.
+
+use super::{FIRST_POINTER, MAX_CODE_BITS, MAX_LUT_ROWS};
+use crate::Isa;
+use crate::isa::vectorised;
+
+/// What is wrong with a group's tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Damage {
+    #[error("luts is not 2 to 18 rows of 256 cells")]
+    TableShape,
+    #[error("luts leads to no code")]
+    Table,
+    #[error("encoded_exponent disagrees with gaps and output_positions")]
+    Stream,
+}
+
+/// The gap of a block's first chunk, from the first of its bytes in `gaps`.
+pub fn first_gap(byte: u8) -> u64 {
+    u64::from(byte >> 3)
+}
+
+/// A run of codes: where it starts in the stream, in bits, and how many there are.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub bit: u64,
+    pub values: usize,
+}
+
+const TABLE_BITS: u32 = 11;
+
+/// Lookups that one 64-bit load is good for, and the most exponents that each gives.
+const LOOKUPS: usize = 5;
+const PER_LOOKUP: usize = 6;
+
+/// Room for one round of lookups, each of which stores eight bytes.
+const ROUND_ROOM: usize = LOOKUPS * PER_LOOKUP + 2;
+
+const LANES: usize = 4;
+
+/// Decodes the stream of one group.
+pub struct Decoder {
+    luts: Vec<u8>,
+    /// By the next bits: the bits used, the number of exponents, then those exponents, a byte each.
+    /// All zero where the first code is longer than the index.
+    table: Box<[u64; 1 << TABLE_BITS]>,
+}
+
+struct Lane<'a> {
+    bit: usize,
+    out: &'a mut [u8],
+    done: usize,
+}
+
+impl Decoder {
+    /// Zero bytes to put after the stream, since a lookup loads more than it uses.
+    pub const PADDING: usize = 16;
+
+    pub fn new(luts: Vec<u8>) -> Result<Decoder, Damage> {
+        if !luts.len().is_multiple_of(256) || !(2..=MAX_LUT_ROWS).contains(&(luts.len() / 256)) {
+            return Err(Damage::TableShape);
+        }
+        let mut decoder = Decoder { luts, table: Box::new([0; 1 << TABLE_BITS]) };
+        for index in 0..1 << TABLE_BITS {
+            decoder.table[index] = decoder.table_entry(index as u64);
+        }
+        Ok(decoder)
+    }
+
+    fn table_entry(&self, index: u64) -> u64 {
+        let (mut entry, mut used) = ([0; 8], 0);
+        for count in 0..PER_LOOKUP {
+            // Unknown bits are ones. The end mark ends in a zero, and its cells hold a wrong answer.
+            let window = !(!index << (64 - TABLE_BITS) << used);
+            match self.lookup(window) {
+                Ok((exponent, len)) if used + len <= TABLE_BITS => {
+                    used += len;
+                    (entry[0], entry[1], entry[2 + count]) = (used as u8, count as u8 + 1, exponent);
+                }
+                _ => break,
+            }
+        }
+        u64::from_le_bytes(entry)
+    }
+
+    /// The exponent and the length of the code at the top of `window`, as the kernel finds them.
+    #[inline(always)]
+    fn lookup(&self, window: u64) -> Result<(u8, u32), Damage> {
+        let (rows, lengths) = self.luts.split_at(self.luts.len() - 256);
+        let bytes = window.to_be_bytes();
+        let mut cell = rows[usize::from(bytes[0])];
+        for byte in &bytes[1..4] {
+            if cell < FIRST_POINTER {
+                break;
+            }
+            cell = *rows.get((256 - usize::from(cell)) * 256 + usize::from(*byte)).ok_or(Damage::Table)?;
+        }
+        let len = u32::from(lengths[usize::from(cell)]);
+        if (1..=MAX_CODE_BITS).contains(&len) { Ok((cell, len)) } else { Err(Damage::Table) }
+    }
+
+    /// Decodes `blocks` one after another into `exponents`, and checks that each ends where the
+    /// next starts. Returns the bit after the last code.
+    pub fn decode(&self, isa: Isa, stream: &[u8], blocks: &[Block], exponents: &mut [u8]) -> Result<u64, Damage> {
+        let mut rest = exponents;
+        let mut lanes = Vec::with_capacity(blocks.len());
+        for block in blocks {
+            let out = rest.split_off_mut(..block.values).ok_or(Damage::Stream)?;
+            lanes.push(Lane { bit: block.bit as usize, out, done: 0 });
+        }
+        vectorised!(isa, self.run(stream, &mut lanes))?;
+        if lanes.iter().zip(blocks.iter().skip(1)).any(|(lane, next)| lane.bit as u64 != next.bit) {
+            return Err(Damage::Stream);
+        }
+        Ok(lanes.last().map_or(0, |lane| lane.bit as u64))
+    }
+
+    #[inline(always)]
+    fn run(&self, stream: &[u8], lanes: &mut [Lane]) -> Result<(), Damage> {
+        for together in lanes.as_chunks_mut::<LANES>().0 {
+            self.rounds(stream, together)?;
+        }
+        for lane in lanes {
+            self.rounds(stream, std::array::from_mut(lane))?;
+            while lane.done < lane.out.len() {
+                let (exponent, len) = self.lookup(window_at(stream, lane.bit)?)?;
+                lane.out[lane.done] = exponent;
+                (lane.done, lane.bit) = (lane.done + 1, lane.bit + len as usize);
+            }
+        }
+        Ok(())
+    }
+
+    /// Advances all lanes until one is near its end.
+    #[inline(always)]
+    fn rounds<const N: usize>(&self, stream: &[u8], lanes: &mut [Lane; N]) -> Result<(), Damage> {
+        let table = &*self.table;
+        loop {
+            for lane in lanes.iter_mut() {
+                let Some(out) = lane.out[lane.done..].first_chunk_mut::<ROUND_ROOM>() else {
+                    return Ok(());
+                };
+                let mut window = window_at(stream, lane.bit)?;
+                // Entries add up in their two low bytes: the bits used, and the exponents written.
+                let mut sum = 0u64;
+                for _ in 0..LOOKUPS {
+                    let entry = table[(window >> (64 - TABLE_BITS)) as usize];
+                    let written = usize::from((sum >> 8) as u8).min(ROUND_ROOM - 8);
+                    out[written..written + 8].copy_from_slice(&(entry >> 16).to_le_bytes());
+                    window = window.wrapping_shl(entry as u32);
+                    sum = sum.wrapping_add(entry);
+                }
+                if sum == 0 {
+                    let (exponent, len) = self.lookup(window)?;
+                    out[0] = exponent;
+                    sum = 1 << 8 | u64::from(len);
+                }
+                lane.bit += usize::from(sum as u8);
+                lane.done += usize::from((sum >> 8) as u8);
+            }
+        }
+    }
+}
+
+/// At least 57 bits of the stream from `bit` on, at the top of a word.
+#[inline(always)]
+fn window_at(stream: &[u8], bit: usize) -> Result<u64, Damage> {
+    let bytes = stream.get(bit / 8..).and_then(|rest| rest.first_chunk()).ok_or(Damage::Stream)?;
+    Ok(u64::from_be_bytes(*bytes) << (bit % 8))
+}
+
+/// Joins exponents and raw bytes into BF16 `values`.
+pub fn merge(isa: Isa, exponents: &[u8], sign_mantissa: &[u8], values: &mut [u8]) {
+    vectorised!(isa, {
+        for ((value, exponent), raw) in values.as_chunks_mut().0.iter_mut().zip(exponents).zip(sign_mantissa) {
+            let raw = u16::from(*raw);
+            *value = ((raw & 0x80) << 8 | u16::from(*exponent) << 7 | raw & 0x7f).to_le_bytes();
+        }
+    })
+}

@@ -1,0 +1,239 @@
+//! The second pass over a group: the stream, `gaps` and `output_positions`, piece by piece.
+//!
+//! The histograms give every piece's first bit, so pieces are encoded independently. Each owns the
+//! stream from the first 512-bit boundary inside it to the first inside the next: eight chunks,
+//! which is a whole number of bytes in the stream and in `gaps` alike.
+
+use std::ops::Range;
+
+use super::codebook::{Code, Codebook};
+use super::{BLOCK_BITS, BLOCK_BYTES, BLOCK_CHUNKS, BLOCK_GAP_BYTES, CHUNK_BITS, exponent_of};
+use crate::Isa;
+use crate::isa::vectorised;
+
+const SPAN_ALIGNMENT: u64 = 8 * CHUNK_BITS;
+
+/// Values after a piece that are enough to fill its span, since each takes a bit or more.
+pub const LOOKAHEAD: u64 = SPAN_ALIGNMENT;
+
+/// The totals of a whole group.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    pub values: u64,
+    pub bits: u64,
+}
+
+impl Stream {
+    pub fn bytes(self) -> u64 {
+        self.bits.div_ceil(8)
+    }
+
+    pub fn gap_bytes(self) -> u64 {
+        self.bytes().div_ceil(BLOCK_BYTES) * BLOCK_GAP_BYTES
+    }
+}
+
+/// One piece's share of the output. Reuse it, to keep its memory.
+#[derive(Default)]
+pub struct Span {
+    codes: Vec<u8>,
+    /// A second stream, with a 1 where each code starts. Gaps and positions are read off it.
+    starts: Vec<u8>,
+    owned: Range<usize>,
+    pub stream_offset: u64,
+    pub gaps: Vec<u8>,
+    pub gap_offset: u64,
+    /// The entries of `output_positions` for the blocks that begin in this span.
+    pub positions: Vec<u32>,
+}
+
+impl Span {
+    pub fn stream(&self) -> &[u8] {
+        &self.codes[self.owned.clone()]
+    }
+}
+
+/// Exponents that the pair table covers; the rank after the last stands for all others.
+const RANKS: u8 = 31;
+
+/// The most that one write can add to the seven bits that may be waiting.
+const WRITE_BITS: u32 = 56;
+
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+struct Pair {
+    bits: u32,
+    starts: u32,
+    len: u32,
+}
+
+/// Encodes the pieces of one group.
+pub struct Encoder {
+    book: Codebook,
+    /// The exponent of rank 0.
+    lowest: u8,
+    pairs: Box<[Pair; 1024]>,
+}
+
+impl Encoder {
+    pub fn new(book: Codebook) -> Encoder {
+        let share = |code: &Code| if code.len == 0 { 0 } else { 1u64 << (32 - code.len) };
+        let windows = book.codes.windows(usize::from(RANKS)).map(|codes| codes.iter().map(share).sum::<u64>());
+        let lowest = windows.zip(0..=u8::MAX).max().map_or(0, |(_, lowest)| lowest);
+        let code = |rank: usize| book.codes[usize::from(lowest)..][..usize::from(RANKS)].get(rank);
+        let pairs = Box::new(std::array::from_fn(|index| match (code(index >> 5), code(index & 31)) {
+            (Some(a), Some(b)) if a.len > 0 && b.len > 0 && a.len + b.len <= 32 => Pair {
+                bits: (a.bits << b.len | b.bits) as u32,
+                starts: 1 << (a.len + b.len - 1) | 1 << (b.len - 1),
+                len: a.len + b.len,
+            },
+            _ => Pair { bits: 0, starts: 0, len: WRITE_BITS + 1 },
+        }));
+        Encoder { book, lowest, pairs }
+    }
+
+    /// Encodes the piece that begins at value `first` and takes `bits` of the stream.
+    ///
+    /// `values` holds the piece and up to [`LOOKAHEAD`] values more, as far as the group has them.
+    /// Returns `false` if they cannot be the values that were counted.
+    #[must_use]
+    pub fn encode(&self, isa: Isa, stream: Stream, first: u64, bits: Range<u64>, values: &[u8], span: &mut Span) -> bool {
+        let values = values.as_chunks::<2>().0;
+        let origin = bits.start / SPAN_ALIGNMENT * SPAN_ALIGNMENT;
+        let room = values.len() * 4 + 256;
+        if span.codes.len() < room {
+            // Fresh zeroed pages, of which only those that the stream reaches are ever touched.
+            (span.codes, span.starts) = (vec![0; room], vec![0; room]);
+        }
+        let mut writer = Writer::new(&mut span.codes, &mut span.starts, bits.start - origin);
+        vectorised!(isa, self.write_values(values, &mut writer));
+
+        let from = bits.start.next_multiple_of(SPAN_ALIGNMENT);
+        let to = bits.end.next_multiple_of(SPAN_ALIGNMENT);
+        let reached = origin + writer.position as u64;
+        if first + values.len() as u64 == stream.values {
+            if reached != stream.bits {
+                return false;
+            }
+            writer.write_end(self.book.end);
+        } else if reached < to {
+            return false;
+        }
+        writer.pad();
+
+        let byte = |bit: u64| ((bit / 8).min(stream.bytes()) - origin / 8) as usize;
+        span.owned = byte(from)..byte(to);
+        span.stream_offset = origin / 8 + span.owned.start as u64;
+        span.gap_offset = from / SPAN_ALIGNMENT * 5;
+        let chunks = (from - origin) / CHUNK_BITS..(to - origin) / CHUNK_BITS;
+        vectorised!(isa, index_chunks(span, origin, chunks, first));
+        if bits.end == stream.bits {
+            span.gaps.resize((stream.gap_bytes() - span.gap_offset) as usize, 0);
+            span.positions.push(stream.values as u32);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn write_values(&self, values: &[[u8; 2]], out: &mut Writer) {
+        // A local copy stays in registers.
+        let mut writer = Writer { codes: out.codes, starts: out.starts, ..*out };
+        let (pairs, lowest) = (&*self.pairs, self.lowest);
+        let rank = |value: [u8; 2]| u16::from(exponent_of(value).wrapping_sub(lowest).min(RANKS));
+        let mut indices = [0u16; 1024];
+        for tile in values.chunks(2 * indices.len()) {
+            for (index, [a, b]) in indices.iter_mut().zip(tile.as_chunks::<2>().0) {
+                *index = rank(*a) << 5 | rank(*b);
+            }
+            let (eights, tail) = tile.as_chunks::<8>();
+            for (eight, indices) in eights.iter().zip(indices.as_chunks::<4>().0) {
+                let (mut bits, mut starts, mut len) = (0u64, 0u64, 0);
+                for index in indices {
+                    let pair = &pairs[usize::from(*index) % pairs.len()];
+                    bits = bits.wrapping_shl(pair.len) | u64::from(pair.bits);
+                    starts = starts.wrapping_shl(pair.len) | u64::from(pair.starts);
+                    len += pair.len;
+                }
+                if len <= WRITE_BITS {
+                    writer.write(bits, starts, len);
+                } else {
+                    self.write_singly(eight, &mut writer);
+                }
+            }
+            self.write_singly(tail, &mut writer);
+        }
+        (out.position, out.recent_codes, out.recent_starts) = (writer.position, writer.recent_codes, writer.recent_starts);
+    }
+
+    #[inline(always)]
+    fn write_singly(&self, values: &[[u8; 2]], writer: &mut Writer) {
+        for value in values {
+            let code = self.book.codes[usize::from(exponent_of(*value))];
+            writer.write(code.bits, (1 << code.len) >> 1, code.len);
+        }
+    }
+}
+
+/// Reads the gaps and positions of `chunks` off the stream of starts, which begins at bit `origin`.
+#[inline(always)]
+fn index_chunks(span: &mut Span, origin: u64, chunks: Range<u64>, first_value: u64) {
+    let words = &span.starts.as_chunks::<8>().0[..chunks.end as usize];
+    span.gaps.clear();
+    for eight in words[chunks.start as usize..].as_chunks::<8>().0 {
+        // A chunk in which nothing starts has 64 leading zeros, and is stored as 0.
+        let gap = |word: &[u8; 8]| u64::from(u64::from_be_bytes(*word).leading_zeros() & 31);
+        let packed = eight.iter().fold(0, |packed, word| packed << 5 | gap(word));
+        span.gaps.extend_from_slice(&packed.to_be_bytes()[3..]);
+    }
+
+    span.positions.clear();
+    let first_block = (origin + chunks.start * CHUNK_BITS).next_multiple_of(BLOCK_BITS);
+    let (mut value, mut counted) = (first_value as u32, 0);
+    for chunk in (((first_block - origin) / CHUNK_BITS) as usize..words.len()).step_by(BLOCK_CHUNKS as usize) {
+        value += words[counted..chunk].iter().map(|word| u64::from_ne_bytes(*word).count_ones()).sum::<u32>();
+        counted = chunk;
+        if words[chunk] != [0; 8] {
+            span.positions.push(value);
+        }
+    }
+}
+
+/// Appends to the stream of codes and the stream of starts, most significant bit first.
+struct Writer<'a> {
+    codes: &'a mut [u8],
+    starts: &'a mut [u8],
+    position: usize,
+    recent_codes: u64,
+    recent_starts: u64,
+}
+
+impl<'a> Writer<'a> {
+    fn new(codes: &'a mut [u8], starts: &'a mut [u8], position: u64) -> Self {
+        starts[..(SPAN_ALIGNMENT / 8) as usize].fill(0);
+        Writer { codes, starts, position: position as usize, recent_codes: 0, recent_starts: 0 }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, bits: u64, starts: u64, len: u32) {
+        self.recent_codes = self.recent_codes << len | bits;
+        self.recent_starts = self.recent_starts << len | starts;
+        let byte = self.position / 8;
+        let unused = (self.position as u32 % 8 + len).wrapping_neg();
+        self.codes[byte..byte + 8].copy_from_slice(&self.recent_codes.wrapping_shl(unused).to_be_bytes());
+        self.starts[byte..byte + 8].copy_from_slice(&self.recent_starts.wrapping_shl(unused).to_be_bytes());
+        self.position += len as usize;
+    }
+
+    /// Fills a last, partial byte with the end mark, which then counts as a start.
+    fn write_end(&mut self, end: Code) {
+        let room = (self.position.next_multiple_of(8) - self.position) as u32;
+        if room > 0 {
+            self.write((end.bits << room) >> end.len, 1 << (room - 1), room);
+        }
+    }
+
+    /// Clears what an earlier piece left after the last start.
+    fn pad(&mut self) {
+        self.starts[self.position.div_ceil(8)..][..(SPAN_ALIGNMENT / 8) as usize].fill(0);
+    }
+}

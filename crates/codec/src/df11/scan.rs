@@ -1,0 +1,64 @@
+//! The first pass over a group: count the exponents and split off the raw bytes.
+
+use super::exponent_of;
+use crate::Isa;
+use crate::isa::vectorised;
+
+/// How often each exponent occurs in a piece of fewer than 2^32 values.
+pub type Histogram = [u32; 256];
+
+const LANES: usize = 64;
+
+/// Values counted at a time: few enough for the L1 cache and for a byte counter in each lane.
+const TILE: usize = 128 * LANES;
+
+/// Nearly all weights lie within this many exponents of the largest.
+const WINDOW: u8 = 16;
+
+/// Writes one `sign_mantissa` byte for each of the BF16 `values`, and counts their exponents.
+pub fn scan(isa: Isa, values: &[u8], sign_mantissa: &mut [u8]) -> Histogram {
+    vectorised!(isa, scan_tiles(values.as_chunks().0, sign_mantissa))
+}
+
+#[inline(always)]
+fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> Histogram {
+    let mut histogram = [0; 256];
+    let mut exponents = [0; TILE];
+    for (values, sign_mantissa) in values.chunks(TILE).zip(sign_mantissa.chunks_mut(TILE)) {
+        let mut largest = 0;
+        for ((value, raw), exponent) in values.iter().zip(sign_mantissa).zip(&mut exponents) {
+            let bits = u16::from_le_bytes(*value);
+            *raw = ((bits >> 8) & 0x80 | bits & 0x7f) as u8;
+            *exponent = exponent_of(*value);
+            largest = largest.max(*exponent);
+        }
+        count(&exponents[..values.len()], largest, &mut histogram);
+    }
+    histogram
+}
+
+/// Counts the window under `largest` by vector compares, and the rare rest one by one.
+#[inline(always)]
+fn count(exponents: &[u8], largest: u8, histogram: &mut Histogram) {
+    let (rows, tail) = exponents.as_chunks::<LANES>();
+    let lowest = largest.saturating_sub(WINDOW - 1);
+    for wanted in lowest..=largest {
+        let mut lanes = [0u8; LANES];
+        for row in rows {
+            for (lane, exponent) in lanes.iter_mut().zip(row) {
+                *lane = lane.wrapping_add(u8::from(*exponent == wanted));
+            }
+        }
+        histogram[usize::from(wanted)] += lanes.iter().map(|lane| u32::from(*lane)).sum::<u32>();
+    }
+    for row in rows {
+        if row.iter().fold(false, |any, exponent| any | (*exponent < lowest)) {
+            for exponent in row.iter().filter(|exponent| **exponent < lowest) {
+                histogram[usize::from(*exponent)] += 1;
+            }
+        }
+    }
+    for exponent in tail {
+        histogram[usize::from(*exponent)] += 1;
+    }
+}

@@ -1,0 +1,240 @@
+//! The float types that weights come in, with conversions that vectorise.
+
+use half::{bf16, f16};
+
+/// A float type that a weight can be quantised from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    Bf16,
+    F16,
+    F32,
+}
+
+/// The input holds NaN or infinity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("holds NaN or infinity")]
+pub struct NotFinite;
+
+/// Runs `$body` with `$element` standing for the [`Element`] of `$float`.
+macro_rules! with_element {
+    ($float:expr, $element:ident => $body:expr) => {
+        match $float {
+            $crate::Float::Bf16 => {
+                type $element = $crate::float::Bf16;
+                $body
+            }
+            $crate::Float::F16 => {
+                type $element = $crate::float::F16;
+                $body
+            }
+            $crate::Float::F32 => {
+                type $element = $crate::float::F32;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_element;
+
+impl Float {
+    pub const ALL: [Float; 3] = [Float::Bf16, Float::F16, Float::F32];
+
+    /// Bytes in one value.
+    pub fn size(self) -> usize {
+        with_element!(self, E => size_of::<<E as Element>::Raw>())
+    }
+
+    /// The values that `bytes` holds.
+    pub fn load(self, bytes: &[u8]) -> Vec<f32> {
+        with_element!(self, E => E::view(bytes).iter().map(|raw| E::widen(*raw)).collect())
+    }
+
+    /// The bytes of `values`, each rounded to the nearest of this type.
+    pub fn store(self, values: &[f32]) -> Vec<u8> {
+        with_element!(self, E => values.iter().flat_map(|value| E::narrow(*value)).collect())
+    }
+}
+
+pub(crate) const SIGN: u32 = 1 << 31;
+
+/// One [`Float`] as a type, so that each gets its own loops.
+pub(crate) trait Element {
+    type Raw: bytemuck::Pod;
+
+    fn widen(raw: Self::Raw) -> f32;
+
+    fn narrow(value: f32) -> Self::Raw;
+
+    /// Rounds to this type's precision, ties to even. A value beyond its range stays beyond it.
+    fn round(value: f32) -> f32;
+
+    /// The largest absolute value; NaN if there is one.
+    fn largest(values: &[Self::Raw]) -> f32;
+
+    #[inline(always)]
+    fn view(bytes: &[u8]) -> &[Self::Raw] {
+        bytemuck::cast_slice(bytes)
+    }
+
+    #[inline(always)]
+    fn largest_finite(values: &[Self::Raw]) -> Result<f32, NotFinite> {
+        Some(Self::largest(values)).filter(|largest| largest.is_finite()).ok_or(NotFinite)
+    }
+}
+
+/// Without the sign, floats order as their bits do, and NaN comes last.
+#[inline(always)]
+fn largest_16_bit(values: &[[u8; 2]]) -> [u8; 2] {
+    let mut largest = 0;
+    for raw in values {
+        largest = largest.max(i16::from_le_bytes(*raw) & i16::MAX);
+    }
+    largest.to_le_bytes()
+}
+
+/// Clears the `dropped` low bits of an f32, rounding to nearest even.
+#[inline(always)]
+fn round_mantissa(bits: u32, dropped: u32) -> u32 {
+    let odd = (bits >> dropped) & 1;
+    bits.wrapping_add((1 << (dropped - 1)) - 1 + odd) & (u32::MAX << dropped)
+}
+
+pub(crate) struct Bf16;
+
+impl Element for Bf16 {
+    type Raw = [u8; 2];
+
+    #[inline(always)]
+    fn widen(raw: [u8; 2]) -> f32 {
+        f32::from_bits(u32::from(u16::from_le_bytes(raw)) << 16)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> [u8; 2] {
+        bf16::from_f32(value).to_le_bytes()
+    }
+
+    #[inline(always)]
+    fn round(value: f32) -> f32 {
+        f32::from_bits(round_mantissa(value.to_bits(), 16))
+    }
+
+    #[inline(always)]
+    fn largest(values: &[[u8; 2]]) -> f32 {
+        Self::widen(largest_16_bit(values))
+    }
+}
+
+pub(crate) struct F16;
+
+const F16_LEAST_NORMAL: f32 = 1.0 / 16384.0;
+
+impl Element for F16 {
+    type Raw = [u8; 2];
+
+    #[inline(always)]
+    fn widen(raw: [u8; 2]) -> f32 {
+        let bits = u32::from(u16::from_le_bytes(raw));
+        let magnitude = bits & 0x7fff;
+        let rebiased = (magnitude << 13) + (112 << 23);
+        let subnormal = (f32::from_bits(rebiased + (1 << 23)) - F16_LEAST_NORMAL).to_bits();
+        let normal = if magnitude >= 0x7c00 { rebiased + (112 << 23) } else { rebiased };
+        let widened = if magnitude < 0x400 { subnormal } else { normal };
+        f32::from_bits(widened | ((bits << 16) & SIGN))
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> [u8; 2] {
+        f16::from_f32(value).to_le_bytes()
+    }
+
+    #[inline(always)]
+    fn round(value: f32) -> f32 {
+        let magnitude = value.abs();
+        // One step of 0.5 in f32 is F16's least subnormal, so the addition does the rounding.
+        let subnormal = ((magnitude + 0.5) - 0.5).to_bits();
+        let normal = round_mantissa(magnitude.to_bits(), 13);
+        let rounded = if magnitude < F16_LEAST_NORMAL { subnormal } else { normal };
+        f32::from_bits(rounded | (value.to_bits() & SIGN))
+    }
+
+    #[inline(always)]
+    fn largest(values: &[[u8; 2]]) -> f32 {
+        Self::widen(largest_16_bit(values))
+    }
+}
+
+pub(crate) struct F32;
+
+impl Element for F32 {
+    type Raw = [u8; 4];
+
+    #[inline(always)]
+    fn widen(raw: [u8; 4]) -> f32 {
+        f32::from_le_bytes(raw)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> [u8; 4] {
+        value.to_le_bytes()
+    }
+
+    #[inline(always)]
+    fn round(value: f32) -> f32 {
+        value
+    }
+
+    #[inline(always)]
+    fn largest(values: &[[u8; 4]]) -> f32 {
+        let mut largest = 0;
+        for raw in values {
+            largest = largest.max(i32::from_le_bytes(*raw) & i32::MAX);
+        }
+        f32::from_le_bytes(largest.to_le_bytes())
+    }
+}
+
+/// Random weights for tests: bell-shaped at a random size, with zeros and outliers among them.
+#[cfg(test)]
+pub(crate) fn sample(random: &mut fastrand::Rng, float: Float, count: usize) -> Vec<u8> {
+    let exponents = if float == Float::F16 { -26..10 } else { -140..120 };
+    let size = 2f64.powi(random.i32(exponents));
+    let mut value = || match random.u8(..32) {
+        0 => 0.0,
+        1 => -0.0,
+        2 => (random.f64() * size * 1e-5) as f32,
+        _ => ((random.f64() + random.f64() - 1.0) * size) as f32,
+    };
+    float.store(&(0..count).map(|_| value()).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn widening_equals_the_half_crate_on_every_value() {
+        for bits in 0..=u16::MAX {
+            let raw = bits.to_le_bytes();
+            for (ours, theirs) in [
+                (F16::widen(raw), f16::from_bits(bits).to_f32()),
+                (Bf16::widen(raw), bf16::from_bits(bits).to_f32()),
+            ] {
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
+            }
+        }
+    }
+
+    #[test]
+    fn rounding_equals_the_half_crate_around_every_tie() {
+        for tie in (0..0x7f00_0000u32).step_by(1 << 12) {
+            for bits in [tie.saturating_sub(1), tie, tie + 1, tie | SIGN] {
+                let value = f32::from_bits(bits);
+                assert_eq!(Bf16::round(value).to_bits(), bf16::from_f32(value).to_f32().to_bits());
+                if value.abs() <= f16::MAX.to_f32() {
+                    assert_eq!(F16::round(value).to_bits(), f16::from_f32(value).to_f32().to_bits());
+                }
+            }
+        }
+    }
+}

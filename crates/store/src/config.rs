@@ -1,0 +1,69 @@
+//! A model's config.json.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+use serde_json::{Map, Value};
+
+use crate::document::{self, Text};
+use crate::error::{Fault, Result};
+
+/// Python writes these words, which are not JSON. They pass through as strings with this mark.
+static NON_FINITE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\\n]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid regex"));
+static MARKED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid regex"));
+
+/// A config that keeps its text for as long as its values are unchanged.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub values: Map<String, Value>,
+    original: Option<(Map<String, Value>, String)>,
+}
+
+impl Config {
+    pub const FILE: &str = "config.json";
+
+    pub fn new(values: Map<String, Value>) -> Config {
+        Config { values, original: None }
+    }
+
+    pub fn read(path: &Path) -> Result<Config> {
+        let Text { text, liberties } = Text::read(path)?;
+        let mark = |found: &Captures| found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()));
+        let marked = Text { text: NON_FINITE.replace_all(&text, mark).into_owned(), liberties };
+        let document = document::parse_json(marked).map_err(|fault| fault.at(path))?;
+        let Value::Object(values) = document.value else { return Err(Fault::NotAnObject.at(path)) };
+        Ok(Config { original: document.liberties.is_empty().then(|| (values.clone(), text)), values })
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    /// The text to write; `None` if there is nothing to say.
+    pub fn render(&self) -> Option<String> {
+        match &self.original {
+            Some((values, text)) if *values == self.values => Some(text.clone()),
+            _ if self.values.is_empty() => None,
+            _ => Some(MARKED.replace_all(&format!("{:#}\n", Value::Object(self.values.clone())), "$1").into_owned()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pythons_infinity_survives_an_edit() {
+        let text = r#"{"limit": [0.0, Infinity], "note": "NaN"}"#;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let mut config = Config::read(file.path()).unwrap();
+        assert_eq!(config.render().unwrap(), text);
+        config.values.insert("new".into(), 1.into());
+        let edited: String = config.render().unwrap().split_whitespace().collect();
+        assert_eq!(edited, r#"{"limit":[0.0,Infinity],"note":"NaN","new":1}"#);
+    }
+}

@@ -1,0 +1,62 @@
+//! Maps and recipes as people have them: saved by any editor, or pasted off a web page.
+//!
+//! Every step keeps lines where they are, so an error can name the line in the user's file.
+
+mod json;
+mod pasted;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::path::Path;
+
+use serde_json::Value;
+
+pub(crate) use self::text::Text;
+use crate::error::{Fault, Result};
+
+/// A parsed file.
+#[derive(Debug)]
+pub struct Document {
+    pub value: Value,
+    /// What had to be read past, such as "a byte order mark".
+    pub liberties: Vec<String>,
+}
+
+/// Reads JSON, or TOML if the file is named so.
+pub fn read(path: &Path) -> Result<Document> {
+    let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+    let text = Text::read(path)?;
+    if is_toml { parse_toml(text) } else { parse_json(text) }.map_err(|fault| fault.at(path))
+}
+
+/// Reads TOML, or JSON if the file is named so or begins as JSON does.
+pub fn read_toml(path: &Path) -> Result<Document> {
+    let text = Text::read(path)?;
+    let is_json = path.extension().is_some_and(|extension| extension == "json") || text.text.trim_start().starts_with('{');
+    if is_json { parse_json(text) } else { parse_toml(text) }.map_err(|fault| fault.at(path))
+}
+
+pub(crate) fn parse_json(mut text: Text) -> Result<Document, Fault> {
+    pasted::unwrap_page(&mut text);
+    pasted::unwrap_json(&mut text)?;
+    let value = json::parse(&mut text)?;
+    Ok(Document { value, liberties: text.liberties })
+}
+
+fn parse_toml(mut text: Text) -> Result<Document, Fault> {
+    pasted::unwrap_page(&mut text);
+    pasted::unwrap_toml(&mut text);
+    let value = toml::from_str(&text.text).map_err(|error: toml::de::Error| {
+        let at = error.span().map_or(0, |span| span.start);
+        let line = line_at(&text.text, at);
+        let shown: String = text.text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
+        Fault::Syntax { line, problem: format!("{} in `{shown}`", error.message()) }
+    })?;
+    Ok(Document { value, liberties: text.liberties })
+}
+
+/// The number of the line that holds byte `at`.
+fn line_at(text: &str, at: usize) -> usize {
+    1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count()
+}

@@ -1,0 +1,29 @@
+//! The index of a sharded model: which file holds each tensor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+
+use serde_json::{Value, json};
+
+use crate::document;
+use crate::error::{Fault, Result};
+
+/// File names by tensor name. Every file is there, inside the index's folder.
+pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    let mut index = document::read(path)?.value;
+    let weight_map = index.get_mut("weight_map").map(Value::take).unwrap_or_default();
+    let files: BTreeMap<String, String> = serde_json::from_value(weight_map).map_err(|_| Fault::NotAnIndex.at(path))?;
+
+    let shards: BTreeSet<&String> = files.values().collect();
+    let stays_inside = |shard: &str| Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
+        return Err(Fault::ShardOutside(shard.to_string()).at(path));
+    }
+    let missing: Vec<String> = shards.into_iter().filter(|shard| !path.with_file_name(shard).exists()).cloned().collect();
+    if missing.is_empty() { Ok(files) } else { Err(Fault::MissingShards(missing).at(path)) }
+}
+
+/// An index as transformers writes it.
+pub fn render_index(files: &BTreeMap<&str, &str>, total_size: u64) -> String {
+    format!("{:#}\n", json!({"metadata": {"total_size": total_size}, "weight_map": files}))
+}

@@ -1,0 +1,80 @@
+//! What a model's weights files and index are called.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+pub(crate) const EXTENSION: &str = ".safetensors";
+const INDEX_MARK: &str = ".safetensors.index";
+
+/// The names of a model's files, whatever their number.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Naming {
+    base: String,
+    /// Such as `.fp16`. It goes after the base in weights files, and before `.json` in the index.
+    variant: String,
+}
+
+/// The stem, number and count in a name such as `model-00001-of-00004.safetensors`.
+pub(crate) fn shard_parts(file_name: &str) -> Option<(&str, usize, usize)> {
+    static SHARD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors$").expect("a valid regex"));
+    let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
+    Some((stem, number.parse().ok()?, count.parse().ok()?))
+}
+
+pub(crate) fn is_index(file_name: &str) -> bool {
+    file_name.contains(INDEX_MARK) && file_name.ends_with(".json")
+}
+
+impl Default for Naming {
+    fn default() -> Naming {
+        Naming { base: "model".into(), variant: String::new() }
+    }
+}
+
+impl Naming {
+    /// The naming that a weights file or an index follows.
+    pub(crate) fn of(file_name: &str) -> Naming {
+        if let Some((base, rest)) = file_name.split_once(INDEX_MARK) {
+            return Naming { base: base.into(), variant: rest.trim_end_matches(".json").into() };
+        }
+        let Some(stem) = shard_parts(file_name).map(|parts| parts.0).or(file_name.strip_suffix(EXTENSION)) else {
+            return Naming::default();
+        };
+        let is_variant = |at: &usize| stem[..*at].ends_with("model");
+        let (base, variant) = stem.split_at(stem.find('.').filter(is_variant).unwrap_or(stem.len()));
+        Naming { base: base.into(), variant: variant.into() }
+    }
+
+    /// The name of weights file `index`, from 0, of `count`.
+    pub fn shard(&self, index: usize, count: usize) -> String {
+        let Naming { base, variant } = self;
+        match count {
+            1 => format!("{base}{variant}{EXTENSION}"),
+            _ => format!("{base}{variant}-{:05}-of-{count:05}{EXTENSION}", index + 1),
+        }
+    }
+
+    pub fn index(&self) -> String {
+        format!("{}{INDEX_MARK}{}.json", self.base, self.variant)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_one_name_gives_the_others() {
+        for names in [
+            ["model.safetensors", "model-00002-of-00003.safetensors", "model.safetensors.index.json"],
+            ["model.fp16.safetensors", "model.fp16-00002-of-00003.safetensors", "model.safetensors.index.fp16.json"],
+            ["wan2.1.safetensors", "wan2.1-00002-of-00003.safetensors", "wan2.1.safetensors.index.json"],
+        ] {
+            for naming in names.map(Naming::of) {
+                assert_eq!([naming.shard(0, 1), naming.shard(1, 3), naming.index()], names);
+            }
+        }
+    }
+}

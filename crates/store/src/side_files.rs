@@ -1,0 +1,53 @@
+//! The files of a model folder that are not its weights: tokenizer, generation config, code.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use walkdir::{DirEntry, WalkDir};
+
+use crate::error::{Result, failed};
+use crate::staging::PARTIAL_SUFFIX;
+
+const WEIGHT_EXTENSIONS: [&str; 18] = [
+    "bin", "ckpt", "distcp", "engine", "ggml", "gguf", "h5", "keras", "msgpack", "nemo", "onnx", "onnx_data", "ot",
+    "pkl", "pt", "pth", "safetensors", "tflite",
+];
+
+/// Whether a file holds weights, in any format, or is the index of such files.
+fn is_weights(name: &str) -> bool {
+    let name = name.split(".index.").next().unwrap_or(name);
+    name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
+}
+
+/// Every file beneath `folder`, by its relative name with `/` in it, unless `skip` prunes it.
+/// Links are not followed, and count as files.
+pub(crate) fn files_beneath(folder: &Path, skip: impl Fn(&DirEntry) -> bool) -> Result<BTreeMap<String, PathBuf>> {
+    let mut files = BTreeMap::new();
+    for entry in WalkDir::new(folder).min_depth(1).into_iter().filter_entry(|entry| !skip(entry)) {
+        let entry = entry.map_err(|error| failed("list", folder)(error.into()))?;
+        if !entry.file_type().is_dir() {
+            let parts = entry.path().strip_prefix(folder).unwrap_or(entry.path()).iter();
+            let name = parts.map(|part| part.to_string_lossy()).collect::<Vec<_>>().join("/");
+            files.insert(name, entry.into_path());
+        }
+    }
+    Ok(files)
+}
+
+/// The files of a model folder, without hidden ones, caches and unfinished output.
+pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    files_beneath(folder, |entry| {
+        let name = entry.file_name().to_string_lossy();
+        name.starts_with('.') || name.ends_with(PARTIAL_SUFFIX) || ["__pycache__", "lost+found"].contains(&&*name)
+    })
+}
+
+/// Sorts `files` into those to copy and the names of those left out: weights, folders with
+/// weights in them (another copy of the model, as a rule), and links that lead to no file.
+pub(crate) fn select(mut files: BTreeMap<String, PathBuf>) -> (BTreeMap<String, PathBuf>, Vec<String>) {
+    let top = |name: &str| name.split_inclusive('/').next().unwrap_or(name).to_owned();
+    let mut left_out: BTreeSet<String> = files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
+    files.retain(|name, _| !left_out.contains(&top(name)));
+    left_out.extend(files.extract_if(.., |_, path| !path.is_file()).map(|(name, _)| name));
+    (files, left_out.into_iter().collect())
+}

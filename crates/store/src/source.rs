@@ -1,0 +1,169 @@
+//! Finds the files of a checkpoint, and reads their headers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use crate::config::Config;
+use crate::error::{Fault, Result, some_of, unreadable};
+use crate::file::InputFile;
+use crate::header::{Header, Metadata};
+use crate::index::read_index;
+use crate::naming::{EXTENSION, Naming, is_index, shard_parts};
+use crate::side_files;
+
+/// A tensor in a file.
+#[derive(Debug)]
+pub struct StoredTensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub file: Arc<InputFile>,
+    pub offset: u64,
+}
+
+/// A checkpoint on disk, of which only the headers have been read.
+#[derive(Debug, Default)]
+pub struct Source {
+    /// Absent for a lone file.
+    pub folder: Option<PathBuf>,
+    pub files: Vec<(Arc<InputFile>, Metadata)>,
+    pub tensors: BTreeMap<String, StoredTensor>,
+    pub naming: Naming,
+    pub config: Config,
+    /// Paths by relative name, without the config.
+    pub side_files: BTreeMap<String, PathBuf>,
+    /// What the folder holds that is neither this checkpoint nor a side file.
+    pub left_out: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// The weights files of a folder, and the index that lists them, if any.
+struct Selection {
+    index: Option<String>,
+    files: BTreeSet<String>,
+}
+
+impl Source {
+    /// Opens a `.safetensors` file, an index or a model folder.
+    pub fn open(path: &Path) -> Result<Source> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if fs::metadata(path).map_err(unreadable(path))?.is_dir() {
+            return Source::open_folder(path, None);
+        }
+        if name.ends_with(".json") {
+            let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+            return Source::open_folder(folder.unwrap_or(Path::new(".")), Some(name.into_owned()));
+        }
+        let mut source = Source { naming: Naming::of(&name), ..Source::default() };
+        source.add_file(path, |_| true)?;
+        if let Some((_, _, count @ 2..)) = shard_parts(&name) {
+            source.warnings.push(format!("{name} is one shard of {count}; name its folder to take the whole model"));
+        }
+        Ok(source)
+    }
+
+    fn open_folder(folder: &Path, index: Option<String>) -> Result<Source> {
+        let mut present = side_files::model_files(folder)?;
+        let config = present.remove(Config::FILE).map(|path| Config::read(&path)).transpose()?.unwrap_or_default();
+        let takes_all = config.get("dfloat11_config").is_some();
+        let Selection { index, mut files } = select(&present, index, takes_all).map_err(|fault| fault.at(folder))?;
+
+        let naming = index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
+        let mut source = Source { folder: Some(folder.to_owned()), naming, config, ..Source::default() };
+        let listed = index.as_ref().map(|index| read_index(&folder.join(index))).transpose()?.unwrap_or_default();
+        files.extend(listed.values().cloned());
+        for name in &files {
+            // Where a tensor is in two shards, the index decides.
+            source.add_file(&folder.join(name), |tensor| listed.get(tensor).is_none_or(|shard| shard == name))?;
+        }
+        if let Some(index) = &index {
+            source.compare_with_index(&folder.join(index), &listed)?;
+        }
+        present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
+        (source.side_files, source.left_out) = side_files::select(present);
+        Ok(source)
+    }
+
+    fn add_file(&mut self, path: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
+        let file = Arc::new(InputFile::open(path)?);
+        let (header, data_start) = Header::read(&file)?;
+        for (name, info) in header.tensors.into_iter().filter(|(name, _)| belongs(name)) {
+            if let Some(first) = self.tensors.get(&name) {
+                return Err(Fault::InTwoFiles { tensor: name, other: first.file.path().display().to_string() }.at(path));
+            }
+            let offset = data_start + info.data_offsets.0 as u64;
+            self.tensors.insert(name, StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset });
+        }
+        self.files.push((file, header.metadata));
+        Ok(())
+    }
+
+    fn compare_with_index(&mut self, index: &Path, listed: &BTreeMap<String, String>) -> Result<()> {
+        if let Some((tensor, shard)) = listed.iter().find(|(tensor, _)| !self.tensors.contains_key(*tensor)) {
+            return Err(Fault::NotInShard { tensor: tensor.clone(), shard: shard.clone() }.at(index));
+        }
+        let unlisted: Vec<&String> = self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
+        if !unlisted.is_empty() {
+            self.warnings.push(format!("taken from the shards although the index omits them: {}", some_of(&unlisted)));
+        }
+        Ok(())
+    }
+}
+
+/// Decides which of a folder's files hold the checkpoint.
+fn select(present: &BTreeMap<String, PathBuf>, index: Option<String>, takes_all: bool) -> Result<Selection, Fault> {
+    let named = |wanted: fn(&str) -> bool| present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned();
+    let weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
+    let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
+    if indexes.len() > 1 {
+        return Err(Fault::SeveralCandidates(indexes));
+    }
+    let index = indexes.pop();
+    if takes_all && !weights.is_empty() {
+        return Ok(Selection { index, files: weights });
+    }
+    if index.is_some() {
+        return Ok(Selection { index, files: BTreeSet::new() });
+    }
+
+    let is_pipeline = present.contains_key("model_index.json");
+    if (weights.len() == 1 || are_shards_of_one_model(&weights)) && !is_pipeline {
+        check_no_shard_is_missing(&weights)?;
+        return Ok(Selection { index, files: weights });
+    }
+    let beneath = present.keys().filter(|name| name.ends_with(EXTENSION)).filter_map(|name| name.rsplit_once('/'));
+    let candidates: BTreeSet<String> = beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
+    let holds = |extensions: &[&str]| present.keys().any(|name| extensions.iter().any(|end| name.ends_with(end)));
+    Err(match candidates.len() {
+        0 if holds(&[".pkl"]) => Fault::NoWeights(", only pickles (DFloat11 0.1.0 wrote those), which are never opened"),
+        0 if holds(&[".bin", ".pt", ".pth", ".ckpt"]) => Fault::NoWeights(", only PyTorch files; save them as safetensors first"),
+        0 => Fault::NoWeights(""),
+        _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
+    })
+}
+
+fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {
+    let models: BTreeSet<_> = files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
+    models.len() == 1 && !models.contains(&None)
+}
+
+fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
+    let numbers: BTreeSet<usize> = files.iter().filter_map(|name| Some(shard_parts(name)?.1)).collect();
+    let Some((first, (_, _, count))) = files.first().and_then(|name| Some((name, shard_parts(name)?))) else {
+        return Ok(());
+    };
+    let naming = Naming::of(first);
+    let missing: Vec<String> = (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
+    if missing.is_empty() { Ok(()) } else { Err(Fault::MissingShards(missing)) }
+}
+
+/// The file that the model is named after. A DF11 folder may also have one for each group.
+fn main_file(files: &BTreeSet<String>) -> Option<&String> {
+    if files.len() == 1 || are_shards_of_one_model(files) {
+        return files.first();
+    }
+    files.iter().find(|name| name.starts_with("diffusion_pytorch_model"))
+}
