@@ -1,1 +1,5 @@
-fn main(){}
+//! The `ckptforge` command.
+
+fn main() -> std::process::ExitCode {
+    ckptforge_cli::main()
+}

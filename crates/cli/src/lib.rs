@@ -1,0 +1,74 @@
+//! The command line: arguments, progress and printing.
+//!
+//! Internal to ckptforge: this API may change in any release.
+
+mod args;
+mod bar;
+mod output;
+mod summary;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect};
+use clap::Parser;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::args::{Cli, Command, Conversion, Global};
+use crate::output::{INTERRUPTED, Output};
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let Cli { command, global } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return output::usage(&error),
+    };
+    // Every shard stays open during a run, and a DF11 folder can have thousands.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    match run(command, &global) {
+        Ok(output) => output.print(),
+        Err(error) => output::failure(&error, &global),
+    }
+}
+
+fn run(command: Command, global: &Global) -> Result<Output, Error> {
+    let (recipe, conversion) = match command {
+        Command::Inspect { src } => {
+            let inspection = inspect(src)?;
+            return Ok(Output::new(
+                &inspection,
+                summary::inspection(&inspection),
+                &inspection.warnings,
+                global,
+            ));
+        }
+        Command::Demo { dir, writing } => {
+            let (settings, options) = writing.resolve(global);
+            let demo = watched(global, |progress| demo(dir.as_deref(), settings, &options, progress))?;
+            return Ok(Output::new(&demo, summary::demo(&demo), &demo.report.warnings, global));
+        }
+        Command::Rename { conversion, stage } => (Recipe::of_one(Step::Rename(stage)), conversion),
+        Command::Quantize { conversion, stage } => (Recipe::of_one(Step::Quantize(stage)), conversion),
+        Command::Compress { conversion, stage } => (Recipe::of_one(Step::Compress(stage)), conversion),
+        Command::Decompress { conversion, stage } => (Recipe::of_one(Step::Decompress(stage)), conversion),
+        Command::Run { conversion, recipe, set } => (Recipe::from_file(recipe, &set)?, conversion),
+    };
+    let Conversion { src, dst, writing } = conversion;
+    let (settings, options) = writing.resolve(global);
+    let report = watched(global, |progress| convert(&src, &dst, &recipe.with(settings), &options, progress))?;
+    Ok(Output::new(&report, summary::conversion(&report, Some(&dst)), &report.warnings, global))
+}
+
+/// Runs `work` under a progress bar. The first Ctrl-C asks it to stop, and the second ends the process.
+fn watched<T>(global: &Global, work: impl FnOnce(&Progress) -> T) -> T {
+    let cancelled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        // Without a handler the signal kills the process, which loses nothing either.
+        let _ =
+            signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), cancelled.clone());
+        let _ = signal_hook::flag::register(signal, cancelled.clone());
+    }
+    let progress = Progress::cancelled_by(cancelled);
+    if global.quiet { work(&progress) } else { bar::shown(&progress, || work(&progress)) }
+}

@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 
+use crate::isa::{Isa, vectorised};
+
 /// A float type that a weight can be quantised from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Float {
@@ -42,6 +44,11 @@ impl Float {
     /// Bytes in one value.
     pub fn size(self) -> usize {
         with_element!(self, E => size_of::<<E as Element>::Raw>())
+    }
+
+    /// The largest absolute value in `bytes`.
+    pub fn largest(self, isa: Isa, bytes: &[u8]) -> Result<f32, NotFinite> {
+        with_element!(self, E => vectorised!(isa, E::largest_finite(E::view(bytes))))
     }
 
     /// The values that `bytes` holds.

@@ -21,9 +21,9 @@ pub fn encode_rows(
     with_element!(float, E => vectorised!(isa, rows::<E>(values, codes, scales)))
 }
 
-/// The scale of a row that holds only `values`. A longer row's is the largest of its parts'.
-pub fn scale_of_part(isa: Isa, float: Float, values: &[u8]) -> Result<f32, NotFinite> {
-    with_element!(float, E => vectorised!(isa, scale::<E>(E::view(values))))
+/// The scale of a row whose largest absolute value is known.
+pub fn scale_for(float: Float, largest: f32) -> f32 {
+    with_element!(float, E => scale::<E>(largest))
 }
 
 /// Encodes part of a row whose scale is known.
@@ -44,7 +44,7 @@ fn rows<E: Element>(values: &[u8], codes: &mut [u8], scales: &mut [u8]) -> Resul
     let rows = E::view(values).chunks_exact(width).zip(codes.chunks_exact_mut(width));
     let mut zero_scales = 0;
     for ((row, codes), stored) in rows.zip(scales) {
-        let scale = scale::<E>(row)?;
+        let scale = scale::<E>(E::largest_finite(row)?);
         *stored = E::narrow(scale);
         zero_scales += usize::from(scale == 0.0);
         part::<E>(row, scale, codes);
@@ -53,8 +53,8 @@ fn rows<E: Element>(values: &[u8], codes: &mut [u8], scales: &mut [u8]) -> Resul
 }
 
 #[inline(always)]
-fn scale<E: Element>(values: &[E::Raw]) -> Result<f32, NotFinite> {
-    Ok(E::round(E::largest_finite(values)? / e4m3::MAX))
+fn scale<E: Element>(largest: f32) -> f32 {
+    E::round(largest / e4m3::MAX)
 }
 
 #[inline(always)]
@@ -138,7 +138,10 @@ mod tests {
         for float in Float::ALL {
             for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 let values = float.store(&[1.0, bad, 2.0]);
-                assert_eq!(scale_of_part(Isa::current(), float, &values), Err(NotFinite));
+                assert_eq!(
+                    encode_rows(Isa::current(), float, &values, &mut [0; 3], &mut vec![0; float.size()]),
+                    Err(NotFinite)
+                );
             }
         }
     }

@@ -1,0 +1,39 @@
+//! Checkpoints as values, the layout table, plans, and the executor that streams them to disk.
+//!
+//! Internal to ckptforge: this API may change in any release.
+
+mod buffer;
+mod checkpoint;
+mod describe;
+mod error;
+mod execute;
+mod input;
+pub mod layout;
+mod manifest;
+pub mod names;
+mod packer;
+mod pattern;
+mod plan;
+mod progress;
+pub mod quanto_map;
+pub mod roles;
+mod stage;
+mod tensor;
+pub mod tier;
+mod transform;
+
+pub use buffer::Buffer;
+pub use checkpoint::{Checkpoint, Origin};
+pub use ckptforge_store::header::is_usable_name;
+pub use ckptforge_store::{Config, Dtype, document, some_of};
+pub use error::{Error, ErrorKind, Result};
+pub use execute::{Executor, Written};
+pub use input::{Input, one_or_many, parse_value};
+pub use manifest::{Checksum, Manifest};
+pub use packer::{Outcome, Packer, Packing, Sink};
+pub use pattern::{Pattern, Patterns, full_match};
+pub use plan::Plan;
+pub use progress::Progress;
+pub use stage::{Notes, Remarks, Stage, Tally};
+pub use tensor::{Spec, Tensor};
+pub use transform::{Scan, Transform, Units};

@@ -1,0 +1,25 @@
+//! The library's front door: recipes, conversion, inspection and the demo.
+//!
+//! Internal to ckptforge: only what the `ckptforge` crate re-exports is stable.
+
+mod convert;
+mod demo;
+mod error;
+mod inspect;
+mod recipe;
+mod report;
+mod size;
+mod step;
+
+pub use ckptforge_df11::{Compress, Decompress};
+pub use ckptforge_engine::{ErrorKind, Input, Progress, Tally};
+pub use ckptforge_quant::Quantize;
+pub use ckptforge_rename::Rename;
+pub use convert::{Options, convert};
+pub use demo::{Demo, demo};
+pub use error::Error;
+pub use inspect::{Folded, Inspection, inspect};
+pub use recipe::{Recipe, Settings};
+pub use report::{Report, StageReport, TensorInfo, Totals};
+pub use size::Size;
+pub use step::Step;

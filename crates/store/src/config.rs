@@ -12,7 +12,8 @@ use crate::error::{Fault, Result};
 /// Python writes these words, which are not JSON. They pass through as strings with this mark.
 static NON_FINITE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""(?:[^"\\\n]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid regex"));
-static MARKED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid regex"));
+static MARKED: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid regex"));
 
 /// A config that keeps its text for as long as its values are unchanged.
 #[derive(Clone, Debug, Default)]
@@ -30,7 +31,9 @@ impl Config {
 
     pub fn read(path: &Path) -> Result<Config> {
         let Text { text, liberties } = Text::read(path)?;
-        let mark = |found: &Captures| found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()));
+        let mark = |found: &Captures| {
+            found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()))
+        };
         let marked = Text { text: NON_FINITE.replace_all(&text, mark).into_owned(), liberties };
         let document = document::parse_json(marked).map_err(|fault| fault.at(path))?;
         let Value::Object(values) = document.value else { return Err(Fault::NotAnObject.at(path)) };
@@ -46,7 +49,9 @@ impl Config {
         match &self.original {
             Some((values, text)) if *values == self.values => Some(text.clone()),
             _ if self.values.is_empty() => None,
-            _ => Some(MARKED.replace_all(&format!("{:#}\n", Value::Object(self.values.clone())), "$1").into_owned()),
+            _ => Some(
+                MARKED.replace_all(&format!("{:#}\n", Value::Object(self.values.clone())), "$1").into_owned(),
+            ),
         }
     }
 }

@@ -28,14 +28,20 @@ impl Destination {
         let is_single_file = path.to_string_lossy().ends_with(EXTENSION);
         // A link to a file is replaced itself: its target may be a blob that other models share.
         let resolved = if is_single_file { resolve_parent(path)? } else { resolve(path)? };
-        let name = resolved.file_name().ok_or_else(|| Fault::Unsuitable("cannot be a DST").at(path))?.to_string_lossy();
+        let name = resolved
+            .file_name()
+            .ok_or_else(|| Fault::Unsuitable("cannot be a DST").at(path))?
+            .to_string_lossy();
         let stem = name.strip_suffix(EXTENSION).filter(|_| is_single_file).map(str::to_owned);
-        let inputs = inputs.iter().flat_map(|input| [resolve(input), resolve_parent(input)]).collect::<Result<_>>()?;
+        let inputs =
+            inputs.iter().flat_map(|input| [resolve(input), resolve_parent(input)]).collect::<Result<_>>()?;
         let destination = Destination { path: resolved, stem, force, ours, inputs };
 
         destination.check_spares_inputs(&destination.path)?;
         destination.check_spares_inputs(&destination.partial())?;
-        if let Some(folder) = destination.inputs.iter().find(|input| is_single_file && destination.path.parent() == Some(input)) {
+        if let Some(folder) =
+            destination.inputs.iter().find(|input| is_single_file && destination.path.parent() == Some(input))
+        {
             // A second weights file would change what that folder means as a source.
             return Err(Fault::OverlapsInput(folder.clone()).at(path));
         }
@@ -80,7 +86,9 @@ impl Destination {
         let Ok(there) = fs::symlink_metadata(&self.path) else { return Ok(()) };
         let fault = match (self.stem.is_some(), there.is_dir()) {
             (true, true) => Fault::Unsuitable("is a folder, but its name asks for a single file"),
-            (false, false) => Fault::Unsuitable("is a file; a DST is a folder unless it ends in .safetensors"),
+            (false, false) => {
+                Fault::Unsuitable("is a file; a DST is a folder unless it ends in .safetensors")
+            }
             (true, false) if self.force => return Ok(()),
             (true, false) => Fault::Exists,
             (false, true) => return self.check_folder_is_free(&there),
@@ -93,7 +101,10 @@ impl Destination {
         if !is_empty && !self.force {
             return Err(Fault::Exists.at(&self.path));
         }
-        let foreign: Vec<String> = files_beneath(&self.path, |_| false)?.into_keys().filter(|name| !self.ours.contains(name)).collect();
+        let foreign: Vec<String> = files_beneath(&self.path, |_| false)?
+            .into_keys()
+            .filter(|name| !self.ours.contains(name))
+            .collect();
         if !foreign.is_empty() {
             return Err(Fault::ForeignFiles(foreign).at(&self.path));
         }
@@ -108,7 +119,9 @@ impl Destination {
 #[cfg(unix)]
 fn is_mount_point(path: &Path, metadata: &fs::Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
-    path.parent().and_then(|parent| fs::metadata(parent).ok()).is_some_and(|parent| parent.dev() != metadata.dev())
+    path.parent()
+        .and_then(|parent| fs::metadata(parent).ok())
+        .is_some_and(|parent| parent.dev() != metadata.dev())
 }
 
 #[cfg(not(unix))]
@@ -118,7 +131,8 @@ fn is_mount_point(_: &Path, _: &fs::Metadata) -> bool {
 
 /// The absolute form of `path`, with links resolved as far as it exists.
 fn resolve(path: &Path) -> Result<PathBuf> {
-    let absolute = std::path::absolute(path).map_err(|_| Fault::Unsuitable("is not a usable path").at(path))?;
+    let absolute =
+        std::path::absolute(path).map_err(|_| Fault::Unsuitable("is not a usable path").at(path))?;
     let mut resolved = PathBuf::new();
     for part in absolute.components() {
         if part == Component::ParentDir {

@@ -48,7 +48,9 @@ pub enum Fault {
     NotAnIndex,
     #[error("the shard `{0}` lies outside the index's folder")]
     ShardOutside(String),
-    #[error("tensor `{tensor}` is not in {shard}, where the index says it is; the two are of different models")]
+    #[error(
+        "tensor `{tensor}` is not in {shard}, where the index says it is; the two are of different models"
+    )]
     NotInShard { tensor: String, shard: String },
     #[error("tensor `{tensor}` is also in {other}; remove the file that does not belong")]
     InTwoFiles { tensor: String, other: String },

@@ -26,7 +26,12 @@ impl InputFile {
         }
         let file = File::open(path).map_err(unreadable(path))?;
         let metadata = file.metadata().map_err(unreadable(path))?;
-        Ok(InputFile { path: path.to_owned(), file, size: metadata.len(), modified: metadata.modified().ok() })
+        Ok(InputFile {
+            path: path.to_owned(),
+            file,
+            size: metadata.len(),
+            modified: metadata.modified().ok(),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -39,7 +44,9 @@ impl InputFile {
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         positioned::read(&self.file, offset, out)
-            .map_err(|error| if error.kind() == io::ErrorKind::UnexpectedEof { io::Error::other(CHANGED) } else { error })
+            .map_err(|error| {
+                if error.kind() == io::ErrorKind::UnexpectedEof { io::Error::other(CHANGED) } else { error }
+            })
             .map_err(failed("read", &self.path))
     }
 
@@ -48,7 +55,8 @@ impl InputFile {
     pub(crate) fn map(&self, offset: u64, len: usize) -> Result<memmap2::Mmap> {
         // SAFETY: the mapping is read-only and lives only while a header is parsed. Another process
         // that rewrites the file in that moment is beyond our reach, as with any mapping.
-        unsafe { memmap2::MmapOptions::new().offset(offset).len(len).map(&self.file) }.map_err(failed("map", &self.path))
+        unsafe { memmap2::MmapOptions::new().offset(offset).len(len).map(&self.file) }
+            .map_err(failed("map", &self.path))
     }
 
     /// Fails if the file was written to since it was opened.

@@ -74,11 +74,15 @@ impl Header {
                 return refuse("is listed twice".into());
             }
             if from != end {
-                return refuse(format!("starts at byte {from} of the data, but the one before ends at {end}"));
+                return refuse(format!(
+                    "starts at byte {from} of the data, but the one before ends at {end}"
+                ));
             }
             match data_size(info.dtype, &info.shape) {
                 Some(size) if Some(size) == to.checked_sub(from) => end = to,
-                Some(size) => return refuse(format!("needs {size} bytes for its shape, but has bytes {from} to {to}")),
+                Some(size) => {
+                    return refuse(format!("needs {size} bytes for its shape, but has bytes {from} to {to}"));
+                }
                 None => return refuse(format!("has the impossible shape {:?}", info.shape)),
             }
         }
@@ -147,7 +151,8 @@ impl<'de> Visitor<'de> for Header {
         while let Some(name) = map.next_key::<String>()? {
             let named = |error| de::Error::custom(format_args!("`{name}`: {error}"));
             if name == METADATA_KEY {
-                self.metadata.extend(map.next_value::<Option<Metadata>>().map_err(named)?.unwrap_or_default());
+                self.metadata
+                    .extend(map.next_value::<Option<Metadata>>().map_err(named)?.unwrap_or_default());
             } else {
                 let info = map.next_value().map_err(named)?;
                 self.tensors.push((name, info));

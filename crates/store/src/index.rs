@@ -12,14 +12,18 @@ use crate::error::{Fault, Result};
 pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let mut index = document::read(path)?.value;
     let weight_map = index.get_mut("weight_map").map(Value::take).unwrap_or_default();
-    let files: BTreeMap<String, String> = serde_json::from_value(weight_map).map_err(|_| Fault::NotAnIndex.at(path))?;
+    let files: BTreeMap<String, String> =
+        serde_json::from_value(weight_map).map_err(|_| Fault::NotAnIndex.at(path))?;
 
     let shards: BTreeSet<&String> = files.values().collect();
-    let stays_inside = |shard: &str| Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    let stays_inside = |shard: &str| {
+        Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    };
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
         return Err(Fault::ShardOutside(shard.to_string()).at(path));
     }
-    let missing: Vec<String> = shards.into_iter().filter(|shard| !path.with_file_name(shard).exists()).cloned().collect();
+    let missing: Vec<String> =
+        shards.into_iter().filter(|shard| !path.with_file_name(shard).exists()).cloned().collect();
     if missing.is_empty() { Ok(files) } else { Err(Fault::MissingShards(missing).at(path)) }
 }
 

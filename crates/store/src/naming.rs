@@ -17,8 +17,9 @@ pub struct Naming {
 
 /// The stem, number and count in a name such as `model-00001-of-00004.safetensors`.
 pub(crate) fn shard_parts(file_name: &str) -> Option<(&str, usize, usize)> {
-    static SHARD: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"^(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors$").expect("a valid regex"));
+    static SHARD: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors$").expect("a valid regex")
+    });
     let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
     Some((stem, number.parse().ok()?, count.parse().ok()?))
 }
@@ -39,7 +40,8 @@ impl Naming {
         if let Some((base, rest)) = file_name.split_once(INDEX_MARK) {
             return Naming { base: base.into(), variant: rest.trim_end_matches(".json").into() };
         }
-        let Some(stem) = shard_parts(file_name).map(|parts| parts.0).or(file_name.strip_suffix(EXTENSION)) else {
+        let Some(stem) = shard_parts(file_name).map(|parts| parts.0).or(file_name.strip_suffix(EXTENSION))
+        else {
             return Naming::default();
         };
         let is_variant = |at: &usize| stem[..*at].ends_with("model");
@@ -69,7 +71,11 @@ mod tests {
     fn any_one_name_gives_the_others() {
         for names in [
             ["model.safetensors", "model-00002-of-00003.safetensors", "model.safetensors.index.json"],
-            ["model.fp16.safetensors", "model.fp16-00002-of-00003.safetensors", "model.safetensors.index.fp16.json"],
+            [
+                "model.fp16.safetensors",
+                "model.fp16-00002-of-00003.safetensors",
+                "model.safetensors.index.fp16.json",
+            ],
             ["wan2.1.safetensors", "wan2.1-00002-of-00003.safetensors", "wan2.1.safetensors.index.json"],
         ] {
             for naming in names.map(Naming::of) {

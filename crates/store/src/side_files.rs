@@ -9,8 +9,24 @@ use crate::error::{Result, failed};
 use crate::staging::PARTIAL_SUFFIX;
 
 const WEIGHT_EXTENSIONS: [&str; 18] = [
-    "bin", "ckpt", "distcp", "engine", "ggml", "gguf", "h5", "keras", "msgpack", "nemo", "onnx", "onnx_data", "ot",
-    "pkl", "pt", "pth", "safetensors", "tflite",
+    "bin",
+    "ckpt",
+    "distcp",
+    "engine",
+    "ggml",
+    "gguf",
+    "h5",
+    "keras",
+    "msgpack",
+    "nemo",
+    "onnx",
+    "onnx_data",
+    "ot",
+    "pkl",
+    "pt",
+    "pth",
+    "safetensors",
+    "tflite",
 ];
 
 /// Whether a file holds weights, in any format, or is the index of such files.
@@ -21,7 +37,10 @@ fn is_weights(name: &str) -> bool {
 
 /// Every file beneath `folder`, by its relative name with `/` in it, unless `skip` prunes it.
 /// Links are not followed, and count as files.
-pub(crate) fn files_beneath(folder: &Path, skip: impl Fn(&DirEntry) -> bool) -> Result<BTreeMap<String, PathBuf>> {
+pub(crate) fn files_beneath(
+    folder: &Path,
+    skip: impl Fn(&DirEntry) -> bool,
+) -> Result<BTreeMap<String, PathBuf>> {
     let mut files = BTreeMap::new();
     for entry in WalkDir::new(folder).min_depth(1).into_iter().filter_entry(|entry| !skip(entry)) {
         let entry = entry.map_err(|error| failed("list", folder)(error.into()))?;
@@ -38,7 +57,9 @@ pub(crate) fn files_beneath(folder: &Path, skip: impl Fn(&DirEntry) -> bool) -> 
 pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
     files_beneath(folder, |entry| {
         let name = entry.file_name().to_string_lossy();
-        name.starts_with('.') || name.ends_with(PARTIAL_SUFFIX) || ["__pycache__", "lost+found"].contains(&&*name)
+        name.starts_with('.')
+            || name.ends_with(PARTIAL_SUFFIX)
+            || ["__pycache__", "lost+found"].contains(&&*name)
     })
 }
 
@@ -46,7 +67,8 @@ pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
 /// weights in them (another copy of the model, as a rule), and links that lead to no file.
 pub(crate) fn select(mut files: BTreeMap<String, PathBuf>) -> (BTreeMap<String, PathBuf>, Vec<String>) {
     let top = |name: &str| name.split_inclusive('/').next().unwrap_or(name).to_owned();
-    let mut left_out: BTreeSet<String> = files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
+    let mut left_out: BTreeSet<String> =
+        files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
     files.retain(|name, _| !left_out.contains(&top(name)));
     left_out.extend(files.extract_if(.., |_, path| !path.is_file()).map(|(name, _)| name));
     (files, left_out.into_iter().collect())

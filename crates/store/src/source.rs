@@ -60,24 +60,32 @@ impl Source {
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add_file(path, |_| true)?;
         if let Some((_, _, count @ 2..)) = shard_parts(&name) {
-            source.warnings.push(format!("{name} is one shard of {count}; name its folder to take the whole model"));
+            source
+                .warnings
+                .push(format!("{name} is one shard of {count}; name its folder to take the whole model"));
         }
         Ok(source)
     }
 
     fn open_folder(folder: &Path, index: Option<String>) -> Result<Source> {
         let mut present = side_files::model_files(folder)?;
-        let config = present.remove(Config::FILE).map(|path| Config::read(&path)).transpose()?.unwrap_or_default();
+        let config =
+            present.remove(Config::FILE).map(|path| Config::read(&path)).transpose()?.unwrap_or_default();
         let takes_all = config.get("dfloat11_config").is_some();
-        let Selection { index, mut files } = select(&present, index, takes_all).map_err(|fault| fault.at(folder))?;
+        let Selection { index, mut files } =
+            select(&present, index, takes_all).map_err(|fault| fault.at(folder))?;
 
-        let naming = index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
+        let naming =
+            index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
         let mut source = Source { folder: Some(folder.to_owned()), naming, config, ..Source::default() };
-        let listed = index.as_ref().map(|index| read_index(&folder.join(index))).transpose()?.unwrap_or_default();
+        let listed =
+            index.as_ref().map(|index| read_index(&folder.join(index))).transpose()?.unwrap_or_default();
         files.extend(listed.values().cloned());
         for name in &files {
             // Where a tensor is in two shards, the index decides.
-            source.add_file(&folder.join(name), |tensor| listed.get(tensor).is_none_or(|shard| shard == name))?;
+            source.add_file(&folder.join(name), |tensor| {
+                listed.get(tensor).is_none_or(|shard| shard == name)
+            })?;
         }
         if let Some(index) = &index {
             source.compare_with_index(&folder.join(index), &listed)?;
@@ -92,10 +100,17 @@ impl Source {
         let (header, data_start) = Header::read(&file)?;
         for (name, info) in header.tensors.into_iter().filter(|(name, _)| belongs(name)) {
             if let Some(first) = self.tensors.get(&name) {
-                return Err(Fault::InTwoFiles { tensor: name, other: first.file.path().display().to_string() }.at(path));
+                return Err(Fault::InTwoFiles {
+                    tensor: name,
+                    other: first.file.path().display().to_string(),
+                }
+                .at(path));
             }
             let offset = data_start + info.data_offsets.0 as u64;
-            self.tensors.insert(name, StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset });
+            self.tensors.insert(
+                name,
+                StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset },
+            );
         }
         self.files.push((file, header.metadata));
         Ok(())
@@ -105,17 +120,25 @@ impl Source {
         if let Some((tensor, shard)) = listed.iter().find(|(tensor, _)| !self.tensors.contains_key(*tensor)) {
             return Err(Fault::NotInShard { tensor: tensor.clone(), shard: shard.clone() }.at(index));
         }
-        let unlisted: Vec<&String> = self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
+        let unlisted: Vec<&String> =
+            self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
         if !unlisted.is_empty() {
-            self.warnings.push(format!("taken from the shards although the index omits them: {}", some_of(&unlisted)));
+            self.warnings
+                .push(format!("taken from the shards although the index omits them: {}", some_of(&unlisted)));
         }
         Ok(())
     }
 }
 
 /// Decides which of a folder's files hold the checkpoint.
-fn select(present: &BTreeMap<String, PathBuf>, index: Option<String>, takes_all: bool) -> Result<Selection, Fault> {
-    let named = |wanted: fn(&str) -> bool| present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned();
+fn select(
+    present: &BTreeMap<String, PathBuf>,
+    index: Option<String>,
+    takes_all: bool,
+) -> Result<Selection, Fault> {
+    let named = |wanted: fn(&str) -> bool| {
+        present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned()
+    };
     let weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
     let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
     if indexes.len() > 1 {
@@ -134,19 +157,27 @@ fn select(present: &BTreeMap<String, PathBuf>, index: Option<String>, takes_all:
         check_no_shard_is_missing(&weights)?;
         return Ok(Selection { index, files: weights });
     }
-    let beneath = present.keys().filter(|name| name.ends_with(EXTENSION)).filter_map(|name| name.rsplit_once('/'));
-    let candidates: BTreeSet<String> = beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
-    let holds = |extensions: &[&str]| present.keys().any(|name| extensions.iter().any(|end| name.ends_with(end)));
+    let beneath =
+        present.keys().filter(|name| name.ends_with(EXTENSION)).filter_map(|name| name.rsplit_once('/'));
+    let candidates: BTreeSet<String> =
+        beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
+    let holds =
+        |extensions: &[&str]| present.keys().any(|name| extensions.iter().any(|end| name.ends_with(end)));
     Err(match candidates.len() {
-        0 if holds(&[".pkl"]) => Fault::NoWeights(", only pickles (DFloat11 0.1.0 wrote those), which are never opened"),
-        0 if holds(&[".bin", ".pt", ".pth", ".ckpt"]) => Fault::NoWeights(", only PyTorch files; save them as safetensors first"),
+        0 if holds(&[".pkl"]) => {
+            Fault::NoWeights(", only pickles (DFloat11 0.1.0 wrote those), which are never opened")
+        }
+        0 if holds(&[".bin", ".pt", ".pth", ".ckpt"]) => {
+            Fault::NoWeights(", only PyTorch files; save them as safetensors first")
+        }
         0 => Fault::NoWeights(""),
         _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
     })
 }
 
 fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {
-    let models: BTreeSet<_> = files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
+    let models: BTreeSet<_> =
+        files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
     models.len() == 1 && !models.contains(&None)
 }
 
@@ -156,7 +187,8 @@ fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
         return Ok(());
     };
     let naming = Naming::of(first);
-    let missing: Vec<String> = (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
+    let missing: Vec<String> =
+        (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
     if missing.is_empty() { Ok(()) } else { Err(Fault::MissingShards(missing)) }
 }
 

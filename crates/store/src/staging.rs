@@ -28,10 +28,16 @@ impl<'a> Staging<'a> {
         let partial = destination.partial();
         let is_empty = || fs::read_dir(&partial).is_ok_and(|mut entries| entries.next().is_none());
         if partial.is_symlink() || (partial.exists() && !is_empty() && !partial.join(LOCK).is_file()) {
-            return Err(Fault::Unsuitable("is in the way, and ckptforge did not write it; move it").at(&partial));
+            return Err(
+                Fault::Unsuitable("is in the way, and ckptforge did not write it; move it").at(&partial)
+            );
         }
         fs::create_dir_all(&partial).map_err(failed("create", &partial))?;
-        let lock = File::options().append(true).create(true).open(partial.join(LOCK)).map_err(failed("create", &partial))?;
+        let lock = File::options()
+            .append(true)
+            .create(true)
+            .open(partial.join(LOCK))
+            .map_err(failed("create", &partial))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Err(Fault::Busy.at(&partial)),
             // Some network file systems have no locks; that must not stop a lone run.
@@ -63,7 +69,8 @@ impl<'a> Staging<'a> {
     /// Copies contents only: a cache's read-only mode is not the output's.
     pub fn copy(&self, name: &str, from: &Path) -> Result<()> {
         let (mut input, path) = (File::open(from).map_err(unreadable(from))?, self.prepare(name)?);
-        let copied = File::create(&path).and_then(|mut output| io::copy(&mut input, &mut output).and_then(|_| output.sync_all()));
+        let copied = File::create(&path)
+            .and_then(|mut output| io::copy(&mut input, &mut output).and_then(|_| output.sync_all()));
         copied.map_err(failed("write", &path))
     }
 
@@ -76,7 +83,9 @@ impl<'a> Staging<'a> {
         let (new, target) = (self.partial.join(NEW), &self.destination.path);
         match self.destination.file_stem() {
             Some(_) => move_files(&new, target),
-            None => sync_folder(&new).and_then(|()| replace_folder(&new, target, &self.partial.join(REPLACED))),
+            None => {
+                sync_folder(&new).and_then(|()| replace_folder(&new, target, &self.partial.join(REPLACED)))
+            }
         }
         .and_then(|()| target.parent().map_or(Ok(()), sync_folder))
         .map_err(failed("move the output to", target))?;
@@ -94,7 +103,10 @@ impl<'a> Staging<'a> {
 
     fn clear(&self) -> Result<()> {
         let folders = [NEW, REPLACED].map(|name| self.partial.join(name));
-        folders.iter().filter(|folder| folder.exists()).try_for_each(|folder| fs::remove_dir_all(folder).map_err(failed("remove", folder)))
+        folders
+            .iter()
+            .filter(|folder| folder.exists())
+            .try_for_each(|folder| fs::remove_dir_all(folder).map_err(failed("remove", folder)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-use super::{FIRST_POINTER, MAX_CODE_BITS, MAX_LUT_ROWS};
+use super::{FIRST_POINTER, Histogram, MAX_CODE_BITS, MAX_LUT_ROWS};
 
 /// Why a group cannot be stored so that the official kernel reads it rightly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -73,7 +73,8 @@ impl Codebook {
         // Tag 0 is the end mark, and tag e + 1 is exponent e.
         let mut codes = [Code::default(); 257];
         let weights = [1].iter().chain(counts).enumerate().filter(|(_, weight)| **weight > 0);
-        let mut nodes: BinaryHeap<_> = weights.map(|(tag, weight)| Reverse((*weight, tag, vec![tag]))).collect();
+        let mut nodes: BinaryHeap<_> =
+            weights.map(|(tag, weight)| Reverse((*weight, tag, vec![tag]))).collect();
         while let (Some(Reverse(zero)), Some(Reverse(one))) = (nodes.pop(), nodes.pop()) {
             let (weight, tag, mut leaves) = zero;
             for leaf in &one.2 {
@@ -105,8 +106,11 @@ impl Codebook {
     }
 
     /// The bits that values with these counts take.
-    pub fn bits(&self, counts: &super::Histogram) -> u64 {
-        counts.iter().zip(&self.codes).map(|(count, code)| u64::from(*count) * u64::from(code.len)).sum()
+    pub fn bits(&self, counts: &Histogram) -> u64 {
+        let bits = |(exponent, count): &(u8, u32)| {
+            u64::from(*count) * u64::from(self.codes[usize::from(*exponent)].len)
+        };
+        counts.iter().map(bits).sum()
     }
 
     /// The (length, bits) of every proper prefix of whole bytes, in the order of their rows.

@@ -101,7 +101,13 @@ impl Decoder {
 
     /// Decodes `blocks` one after another into `exponents`, and checks that each ends where the
     /// next starts. Returns the bit after the last code.
-    pub fn decode(&self, isa: Isa, stream: &[u8], blocks: &[Block], exponents: &mut [u8]) -> Result<u64, Damage> {
+    pub fn decode(
+        &self,
+        isa: Isa,
+        stream: &[u8],
+        blocks: &[Block],
+        exponents: &mut [u8],
+    ) -> Result<u64, Damage> {
         let mut rest = exponents;
         let mut lanes = Vec::with_capacity(blocks.len());
         for block in blocks {
@@ -172,7 +178,8 @@ fn window_at(stream: &[u8], bit: usize) -> Result<u64, Damage> {
 /// Joins exponents and raw bytes into BF16 `values`.
 pub fn merge(isa: Isa, exponents: &[u8], sign_mantissa: &[u8], values: &mut [u8]) {
     vectorised!(isa, {
-        for ((value, exponent), raw) in values.as_chunks_mut().0.iter_mut().zip(exponents).zip(sign_mantissa) {
+        for ((value, exponent), raw) in values.as_chunks_mut().0.iter_mut().zip(exponents).zip(sign_mantissa)
+        {
             let raw = u16::from(*raw);
             *value = ((raw & 0x80) << 8 | u16::from(*exponent) << 7 | raw & 0x7f).to_le_bytes();
         }

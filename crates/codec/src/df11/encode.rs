@@ -21,9 +21,18 @@ pub const LOOKAHEAD: u64 = SPAN_ALIGNMENT;
 pub struct Stream {
     pub values: u64,
     pub bits: u64,
+    pub last_code_bits: u64,
 }
 
 impl Stream {
+    /// The entries of `output_positions`: one for each block in which a code starts, and the total.
+    pub fn positions(self) -> u64 {
+        // The end mark counts as a start, but is there only to fill a byte.
+        let last_start =
+            if self.bits.is_multiple_of(8) { self.bits - self.last_code_bits } else { self.bits };
+        last_start / BLOCK_BITS + 2
+    }
+
     pub fn bytes(self) -> u64 {
         self.bits.div_ceil(8)
     }
@@ -45,6 +54,7 @@ pub struct Span {
     pub gap_offset: u64,
     /// The entries of `output_positions` for the blocks that begin in this span.
     pub positions: Vec<u32>,
+    pub first_position: u64,
 }
 
 impl Span {
@@ -78,7 +88,8 @@ pub struct Encoder {
 impl Encoder {
     pub fn new(book: Codebook) -> Encoder {
         let share = |code: &Code| if code.len == 0 { 0 } else { 1u64 << (32 - code.len) };
-        let windows = book.codes.windows(usize::from(RANKS)).map(|codes| codes.iter().map(share).sum::<u64>());
+        let windows =
+            book.codes.windows(usize::from(RANKS)).map(|codes| codes.iter().map(share).sum::<u64>());
         let lowest = windows.zip(0..=u8::MAX).max().map_or(0, |(_, lowest)| lowest);
         let code = |rank: usize| book.codes[usize::from(lowest)..][..usize::from(RANKS)].get(rank);
         let pairs = Box::new(std::array::from_fn(|index| match (code(index >> 5), code(index & 31)) {
@@ -97,7 +108,15 @@ impl Encoder {
     /// `values` holds the piece and up to [`LOOKAHEAD`] values more, as far as the group has them.
     /// Returns `false` if they cannot be the values that were counted.
     #[must_use]
-    pub fn encode(&self, isa: Isa, stream: Stream, first: u64, bits: Range<u64>, values: &[u8], span: &mut Span) -> bool {
+    pub fn encode(
+        &self,
+        isa: Isa,
+        stream: Stream,
+        first: u64,
+        bits: Range<u64>,
+        values: &[u8],
+        span: &mut Span,
+    ) -> bool {
         let values = values.as_chunks::<2>().0;
         let origin = bits.start / SPAN_ALIGNMENT * SPAN_ALIGNMENT;
         let room = values.len() * 4 + 256;
@@ -127,6 +146,7 @@ impl Encoder {
         span.gap_offset = from / SPAN_ALIGNMENT * 5;
         let chunks = (from - origin) / CHUNK_BITS..(to - origin) / CHUNK_BITS;
         vectorised!(isa, index_chunks(span, origin, chunks, first));
+        span.first_position = from.div_ceil(BLOCK_BITS).min(stream.positions() - 1);
         if bits.end == stream.bits {
             span.gaps.resize((stream.gap_bytes() - span.gap_offset) as usize, 0);
             span.positions.push(stream.values as u32);
@@ -162,7 +182,8 @@ impl Encoder {
             }
             self.write_singly(tail, &mut writer);
         }
-        (out.position, out.recent_codes, out.recent_starts) = (writer.position, writer.recent_codes, writer.recent_starts);
+        (out.position, out.recent_codes, out.recent_starts) =
+            (writer.position, writer.recent_codes, writer.recent_starts);
     }
 
     #[inline(always)]
@@ -189,7 +210,8 @@ fn index_chunks(span: &mut Span, origin: u64, chunks: Range<u64>, first_value: u
     span.positions.clear();
     let first_block = (origin + chunks.start * CHUNK_BITS).next_multiple_of(BLOCK_BITS);
     let (mut value, mut counted) = (first_value as u32, 0);
-    for chunk in (((first_block - origin) / CHUNK_BITS) as usize..words.len()).step_by(BLOCK_CHUNKS as usize) {
+    for chunk in (((first_block - origin) / CHUNK_BITS) as usize..words.len()).step_by(BLOCK_CHUNKS as usize)
+    {
         value += words[counted..chunk].iter().map(|word| u64::from_ne_bytes(*word).count_ones()).sum::<u32>();
         counted = chunk;
         if words[chunk] != [0; 8] {

@@ -4,8 +4,8 @@ use super::exponent_of;
 use crate::Isa;
 use crate::isa::vectorised;
 
-/// How often each exponent occurs in a piece of fewer than 2^32 values.
-pub type Histogram = [u32; 256];
+/// The exponents that occur in a piece of fewer than 2^32 values, and how often.
+pub type Histogram = [(u8, u32)];
 
 const LANES: usize = 64;
 
@@ -16,12 +16,13 @@ const TILE: usize = 128 * LANES;
 const WINDOW: u8 = 16;
 
 /// Writes one `sign_mantissa` byte for each of the BF16 `values`, and counts their exponents.
-pub fn scan(isa: Isa, values: &[u8], sign_mantissa: &mut [u8]) -> Histogram {
-    vectorised!(isa, scan_tiles(values.as_chunks().0, sign_mantissa))
+pub fn scan(isa: Isa, values: &[u8], sign_mantissa: &mut [u8]) -> Box<Histogram> {
+    let counts = vectorised!(isa, scan_tiles(values.as_chunks().0, sign_mantissa));
+    (0..=u8::MAX).zip(counts).filter(|(_, count)| *count > 0).collect()
 }
 
 #[inline(always)]
-fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> Histogram {
+fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> [u32; 256] {
     let mut histogram = [0; 256];
     let mut exponents = [0; TILE];
     for (values, sign_mantissa) in values.chunks(TILE).zip(sign_mantissa.chunks_mut(TILE)) {
@@ -39,7 +40,7 @@ fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> Histogram {
 
 /// Counts the window under `largest` by vector compares, and the rare rest one by one.
 #[inline(always)]
-fn count(exponents: &[u8], largest: u8, histogram: &mut Histogram) {
+fn count(exponents: &[u8], largest: u8, histogram: &mut [u32; 256]) {
     let (rows, tail) = exponents.as_chunks::<LANES>();
     let lowest = largest.saturating_sub(WINDOW - 1);
     for wanted in lowest..=largest {

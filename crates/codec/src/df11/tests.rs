@@ -48,7 +48,11 @@ fn plain_twin(book: &Codebook, exponents: &[u8]) -> Encoded {
     let mut gaps: Vec<u8> = (0..=last).step_by(64).flat_map(gap).collect();
     gaps.resize(bits.len().div_ceil(32768) * 512 * 5, 0);
     let positions = (0..=last).step_by(32768).map(first_from).chain([exponents.len()]);
-    Encoded { stream: bytes_of(&bits), gaps: bytes_of(&gaps), positions: positions.map(|at| at as u32).collect() }
+    Encoded {
+        stream: bytes_of(&bits),
+        gaps: bytes_of(&gaps),
+        positions: positions.map(|at| at as u32).collect(),
+    }
 }
 
 fn encode(isa: Isa, book: &Codebook, values: &[u8], piece: usize) -> Encoded {
@@ -56,13 +60,28 @@ fn encode(isa: Isa, book: &Codebook, values: &[u8], piece: usize) -> Encoded {
     for piece in values.chunks(2 * piece) {
         edges.push(edges[edges.len() - 1] + book.bits(&scan(isa, piece, &mut vec![0; piece.len() / 2])));
     }
-    let stream = Stream { values: values.len() as u64 / 2, bits: edges[edges.len() - 1] };
+    let stream = Stream {
+        values: values.len() as u64 / 2,
+        bits: edges[edges.len() - 1],
+        last_code_bits: book.bits(&scan(isa, &values[values.len() - 2..], &mut [0])),
+    };
     let (encoder, mut span, mut whole) = (Encoder::new(book.clone()), Span::default(), Encoded::default());
     for (index, edge) in edges.windows(2).enumerate() {
         let first = index * piece;
         let end = (2 * (first + piece + LOOKAHEAD as usize)).min(values.len());
-        assert!(encoder.encode(isa, stream, first as u64, edge[0]..edge[1], &values[2 * first..end], &mut span));
-        assert_eq!((span.stream_offset, span.gap_offset), (whole.stream.len() as u64, whole.gaps.len() as u64));
+        assert!(encoder.encode(
+            isa,
+            stream,
+            first as u64,
+            edge[0]..edge[1],
+            &values[2 * first..end],
+            &mut span
+        ));
+        assert_eq!(
+            (span.stream_offset, span.gap_offset),
+            (whole.stream.len() as u64, whole.gaps.len() as u64)
+        );
+        assert!(span.positions.is_empty() || span.first_position == whole.positions.len() as u64);
         whole.stream.extend(span.stream());
         whole.gaps.extend(&span.gaps);
         whole.positions.extend(&span.positions);
@@ -87,7 +106,11 @@ fn check(book: &Codebook, exponents: &[u8], piece: usize) -> Encoded {
     let (values, expected) = (values_of(exponents), plain_twin(book, exponents));
     for isa in Isa::available() {
         let mut sign_mantissa = vec![0; exponents.len()];
-        assert_eq!(scan(isa, &values, &mut sign_mantissa).map(u64::from), counts_of(exponents));
+        let mut counts = [0; 256];
+        for (exponent, count) in scan(isa, &values, &mut sign_mantissa) {
+            counts[usize::from(exponent)] = u64::from(count);
+        }
+        assert_eq!(counts, counts_of(exponents));
         assert!(encode(isa, book, &values, piece) == expected, "{isa:?}, pieces of {piece}");
         assert!(decode(isa, book.luts(), &expected).unwrap() == exponents, "{isa:?}");
         let mut merged = vec![0; values.len()];
@@ -139,7 +162,11 @@ fn every_way_that_a_stream_can_end_at_a_block() {
             if (32_745..32_772).contains(&bits) {
                 for exponents in [exponents[..count].to_vec(), [&exponents[..count], &[rare]].concat()] {
                     let Encoded { stream, positions, .. } = check(&book, &exponents, 5000);
-                    endings.insert((stream.len() > 4096, positions.len(), positions[1] as usize == exponents.len()));
+                    endings.insert((
+                        stream.len() > 4096,
+                        positions.len(),
+                        positions[1] as usize == exponents.len(),
+                    ));
                 }
             }
         }
@@ -196,7 +223,8 @@ fn damage_gives_an_error_or_other_values_but_never_a_panic() {
     let book = Codebook::reference(&counts_of(&exponents)).unwrap();
     let mut errors = 0;
     for round in 0..200 {
-        let (mut encoded, mut luts) = (encode(Isa::current(), &book, &values_of(&exponents), 1 << 20), book.luts());
+        let (mut encoded, mut luts) =
+            (encode(Isa::current(), &book, &values_of(&exponents), 1 << 20), book.luts());
         let target = if round % 2 == 0 { &mut encoded.stream } else { &mut luts };
         let at = random.usize(..target.len() - 40);
         random.fill(&mut target[at..at + 40]);

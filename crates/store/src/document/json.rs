@@ -25,10 +25,13 @@ fn options(allow_comments: bool, allow_trailing_commas: bool) -> ParseOptions {
 }
 
 pub(super) fn parse(text: &mut Text) -> Result<Value, Fault> {
-    let parse = |comments, commas| parse_to_ast(&text.text, &CollectOptions::default(), &options(comments, commas));
+    let parse =
+        |comments, commas| parse_to_ast(&text.text, &CollectOptions::default(), &options(comments, commas));
     let parsed = parse(false, false).or_else(|_| {
-        let needed = [("comments", parse(false, true).is_err()), ("trailing commas", parse(true, false).is_err())];
-        text.liberties.extend(needed.iter().filter(|(_, needed)| *needed).map(|(liberty, _)| liberty.to_string()));
+        let needed =
+            [("comments", parse(false, true).is_err()), ("trailing commas", parse(true, false).is_err())];
+        text.liberties
+            .extend(needed.iter().filter(|(_, needed)| *needed).map(|(liberty, _)| liberty.to_string()));
         parse(true, true)
     });
     let syntax = |error: jsonc_parser::errors::ParseError| Fault::Syntax {
@@ -42,13 +45,18 @@ pub(super) fn parse(text: &mut Text) -> Result<Value, Fault> {
 
 fn check_keys_are_unique(value: &ast::Value, text: &str) -> Result<(), Fault> {
     match value {
-        ast::Value::Array(array) => array.elements.iter().try_for_each(|element| check_keys_are_unique(element, text)),
+        ast::Value::Array(array) => {
+            array.elements.iter().try_for_each(|element| check_keys_are_unique(element, text))
+        }
         ast::Value::Object(object) => {
             let mut seen = HashMap::with_capacity(object.properties.len());
             object.properties.iter().try_for_each(|property| {
                 let (key, at) = (property.name.as_str(), property.range.start);
                 if let Some(first) = seen.insert(key, at) {
-                    let problem = format!("duplicate key `{key}`, first given on line {}; keep one", line_at(text, first));
+                    let problem = format!(
+                        "duplicate key `{key}`, first given on line {}; keep one",
+                        line_at(text, first)
+                    );
                     return Err(Fault::Syntax { line: line_at(text, at), problem });
                 }
                 check_keys_are_unique(&property.value, text)

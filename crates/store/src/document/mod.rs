@@ -23,6 +23,11 @@ pub struct Document {
     pub liberties: Vec<String>,
 }
 
+/// Reads a file's text, in whichever encoding it has.
+pub fn read_text(path: &Path) -> Result<String> {
+    Ok(Text::read(path)?.text)
+}
+
 /// Reads JSON, or TOML if the file is named so.
 pub fn read(path: &Path) -> Result<Document> {
     let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
@@ -33,8 +38,14 @@ pub fn read(path: &Path) -> Result<Document> {
 /// Reads TOML, or JSON if the file is named so or begins as JSON does.
 pub fn read_toml(path: &Path) -> Result<Document> {
     let text = Text::read(path)?;
-    let is_json = path.extension().is_some_and(|extension| extension == "json") || text.text.trim_start().starts_with('{');
+    let is_json = path.extension().is_some_and(|extension| extension == "json")
+        || text.text.trim_start().starts_with('{');
     if is_json { parse_json(text) } else { parse_toml(text) }.map_err(|fault| fault.at(path))
+}
+
+/// Parses TOML that comes from no file.
+pub fn toml_from_str(text: &str) -> Result<Document, Fault> {
+    parse_toml(Text::decode(text.as_bytes())?)
 }
 
 pub(crate) fn parse_json(mut text: Text) -> Result<Document, Fault> {
@@ -50,7 +61,8 @@ fn parse_toml(mut text: Text) -> Result<Document, Fault> {
     let value = toml::from_str(&text.text).map_err(|error: toml::de::Error| {
         let at = error.span().map_or(0, |span| span.start);
         let line = line_at(&text.text, at);
-        let shown: String = text.text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
+        let shown: String =
+            text.text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
         Fault::Syntax { line, problem: format!("{} in `{shown}`", error.message()) }
     })?;
     Ok(Document { value, liberties: text.liberties })

@@ -9,15 +9,20 @@ use crate::error::Fault;
 
 /// A string or a comment, to be left alone; or a `#` comment; or a space that JSON does not know.
 static OUTSIDE_STRINGS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#""(?:[^"\\\n]|\\.)*"|//.*|/\*(?s:.*?)\*/|(?<hash>#.*)|(?<space>[\u{a0}\u{200b}\u{feff}])"#).expect("a valid regex")
+    Regex::new(r#""(?:[^"\\\n]|\\.)*"|//.*|/\*(?s:.*?)\*/|(?<hash>#.*)|(?<space>[\u{a0}\u{200b}\u{feff}])"#)
+        .expect("a valid regex")
 });
 
-static LINE_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\s*([0-9]{1,9})(?:\s*[|:.])?").expect("a valid regex"));
+static LINE_NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^\s*([0-9]{1,9})(?:\s*[|:.])?").expect("a valid regex"));
 
 /// Removes the wrapping that any kind of file can get.
 pub(super) fn unwrap_page(text: &mut Text) {
     if text.text.contains("```") {
-        text.change_lines("a code fence", |_, line| if line.trim_start().starts_with("```") { "" } else { line });
+        text.change_lines(
+            "a code fence",
+            |_, line| if line.trim_start().starts_with("```") { "" } else { line },
+        );
     }
     if text.text.lines().any(is_table_row) {
         text.change_lines("table bars", |_, line| if is_table_row(line) { table_cell(line) } else { line });
@@ -45,8 +50,10 @@ fn table_cell(line: &str) -> &str {
 fn first_numbered_line(text: &str) -> Option<usize> {
     let number = |line: &str| LINE_NUMBER.captures(line)?[1].parse::<usize>().ok();
     let first = text.lines().take(10).position(|line| number(line) == Some(1))?;
-    let numbers: Vec<_> = text.lines().skip(first).filter(|line| !line.trim().is_empty()).map(number).collect();
-    (numbers.len() > 1 && numbers.iter().zip(1..).all(|(found, expected)| *found == Some(expected))).then_some(first)
+    let numbers: Vec<_> =
+        text.lines().skip(first).filter(|line| !line.trim().is_empty()).map(number).collect();
+    (numbers.len() > 1 && numbers.iter().zip(1..).all(|(found, expected)| *found == Some(expected)))
+        .then_some(first)
 }
 
 pub(super) fn unwrap_toml(text: &mut Text) {
@@ -62,7 +69,8 @@ pub(super) fn unwrap_toml(text: &mut Text) {
 pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
     for (liberty, group) in [("# comments", "hash"), ("invisible characters", "space")] {
         if text.text.contains(['#', '\u{a0}', '\u{200b}', '\u{feff}']) {
-            let blank = |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
+            let blank =
+                |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
             text.change(liberty, OUTSIDE_STRINGS.replace_all(&text.text, blank).into_owned());
         }
     }
@@ -75,12 +83,17 @@ pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
 
 /// Blanks the lines before the JSON, unless they could be a part of it.
 fn remove_title(text: &mut Text) -> Result<(), Fault> {
-    let begins_json = |line: &str| ["{", "[", "1{", "/*"].iter().any(|start| line.trim_start().starts_with(start));
+    let begins_json =
+        |line: &str| ["{", "[", "1{", "/*"].iter().any(|start| line.trim_start().starts_with(start));
     let start = text.text.lines().position(begins_json).unwrap_or(usize::MAX);
-    let is_title = |at: usize, line: &str| at < start && !line.trim().is_empty() && !line.trim_start().starts_with("//");
+    let is_title =
+        |at: usize, line: &str| at < start && !line.trim().is_empty() && !line.trim_start().starts_with("//");
     let doubtful = |line: &str| start == usize::MAX || line.contains(['{', '}', '"']);
-    if let Some((at, _)) = text.text.lines().enumerate().take(start).find(|(at, line)| is_title(*at, line) && doubtful(line)) {
-        let problem = "expected JSON that begins with `{` on a line of its own; is a part missing, or is this a title?";
+    if let Some((at, _)) =
+        text.text.lines().enumerate().take(start).find(|(at, line)| is_title(*at, line) && doubtful(line))
+    {
+        let problem =
+            "expected JSON that begins with `{` on a line of its own; is a part missing, or is this a title?";
         return Err(Fault::Syntax { line: at + 1, problem: problem.into() });
     }
     if start > 0 {
@@ -98,11 +111,14 @@ fn remove_inline_numbers(text: &str) -> Result<String, Fault> {
         let Some(digits) = token.name("digits") else {
             cleaned.push_str(&token[0]);
             if !token[0].trim().is_empty() {
-                expects_value = [":", ".", "-", "+", "e", "E"].contains(&&token[0]) && !cleaned.ends_with("ue") && !cleaned.ends_with("se");
+                expects_value = [":", ".", "-", "+", "e", "E"].contains(&&token[0])
+                    && !cleaned.ends_with("ue")
+                    && !cleaned.ends_with("se");
             }
             continue;
         };
-        let ends_line = text[digits.end()..].trim_start().starts_with([']', '}']) && !(expects_value && digits.len() == 1);
+        let ends_line = text[digits.end()..].trim_start().starts_with([']', '}'])
+            && !(expects_value && digits.len() == 1);
         let number = next.to_string();
         let value = match digits.as_str().strip_suffix(&number) {
             Some("") if !expects_value => Some(""),
@@ -110,7 +126,10 @@ fn remove_inline_numbers(text: &str) -> Result<String, Fault> {
             _ => None,
         };
         if value.is_none() && !expects_value {
-            let problem = format!("cannot tell line number {number} from the value `{}`; copy the raw file", digits.as_str());
+            let problem = format!(
+                "cannot tell line number {number} from the value `{}`; copy the raw file",
+                digits.as_str()
+            );
             return Err(Fault::Syntax { line: super::line_at(text, digits.start()), problem });
         }
         cleaned.push_str(value.unwrap_or(digits.as_str()));

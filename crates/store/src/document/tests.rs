@@ -14,8 +14,11 @@ const CLEAN: &str = "{\n  \"a|#b\": [\n    512\n  ],\n  \"c\": 8,\n  \"d\": true
 
 #[test]
 fn wrapped_json_gives_the_same_value_and_says_what_was_read_past() {
-    let each_line = |wrap: fn(usize, &str) -> String| CLEAN.lines().zip(1..).map(|(line, at)| wrap(at, line)).collect::<String>().into_bytes();
-    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+    let each_line = |wrap: fn(usize, &str) -> String| {
+        CLEAN.lines().zip(1..).map(|(line, at)| wrap(at, line)).collect::<String>().into_bytes()
+    };
+    let utf16 =
+        |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
     let cases: [(Vec<u8>, &[&str]); 15] = [
         (CLEAN.into(), &[]),
         (format!("\u{feff}{CLEAN}").into(), &["a byte order mark"]),
@@ -59,7 +62,8 @@ fn what_is_doubtful_is_refused_with_its_line() {
 
 #[test]
 fn wrapped_toml_gives_the_same_value() {
-    let text = "\u{feff}recipe.toml\r\n// note\r\n[[stage]] # one\r\ndrop = [\"a\",]\r\nmap = {b = \"c\",}\r\n";
+    let text =
+        "\u{feff}recipe.toml\r\n// note\r\n[[stage]] # one\r\ndrop = [\"a\",]\r\nmap = {b = \"c\",}\r\n";
     let document = parse_toml(Text::decode(text.as_bytes()).unwrap()).unwrap();
     assert_eq!(document.value, json!({"stage": [{"drop": ["a"], "map": {"b": "c"}}]}));
     let repeated = parse_toml(Text::decode(b"a = 1\na = 2").unwrap()).unwrap_err().to_string();

@@ -20,7 +20,9 @@ pub(crate) struct Text {
 impl Text {
     pub fn read(path: &Path) -> Result<Text> {
         let mut bytes = Vec::new();
-        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(unreadable(path))?;
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(unreadable(path))?;
         Text::decode(&bytes).map_err(|fault| fault.at(path))
     }
 
@@ -37,7 +39,10 @@ impl Text {
             _ => (UTF_8, 0),
         });
         let (decoded, is_malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
-        if let Some(at) = decoded.find(['\0', char::REPLACEMENT_CHARACTER]).filter(|_| is_malformed || decoded.contains('\0')) {
+        if let Some(at) = decoded
+            .find(['\0', char::REPLACEMENT_CHARACTER])
+            .filter(|_| is_malformed || decoded.contains('\0'))
+        {
             let problem = "this is not UTF-8 or UTF-16 text; save the file as UTF-8".into();
             return Err(Fault::Syntax { line: super::line_at(&decoded, at), problem });
         }

@@ -1,0 +1,52 @@
+//! What is timed, and the most that each job may take, in units of `cp`.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Map, json};
+
+use crate::Result;
+
+/// Folders, as the commands below name them.
+pub const SOURCE: &str = "source";
+pub const PREPARED: &str = "prepared";
+pub const OUTPUT: &str = "output";
+
+pub struct Job {
+    pub name: &'static str,
+    pub limit: f64,
+    /// Makes the job's source, and is not timed.
+    pub setup: Option<&'static str>,
+    pub command: &'static str,
+}
+
+const fn job(name: &'static str, limit: f64, command: &'static str) -> Job {
+    Job { name, limit, setup: None, command }
+}
+
+const fn after(setup: &'static str, job: Job) -> Job {
+    Job { setup: Some(setup), ..job }
+}
+
+pub const JOBS: &[Job] = &[
+    job("rename, one file", 1.05, "rename source output --map key_map.json"),
+    job("rename, four shards", 1.05, "rename source output --map key_map.json --max-shard-size 200MB"),
+    job("quantize quanto", 0.9, "quantize source output"),
+    job("quantize mxfp8", 0.9, "quantize source output --format mxfp8"),
+    job("DF11 compress", 1.6, "compress source output --patterns patterns.json"),
+    after(
+        "compress source prepared --patterns patterns.json",
+        job("DF11 decompress", 1.6, "decompress prepared output"),
+    ),
+];
+
+pub fn write_maps(folder: &Path) -> Result<()> {
+    let tensors = ckptforge::inspect(folder.join(SOURCE))?.tensors;
+    let key_map: Map<_, _> = tensors
+        .iter()
+        .map(|tensor| (tensor.name.clone(), json!(tensor.name.replace("self_attn", "attn"))))
+        .collect();
+    fs::write(folder.join("key_map.json"), json!(key_map).to_string())?;
+    let members = crate::model::LINEARS.map(|(name, _)| name);
+    Ok(fs::write(folder.join("patterns.json"), json!({r"model\.layers\.\d+": members}).to_string())?)
+}

@@ -1,0 +1,131 @@
+//! The commands and their flags. A stage's own flags are defined with the stage.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use ckptforge_pipeline::{Compress, Decompress, Options, Quantize, Rename, Settings};
+use clap::{Args, Parser, Subcommand};
+
+const COMMON: &str = "Common options";
+
+/// Renames, quantises and compresses model checkpoints in one streaming pass.
+#[derive(Parser)]
+#[command(name = "ckptforge", version, after_help = "Example:\n  ckptforge demo")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = COMMON)]
+pub struct Global {
+    /// Print one JSON object on stdout, on failure too
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+    /// Print only warnings and errors
+    #[arg(long, short, global = true, display_order = 100)]
+    pub quiet: bool,
+    /// How many threads to use [default: one for each core]
+    #[arg(long, global = true, value_name = "N", display_order = 100)]
+    pub threads: Option<NonZeroUsize>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show a checkpoint's tensors, dtypes, sizes and quantised layouts
+    #[command(after_help = "Example:\n  ckptforge inspect model/")]
+    Inspect {
+        /// A .safetensors file, an index or a model folder
+        src: PathBuf,
+    },
+    /// Rename or drop tensors
+    #[command(after_help = "Example:\n  ckptforge rename model/ renamed/ --map key_map.json")]
+    Rename {
+        #[command(flatten)]
+        stage: Rename,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Quantise chosen layers
+    #[command(
+        after_help = "Examples:\n  ckptforge quantize t5.safetensors t5_fp8.safetensors --map quanto_map.json\n  \
+                            ckptforge quantize model/ mxfp8/ --format mxfp8 --exclude layers.0"
+    )]
+    Quantize {
+        #[command(flatten)]
+        stage: Quantize,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Compress BF16 weights losslessly with DFloat11
+    #[command(after_help = "Example:\n  ckptforge compress model/ df11/ --patterns pattern_dict.json")]
+    Compress {
+        #[command(flatten)]
+        stage: Compress,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Get the BF16 weights back from DFloat11
+    #[command(after_help = "Example:\n  ckptforge decompress df11/ model/")]
+    Decompress {
+        #[command(flatten)]
+        stage: Decompress,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Run a chain of stages in one pass
+    #[command(
+        after_help = "Example:\n  ckptforge run model/ out/ --recipe recipe.toml --set quantize.format=mxfp8"
+    )]
+    Run {
+        /// A TOML file of [[stage]] tables
+        #[arg(long, value_name = "FILE")]
+        recipe: PathBuf,
+        /// Change one option; STAGE is a kind, or a number from 1
+        #[arg(long, value_name = "STAGE.KEY=VALUE")]
+        set: Vec<String>,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Make a small model, run all four stages on it, and check the result
+    #[command(after_help = "Example:\n  ckptforge demo ckptforge-demo/")]
+    Demo {
+        /// Where to keep the model, the recipe and the output [default: nowhere]
+        dir: Option<PathBuf>,
+        #[command(flatten)]
+        writing: Writing,
+    },
+}
+
+#[derive(Args)]
+pub struct Conversion {
+    /// A .safetensors file, an index or a model folder
+    pub src: PathBuf,
+    /// A new folder, or one file if it ends in .safetensors
+    pub dst: PathBuf,
+    #[command(flatten)]
+    pub writing: Writing,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = COMMON)]
+pub struct Writing {
+    #[command(flatten)]
+    settings: Settings,
+    /// Plan and report, but write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Replace a file, or a folder that holds only what ckptforge wrote
+    #[arg(long)]
+    force: bool,
+}
+
+impl Writing {
+    pub fn resolve(self, global: &Global) -> (Settings, Options) {
+        let mut options = Options::default();
+        (options.dry_run, options.force, options.threads) = (self.dry_run, self.force, global.threads);
+        (self.settings, options)
+    }
+}

@@ -1,0 +1,121 @@
+//! What goes to stdout and stderr, and the exit status.
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use ckptforge_pipeline::{Error, ErrorKind};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::args::Global;
+
+const SCHEMA: u32 = 1;
+
+const CHECK_FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+const IO_FAILED: u8 = 3;
+pub const INTERRUPTED: u8 = 130;
+
+/// What a command that succeeded has to say.
+pub struct Output {
+    stdout: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a, T> {
+    schema: u32,
+    ok: bool,
+    #[serde(flatten)]
+    body: T,
+    errors: &'a [String],
+}
+
+fn to_json(body: impl Serialize, errors: &[String]) -> Vec<String> {
+    vec![
+        serde_json::to_string(&Envelope { schema: SCHEMA, ok: errors.is_empty(), body, errors })
+            .expect("reports have only string keys"),
+    ]
+}
+
+impl Output {
+    pub fn new(body: &impl Serialize, summary: Vec<String>, warnings: &[String], global: &Global) -> Output {
+        let stdout = match global {
+            Global { json: true, .. } => to_json(body, &[]),
+            Global { quiet: true, .. } => Vec::new(),
+            _ => summary.iter().map(|line| harmless(line)).collect(),
+        };
+        Output { stdout, warnings: warnings.to_vec() }
+    }
+
+    pub fn print(self) -> ExitCode {
+        say("warning", &self.warnings);
+        match print_lines(io::stdout(), &self.stdout) {
+            // A reader that has seen enough, such as `head`, is no failure.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                say("error", &[format!("cannot write to stdout: {error}")]);
+                IO_FAILED.into()
+            }
+            _ => ExitCode::SUCCESS,
+        }
+    }
+}
+
+pub fn failure(error: &Error, global: &Global) -> ExitCode {
+    say("warning", error.warnings());
+    say("error", &error.messages());
+    if global.json {
+        print_failure(error.warnings(), &error.messages());
+    }
+    ExitCode::from(match error.kind() {
+        ErrorKind::Check => CHECK_FAILED,
+        ErrorKind::Io => IO_FAILED,
+        ErrorKind::Interrupted => INTERRUPTED,
+        _ => BAD_INPUT,
+    })
+}
+
+/// Prints help, the version, or a mistake in the arguments.
+pub fn usage(error: &clap::Error) -> ExitCode {
+    let _ = error.print();
+    if !error.use_stderr() {
+        return ExitCode::SUCCESS;
+    }
+    if std::env::args_os().any(|argument| argument == "--json") {
+        let text = error.to_string();
+        let message = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        print_failure(&[], &[message.split_whitespace().collect::<Vec<_>>().join(" ")]);
+    }
+    BAD_INPUT.into()
+}
+
+fn print_failure(warnings: &[String], errors: &[String]) {
+    // The exit status already says that it failed.
+    let _ = print_lines(io::stdout(), &to_json(json!({"warnings": warnings}), errors));
+}
+
+fn say(level: &str, messages: &[String]) {
+    let lines: Vec<String> =
+        messages.iter().map(|message| format!("{level}: {}", harmless(message))).collect();
+    // There is nowhere left to report a failure of stderr.
+    let _ = print_lines(io::stderr(), &lines);
+}
+
+fn print_lines(stream: impl Write, lines: &[String]) -> io::Result<()> {
+    let mut stream = BufWriter::new(stream);
+    lines.iter().try_for_each(|line| writeln!(stream, "{line}"))?;
+    stream.flush()
+}
+
+/// Names come from files, and must not be able to drive the terminal.
+fn harmless(text: &str) -> String {
+    text.chars()
+        .map(|character| {
+            if character.is_control() {
+                character.escape_default().to_string()
+            } else {
+                character.to_string()
+            }
+        })
+        .collect()
+}

@@ -1,0 +1,123 @@
+//! Reports as lines for people.
+
+use std::path::Path;
+
+use bytesize::ByteSize;
+use ckptforge_pipeline::{Demo, Inspection, Report, Tally, Totals};
+
+/// Folded names shown for one thing that happened. `--json` has them all.
+const CHANGED_LINES: usize = 12;
+const LEFT_ALONE_LINES: usize = 3;
+
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn totals(totals: Totals) -> String {
+    format!(
+        "{}, {}{}",
+        counted(totals.tensors, "tensor"),
+        if totals.estimate { "about " } else { "" },
+        size(totals.bytes)
+    )
+}
+
+fn tally(lines: &mut Vec<String>, heading: String, tally: &Tally, most: usize) {
+    lines.push(format!("  {heading}: {}", tally.count));
+    let shown = if tally.names.len() > most + 1 { most } else { tally.names.len() };
+    lines.extend(tally.names[..shown].iter().map(|name| format!("    {name}")));
+    if shown < tally.names.len() {
+        lines.push(format!("    ... and {} more such lines", tally.names.len() - shown));
+    }
+}
+
+pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
+    let mut lines = Vec::new();
+    // The stages of a chain share the screen, and what one leaves alone the next may well take.
+    let is_chain = report.stages.len() > 1;
+    for stage in &report.stages {
+        lines.push(stage.kind.to_owned());
+        for changed in &stage.changed {
+            tally(
+                &mut lines,
+                changed.what.clone(),
+                changed,
+                if is_chain { CHANGED_LINES / 3 } else { CHANGED_LINES },
+            );
+        }
+        if is_chain && !stage.left_alone.is_empty() {
+            let reasons: Vec<String> =
+                stage.left_alone.iter().map(|left| format!("{} ({})", left.count, left.what)).collect();
+            lines.push(format!("  left alone: {}", reasons.join(", ")));
+        }
+        for left in stage.left_alone.iter().filter(|_| !is_chain) {
+            tally(&mut lines, format!("left alone ({})", left.what), left, LEFT_ALONE_LINES);
+        }
+    }
+    let share = 100.0 * report.output.bytes as f64 / report.input.bytes.max(1) as f64;
+    lines.push(String::new());
+    lines.push(format!("before    {}", totals(report.input)));
+    lines.push(format!("after     {} ({share:.1}%)", totals(report.output)));
+    if !report.not_copied.is_empty() {
+        lines.push(format!("skipped   {}", report.not_copied.join(", ")));
+    }
+    lines.push(format!("opens in  {}", report.loaders));
+    let files = counted(report.files.len(), "file");
+    match destination {
+        _ if report.dry_run => lines.push(format!("dry run   {files} planned, nothing written")),
+        Some(destination) => lines.push(format!("wrote     {} ({files})", destination.display())),
+        None => {}
+    }
+    lines
+}
+
+pub fn demo(demo: &Demo) -> Vec<String> {
+    let mut lines = conversion(&demo.report, None);
+    lines.extend(demo.checks.iter().map(|check| format!("checked   {check}")));
+    lines.push(String::new());
+    lines.push(match &demo.folder {
+        Some(folder) => format!("The source, the recipe and the output are in {folder}."),
+        None => "To keep the source, the recipe and the output: ckptforge demo DIR".into(),
+    });
+    lines
+}
+
+pub fn inspection(inspection: &Inspection) -> Vec<String> {
+    let rows: Vec<[String; 5]> = (inspection.folded.iter())
+        .map(|row| {
+            let shape = row.shape.as_ref().map_or("varies".into(), |shape| format!("{shape:?}"));
+            [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
+        })
+        .collect();
+    // One long list of layers must not push every other row off the screen.
+    let [a, b, c, d, e] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).filter(|width| *width <= 72).max().unwrap_or(0)
+    });
+    let mut lines: Vec<String> = rows
+        .iter()
+        .map(|[name, dtype, shape, count, size]| {
+            format!("{name:a$}  {dtype:b$}  {shape:c$}  {count:>d$}  {size:>e$}")
+        })
+        .collect();
+
+    lines.push(String::new());
+    lines.push(format!(
+        "total      {} in {}",
+        totals(inspection.input),
+        counted(inspection.files.len(), "file")
+    ));
+    lines.extend(inspection.dtypes.iter().map(|(dtype, share)| format!("  {dtype:8} {}", totals(*share))));
+    let layout = |(layout, count): (&&str, &usize)| {
+        format!("{layout} ({})", counted(*count, if *layout == "df11" { "group" } else { "weight" }))
+    };
+    let layouts: Vec<String> = inspection.layouts.iter().map(layout).collect();
+    lines.push(format!("quantised  {}", if layouts.is_empty() { "none".into() } else { layouts.join(", ") }));
+    if !inspection.made_by.is_empty() {
+        lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
+    }
+    lines
+}

@@ -1,0 +1,40 @@
+//! The tensors of a group, and what our files record about it.
+
+use ckptforge_engine::{Checksum, names};
+use serde::{Deserialize, Serialize};
+
+pub const SIGN_MANTISSA: &str = "sign_mantissa";
+pub const SPLIT_POSITIONS: &str = "split_positions";
+pub const OUTPUT_POSITIONS: &str = "output_positions";
+pub const LUTS: &str = "luts";
+pub const GAPS: &str = "gaps";
+pub const ENCODED_EXPONENT: &str = "encoded_exponent";
+
+pub const PARTS: [&str; 6] = [SIGN_MANTISSA, SPLIT_POSITIONS, OUTPUT_POSITIONS, LUTS, GAPS, ENCODED_EXPONENT];
+
+pub fn part_name(group: &str, part: &str) -> String {
+    format!("{group}.{part}")
+}
+
+/// The tensor that a member stands for. The empty member is the group's own module.
+pub fn weight_name(group: &str, member: &str) -> String {
+    if member.is_empty() { names::weight_of(group) } else { names::weight_of(&part_name(group, member)) }
+}
+
+/// What the six tensors do not say. It lives in the header's metadata, which no loader reads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Record {
+    /// In the order of their values.
+    pub members: Vec<Member>,
+    /// A tied head that was stored only for the loader's sake, and that decompressing removes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tied_copy: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// Of the BF16 bytes. The format has no checksum of its own.
+    pub crc32: Option<Checksum>,
+}

@@ -1,0 +1,100 @@
+//! The pattern_dict: regexes for the groups, each with its members in the order of their values.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckptforge_engine::{Error, Input, Notes, Pattern, Result, full_match};
+use indexmap::IndexMap;
+use serde_json::{Value, json};
+
+use crate::error::Df11Error;
+
+pub const CONFIG_KEY: &str = "dfloat11_config";
+
+const EXPECTED: &str = r#"a config.json with `dfloat11_config`, or a pattern_dict, {"regex": ["member"]}"#;
+
+pub struct PatternDict(pub Vec<Entry>);
+
+pub struct Entry {
+    pub pattern: Pattern,
+    /// As written: empty if the group is itself the only member.
+    pub members: Vec<String>,
+}
+
+impl Entry {
+    /// The members, with the empty name for the group itself.
+    pub fn member_names(&self) -> Vec<&str> {
+        if self.members.is_empty() { vec![""] } else { self.members.iter().map(String::as_str).collect() }
+    }
+}
+
+impl PatternDict {
+    pub fn read(input: &Input, notes: &mut Notes) -> Result<PatternDict> {
+        PatternDict::parse(input.contents(notes)?, input)
+    }
+
+    /// `value` is a config, its `dfloat11_config`, or the dict. Errors name `origin`.
+    pub fn parse(value: &Value, origin: &Input) -> Result<PatternDict> {
+        let block = value.get(CONFIG_KEY).unwrap_or(value);
+        for (key, fixed) in [("threads_per_block", json!([512])), ("bytes_per_thread", json!(8))] {
+            if let Some(other) = block.get(key).filter(|given| **given != fixed) {
+                return Err(origin.wrong(
+                    format!("`{key}` is {other}"),
+                    "threads_per_block [512] and bytes_per_thread 8, as in every release",
+                ));
+            }
+        }
+        let dict: IndexMap<String, Vec<String>> =
+            origin.parse(block.get("pattern_dict").unwrap_or(block), EXPECTED)?;
+        let entry = |(pattern, members): (String, Vec<String>)| {
+            let mut seen = BTreeSet::new();
+            match members.iter().find(|member| !seen.insert(*member)) {
+                Some(member) => {
+                    Err(Error::rejected(Df11Error::RepeatedMember { pattern, member: member.clone() }))
+                }
+                None => Ok(Entry { pattern: full_match(&pattern)?, members }),
+            }
+        };
+        dict.into_iter().map(entry).collect::<Result<_>>().map(PatternDict)
+    }
+
+    /// The entry for each of `modules` that has one.
+    pub fn assign<'a>(
+        &self,
+        modules: impl IntoIterator<Item = &'a str>,
+    ) -> Result<BTreeMap<&'a str, &Entry>> {
+        let mut groups = BTreeMap::new();
+        for module in modules {
+            for entry in &self.0 {
+                if let Some(first) =
+                    entry.pattern.matches(module)?.then(|| groups.insert(module, entry)).flatten()
+                {
+                    let (first, second) = (first.pattern.text.clone(), entry.pattern.text.clone());
+                    return Err(Error::rejected(Df11Error::Overlap { group: module.into(), first, second }));
+                }
+            }
+        }
+        Ok(groups)
+    }
+
+    /// The config block for the groups that were made, which have these members.
+    ///
+    /// An entry whose groups all have the same members keeps its regex. Otherwise each group gets its own.
+    pub fn render(&self, assigned: &BTreeMap<&str, &Entry>, made: &BTreeMap<&str, Vec<&str>>) -> Value {
+        let mut dict: IndexMap<String, Vec<&str>> = IndexMap::new();
+        for entry in &self.0 {
+            let own = assigned.iter().filter(|(_, owner)| std::ptr::eq(**owner, entry));
+            let groups: Vec<(&str, Option<&Vec<&str>>)> =
+                own.map(|(group, _)| (*group, made.get(group))).collect();
+            let is_uniform = groups.iter().all(|(_, members)| *members == groups[0].1);
+            for (group, members) in groups.iter().filter_map(|(group, members)| Some((group, (*members)?))) {
+                let regex = if is_uniform {
+                    entry.pattern.text.clone()
+                } else {
+                    fancy_regex::escape(group).into_owned()
+                };
+                dict.insert(regex, members.iter().copied().filter(|member| !member.is_empty()).collect());
+            }
+        }
+        json!({"version": "0.5.0", "threads_per_block": [512], "bytes_per_thread": 8, "pattern_dict": dict})
+    }
+}

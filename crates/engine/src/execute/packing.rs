@@ -1,0 +1,127 @@
+//! The work of writing groups whose size is known only after a scan.
+//!
+//! A group's place follows from the sizes of those before it. So groups go in small batches: one is
+//! scanned while the one before is written, and what a scan read is still cached when it is encoded.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use serde_json::{Map, Value};
+
+use super::Executor;
+use super::slot::{Body, Slot};
+use crate::error::Result;
+use crate::packer::{Outcome, Packer, Packing};
+
+/// The input that a batch should have for each thread, so that few wait at its end.
+const BATCH_BYTES_PER_THREAD: u64 = 16 << 20;
+
+#[derive(Default)]
+pub(super) struct Packed {
+    /// The scanned outputs, in the order of their places.
+    pub slots: Vec<Slot>,
+    pub records: Map<String, Value>,
+    /// The groups that cannot be packed. If there are any, the file is unfinished.
+    pub declined: Vec<String>,
+}
+
+struct Group<'a> {
+    packer: &'a dyn Packer,
+    packing: Box<dyn Packing + 'a>,
+    fixed: Vec<&'a Slot>,
+    scanned: Vec<Slot>,
+}
+
+pub(super) fn input_bytes(packer: &dyn Packer) -> u64 {
+    packer.inputs().iter().map(|(_, tensor)| tensor.spec.bytes()).sum()
+}
+
+/// Packs every group, and places their scanned outputs from `end` on.
+pub(super) fn pack(
+    executor: Executor,
+    body: &Body,
+    packers: &[Arc<dyn Packer>],
+    slots: &HashMap<&str, &Slot>,
+    mut end: u64,
+) -> Result<Packed> {
+    let (mut packed, mut ready, mut rest) = (Packed::default(), Vec::<Group>::new(), packers);
+    while !(rest.is_empty() && ready.is_empty()) {
+        let batch;
+        (batch, rest) = rest.split_at(batch_len(rest));
+        let (written, scanned) = rayon::join(
+            || ready.par_iter().try_for_each(|group| group.each_piece(executor, body, Packing::write)),
+            || {
+                batch
+                    .par_iter()
+                    .map(|packer| scan(executor, body, &**packer, slots))
+                    .collect::<Result<Vec<_>>>()
+            },
+        );
+        written?;
+        for group in ready.drain(..) {
+            packed.records.insert(group.packer.name().into(), group.packing.record());
+            packed.slots.extend(group.scanned);
+        }
+        for (mut group, outcome) in scanned? {
+            match outcome {
+                Outcome::Declined => packed.declined.push(group.packer.name().into()),
+                // The file will be planned again, so from here on only the scans are of use.
+                Outcome::Shapes(_) if !packed.declined.is_empty() => {
+                    executor.progress.advance(input_bytes(group.packer) / 2)?
+                }
+                Outcome::Shapes(specs) => {
+                    let outputs = group.packer.scanned_outputs().into_iter().zip(specs);
+                    group.scanned =
+                        outputs.map(|((name, ..), spec)| Slot::place(name, spec, &mut end)).collect();
+                    ready.push(group);
+                }
+            }
+        }
+    }
+    Ok(packed)
+}
+
+fn batch_len(packers: &[Arc<dyn Packer>]) -> usize {
+    let mut wanted = BATCH_BYTES_PER_THREAD * rayon::current_num_threads() as u64;
+    // Small groups count for more than they hold, since each has tables of its own.
+    let mut take = |packer: &&Arc<dyn Packer>| {
+        let was_wanted = wanted > 0;
+        wanted = wanted.saturating_sub(input_bytes(&***packer).max(1 << 18));
+        was_wanted
+    };
+    packers.iter().take_while(&mut take).count()
+}
+
+fn scan<'a>(
+    executor: Executor,
+    body: &Body,
+    packer: &'a dyn Packer,
+    slots: &HashMap<&str, &'a Slot>,
+) -> Result<(Group<'a>, Outcome)> {
+    packer.inputs().iter().try_for_each(|(_, input)| executor.prepare(input))?;
+    let fixed = packer.fixed_outputs().iter().map(|(name, _)| slots[name.as_str()]).collect();
+    let mut group = Group { packer, packing: packer.start(executor.block_bytes), fixed, scanned: Vec::new() };
+    group.each_piece(executor, body, Packing::scan)?;
+    let outcome = group.packing.conclude()?;
+    Ok((group, outcome))
+}
+
+impl<'a> Group<'a> {
+    /// One of the two passes, each of which counts for half of the group's input.
+    fn each_piece(
+        &self,
+        executor: Executor,
+        body: &Body,
+        pass: fn(&(dyn Packing + 'a), usize, crate::Sink) -> Result<()>,
+    ) -> Result<()> {
+        let sink = |output: usize, offset: u64, bytes: &[u8]| {
+            let slot =
+                self.fixed.get(output).copied().unwrap_or_else(|| &self.scanned[output - self.fixed.len()]);
+            slot.write(body, offset, bytes)
+        };
+        let pieces = self.packing.pieces() as u64;
+        let cost = input_bytes(self.packer) / 2 / pieces.max(1);
+        executor.in_blocks(pieces, 1, cost, |piece| pass(&*self.packing, piece.start as usize, &sink))
+    }
+}

@@ -1,0 +1,84 @@
+//! A tensor's place in an output file.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use ckptforge_store::OutputFile;
+use ckptforge_store::header::TensorInfo;
+
+use crate::error::{Error, Result};
+use crate::manifest::Checksum;
+use crate::tensor::Spec;
+
+#[derive(Debug, thiserror::Error)]
+enum Mismatch {
+    #[error(
+        "tensor `{name}` has checksum {found}, but {expected} was recorded for it; the source is damaged"
+    )]
+    Checksum { name: String, expected: Checksum, found: Checksum },
+    #[error("tensor `{name}` came to another size than the {size} bytes planned; did the source change?")]
+    Size { name: String, size: u64 },
+}
+
+/// The data section of an output file.
+pub(super) struct Body {
+    pub file: OutputFile,
+    pub start: u64,
+}
+
+pub(super) struct Slot {
+    pub name: String,
+    pub spec: Spec,
+    /// From the start of the data section.
+    offset: u64,
+    size: u64,
+    written: AtomicU64,
+    sum: AtomicU32,
+}
+
+impl Slot {
+    /// Places a tensor at `end`, and moves that past it.
+    pub fn place(name: String, spec: Spec, end: &mut u64) -> Slot {
+        let size = spec.bytes();
+        let offset = std::mem::replace(end, *end + size);
+        Slot { name, spec, offset, size, written: AtomicU64::new(0), sum: AtomicU32::new(0) }
+    }
+
+    pub fn write(&self, body: &Body, offset: u64, bytes: &[u8]) -> Result<()> {
+        let following =
+            self.size.checked_sub(offset + bytes.len() as u64).ok_or_else(|| self.wrong_size())?;
+        self.sum.fetch_xor(Checksum::share(bytes, following), Relaxed);
+        self.written.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(body.file.write_at(body.start + self.offset + offset, bytes)?)
+    }
+
+    pub fn checksum(&self) -> Checksum {
+        Checksum(self.sum.load(Relaxed))
+    }
+
+    /// Fails if any byte is missing. A hole would read as zeros, and load without complaint.
+    pub fn check_is_full(&self) -> Result<()> {
+        if self.written.load(Relaxed) == self.size { Ok(()) } else { Err(self.wrong_size()) }
+    }
+
+    pub fn check_sums_to(&self, expected: Checksum) -> Result<()> {
+        match self.checksum() {
+            found if found == expected => Ok(()),
+            found => {
+                Err(Error::check_failed(Mismatch::Checksum { name: self.name.clone(), expected, found }))
+            }
+        }
+    }
+
+    fn wrong_size(&self) -> Error {
+        Error::check_failed(Mismatch::Size { name: self.name.clone(), size: self.size })
+    }
+
+    pub fn header_entry(&self) -> (String, TensorInfo) {
+        let data_offsets = (self.offset as usize, (self.offset + self.size) as usize);
+        (
+            self.name.clone(),
+            TensorInfo { dtype: self.spec.dtype, shape: self.spec.shape.clone(), data_offsets },
+        )
+    }
+}

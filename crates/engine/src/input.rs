@@ -1,0 +1,125 @@
+//! Option types that read alike from a flag and from a recipe.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::OnceLock;
+
+use ckptforge_store::document;
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::stage::Notes;
+
+/// A map, tier or the like: a file's name, or in a recipe the contents themselves.
+///
+/// Once read, it serialises as its contents, so a recorded recipe holds no paths and runs anywhere.
+#[derive(Clone, Debug, Default)]
+pub struct Input {
+    name: Option<String>,
+    folder: PathBuf,
+    contents: OnceLock<Value>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{origin}: {problem}; expected {expected}")]
+struct WrongContents {
+    origin: String,
+    problem: String,
+    expected: &'static str,
+}
+
+impl Input {
+    pub fn named(name: impl Into<String>) -> Input {
+        Input { name: Some(name.into()), ..Input::default() }
+    }
+
+    /// The name as the user gave it.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.name.as_ref().map(|name| self.folder.join(name))
+    }
+
+    /// Makes a relative name count from `folder`.
+    pub fn set_folder(&mut self, folder: &Path) {
+        self.folder = folder.to_owned();
+    }
+
+    /// The contents, from `read` unless they are here already.
+    pub fn contents_or(&self, read: impl FnOnce(&Path) -> Result<Value>) -> Result<&Value> {
+        if let Some(contents) = self.contents.get() {
+            return Ok(contents);
+        }
+        let contents = read(&self.path().unwrap_or_default())?;
+        Ok(self.contents.get_or_init(|| contents))
+    }
+
+    pub fn contents(&self, notes: &mut Notes) -> Result<&Value> {
+        self.contents_or(|path| {
+            let document = document::read(path)?;
+            notes.read_past(path, &document.liberties);
+            Ok(document.value)
+        })
+    }
+
+    /// Reads `value`, which is the contents or a part of them, as a `T`.
+    pub fn parse<T: DeserializeOwned>(&self, value: &Value, expected: &'static str) -> Result<T> {
+        parse_value(value).map_err(|problem| self.wrong(problem, expected))
+    }
+
+    /// The error for contents that are not what was expected.
+    pub fn wrong(&self, problem: String, expected: &'static str) -> Error {
+        let origin = self.path().map_or("the recipe".into(), |path| path.display().to_string());
+        Error::rejected(WrongContents { origin, problem, expected })
+    }
+}
+
+/// Reads `value` as a `T`, or says at which key that fails.
+pub fn parse_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
+        "." => error.inner().to_string(),
+        key => format!("at `{key}`: {}", error.inner()),
+    })
+}
+
+impl FromStr for Input {
+    type Err = Infallible;
+
+    fn from_str(name: &str) -> Result<Input, Infallible> {
+        Ok(Input::named(name))
+    }
+}
+
+impl Serialize for Input {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.contents.get() {
+            Some(contents) => contents.serialize(serializer),
+            None => self.name.serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Input {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Input, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(name) => Ok(Input::named(name)),
+            contents @ (Value::Object(_) | Value::Array(_)) => {
+                Ok(Input { contents: contents.into(), ..Input::default() })
+            }
+            other => Err(D::Error::custom(format!("expected a file's name or its contents, found {other}"))),
+        }
+    }
+}
+
+/// For an option that can be repeated: one string, or a list.
+pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(one) => Ok(vec![one]),
+        many => Vec::deserialize(many).map_err(D::Error::custom),
+    }
+}

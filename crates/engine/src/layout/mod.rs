@@ -1,0 +1,267 @@
+//! A quantised weight is one thing, however many tensors store it. The table says which they are.
+
+mod config;
+mod table;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckptforge_store::Dtype;
+
+pub(crate) use self::config::{is_rendered_block, render_block};
+pub use self::table::*;
+use crate::names;
+use crate::tensor::Tensor;
+
+/// One way to store a quantised weight.
+#[derive(Debug)]
+pub struct Layout {
+    pub name: &'static str,
+    pub family: Family,
+    pub code: Code,
+    pub tile: Tile,
+    /// The codes, their scales, then any others.
+    pub parts: &'static [Part],
+    /// What opens a model whose quantised weights all have this layout.
+    pub loaders: &'static str,
+}
+
+/// Layouts that one config or map can describe together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    Quanto,
+    CompressedTensors,
+    FineGrained,
+    ModelOpt,
+    Comfy,
+    /// Recognised, so that it moves whole and is never quantised again, but not read or written.
+    Foreign,
+}
+
+/// How the values of a row are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    /// One in each element, as its dtype says.
+    Byte,
+    /// E2M1, two in a byte.
+    Fp4,
+    /// Eight in three bytes.
+    Nf3,
+    /// Packed so that the stored shape does not give the weight's.
+    Opaque,
+}
+
+/// Which values share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tile {
+    Whole,
+    Row,
+    /// So many neighbours in a row.
+    Group(usize),
+    /// A rectangle, whose size the config gives.
+    Block,
+    Unknown,
+}
+
+/// One of the tensors of a layout.
+#[derive(Clone, Copy, Debug)]
+pub struct Part {
+    pub spelling: Spelling,
+    /// Empty for any.
+    pub dtypes: &'static [Dtype],
+    pub is_required: bool,
+}
+
+/// How a part's name follows from the weight's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spelling {
+    /// After the weight's name: `P.weight` and `_scale` give `P.weight_scale`.
+    Suffix(&'static str),
+    /// Beside it: `P.weight` and `scale` give `P.scale`.
+    Sibling(&'static str),
+}
+
+impl Spelling {
+    /// `None` for a sibling of something that is not called `weight`.
+    pub fn name_for(self, weight: &str) -> Option<String> {
+        match self {
+            Spelling::Suffix(suffix) => Some(format!("{weight}{suffix}")),
+            Spelling::Sibling(sibling) => Some(format!("{}.{sibling}", names::module_of_weight(weight)?)),
+        }
+    }
+
+    /// The weight that a part called `part` would belong to.
+    pub fn weight_for(self, part: &str) -> Option<String> {
+        match self {
+            Spelling::Suffix(suffix) => part.strip_suffix(suffix).map(str::to_owned),
+            Spelling::Sibling(sibling) => {
+                Some(names::weight_of(part.strip_suffix(sibling)?.strip_suffix('.')?))
+            }
+        }
+    }
+}
+
+impl Part {
+    fn admits(&self, tensor: &Tensor) -> bool {
+        self.dtypes.is_empty() || self.dtypes.contains(&tensor.spec.dtype)
+    }
+}
+
+/// A quantised weight in a checkpoint.
+#[derive(Clone, Debug)]
+pub struct Quantised {
+    /// The name that the weight has when it is not quantised.
+    pub name: String,
+    pub layout: &'static Layout,
+    /// Its shape then; for opaque codes, theirs.
+    pub shape: Vec<usize>,
+    /// Its tensors that are present: the codes, their scales, then any others.
+    pub parts: Vec<(&'static Part, String)>,
+}
+
+impl Quantised {
+    pub fn module(&self) -> &str {
+        names::module_of_weight(&self.name).unwrap_or(&self.name)
+    }
+
+    pub fn tensor_names(&self) -> impl Iterator<Item = &String> {
+        self.parts.iter().map(|(_, name)| name)
+    }
+}
+
+impl PartialEq for Layout {
+    fn eq(&self, other: &Layout) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Layout {
+    /// Names `tensors`, which follow the order of the parts, for storing the weight `name`.
+    pub fn name_parts(
+        &self,
+        name: &str,
+        tensors: impl IntoIterator<Item = Tensor>,
+    ) -> Option<Vec<(String, Tensor)>> {
+        self.parts
+            .iter()
+            .zip(tensors)
+            .map(|(part, tensor)| Some((part.spelling.name_for(name)?, tensor)))
+            .collect()
+    }
+
+    /// The weight of this layout whose codes are `codes`, if the other parts are there and fit.
+    fn recognise(
+        &'static self,
+        name: &str,
+        codes: &Tensor,
+        tensors: &BTreeMap<String, Tensor>,
+    ) -> Option<Quantised> {
+        let name = self.parts.first().filter(|part| part.admits(codes))?.spelling.weight_for(name)?;
+        let mut parts = Vec::new();
+        for part in self.parts {
+            match part
+                .spelling
+                .name_for(&name)
+                .filter(|name| tensors.get(name).is_some_and(|tensor| part.admits(tensor)))
+            {
+                Some(name) => parts.push((part, name)),
+                None if part.is_required => return None,
+                None => {}
+            }
+        }
+        let shape = self.code.weight_shape(&codes.spec.shape)?;
+        self.tile.fits(&shape, &tensors[&parts[1].1].spec.shape).then_some(Quantised {
+            name,
+            layout: self,
+            shape,
+            parts,
+        })
+    }
+}
+
+impl Code {
+    /// So many values take so many elements.
+    pub fn packing(self) -> (usize, usize) {
+        match self {
+            Code::Byte | Code::Opaque => (1, 1),
+            Code::Fp4 => (2, 1),
+            Code::Nf3 => (8, 3),
+        }
+    }
+
+    fn weight_shape(self, stored: &[usize]) -> Option<Vec<usize>> {
+        let ((values, elements), (width, rest)) = (self.packing(), stored.split_last()?);
+        width.is_multiple_of(elements).then_some([rest, &[(width / elements).checked_mul(values)?]].concat())
+    }
+}
+
+impl Tile {
+    fn fits(self, weight: &[usize], scales: &[usize]) -> bool {
+        let pairs = || weight.iter().zip(scales);
+        let same_rank = weight.len() == scales.len();
+        let is_single = scales.iter().all(|size| *size == 1);
+        match self {
+            Tile::Whole => is_single,
+            Tile::Row => {
+                let kept = pairs().take_while(|(weight, scales)| weight == scales).count();
+                (weight[0] == 1 && is_single) || (kept > 0 && scales[kept..].iter().all(|size| *size == 1))
+            }
+            Tile::Group(size) => {
+                let last = weight.len() - 1;
+                same_rank
+                    && weight[..last] == scales[..last]
+                    && Some(weight[last]) == scales[last].checked_mul(size)
+            }
+            Tile::Block => same_rank && weight.len() >= 2 && pairs().all(|(weight, scales)| scales <= weight),
+            Tile::Unknown => true,
+        }
+    }
+}
+
+/// The quantised weights among `tensors`, told by names, dtypes and shapes together.
+pub fn recognise(tensors: &BTreeMap<String, Tensor>) -> Vec<Quantised> {
+    let candidates = tensors.iter().filter(|(_, tensor)| tensor.spec.float().is_none());
+    candidates
+        .filter_map(|(name, codes)| LAYOUTS.iter().find_map(|layout| layout.recognise(name, codes, tensors)))
+        .collect()
+}
+
+/// The tensors that are no part of any of `weights`.
+pub fn plain<'a>(
+    tensors: &'a BTreeMap<String, Tensor>,
+    weights: &[Quantised],
+) -> Vec<(&'a String, &'a Tensor)> {
+    let parts: BTreeSet<&String> = weights.iter().flat_map(Quantised::tensor_names).collect();
+    tensors.iter().filter(|(name, _)| !parts.contains(name)).collect()
+}
+
+/// Names and shapes as they would be with nothing quantised.
+pub fn logical_shapes(tensors: &BTreeMap<String, Tensor>) -> BTreeMap<String, Vec<usize>> {
+    let weights = recognise(tensors);
+    let plain =
+        plain(tensors, &weights).into_iter().map(|(name, tensor)| (name.clone(), tensor.spec.shape.clone()));
+    plain.chain(weights.into_iter().map(|weight| (weight.name, weight.shape))).collect()
+}
+
+/// The name that quanto's map gives to the codes of a quanto weight.
+pub(crate) fn quanto_qtype(weight: &Quantised, tensors: &BTreeMap<String, Tensor>) -> &'static str {
+    let [codes, scales] = [0, 1].map(|part| &tensors[&weight.parts[part].1].spec);
+    match codes.dtype {
+        Dtype::F8_E4M3 => "qfloat8_e4m3fn",
+        Dtype::F8_E5M2 => "qfloat8_e5m2",
+        Dtype::F8_E4M3FNUZ => "qfloat8_e4m3fnuz",
+        Dtype::I8 => "qint8",
+        // Each row of scales has a row of codes, and those are packed along axis 0.
+        _ if scales.shape.first().map(|rows| rows.div_ceil(2)) == codes.shape.first().copied() => "qint4",
+        _ => "qint2",
+    }
+}
+
+/// What marks a DF11 group, after its name.
+pub const DF11_MARK: &str = ".encoded_exponent";
+
+/// The names of the DF11 groups among `tensors`. A group is no layout: it holds many weights.
+pub fn df11_groups(tensors: &BTreeMap<String, Tensor>) -> Vec<&str> {
+    let marks = [DF11_MARK, ".sign_mantissa"];
+    let groups = tensors.keys().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));
+    groups.collect::<BTreeSet<_>>().into_iter().collect()
+}

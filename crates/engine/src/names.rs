@@ -1,0 +1,207 @@
+//! Dotted tensor names: their parts, their order, and how to show many of them.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+/// The module whose weight `name` is: `a.b` for `a.b.weight`.
+pub fn module_of_weight(name: &str) -> Option<&str> {
+    name.strip_suffix(".weight")
+}
+
+pub fn weight_of(module: &str) -> String {
+    format!("{module}.weight")
+}
+
+/// `name` without its last segment.
+pub fn parent(name: &str) -> Option<&str> {
+    name.rsplit_once('.').map(|(parent, _)| parent)
+}
+
+/// Every module that `name` lies beneath, outermost first.
+pub fn ancestors(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(at, _)| &name[..at])
+}
+
+/// The value of a segment such as a layer's number.
+pub fn number(segment: &str) -> Option<u32> {
+    let is_plain =
+        segment.bytes().all(|byte| byte.is_ascii_digit()) && (segment == "0" || !segment.starts_with('0'));
+    is_plain.then(|| segment.parse().ok()).flatten()
+}
+
+/// Orders `layers.2` before `layers.10`.
+pub fn natural_order(a: &str, b: &str) -> Ordering {
+    let shared = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+    let start = a.as_bytes()[..shared].iter().rposition(|byte| *byte == b'.').map_or(0, |dot| dot + 1);
+    fn key(name: &str) -> impl Iterator<Item = (Option<u32>, &str)> {
+        name.split('.').map(|segment| (number(segment), segment))
+    }
+    key(&a[start..]).cmp(key(&b[start..]))
+}
+
+/// Folds names that differ only in numbered segments: `layers.{0..77}.self_attn.o_proj`.
+pub fn fold(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+    fold_weighted(names.into_iter().map(|name| (name, 0))).into_iter().map(|line| line.name).collect()
+}
+
+/// One folded name. Lines sort by their words first, and then by their numbers.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line {
+    template: String,
+    first: Vec<u32>,
+    pub name: String,
+    /// The number of names that it stands for, and the sum of their weights.
+    pub count: usize,
+    pub weight: u64,
+}
+
+/// As [`fold`], for names that each have a weight, such as a size.
+pub fn fold_weighted(names: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Line> {
+    const HOLE: &str = "\0";
+    let mut families: HashMap<String, BTreeMap<Vec<u32>, u64>> = HashMap::new();
+    for (name, weight) in names {
+        let segments = || name.as_ref().split('.');
+        let template: Vec<&str> =
+            segments().map(|segment| if number(segment).is_some() { HOLE } else { segment }).collect();
+        families
+            .entry(template.join("."))
+            .or_default()
+            .insert(segments().filter_map(number).collect(), weight);
+    }
+    let mut lines = Vec::new();
+    for (template, weights) in families {
+        for sets in products(&weights.keys().map(Vec::as_slice).collect::<Vec<_>>()) {
+            let mut shown = sets.iter().map(|set| show_numbers(set));
+            let fill =
+                |segment: &str| (segment == HOLE).then(|| shown.next()).flatten().unwrap_or(segment.into());
+            let name = template.split('.').map(fill).collect::<Vec<_>>().join(".");
+            let [first, last]: [Vec<u32>; 2] = [<[u32]>::first, <[u32]>::last]
+                .map(|end| sets.iter().filter_map(|set| end(set)).copied().collect());
+            let is_covered = |tuple: &[u32]| {
+                tuple.iter().zip(&sets).all(|(number, set)| set.binary_search(number).is_ok())
+            };
+            let weight = weights
+                .range(first.clone()..=last)
+                .filter(|(tuple, _)| is_covered(tuple))
+                .map(|(_, weight)| weight)
+                .sum();
+            lines.push(Line {
+                template: template.clone(),
+                first,
+                name,
+                count: sets.iter().map(Vec::len).product(),
+                weight,
+            });
+        }
+    }
+    lines.sort();
+    lines
+}
+
+/// Covers sorted `tuples` exactly with products of sets, so a folded name invents no tensor.
+fn products(tuples: &[&[u32]]) -> Vec<Vec<Vec<u32>>> {
+    // A real name has a few numbers. The limit keeps a hostile one from the bottom of the stack.
+    const DEEPEST: usize = 16;
+    let width = tuples[0].len();
+    if width == 0 || width > DEEPEST || tuples.iter().any(|tuple| tuple.len() != width) {
+        return tuples.iter().map(|tuple| tuple.iter().map(|number| vec![*number]).collect()).collect();
+    }
+    let mut heads_by_tail: HashMap<Vec<Vec<u32>>, Vec<u32>> = HashMap::new();
+    for same_head in tuples.chunk_by(|a, b| a[0] == b[0]) {
+        let tails: BTreeSet<&[u32]> = same_head.iter().map(|tuple| &tuple[1..]).collect();
+        for tail in products(&Vec::from_iter(tails)) {
+            heads_by_tail.entry(tail).or_default().push(same_head[0][0]);
+        }
+    }
+    heads_by_tail.into_iter().map(|(tail, heads)| [vec![heads], tail].concat()).collect()
+}
+
+/// Sorted numbers as `3` or `{0..7,9}`.
+fn show_numbers(numbers: &[u32]) -> String {
+    let run = |run: &[u32]| match run {
+        [first, _, .., last] => format!("{first}..{last}"),
+        _ => run.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
+    };
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",");
+    if numbers.len() == 1 { runs } else { format!("{{{runs}}}") }
+}
+
+/// The one of `real` that is most like `wanted`, whole or in a run of its segments.
+pub fn nearest<'a>(wanted: &str, real: &'a [impl AsRef<str>]) -> Option<&'a str> {
+    // Edit distance is slow, so it only decides among those that share the most letter pairs.
+    const FINALISTS: usize = 400;
+    let wanted: String = wanted.chars().take(200).collect();
+    let mut is_wanted = vec![false; 1 << 16];
+    let pairs = |name: &'_ str| {
+        name.as_bytes()
+            .windows(2)
+            .map(|pair| usize::from(pair[0]) << 8 | usize::from(pair[1]))
+            .collect::<Vec<_>>()
+    };
+    pairs(&wanted).into_iter().for_each(|pair| is_wanted[pair] = true);
+    let mut finalists: Vec<&str> = real.iter().map(AsRef::as_ref).filter(|name| name.len() <= 500).collect();
+    finalists.sort_by_cached_key(|name| {
+        Reverse(pairs(name).into_iter().filter(|pair| is_wanted[*pair]).collect::<BTreeSet<_>>().len())
+    });
+
+    let segments = wanted.split('.').count();
+    let distance = |name: &&str| {
+        let parts: Vec<&str> = name.split('.').collect();
+        let whole = strsim::levenshtein(&wanted, name);
+        let in_part = parts.windows(segments).map(|run| strsim::levenshtein(&wanted, &run.join("."))).min();
+        (in_part.unwrap_or(whole).min(whole), whole)
+    };
+    finalists.into_iter().take(FINALISTS).min_by_key(distance)
+}
+
+/// Says which `entries` of a `kind` match nothing, and what is nearest. `None` if there are none.
+pub fn describe_unmatched(
+    kind: &str,
+    entries: &[impl AsRef<str>],
+    real: &[impl AsRef<str>],
+) -> Option<String> {
+    const SHOWN: usize = 3;
+    let describe = |entry: &str| match nearest(entry, real) {
+        Some(nearest) => format!("`{entry}` (nearest: `{nearest}`)"),
+        None => format!("`{entry}`"),
+    };
+    let shown =
+        entries.iter().take(SHOWN).map(|entry| describe(entry.as_ref())).collect::<Vec<_>>().join(", ");
+    match entries.len().checked_sub(1)? {
+        ..SHOWN => Some(format!("{kind}: nothing matches {shown}")),
+        _ => Some(format!("{kind}: nothing matches {shown} and {} more", entries.len() - SHOWN)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn folding_is_exact() {
+        let mut names = vec!["norm".to_owned(), "l.07.w".to_owned(), "l.9.e.0".to_owned()];
+        names.extend(
+            [0, 1, 2, 3, 5]
+                .iter()
+                .flat_map(|layer| (0..12).map(move |expert| format!("l.{layer}.e.{expert}"))),
+        );
+        let expected = [("l.{0..3,5}.e.{0..11}", 60), ("l.9.e.0", 1), ("l.07.w", 1), ("norm", 1)];
+        let lines = fold_weighted(names.iter().map(|name| (name, 2)));
+        assert_eq!(lines.iter().map(|line| (line.name.as_str(), line.count)).collect::<Vec<_>>(), expected);
+        assert!(lines.iter().all(|line| line.weight == 2 * line.count as u64));
+    }
+
+    #[test]
+    fn numbers_sort_by_value() {
+        let mut names = ["l.10.a", "l.2.b", "l.2.a", "l.1", "l.1.é", "l.1.è"];
+        names.sort_by(|a, b| natural_order(a, b));
+        assert_eq!(names, ["l.1", "l.1.è", "l.1.é", "l.2.a", "l.2.b", "l.10.a"]);
+    }
+
+    #[test]
+    fn the_nearest_name_may_match_in_part() {
+        let real = ["model.layers.0.mlp.up_proj", "model.layers.0.self_attn.q_proj", "norm"];
+        assert_eq!(nearest("self_atn", &real), Some(real[1]));
+        assert_eq!(nearest("layers.0.mlp.upproj", &real), Some(real[0]));
+    }
+}

@@ -1,0 +1,83 @@
+//! optimum-quanto's map of quantised modules, and where its loaders look for it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ckptforge_store::document;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::input::Input;
+use crate::layout::{self, Family, Quantised};
+use crate::names;
+
+/// The map's name in a folder, and the name in quanto's README.
+pub(crate) const FILE: &str = "quanto_qmap.json";
+const README_FILE: &str = "quantization_map.json";
+
+/// Where mmgp looks first, in a single file's metadata.
+pub(crate) const KEY: &str = "quantization_map_base64";
+
+/// The qtype of what is not quantised.
+pub const NONE: &str = "none";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    pub weights: String,
+    pub activations: String,
+}
+
+/// Entries by module name.
+pub type QuantoMap = BTreeMap<String, Entry>;
+
+/// The map's name beside the single file `stem.safetensors`.
+pub(crate) fn file_beside(stem: &str) -> String {
+    format!("{stem}_map.json")
+}
+
+pub(crate) fn to_base64(map: &Value) -> String {
+    BASE64_STANDARD.encode(map.to_string())
+}
+
+/// Finds the map of a source with quanto weights, and removes it, since it is written anew.
+pub(crate) fn take_from_source(checkpoint: &mut Checkpoint, source: &Path) -> Result<QuantoMap> {
+    if !checkpoint.tensors.keys().any(|name| name.ends_with("._data")) {
+        return Ok(QuantoMap::new());
+    }
+    let embedded = checkpoint
+        .metadata
+        .remove(KEY)
+        .and_then(|text| serde_json::from_slice(&BASE64_STANDARD.decode(text).ok()?).ok());
+    let [usual, readme] = [FILE, README_FILE].map(|name| checkpoint.side_files.remove(name));
+    let beside = || {
+        Some(source.with_file_name(file_beside(source.file_stem()?.to_str()?))).filter(|path| path.is_file())
+    };
+    match (embedded, usual.or(readme).or_else(beside)) {
+        (None, Some(path)) => {
+            Input::named(path.to_string_lossy()).parse(&document::read(&path)?.value, "a quanto map")
+        }
+        (embedded, _) => Ok(embedded.unwrap_or_default()),
+    }
+}
+
+/// The map for the quanto modules of `checkpoint`; `None` if it has none.
+pub(crate) fn render(checkpoint: &Checkpoint, weights: &[Quantised]) -> Option<Value> {
+    let mut entries: QuantoMap = checkpoint.quanto_map.clone();
+    entries.retain(|module, entry| {
+        entry.weights == NONE && checkpoint.tensors.contains_key(&format!("{module}.input_scale"))
+    });
+    for weight in weights.iter().filter(|weight| weight.layout.family == Family::Quanto) {
+        let activations = checkpoint.quanto_map.get(weight.module()).map_or(NONE, |entry| &entry.activations);
+        let weights = layout::quanto_qtype(weight, &checkpoint.tensors).into();
+        entries.insert(weight.module().into(), Entry { weights, activations: activations.into() });
+    }
+    let mut entries = Vec::from_iter(entries);
+    entries.sort_by(|a, b| names::natural_order(&a.0, &b.0));
+    let map: Map<String, Value> = entries.into_iter().map(|(module, entry)| (module, json!(entry))).collect();
+    (!map.is_empty()).then_some(Value::Object(map))
+}

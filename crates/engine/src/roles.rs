@@ -1,0 +1,147 @@
+//! What a weight is for, by the names in `mappings/roles.toml`.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use ckptforge_store::Config;
+use regex::bytes::{RegexSet, RegexSetBuilder};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::checkpoint::Checkpoint;
+use crate::names;
+use crate::tensor::Tensor;
+
+/// The key in a config that says whether the head shares the embedding.
+pub const TIE_KEY: &str = "tie_word_embeddings";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Head,
+    Embedding,
+    Norm,
+    Router,
+    Conv1d,
+    Linear,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Table {
+    head: Vec<String>,
+    embedding: Vec<String>,
+    norm: Vec<String>,
+    router: Vec<String>,
+    conv1d: Conv1d,
+    tied: Tied,
+    fused: BTreeMap<String, Vec<Vec<String>>>,
+}
+
+#[derive(Deserialize)]
+struct Conv1d {
+    model_types: Vec<String>,
+    modules: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Tied {
+    head: String,
+    embeddings: Vec<String>,
+}
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../../mappings/roles.toml")).expect("a valid built-in table")
+});
+
+/// One regex for each of [`Role::NAMED`].
+static ENDINGS: LazyLock<RegexSet> = LazyLock::new(|| {
+    let lists = [&TABLE.head, &TABLE.embedding, &TABLE.norm, &TABLE.router, &TABLE.conv1d.modules];
+    let regexes = lists.map(|endings| format!(r"(?:^|\.)(?:{})$", endings.join("|")));
+    RegexSetBuilder::new(regexes).unicode(false).build().expect("valid built-in regexes")
+});
+
+impl Role {
+    const NAMED: [Role; 5] = [Role::Head, Role::Embedding, Role::Norm, Role::Router, Role::Conv1d];
+
+    pub fn of(module: &str, config: &Config) -> Role {
+        let has_conv1d = || {
+            config
+                .get("model_type")
+                .is_some_and(|kind| TABLE.conv1d.model_types.iter().any(|known| kind == known))
+        };
+        let named = ENDINGS.matches(module.as_bytes()).iter().next().map(|at| Role::NAMED[at]);
+        named.filter(|role| *role != Role::Conv1d || has_conv1d()).unwrap_or(Role::Linear)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::Head => "output head",
+            Role::Embedding => "embedding",
+            Role::Norm => "norm",
+            Role::Router => "router",
+            Role::Conv1d => "Conv1D, which no quantised loader reads",
+            Role::Linear => "linear layer",
+        }
+    }
+}
+
+/// The usual name of the output head's module.
+pub fn head_module() -> &'static str {
+    &TABLE.tied.head
+}
+
+/// Fused modules by name, each with the spellings of its parts. The first may be empty.
+pub fn fused_modules() -> &'static BTreeMap<String, Vec<Vec<String>>> {
+    &TABLE.fused
+}
+
+/// The name and tensor of the embedding that the output head shares, if the head is not stored.
+pub fn tied_embedding(checkpoint: &Checkpoint) -> Option<(&String, &Tensor)> {
+    let config = &checkpoint.config;
+    let generates = |name: &Value| {
+        name.as_str().is_some_and(|name| ["LM", "Generation"].iter().any(|mark| name.contains(mark)))
+    };
+    let is_tied = match config.get(TIE_KEY) {
+        Some(stated) => stated == true,
+        None => config
+            .get("architectures")
+            .and_then(Value::as_array)
+            .is_some_and(|names| names.iter().any(generates)),
+    };
+    let has_head =
+        || checkpoint.tensors.keys().any(|name| name.split('.').any(|segment| segment == head_module()));
+    if !is_tied || has_head() {
+        return None;
+    }
+    let is_embedding =
+        |name: &str| TABLE.tied.embeddings.iter().any(|last| name.rsplit('.').next() == Some(last));
+    let embeddings =
+        checkpoint.tensors.iter().filter(|(name, _)| names::module_of_weight(name).is_some_and(is_embedding));
+    embeddings.min_by_key(|(name, _)| name.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_of_real_models_get_their_roles() {
+        for (role, modules) in [
+            (Role::Head, "lm_head head output model.layers.61.shared_head.head embed_out"),
+            (
+                Role::Embedding,
+                "model.embed_tokens embed shared token_embedding blocks.0.pos_embedding.embedding transformer.wte",
+            ),
+            (Role::Router, "layers.0.ffn.gate model.layers.1.block_sparse_moe.router.layer"),
+            (Role::Norm, "h.0.ln_1 a.input_layernorm"),
+            (
+                Role::Linear,
+                "blocks.0.ffn.gate.0 mlp.gate_proj layer.0.output.dense blocks.0.norm1.linear blocks.0.proj_out h.0.c_fc",
+            ),
+        ] {
+            for module in modules.split(' ') {
+                assert_eq!(Role::of(module, &Config::default()), role, "{module}");
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! A tensor whose bytes are lazy, and addressed by range.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ckptforge_codec::Float;
+use ckptforge_store::{Dtype, InputFile, StoredTensor};
+
+use crate::buffer::Buffer;
+use crate::error::Result;
+use crate::manifest::Checksum;
+use crate::transform::{Computation, Transform, Units};
+
+/// A tensor's type and shape.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Spec {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl Spec {
+    pub fn new(dtype: Dtype, shape: impl Into<Vec<usize>>) -> Spec {
+        Spec { dtype, shape: shape.into() }
+    }
+
+    pub fn values(&self) -> u64 {
+        self.shape.iter().fold(1, |values, size| values.saturating_mul(*size as u64))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.values().saturating_mul(self.dtype.bitsize() as u64) / 8
+    }
+
+    pub fn is_fp8(&self) -> bool {
+        [Dtype::F8_E4M3, Dtype::F8_E5M2, Dtype::F8_E4M3FNUZ, Dtype::F8_E5M2FNUZ].contains(&self.dtype)
+    }
+
+    /// The type, if it is one that weights are computed in.
+    pub fn float(&self) -> Option<Float> {
+        match self.dtype {
+            Dtype::BF16 => Some(Float::Bf16),
+            Dtype::F16 => Some(Float::F16),
+            Dtype::F32 => Some(Float::F32),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Spec {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+/// Cheap to clone: it says where the bytes come from, and holds none of them.
+#[derive(Clone)]
+pub struct Tensor {
+    pub spec: Spec,
+    /// What the bytes must sum to, where that is known. Checked when the tensor is written.
+    pub checksum: Option<Checksum>,
+    pub(crate) data: Data,
+}
+
+#[derive(Clone)]
+pub(crate) enum Data {
+    Stored {
+        file: Arc<InputFile>,
+        offset: u64,
+    },
+    Inline(Arc<[u8]>),
+    /// Other tensors end to end, each with the offset at which it starts.
+    Joined(Arc<[(u64, Tensor)]>),
+    Computed {
+        computation: Arc<Computation>,
+        output: usize,
+    },
+}
+
+impl From<StoredTensor> for Tensor {
+    fn from(StoredTensor { dtype, shape, file, offset }: StoredTensor) -> Tensor {
+        Tensor::new(Spec { dtype, shape }, Data::Stored { file, offset })
+    }
+}
+
+impl Tensor {
+    fn new(spec: Spec, data: Data) -> Tensor {
+        Tensor { spec, checksum: None, data }
+    }
+
+    pub fn inline(spec: Spec, bytes: impl Into<Arc<[u8]>>) -> Tensor {
+        Tensor::new(spec, Data::Inline(bytes.into()))
+    }
+
+    /// The bytes of `parts`, end to end.
+    pub fn joined(spec: Spec, parts: impl IntoIterator<Item = Tensor>) -> Tensor {
+        let placed = parts
+            .into_iter()
+            .scan(0, |end, part| Some((std::mem::replace(end, *end + part.spec.bytes()), part)));
+        Tensor::new(spec, Data::Joined(placed.collect()))
+    }
+
+    /// The outputs of `transform`, each with the bytes that one unit adds to it.
+    pub fn computed<const N: usize>(
+        transform: impl Transform + 'static,
+        units: Units,
+        outputs: [(Spec, u64); N],
+    ) -> [Tensor; N] {
+        let sizes = outputs.iter().map(|(spec, unit_bytes)| (*unit_bytes, spec.bytes())).collect();
+        let computation = Arc::new(Computation { transform: Box::new(transform), units, sizes });
+        let mut output = 0;
+        outputs.map(|(spec, _)| {
+            output += 1;
+            Tensor::new(spec, Data::Computed { computation: computation.clone(), output: output - 1 })
+        })
+    }
+
+    /// Fills `out` with the bytes from `offset` on. The executor must have prepared the tensor.
+    pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        match &self.data {
+            Data::Stored { file, offset: start } => file.read_at(start + offset, out)?,
+            Data::Inline(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
+            Data::Computed { computation, output } => computation.read_into(*output, offset, out)?,
+            Data::Joined(parts) => {
+                let end = offset + out.len() as u64;
+                let first = parts.partition_point(|(start, part)| start + part.spec.bytes() <= offset);
+                for (start, part) in parts[first..].iter().take_while(|(start, _)| *start < end) {
+                    let (from, to) = (offset.max(*start), end.min(start + part.spec.bytes()));
+                    part.read_into(from - start, &mut out[(from - offset) as usize..(to - offset) as usize])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, bytes: Range<u64>) -> Result<Buffer> {
+        let mut buffer = Buffer::new((bytes.end - bytes.start) as usize);
+        self.read_into(bytes.start, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// The whole tensor, which had better be small.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.spec.bytes() as usize];
+        self.read_into(0, &mut bytes)?;
+        Ok(bytes)
+    }
+}

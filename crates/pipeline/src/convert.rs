@@ -1,0 +1,151 @@
+//! Open, stage after stage, plan, execute, commit.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use ckptforge_engine::{
+    self as engine, Checkpoint, Config, Executor, Input, Manifest, Notes, Plan, Progress, layout, names,
+};
+use ckptforge_store::Destination;
+use serde_json::Value;
+
+use crate::error::Error;
+use crate::recipe::Recipe;
+use crate::report::{Report, StageReport, TensorInfo, Totals};
+use crate::step::Step;
+
+/// More threads than any machine has cores; it keeps a slip of the finger from exhausting memory.
+const MAX_THREADS: usize = 1024;
+
+/// How to run a conversion. None of this changes the output's bytes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Plan and report, but write nothing.
+    pub dry_run: bool,
+    /// Replace a file, or a folder that holds only what ckptforge wrote.
+    pub force: bool,
+    /// By default, one for each core.
+    pub threads: Option<NonZeroUsize>,
+}
+
+impl Options {
+    /// Runs `work` on a pool of these threads.
+    pub(crate) fn on_threads<T: Send>(
+        &self,
+        work: impl FnOnce() -> engine::Result<T> + Send,
+    ) -> engine::Result<T> {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(self.threads.map_or(0, |threads| threads.get().min(MAX_THREADS)));
+        pool.build().map_err(|error| engine::Error::System(error.into()))?.install(work)
+    }
+
+    pub(crate) fn destination(&self, path: &Path, inputs: &[PathBuf]) -> engine::Result<Destination> {
+        let ours = if self.force { Manifest::files_in(path) } else { Default::default() };
+        Ok(Destination::new(path, self.force, ours, inputs)?)
+    }
+}
+
+/// Converts the checkpoint at `source` by `recipe`, in one pass.
+///
+/// `destination` is one file if it ends in `.safetensors`, and otherwise a folder. It is whole or
+/// absent afterwards, and the source is only read.
+pub fn convert(
+    source: impl AsRef<Path>,
+    destination: impl AsRef<Path>,
+    recipe: &Recipe,
+    options: &Options,
+    progress: &Progress,
+) -> Result<Report, Error> {
+    let mut notes = Notes::default();
+    notes.warnings = recipe.warnings.clone();
+    let report = run(source.as_ref(), destination.as_ref(), recipe.clone(), options, progress, &mut notes);
+    let warnings = [notes.warnings, notes.remarks.take()].concat();
+    match report {
+        Ok(report) => Ok(Report { warnings, ..report }),
+        Err(error) => Err(Error::after(warnings, error)),
+    }
+}
+
+fn run(
+    source: &Path,
+    destination: &Path,
+    mut recipe: Recipe,
+    options: &Options,
+    progress: &Progress,
+    notes: &mut Notes,
+) -> engine::Result<Report> {
+    let (mut checkpoint, origin) = Checkpoint::open(source)?;
+    notes.warnings.extend(origin.warnings.iter().cloned());
+    let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
+
+    let stages = apply(&mut recipe, &mut checkpoint, notes);
+    let stages = notes.keep(stages);
+    let destination =
+        notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
+    notes.check()?;
+    let (Some(stages), Some(destination)) = (stages, destination) else {
+        unreachable!("each is there or was a problem")
+    };
+    let plan = Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+
+    let (output, tensors) = if options.dry_run {
+        forecast(&plan)
+    } else {
+        let written = options.on_threads(|| Executor::new(progress).write(&plan, &origin, &destination))?;
+        (Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }, None)
+    };
+    let (files, not_copied) = (plan.files(), origin.left_out);
+    Ok(Report {
+        input,
+        output,
+        dry_run: options.dry_run,
+        stages,
+        files,
+        not_copied,
+        loaders: plan.loaders,
+        tensors,
+        warnings: Vec::new(),
+    })
+}
+
+/// Applies every stage, and stops after the first that finds problems.
+pub(crate) fn apply(
+    recipe: &mut Recipe,
+    checkpoint: &mut Checkpoint,
+    notes: &mut Notes,
+) -> engine::Result<Vec<StageReport>> {
+    notes.allow_unmatched = recipe.settings.allow_unmatched;
+    if let Some(config) = &recipe.settings.config {
+        checkpoint.config = read_config(config)?;
+    }
+    let is_compressed = !layout::df11_groups(&checkpoint.tensors).is_empty();
+    if is_compressed && !matches!(recipe.steps.first(), Some(Step::Decompress(_))) {
+        notes.warn("the source is DF11, so it is decompressed first");
+        recipe.steps.insert(0, Step::Decompress(Default::default()));
+    }
+    let apply = |step: &mut Step| {
+        let applied = step.stage().apply(checkpoint, notes);
+        notes.keep(applied);
+        notes.check()?;
+        let [changed, left_alone] = notes.take_tallies();
+        Ok(StageReport { kind: step.kind(), changed, left_alone })
+    };
+    recipe.steps.iter_mut().map(apply).collect()
+}
+
+fn read_config(input: &Input) -> engine::Result<Config> {
+    let contents = input.contents_or(|path| Ok(Value::Object(Config::read(path)?.values)))?;
+    input.parse(contents, "a model's config").map(Config::new)
+}
+
+fn forecast(plan: &Plan) -> (Totals, Option<Vec<TensorInfo>>) {
+    let (mut totals, mut tensors) = (Totals::default(), Vec::new());
+    for (name, spec, is_estimate) in plan.tensors() {
+        totals.add(&spec);
+        totals.estimate |= is_estimate;
+        tensors.push(TensorInfo::new(name, spec, is_estimate));
+    }
+    tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+    (totals, Some(tensors))
+}

@@ -1,0 +1,122 @@
+//! What a checkpoint holds, from its headers.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ckptforge_engine::{Checkpoint, Dtype, Spec, Tensor, layout, names};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::error::Error;
+use crate::report::{TensorInfo, Totals};
+
+/// The result of [`inspect`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The whole checkpoint.
+    pub input: Totals,
+    /// Its weights files.
+    pub files: Vec<String>,
+    /// Its tensors by dtype.
+    pub dtypes: BTreeMap<String, Totals>,
+    /// How many weights each quantised layout holds; for `df11`, how many groups.
+    pub layouts: BTreeMap<&'static str, usize>,
+    /// Its tensors, folded by layer.
+    pub folded: Vec<Folded>,
+    /// Every tensor.
+    pub tensors: Vec<TensorInfo>,
+    /// The metadata in its headers, without ckptforge's own.
+    pub metadata: BTreeMap<String, String>,
+    /// The kinds of the stages that made it, if ckptforge did.
+    pub made_by: Vec<String>,
+    /// What the user should know.
+    pub warnings: Vec<String>,
+}
+
+/// Tensors whose names differ only in their numbers.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Folded {
+    /// Such as `layers.{0..77}.self_attn.o_proj.weight`.
+    pub name: String,
+    /// As safetensors spells it.
+    pub dtype: String,
+    /// The shape of each; absent for lists of bytes that differ in length, as DF11's do.
+    pub shape: Option<Vec<usize>>,
+    /// How many there are.
+    pub count: usize,
+    /// The bytes of them all.
+    pub bytes: u64,
+}
+
+/// Describes a `.safetensors` file, an index or a model folder. Reads no tensor data.
+pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
+    let (checkpoint, origin) = Checkpoint::open(source.as_ref()).map_err(Error::new)?;
+    let (mut input, mut dtypes, mut tensors) =
+        (Totals::default(), BTreeMap::<String, Totals>::new(), Vec::new());
+    for (name, tensor) in &checkpoint.tensors {
+        input.add(&tensor.spec);
+        dtypes.entry(tensor.spec.dtype.to_string()).or_default().add(&tensor.spec);
+        tensors.push(TensorInfo::new(name.clone(), tensor.spec.clone(), false));
+    }
+    tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+
+    let weights = layout::recognise(&checkpoint.tensors);
+    let groups = layout::df11_groups(&checkpoint.tensors);
+    let is_unscaled = |(name, tensor): &(&String, &Tensor)| name.ends_with(".weight") && tensor.spec.is_fp8();
+    let unscaled =
+        layout::plain(&checkpoint.tensors, &weights).into_iter().filter(is_unscaled).map(|_| "fp8-unscaled");
+    let mut layouts = BTreeMap::new();
+    for layout in
+        weights.iter().map(|weight| weight.layout.name).chain(groups.iter().map(|_| "df11")).chain(unscaled)
+    {
+        *layouts.entry(layout).or_default() += 1;
+    }
+
+    let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
+    Ok(Inspection {
+        input,
+        files: origin
+            .files
+            .iter()
+            .map(|file| file.path().file_name().unwrap_or_default().to_string_lossy().into())
+            .collect(),
+        dtypes,
+        layouts,
+        folded: fold(&checkpoint, &groups),
+        tensors,
+        made_by: stages
+            .filter_map(|stage| stage.get("kind").and_then(Value::as_str))
+            .map(str::to_owned)
+            .collect(),
+        metadata: checkpoint.metadata,
+        warnings: origin.warnings,
+    })
+}
+
+fn fold(checkpoint: &Checkpoint, df11_groups: &[&str]) -> Vec<Folded> {
+    // Each DF11 tensor has a length of its own, which would keep every layer on its own line.
+    let kind = |name: &str, spec: &Spec| {
+        let is_stream = names::parent(name).is_some_and(|parent| df11_groups.binary_search(&parent).is_ok())
+            && spec.dtype.bitsize() == 8;
+        (spec.dtype, (!is_stream).then(|| spec.shape.clone()))
+    };
+    let mut kinds: BTreeMap<_, Vec<(&String, u64)>> = BTreeMap::new();
+    for (name, tensor) in &checkpoint.tensors {
+        kinds.entry(kind(name, &tensor.spec)).or_default().push((name, tensor.spec.bytes()));
+    }
+    let mut lines = Vec::new();
+    for (kind, members) in kinds {
+        lines.extend(names::fold_weighted(members).into_iter().map(|line| (line, kind.clone())));
+    }
+    lines.sort();
+    let folded = |(line, (dtype, shape)): (names::Line, (Dtype, _))| Folded {
+        name: line.name,
+        dtype: dtype.to_string(),
+        shape,
+        count: line.count,
+        bytes: line.weight,
+    };
+    lines.into_iter().map(folded).collect()
+}

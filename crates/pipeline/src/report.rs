@@ -1,0 +1,82 @@
+//! What a conversion did, or would do.
+
+use ckptforge_engine::{Spec, Tally};
+use serde::Serialize;
+
+/// The result of [`convert`](crate::convert).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The source, as it is stored.
+    pub input: Totals,
+    /// The output.
+    pub output: Totals,
+    /// Whether nothing was written.
+    pub dry_run: bool,
+    /// What each stage did.
+    pub stages: Vec<StageReport>,
+    /// The output's files, by name.
+    pub files: Vec<String>,
+    /// What a source folder holds that was not copied, such as weights in other formats.
+    pub not_copied: Vec<String>,
+    /// Which loaders open the output.
+    pub loaders: String,
+    /// The planned tensors, for a dry run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensors: Option<Vec<TensorInfo>>,
+    /// What the user should know.
+    pub warnings: Vec<String>,
+}
+
+/// The size of a checkpoint, or of a part of one.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// How many tensors there are.
+    pub tensors: usize,
+    /// The bytes of their data, without headers.
+    pub bytes: u64,
+    /// Whether `bytes` is only an estimate, as in a dry run of `compress`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimate: bool,
+}
+
+impl Totals {
+    pub(crate) fn add(&mut self, spec: &Spec) {
+        self.tensors += 1;
+        self.bytes += spec.bytes();
+    }
+}
+
+/// What one stage did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StageReport {
+    /// As in a recipe.
+    pub kind: &'static str,
+    /// What it changed.
+    pub changed: Vec<Tally>,
+    /// What it left alone, by reason.
+    pub left_alone: Vec<Tally>,
+}
+
+/// One tensor.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Its full name.
+    pub name: String,
+    /// As safetensors spells it, such as `BF16`.
+    pub dtype: String,
+    /// Its size along each axis.
+    pub shape: Vec<usize>,
+    /// Whether the shape is only an estimate.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimate: bool,
+}
+
+impl TensorInfo {
+    pub(crate) fn new(name: String, spec: Spec, estimate: bool) -> TensorInfo {
+        TensorInfo { name, dtype: spec.dtype.to_string(), shape: spec.shape, estimate }
+    }
+}

@@ -1,0 +1,39 @@
+//! The kinds of stage that a recipe can hold.
+
+use ckptforge_df11::{Compress, Decompress};
+use ckptforge_engine::{Stage, parse_value};
+use ckptforge_quant::Quantize;
+use ckptforge_rename::Rename;
+use serde::Serialize;
+use serde_json::Value;
+
+/// Lists each kind once, and derives from that all that depends on the list.
+macro_rules! steps {
+    ($($kind:literal => $stage:ident),*) => {
+        /// A stage with its options.
+        #[derive(Clone, Debug, Serialize)]
+        #[serde(tag = "kind")]
+        pub enum Step {
+            $(#[serde(rename = $kind)] $stage($stage)),*
+        }
+
+        impl Step {
+            pub(crate) fn parse(kind: &str, options: &Value) -> Result<Step, String> {
+                match kind {
+                    $($kind => parse_value(options).map(Step::$stage),)*
+                    _ => Err(format!("`kind` must be one of {}", [$($kind),*].join(", "))),
+                }
+            }
+
+            pub(crate) fn kind(&self) -> &'static str {
+                match self { $(Step::$stage(_) => $kind),* }
+            }
+
+            pub(crate) fn stage(&mut self) -> &mut dyn Stage {
+                match self { $(Step::$stage(stage) => stage),* }
+            }
+        }
+    };
+}
+
+steps!("rename" => Rename, "quantize" => Quantize, "compress" => Compress, "decompress" => Decompress);

@@ -1,0 +1,91 @@
+//! What is renamed as one: a plain tensor, or a quantised weight with all of its parts.
+
+use std::collections::BTreeMap;
+
+use ckptforge_engine::layout::{self, Layout};
+use ckptforge_engine::{Result, Tensor, names};
+
+#[derive(Clone)]
+pub struct Item {
+    /// For a quantised weight, the name that it would have unquantised.
+    pub name: String,
+    /// What that name was before the stage.
+    pub original: String,
+    pub layout: Option<&'static Layout>,
+    /// For a quantised weight: the codes, their scales, then any others.
+    pub pieces: Vec<Piece>,
+}
+
+#[derive(Clone)]
+pub struct Piece {
+    pub name: String,
+    pub tensor: Tensor,
+    /// Whether the item means nothing without it.
+    pub is_required: bool,
+}
+
+pub fn items(mut tensors: BTreeMap<String, Tensor>) -> Vec<Item> {
+    let mut items = Vec::with_capacity(tensors.len());
+    for weight in layout::recognise(&tensors) {
+        let piece = |(part, name): (&layout::Part, String)| {
+            Some(Piece { tensor: tensors.remove(&name)?, name, is_required: part.is_required })
+        };
+        let pieces = weight.parts.into_iter().filter_map(piece).collect();
+        items.push(Item {
+            original: weight.name.clone(),
+            name: weight.name,
+            layout: Some(weight.layout),
+            pieces,
+        });
+    }
+    items.extend(tensors.into_iter().map(|(name, tensor)| Item {
+        original: name.clone(),
+        name: name.clone(),
+        layout: None,
+        pieces: vec![Piece { name, tensor, is_required: true }],
+    }));
+    items.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+    items
+}
+
+/// Every name that a rule could mean.
+pub fn all_names(items: &[Item]) -> Vec<&str> {
+    let pieces = items
+        .iter()
+        .flat_map(|item| item.pieces.iter().map(|piece| &piece.name).filter(|name| **name != item.name));
+    items.iter().map(|item| &item.name).chain(pieces).map(String::as_str).collect()
+}
+
+impl Item {
+    /// Renames by `rule`, which gives `None` where it does not apply. A piece that it passes over
+    /// follows the weight. Returns the names of the pieces that nothing applied to.
+    pub fn rename(&mut self, mut rule: impl FnMut(&str) -> Result<Option<String>>) -> Result<Vec<String>> {
+        let renamed = rule(&self.name)?;
+        let mut passed_over = Vec::new();
+        for piece in &mut self.pieces {
+            let own = if piece.name == self.name { renamed.clone() } else { rule(&piece.name)? };
+            match own.or_else(|| follow(&piece.name, &self.name, renamed.as_ref()?)) {
+                Some(name) => piece.name = name,
+                None => passed_over.push(piece.name.clone()),
+            }
+        }
+        // A rule may name the codes and not the weight.
+        let from_codes = || self.layout?.parts[0].spelling.weight_for(&self.pieces[0].name);
+        if let Some(name) = renamed.or_else(from_codes) {
+            self.name = name;
+        }
+        Ok(passed_over)
+    }
+}
+
+/// The name of `piece` once its weight has gone from `old` to `new`.
+fn follow(piece: &str, old: &str, new: &str) -> Option<String> {
+    match piece.strip_prefix(old) {
+        Some(suffix) => Some(format!("{new}{suffix}")),
+        None => Some(format!(
+            "{}{}",
+            names::module_of_weight(new).unwrap_or(new),
+            piece.strip_prefix(names::parent(old)?)?
+        )),
+    }
+}

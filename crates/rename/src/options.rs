@@ -1,0 +1,64 @@
+//! The options of `rename`, as flags and as recipe keys.
+
+use ckptforge_engine::{Input, one_or_many};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+
+/// They apply in this order: drop, strip-prefix, map, sub, add-prefix.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Rename {
+    /// A JSON file of {"old name": "new name"}
+    #[arg(long, value_name = "FILE")]
+    pub(crate) map: Option<Input>,
+
+    /// Use the map from new names to old
+    #[arg(long)]
+    pub(crate) reverse: bool,
+
+    /// What to do with a tensor that the map lacks [default: error]
+    #[arg(long, value_enum)]
+    pub(crate) unmapped: Option<Unmapped>,
+
+    /// Leave out the tensors that match
+    #[arg(long, value_name = "PAT")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(crate) drop: Vec<String>,
+
+    /// Take this off the names that begin with it
+    #[arg(long, value_name = "P")]
+    pub(crate) strip_prefix: Option<String>,
+
+    /// Replace every match of REGEX, as Python's re.sub does; \1 or $1 is a group
+    #[arg(long, num_args = 2, value_names = ["REGEX", "TEMPLATE"], allow_hyphen_values = true)]
+    #[serde(serialize_with = "into_pairs", deserialize_with = "from_pairs")]
+    pub(crate) sub: Vec<String>,
+
+    /// Put this before every name
+    #[arg(long, value_name = "P")]
+    pub(crate) add_prefix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Unmapped {
+    #[default]
+    Error,
+    Keep,
+    Drop,
+}
+
+fn into_pairs<S: Serializer>(flat: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(flat.chunks(2))
+}
+
+/// One `[regex, template]` pair, or a list of them.
+fn from_pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let pairs = Vec::<[String; 2]>::deserialize(&value)
+        .or_else(|_| <[String; 2]>::deserialize(&value).map(|pair| vec![pair]));
+    pairs
+        .map(|pairs| pairs.concat())
+        .map_err(|_| D::Error::custom("expected a list of [regex, template] pairs"))
+}

@@ -1,0 +1,196 @@
+//! The steps of a rename, in their order.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use ckptforge_engine::{
+    Checkpoint, Input, Notes, Patterns, Result, Stage, Tensor, is_usable_name, layout, names, some_of, tier,
+};
+
+use crate::error::RenameError;
+use crate::follow::{self, Moves};
+use crate::item::{Item, all_names, items};
+use crate::literal::LiteralMap;
+use crate::options::{Rename, Unmapped};
+use crate::substitution::Substitution;
+
+impl Stage for Rename {
+    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
+        self.map.iter_mut().map(|map| ("map", map)).collect()
+    }
+
+    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+        let drop = notes.keep(Patterns::new(&self.drop));
+        let substitutions: Vec<_> =
+            self.sub.chunks(2).filter_map(|pair| notes.keep(Substitution::new(&pair[0], &pair[1]))).collect();
+        let map = self.read_map(notes);
+        let (Some(drop), Some(map)) = (drop, notes.keep(map)) else { return notes.check() };
+
+        let tier = tier::modules_of(checkpoint);
+        let mut items = items(std::mem::take(&mut checkpoint.tensors));
+        let dropped = drop_matching(&mut items, &drop, notes)?;
+        let strip = |name: &str| Some(name.strip_prefix(&separated(self.strip_prefix.as_ref()?))?.to_owned());
+        if let Some(prefix) = &self.strip_prefix {
+            rename_all(&mut items, "--strip-prefix", prefix, |name| Ok(strip(name)), notes)?;
+        }
+        if let Some(mut map) = map {
+            map.forget(&dropped.into_iter().map(|name| strip(&name).unwrap_or(name)).collect(), &items);
+            self.apply_map(&map, &mut items, notes)?;
+        }
+        for substitution in substitutions {
+            rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), notes)?;
+        }
+        if let Some(prefix) = self.add_prefix.as_deref().map(separated) {
+            rename_all(
+                &mut items,
+                "--add-prefix",
+                &prefix,
+                |name| Ok(Some(format!("{prefix}{name}"))),
+                notes,
+            )?;
+        }
+
+        checkpoint.tensors = collect(&items, notes);
+        notes.check()?;
+        check_weights_are_whole(&items, &checkpoint.tensors, notes);
+        for item in &items {
+            if item.name == item.original {
+                notes.left_alone("name kept", &item.name)
+            } else {
+                notes.changed("renamed to", &item.name)
+            }
+        }
+        checkpoint.is_renamed |= items.iter().any(|item| item.name != item.original);
+        follow::follow(checkpoint, &Moves::new(&items), tier)
+    }
+}
+
+impl Rename {
+    fn read_map(&self, notes: &mut Notes) -> Result<Option<LiteralMap>> {
+        for (option, is_given) in [("--reverse", self.reverse), ("--unmapped", self.unmapped.is_some())] {
+            if is_given && self.map.is_none() {
+                notes.problem(RenameError::NeedsMap(option));
+            }
+        }
+        self.map.as_ref().map(|map| LiteralMap::read(map, self.reverse, notes)).transpose()
+    }
+
+    fn apply_map(&self, map: &LiteralMap, items: &mut Vec<Item>, notes: &mut Notes) -> Result<()> {
+        let mut unmapped = Vec::new();
+        for (item, passed_over) in map.apply(std::mem::take(items), notes)? {
+            match self.unmapped.unwrap_or_default() {
+                Unmapped::Drop => {
+                    items.extend(without(item, &passed_over, "dropped, since the map lacks it", notes))
+                }
+                Unmapped::Keep => items.push(item),
+                Unmapped::Error => {
+                    // Left out, so that they cause no further complaints.
+                    items.extend(passed_over.is_empty().then_some(item));
+                    unmapped.extend(passed_over);
+                }
+            }
+        }
+        if !unmapped.is_empty() {
+            notes.problem(RenameError::Unmapped(names::fold(unmapped)));
+        }
+        Ok(())
+    }
+}
+
+/// A prefix that ends in a letter or digit is a whole segment: `model` means `model.`.
+fn separated(prefix: &str) -> String {
+    if prefix.ends_with(char::is_alphanumeric) { format!("{prefix}.") } else { prefix.into() }
+}
+
+/// Returns the names of what was dropped.
+fn drop_matching(items: &mut Vec<Item>, patterns: &Patterns, notes: &mut Notes) -> Result<Vec<String>> {
+    if patterns.0.is_empty() {
+        return Ok(Vec::new());
+    }
+    let real: Vec<String> = all_names(items).into_iter().map(str::to_owned).collect();
+    let mut dropped = Vec::new();
+    for item in std::mem::take(items) {
+        let (is_whole, mut unwanted) = (patterns.matches(&item.name)?, Vec::new());
+        for piece in &item.pieces {
+            if patterns.matches(&piece.name)? || is_whole {
+                unwanted.push(piece.name.clone());
+            }
+        }
+        dropped.extend(is_whole.then(|| item.name.clone()));
+        items.extend(without(item, &unwanted, "dropped", notes));
+        dropped.extend(unwanted);
+    }
+    notes.unmatched("--drop", &patterns.dead(), &real);
+    Ok(dropped)
+}
+
+/// What is left of `item` without the pieces in `unwanted`.
+fn without(mut item: Item, unwanted: &[String], why: &str, notes: &mut Notes) -> Option<Item> {
+    let dropped: Vec<_> = item.pieces.extract_if(.., |piece| unwanted.contains(&piece.name)).collect();
+    let is_gutted = dropped.iter().any(|piece| piece.is_required);
+    if is_gutted && !item.pieces.is_empty() {
+        notes.problem(RenameError::Torn(vec![item.original.clone()]));
+    }
+    dropped.into_iter().for_each(|piece| notes.changed(why, piece.name));
+    (!is_gutted).then_some(item)
+}
+
+fn rename_all(
+    items: &mut [Item],
+    option: &str,
+    value: &str,
+    rule: impl Fn(&str) -> Result<Option<String>>,
+    notes: &mut Notes,
+) -> Result<()> {
+    let mut has_matched = items.is_empty();
+    for item in items.iter_mut() {
+        has_matched |= item.rename(&rule)?.len() < item.pieces.len();
+    }
+    if !has_matched {
+        notes.unmatched(option, &[value], &all_names(items));
+    }
+    Ok(())
+}
+
+fn collect(items: &[Item], notes: &mut Notes) -> BTreeMap<String, Tensor> {
+    let (mut owners, mut collisions) = (HashMap::new(), Vec::new());
+    let pieces = || items.iter().flat_map(|item| item.pieces.iter().map(move |piece| (item, piece)));
+    for (item, piece) in pieces() {
+        if let Some(first) = owners.insert(&piece.name, &item.original) {
+            collisions.push(format!("`{first}` and `{}` both become `{}`", item.original, piece.name));
+        } else if !is_usable_name(&piece.name) {
+            notes.problem(RenameError::UnusableName { old: item.original.clone(), new: piece.name.clone() });
+        }
+    }
+    if !collisions.is_empty() {
+        notes.problem(RenameError::Collisions(collisions));
+    }
+    pieces().map(|(_, piece)| (piece.name.clone(), piece.tensor.clone())).collect()
+}
+
+/// A weight may take a spelling that we do not know, but its scales must stay beside it.
+fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, notes: &mut Notes) {
+    if items.is_empty() {
+        notes.problem(RenameError::NothingLeft);
+    }
+    let weights = layout::recognise(tensors);
+    let pairs: HashSet<[&String; 2]> =
+        weights.iter().map(|weight| [&weight.parts[0].1, &weight.parts[1].1]).collect();
+    let unknown = items.iter().filter(|item| {
+        item.layout.is_some() && !pairs.contains(&[&item.pieces[0].name, &item.pieces[1].name])
+    });
+    let is_together = |item: &&Item| {
+        let module = names::parent(&item.name).map_or(String::new(), |module| format!("{module}."));
+        item.pieces.iter().all(|piece| piece.name.starts_with(&module))
+    };
+    let (respelt, torn): (Vec<&Item>, Vec<&Item>) = unknown.partition(is_together);
+    if !torn.is_empty() {
+        notes.problem(RenameError::Torn(names::fold(torn.iter().map(|item| &item.original))));
+    }
+    if !respelt.is_empty() {
+        let weights = names::fold(respelt.iter().map(|item| &item.name));
+        notes.warn(format!(
+            "no known layout spells its tensors as these quantised weights now do: {}",
+            some_of(&weights)
+        ));
+    }
+}

@@ -1,0 +1,47 @@
+//! `--sub REGEX TEMPLATE`.
+
+use ckptforge_engine::{Error, Result};
+use fancy_regex::{Captures, Expander, Regex};
+
+use crate::error::RenameError;
+
+pub struct Substitution<'a> {
+    pub pattern: &'a str,
+    template: &'a str,
+    regex: Regex,
+    expander: Expander,
+}
+
+fn bad(regex: &str, template: &str, problem: impl ToString) -> Error {
+    Error::rejected(RenameError::BadSubstitution {
+        regex: regex.into(),
+        template: template.into(),
+        problem: problem.to_string(),
+    })
+}
+
+impl<'a> Substitution<'a> {
+    pub fn new(pattern: &'a str, template: &'a str) -> Result<Substitution<'a>> {
+        let regex = Regex::new(pattern).map_err(|error| bad(pattern, template, error))?;
+        let expander = match (template.contains('$'), template.contains('\\')) {
+            (true, true) => return Err(bad(pattern, template, r"write groups as \1 or as $1, not both")),
+            (true, false) => Expander::default(),
+            (false, _) => Expander::python(),
+        };
+        // Unchecked, a group that does not exist would silently expand to nothing.
+        let advice = r"the template names a group that the regex lacks; before a letter, digit or `_`, write \g<1> or ${1}";
+        expander.check(template, &regex).map_err(|_| bad(pattern, template, advice))?;
+        Ok(Substitution { pattern, template, regex, expander })
+    }
+
+    /// The new name, or `None` if the regex does not match.
+    pub fn apply(&self, name: &str) -> Result<Option<String>> {
+        let mut has_matched = false;
+        let replaced = self.regex.try_replacen(name, 0, |found: &Captures<str>| {
+            has_matched = true;
+            self.expander.expansion(self.template, found)
+        });
+        let replaced = replaced.map_err(|error| bad(self.pattern, self.template, error))?;
+        Ok(has_matched.then(|| replaced.into_owned()))
+    }
+}
