@@ -11,6 +11,7 @@ mod float;
 mod isa;
 pub mod mxfp8;
 pub mod quanto;
+mod tile;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;

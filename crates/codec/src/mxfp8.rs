@@ -2,8 +2,8 @@
 //!
 //! The scale is `2^ceil(log2(largest / 448))`, as in vLLM, ModelOpt and torchao's `RCEIL`.
 
-use crate::float::{Element, with_element};
 use crate::isa::vectorised;
+use crate::tile::{TILE, Tile};
 use crate::{Float, Isa, NotFinite, e4m3};
 
 /// Values that share a scale.
@@ -20,7 +20,7 @@ pub fn encode(
     codes: &mut [u8],
     scales: &mut [u8],
 ) -> Result<(), NotFinite> {
-    with_element!(float, E => vectorised!(isa, groups::<E>(E::view(values), codes, scales)))
+    vectorised!(isa, tiles(float, values, codes, scales))
 }
 
 /// The values of whole groups, one for each of `scales`.
@@ -37,15 +37,19 @@ fn scale_byte(largest: f32) -> u32 {
 }
 
 #[inline(always)]
-fn groups<E: Element>(values: &[E::Raw], codes: &mut [u8], scales: &mut [u8]) -> Result<(), NotFinite> {
-    let groups = values.as_chunks::<GROUP>().0.iter().zip(codes.as_chunks_mut::<GROUP>().0);
-    for ((values, codes), scale) in groups.zip(scales) {
-        let values = *values;
-        let byte = scale_byte(E::largest_finite(&values)?);
-        *scale = byte as u8;
-        let inverse = f32::from_bits((254 - byte) << 23);
-        for (code, raw) in codes.iter_mut().zip(values) {
-            *code = e4m3::encode(E::widen(raw) * inverse);
+fn tiles(float: Float, values: &[u8], codes: &mut [u8], scales: &mut [u8]) -> Result<(), NotFinite> {
+    let (mut loaded, mut scratch, mut inverses) = (Tile::new(), Tile::new(), [0.0; TILE / GROUP]);
+    let outputs = codes.chunks_mut(TILE).zip(scales.chunks_mut(TILE / GROUP));
+    for (bytes, (codes, scales)) in values.chunks(TILE * float.size()).zip(outputs) {
+        let values = loaded.load(float, bytes);
+        for ((largest, scale), inverse) in
+            scratch.maxima(values, GROUP)?.iter().zip(scales).zip(&mut inverses)
+        {
+            let byte = scale_byte(*largest);
+            (*scale, *inverse) = (byte as u8, f32::from_bits((254 - byte) << 23));
+        }
+        for ((code, value), inverse) in codes.iter_mut().zip(values).zip(scratch.spread::<GROUP>(&inverses)) {
+            *code = e4m3::encode(value * inverse);
         }
     }
     Ok(())

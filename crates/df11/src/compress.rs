@@ -15,6 +15,7 @@ use crate::packer::GroupPacker;
 use crate::patterns::{CONFIG_KEY, Entry, PatternDict};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Compress {
     /// A config.json with `dfloat11_config`, or a bare pattern_dict

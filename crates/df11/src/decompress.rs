@@ -15,6 +15,7 @@ use crate::patterns::{CONFIG_KEY, PatternDict};
 use crate::reader::StoredGroup;
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Decompress {
     /// For another tool's files: a model of the same architecture, or a JSON file of {"name": [rows, columns]}

@@ -22,7 +22,7 @@ use crate::group::{Member, PARTS, Record, part_name, weight_name};
 enum Output {
     SignMantissa,
     SplitPositions,
-    OutputPositions,
+    Positions,
     Luts,
     Gaps,
     EncodedExponent,
@@ -283,7 +283,7 @@ impl Packing for Run<'_> {
         self.encode(coding, piece, |span| {
             let positions: Vec<u8> =
                 span.positions.iter().flat_map(|position| position.to_le_bytes()).collect();
-            sink(Output::OutputPositions as usize, 4 * span.first_position, &positions)?;
+            sink(Output::Positions as usize, 4 * span.first_position, &positions)?;
             sink(Output::Gaps as usize, span.gap_offset, &span.gaps)?;
             sink(Output::EncodedExponent as usize, span.stream_offset, span.stream())
         })

@@ -14,6 +14,7 @@ const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 
 /// The options that shape the output and belong to no stage.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     /// The most tensor data in one file of a folder; GB is 10^9, GiB 2^30 [default: 5GB]

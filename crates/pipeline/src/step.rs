@@ -21,7 +21,7 @@ macro_rules! steps {
             pub(crate) fn parse(kind: &str, options: &Value) -> Result<Step, String> {
                 match kind {
                     $($kind => parse_value(options).map(Step::$stage),)*
-                    _ => Err(format!("`kind` must be one of {}", [$($kind),*].join(", "))),
+                    _ => Err(format!("`kind` must be one of {}, not `{kind}`", [$($kind),*].join(", "))),
                 }
             }
 

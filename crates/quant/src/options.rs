@@ -4,6 +4,7 @@ use ckptforge_engine::{Input, one_or_many};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Quantize {
     /// The format to write [default: quanto]

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 /// They apply in this order: drop, strip-prefix, map, sub, add-prefix.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Rename {
     /// A JSON file of {"old name": "new name"}

@@ -18,6 +18,7 @@ static LINE_NUMBER: LazyLock<Regex> =
 
 /// Removes the wrapping that any kind of file can get.
 pub(super) fn unwrap_page(text: &mut Text) {
+    blank_out(text, "invisible characters", "space", &['\u{a0}', '\u{200b}', '\u{feff}']);
     if text.text.contains("```") {
         text.change_lines(
             "a code fence",
@@ -66,14 +67,17 @@ pub(super) fn unwrap_toml(text: &mut Text) {
     }
 }
 
-pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
-    for (liberty, group) in [("# comments", "hash"), ("invisible characters", "space")] {
-        if text.text.contains(['#', '\u{a0}', '\u{200b}', '\u{feff}']) {
-            let blank =
-                |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
-            text.change(liberty, OUTSIDE_STRINGS.replace_all(&text.text, blank).into_owned());
-        }
+/// Puts a plain space in place of each match of one group of [`OUTSIDE_STRINGS`].
+fn blank_out(text: &mut Text, liberty: &str, group: &str, marks: &[char]) {
+    if text.text.contains(marks) {
+        let blank =
+            |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
+        text.change(liberty, OUTSIDE_STRINGS.replace_all(&text.text, blank).into_owned());
     }
+}
+
+pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
+    blank_out(text, "# comments", "hash", &['#']);
     remove_title(text)?;
     if text.text.trim_start().starts_with("1{") {
         text.change("line numbers", remove_inline_numbers(&text.text)?);

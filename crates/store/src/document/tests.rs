@@ -63,7 +63,7 @@ fn what_is_doubtful_is_refused_with_its_line() {
 #[test]
 fn wrapped_toml_gives_the_same_value() {
     let text =
-        "\u{feff}recipe.toml\r\n// note\r\n[[stage]] # one\r\ndrop = [\"a\",]\r\nmap = {b = \"c\",}\r\n";
+        "\u{feff}recipe.toml\r\n// note\r\n[[stage]] # one\r\ndrop =\u{a0}[\"a\",]\r\nmap = {b = \"c\",}\r\n";
     let document = parse_toml(Text::decode(text.as_bytes()).unwrap()).unwrap();
     assert_eq!(document.value, json!({"stage": [{"drop": ["a"], "map": {"b": "c"}}]}));
     let repeated = parse_toml(Text::decode(b"a = 1\na = 2").unwrap()).unwrap_err().to_string();
