@@ -1,0 +1,11 @@
+//! Drives the binary as a user would. Output is read with the safetensors crate, not with our reader.
+
+mod bad_input;
+mod destination;
+mod df11;
+mod inspect;
+mod quantize;
+mod recipe;
+mod rename;
+mod samples;
+mod support;
