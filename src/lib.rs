@@ -26,6 +26,6 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Error, ErrorKind, Folded, Inspection, Options, Progress, Recipe, Report, StageReport, Tally, TensorInfo,
-    Totals, convert, inspect,
+    Error, ErrorKind, Family, Folded, Inspection, Options, Progress, Recipe, Report, StageReport, Tally,
+    TensorInfo, Totals, convert, inspect,
 };

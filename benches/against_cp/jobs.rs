@@ -9,6 +9,7 @@ use crate::Result;
 
 /// Folders, as the commands below name them.
 pub const SOURCE: &str = "source";
+pub const MOE: &str = "moe";
 pub const PREPARED: &str = "prepared";
 pub const OUTPUT: &str = "output";
 
@@ -31,6 +32,12 @@ const fn after(setup: &'static str, job: Job) -> Job {
 pub const JOBS: &[Job] = &[
     job("rename, one file", 1.05, "rename source output --map key_map.json"),
     job("rename, four shards", 1.05, "rename source output --map key_map.json --max-shard-size 200MB"),
+    job("rename with the rope permute", 1.05, "rename source output --to native"),
+    job("unstack experts", 1.05, "rename moe output --to per-expert"),
+    after(
+        "rename moe prepared --to per-expert",
+        job("stack experts", 1.05, "rename prepared output --to granite"),
+    ),
     job("quantize quanto", 0.9, "quantize source output"),
     job("quantize mxfp8", 0.9, "quantize source output --format mxfp8"),
     job("DF11 compress", 1.6, "compress source output --patterns patterns.json"),

@@ -29,6 +29,9 @@ struct Arguments {
     /// A folder with a BF16 Llama of 500 MB or more [default: a generated one]
     #[arg(long)]
     model: Option<PathBuf>,
+    /// A folder with a BF16 Granite mixture of experts [default: a generated one]
+    #[arg(long)]
+    moe: Option<PathBuf>,
     /// Where to work; a tmpfs
     #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
@@ -54,22 +57,22 @@ fn main() -> Result<ExitCode> {
     }
     let scratch = tempfile::tempdir_in(&arguments.dir)?;
     let folder = scratch.path();
-    model::provide(arguments.model.as_deref(), &folder.join(jobs::SOURCE))?;
-    let bytes = size_of_folder(&folder.join(jobs::SOURCE))?;
-    if bytes < MIN_SOURCE_BYTES {
-        return Err(format!("the model has {bytes} bytes, too few to time").into());
+    for (name, given, shapes) in
+        [(jobs::SOURCE, &arguments.model, model::llama()), (jobs::MOE, &arguments.moe, model::granite())]
+    {
+        model::provide(given.as_deref(), shapes, &folder.join(name))?;
+        match size_of_folder(&folder.join(name))? {
+            bytes @ ..MIN_SOURCE_BYTES => {
+                return Err(format!("`{name}` has {bytes} bytes, too few to time").into());
+            }
+            bytes => println!("{name}: {} MB", bytes / 1_000_000),
+        }
     }
     jobs::write_maps(folder)?;
 
-    println!(
-        "{} MB, {} threads, median of {} pairs\n",
-        bytes / 1_000_000,
-        arguments.threads,
-        arguments.pairs
-    );
-    println!(
-        "| job | time over cp | at most | seconds | cp seconds | peak RSS, MiB | |\n|---|---|---|---|---|---|---|"
-    );
+    println!("{} threads, {} pairs\n", arguments.threads, arguments.pairs);
+    println!("| job | time over cp | at most | best over best | seconds | cp seconds | peak RSS, MiB |");
+    println!("|---|---|---|---|---|---|---|");
     let mut all_met = true;
     for job in jobs::JOBS
         .iter()
@@ -93,7 +96,7 @@ fn measure(job: &Job, folder: &Path, arguments: &Arguments) -> Result<bool> {
     };
     let remove = |name: &str| fs::remove_dir_all(folder.join(name)).ok();
     job.setup.map(run).transpose()?;
-    let source = if job.setup.is_some() { jobs::PREPARED } else { jobs::SOURCE };
+    let source = job.command.split(' ').nth(1).ok_or("a job needs a source")?;
 
     // cp copies the source, or the output where that is larger.
     run(job.command)?;
@@ -127,11 +130,14 @@ fn measure(job: &Job, folder: &Path, arguments: &Arguments) -> Result<bool> {
     );
     let rss = pairs.iter().map(|(ours, _)| ours.rss_mib).fold(0.0, f64::max);
     let is_met = ratio <= job.limit && rss < MAX_RSS_MIB;
+    // Noise only ever adds time, and adds more to cp, so this ratio is the harsher one.
+    let best =
+        |seconds: fn(&(Timing, Timing)) -> f64| pairs.iter().map(seconds).fold(f64::INFINITY, f64::min);
+    let (best, verdict) =
+        (best(|pair| pair.0.seconds) / best(|pair| pair.1.seconds), if is_met { "" } else { " MISSED" });
     println!(
-        "| {} | {ratio:.2} | {:.2} | {ours:.3} | {copy:.3} | {rss:.0} | {} |",
-        job.name,
-        job.limit,
-        if is_met { "met" } else { "MISSED" }
+        "| {} | {ratio:.2} | {:.2} | {best:.2} | {ours:.2} | {copy:.2} | {rss:.0} |{verdict}",
+        job.name, job.limit
     );
     Ok(is_met)
 }

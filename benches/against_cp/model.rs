@@ -1,4 +1,4 @@
-//! The model to time: the user's, or a generated one with the shapes of SmolLM2-360M.
+//! The models to time: the user's, or generated ones with the layers of SmolLM2-360M and of Granite.
 
 use std::borrow::Cow;
 use std::fs;
@@ -49,9 +49,9 @@ impl View for Random {
 }
 
 /// Puts the weights and the config in `folder`.
-pub fn provide(model: Option<&Path>, folder: &Path) -> Result<()> {
+pub fn provide(model: Option<&Path>, shapes: Shapes, folder: &Path) -> Result<()> {
     fs::create_dir(folder)?;
-    let Some(model) = model else { return generate(folder) };
+    let Some(model) = model else { return generate(shapes, folder) };
     for entry in fs::read_dir(model)? {
         let name = entry?.file_name();
         if name == "config.json" || name.to_string_lossy().contains(".safetensors") {
@@ -61,7 +61,9 @@ pub fn provide(model: Option<&Path>, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn generate(folder: &Path) -> Result<()> {
+type Shapes = Vec<(String, Vec<usize>)>;
+
+pub fn llama() -> Shapes {
     let mut shapes = vec![
         ("model.embed_tokens.weight".to_owned(), vec![2048, WIDTH]),
         ("model.norm.weight".to_owned(), vec![WIDTH]),
@@ -71,6 +73,24 @@ fn generate(folder: &Path) -> Result<()> {
         let modules = LINEARS.map(|(name, shape)| (name, shape.to_vec())).into_iter().chain(norms);
         shapes.extend(modules.map(|(name, shape)| (format!("model.layers.{layer}.{name}.weight"), shape)));
     }
+    shapes
+}
+
+pub fn granite() -> Shapes {
+    let parts = [
+        ("input_linear", vec![4, 1024, 1024]),
+        ("output_linear", vec![4, 1024, 512]),
+        ("router.layer", vec![4, 1024]),
+    ];
+    let layer = |layer: usize| {
+        parts
+            .clone()
+            .map(|(name, shape)| (format!("model.layers.{layer}.block_sparse_moe.{name}.weight"), shape))
+    };
+    (0..48).flat_map(layer).collect()
+}
+
+fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
     let tensors = shapes.into_iter().zip(1..).map(|((name, shape), seed)| (name, Random { shape, seed }));
     safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?;
     Ok(fs::write(folder.join("config.json"), r#"{"model_type": "llama", "head_dim": 64}"#)?)

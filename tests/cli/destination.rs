@@ -142,12 +142,10 @@ mod unix {
 
     /// Starts on a sparse source that is too large to finish, and waits until it is writing.
     fn start_endless_run(sandbox: &Sandbox) -> Child {
-        let size = 1u64 << 37;
-        let header =
-            json!({"m.weight": {"dtype": "BF16", "shape": [1, size / 2], "data_offsets": [0, size]}})
-                .to_string();
-        sandbox.write("huge.safetensors", [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
-        resize_source(sandbox, 8 + header.len() as u64 + size);
+        sandbox.save_sparse(
+            "huge.safetensors",
+            &[("m.weight".into(), safetensors::Dtype::BF16, vec![1, 1 << 36])],
+        );
         let mut command = sandbox.command("quantize huge.safetensors out --threads 1");
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         while !sandbox.path("out.partial/new/huge.safetensors").exists() {
@@ -155,15 +153,6 @@ mod unix {
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
         child
-    }
-
-    fn resize_source(sandbox: &Sandbox, size: u64) {
-        fs::File::options()
-            .write(true)
-            .open(sandbox.path("huge.safetensors"))
-            .unwrap()
-            .set_len(size)
-            .unwrap();
     }
 
     #[test]
@@ -185,7 +174,7 @@ mod unix {
     fn a_source_that_shrinks_is_an_io_failure() {
         let sandbox = Sandbox::new();
         let mut child = start_endless_run(&sandbox);
-        resize_source(&sandbox, 100);
+        sandbox.resize("huge.safetensors", 100);
         assert_eq!((child.wait().unwrap().code(), sandbox.path("out").exists()), (Some(3), false));
     }
 }

@@ -3,9 +3,12 @@
 mod bad_input;
 mod destination;
 mod df11;
+mod dsv4;
 mod inspect;
+mod key_maps;
 mod quantize;
 mod recipe;
 mod rename;
+mod restructure;
 mod samples;
 mod support;

@@ -44,6 +44,13 @@ impl Tensor {
         Tensor::new(dtype, shape, &values)
     }
 
+    /// Random bytes, for what is only moved about.
+    pub fn noise(seed: &str, dtype: Dtype, shape: &[usize]) -> Tensor {
+        let mut data = vec![0; shape.iter().product::<usize>() * dtype.bitsize() / 8];
+        fastrand::Rng::with_seed(crc32fast::hash(seed.as_bytes()).into()).fill(&mut data);
+        Tensor { dtype, shape: shape.into(), data }
+    }
+
     pub fn values(&self) -> Vec<f32> {
         let value = |raw: &[u8]| match self.dtype {
             Dtype::BF16 => bf16::from_le_bytes([raw[0], raw[1]]).to_f32(),
@@ -137,6 +144,26 @@ impl Sandbox {
             name,
             safetensors::serialize(views, Some([("format".into(), "pt".into())].into())).unwrap(),
         );
+    }
+
+    /// Saves tensors of zeros that take no room, where the file system has sparse files.
+    #[cfg(unix)]
+    pub fn save_sparse(&self, name: &str, tensors: &[(String, Dtype, Vec<usize>)]) {
+        let (mut header, mut end) = (serde_json::Map::new(), 0);
+        for (name, dtype, shape) in tensors {
+            let start = end;
+            end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            header
+                .insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
+        }
+        let header = Value::from(header).to_string();
+        self.write(name, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
+        self.resize(name, 8 + header.len() + end);
+    }
+
+    #[cfg(unix)]
+    pub fn resize(&self, name: &str, size: usize) {
+        fs::File::options().write(true).open(self.path(name)).unwrap().set_len(size as u64).unwrap();
     }
 
     /// The names in a folder, sorted.

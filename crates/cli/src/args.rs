@@ -40,8 +40,9 @@ pub enum Command {
         /// A .safetensors file, an index or a model folder
         src: PathBuf,
     },
-    /// Rename or drop tensors
-    #[command(after_help = "Example:\n  ckptforge rename model/ renamed/ --map key_map.json")]
+    /// Rename, split, stack or drop tensors
+    #[command(after_help = "Examples:\n  ckptforge rename DeepSeek-V4-Flash/ hf/ --map dsv4 --to hf\n  \
+                            ckptforge rename model/ renamed/ --map key_map.json")]
     Rename {
         #[command(flatten)]
         stage: Rename,
@@ -89,6 +90,9 @@ pub enum Command {
         #[command(flatten)]
         conversion: Conversion,
     },
+    /// List the built-in key maps and their dialects, or print one to copy and edit
+    #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
+    Maps { name: Option<String> },
     /// Make a small model, run all four stages on it, and check the result
     #[command(after_help = "Example:\n  ckptforge demo ckptforge-demo/")]
     Demo {

@@ -11,8 +11,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect};
+use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps};
 use clap::Parser;
+use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::args::{Cli, Command, Conversion, Global};
@@ -40,6 +41,15 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
                 &inspection,
                 summary::inspection(&inspection),
                 &inspection.warnings,
+                global,
+            ));
+        }
+        Command::Maps { name } => {
+            let maps = maps(name.as_deref())?;
+            return Ok(Output::new(
+                &json!({"maps": maps, "warnings": []}),
+                summary::maps(&maps),
+                &[],
                 global,
             ));
         }

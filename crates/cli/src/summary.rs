@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytesize::ByteSize;
-use ckptforge_pipeline::{Demo, Inspection, Report, Tally, Totals};
+use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals};
 
 /// Folded names shown for one thing that happened. `--json` has them all.
 const CHANGED_LINES: usize = 12;
@@ -116,8 +116,34 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     };
     let layouts: Vec<String> = inspection.layouts.iter().map(layout).collect();
     lines.push(format!("quantised  {}", if layouts.is_empty() { "none".into() } else { layouts.join(", ") }));
+    if let Some(family) = &inspection.family {
+        lines.push(format!(
+            "key map    {}, dialect {}",
+            family.map,
+            family.dialect.as_deref().unwrap_or("mixed or ambiguous")
+        ));
+    }
     if !inspection.made_by.is_empty() {
         lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
+    }
+    lines
+}
+
+pub fn maps(maps: &[MapInfo]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for map in maps {
+        if let Some(text) = map.text {
+            return text.lines().map(str::to_owned).collect();
+        }
+        lines.push(format!("{}: {}", map.name, map.about));
+        for dialect in &map.dialects {
+            lines.push(format!(
+                "  {:20}{}{}",
+                dialect.name,
+                dialect.about,
+                if dialect.input_only { " (input only)" } else { "" }
+            ));
+        }
     }
     lines
 }

@@ -68,6 +68,11 @@ pub(crate) enum Data {
         offset: u64,
     },
     Inline(Arc<[u8]>),
+    /// A run of another tensor's bytes.
+    Part {
+        whole: Arc<Tensor>,
+        offset: u64,
+    },
     /// Other tensors end to end, each with the offset at which it starts.
     Joined(Arc<[(u64, Tensor)]>),
     Computed {
@@ -99,6 +104,34 @@ impl Tensor {
         Tensor::new(spec, Data::Joined(placed.collect()))
     }
 
+    /// A run of this tensor's bytes, as a tensor.
+    pub fn bytes(&self, range: Range<u64>) -> Tensor {
+        let spec = Spec::new(Dtype::U8, [(range.end - range.start) as usize]);
+        let data = match &self.data {
+            _ if range == (0..self.spec.bytes()) => self.data.clone(),
+            Data::Stored { file, offset } => {
+                Data::Stored { file: file.clone(), offset: offset + range.start }
+            }
+            Data::Joined(parts) => {
+                let within = |(start, part): &(u64, Tensor)| {
+                    part.bytes(range.start.saturating_sub(*start)..part.spec.bytes().min(range.end - start))
+                };
+                return Tensor::joined(spec, overlapping(parts, range.clone()).map(within));
+            }
+            _ => Data::Part { whole: Arc::new(self.clone()), offset: range.start },
+        };
+        Tensor::new(spec, data)
+    }
+
+    /// Whether the two are the same, as far as a glance at a few stored bytes can tell.
+    pub fn is_known_to_equal(&self, other: &Tensor) -> bool {
+        let glance = |tensor: &Tensor| match tensor.data {
+            Data::Stored { .. } | Data::Inline(_) if tensor.spec.bytes() <= 4096 => tensor.to_vec().ok(),
+            _ => None,
+        };
+        self.spec == other.spec && glance(self).is_some_and(|bytes| Some(bytes) == glance(other))
+    }
+
     /// The outputs of `transform`, each with the bytes that one unit adds to it.
     pub fn computed<const N: usize>(
         transform: impl Transform + 'static,
@@ -119,11 +152,11 @@ impl Tensor {
         match &self.data {
             Data::Stored { file, offset: start } => file.read_at(start + offset, out)?,
             Data::Inline(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
+            Data::Part { whole, offset: start } => whole.read_into(start + offset, out)?,
             Data::Computed { computation, output } => computation.read_into(*output, offset, out)?,
             Data::Joined(parts) => {
                 let end = offset + out.len() as u64;
-                let first = parts.partition_point(|(start, part)| start + part.spec.bytes() <= offset);
-                for (start, part) in parts[first..].iter().take_while(|(start, _)| *start < end) {
+                for (start, part) in overlapping(parts, offset..end) {
                     let (from, to) = (offset.max(*start), end.min(start + part.spec.bytes()));
                     part.read_into(from - start, &mut out[(from - offset) as usize..(to - offset) as usize])?;
                 }
@@ -144,4 +177,10 @@ impl Tensor {
         self.read_into(0, &mut bytes)?;
         Ok(bytes)
     }
+}
+
+/// The parts of a joined tensor that have bytes in `range`.
+fn overlapping(parts: &[(u64, Tensor)], range: Range<u64>) -> impl Iterator<Item = &(u64, Tensor)> {
+    let first = parts.partition_point(|(start, part)| start + part.spec.bytes() <= range.start);
+    parts[first..].iter().take_while(move |(start, _)| *start < range.end)
 }

@@ -22,6 +22,11 @@ pub trait Transform: Send + Sync {
         Vec::new()
     }
 
+    /// How many times the usual size its blocks should have.
+    fn block_factor(&self) -> u64 {
+        1
+    }
+
     /// Fills each of `outputs` with the bytes that `units` add to it.
     fn run(&self, units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()>;
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ckptforge_engine::{Checkpoint, Dtype, Spec, Tensor, layout, names};
+use ckptforge_rename::{Family, MapInfo};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -16,6 +17,8 @@ use crate::report::{TensorInfo, Totals};
 pub struct Inspection {
     /// The whole checkpoint.
     pub input: Totals,
+    /// The model family and dialect of its names, if a built-in key map accounts for them all.
+    pub family: Option<Family>,
     /// Its weights files.
     pub files: Vec<String>,
     /// Its tensors by dtype.
@@ -77,6 +80,7 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
     let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
     Ok(Inspection {
         input,
+        family: ckptforge_rename::identify(&checkpoint),
         files: origin
             .files
             .iter()
@@ -93,6 +97,11 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
         metadata: checkpoint.metadata,
         warnings: origin.warnings,
     })
+}
+
+/// Every built-in key map, or the one called `name` with its text.
+pub fn maps(name: Option<&str>) -> Result<Vec<MapInfo>, Error> {
+    ckptforge_rename::maps(name).map_err(Error::new)
 }
 
 fn fold(checkpoint: &Checkpoint, df11_groups: &[&str]) -> Vec<Folded> {

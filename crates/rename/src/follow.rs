@@ -31,11 +31,12 @@ impl Moves {
     pub fn new(items: &[Item]) -> Moves {
         let module = |name: &str| names::module_of_weight(name).unwrap_or(name).to_owned();
         let mut moves: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-        for item in items
-            .iter()
-            .filter(|item| item.original.ends_with(".weight") || item.pieces[0].tensor.spec.shape.len() > 2)
-        {
-            moves.entry(module(&item.original)).or_default().insert(module(&item.name));
+        for item in items {
+            for origin in item.origins.iter().filter(|origin| {
+                origin.ends_with(".weight") || item.name.ends_with(".weight") || item.shape.len() > 2
+            }) {
+                moves.entry(module(origin)).or_default().insert(module(&item.name));
+            }
         }
         Moves(moves)
     }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::layout::{self, Layout};
+use ckptforge_engine::layout::{self, Layout, Quantised};
 use ckptforge_engine::{Result, Tensor, names};
 
 #[derive(Clone)]
 pub struct Item {
     /// For a quantised weight, the name that it would have unquantised.
     pub name: String,
-    /// What that name was before the stage.
-    pub original: String,
+    /// The names, before the stage, of the items that it was made from.
+    pub origins: Vec<String>,
     pub layout: Option<&'static Layout>,
+    /// For a quantised weight, the shape that it would have unquantised.
+    pub shape: Vec<usize>,
     /// For a quantised weight: the codes, their scales, then any others.
     pub pieces: Vec<Piece>,
 }
@@ -20,29 +22,24 @@ pub struct Item {
 pub struct Piece {
     pub name: String,
     pub tensor: Tensor,
-    /// Whether the item means nothing without it.
-    pub is_required: bool,
+    /// Its place among the layout's parts.
+    pub part: usize,
 }
 
 pub fn items(mut tensors: BTreeMap<String, Tensor>) -> Vec<Item> {
     let mut items = Vec::with_capacity(tensors.len());
-    for weight in layout::recognise(&tensors) {
-        let piece = |(part, name): (&layout::Part, String)| {
-            Some(Piece { tensor: tensors.remove(&name)?, name, is_required: part.is_required })
-        };
-        let pieces = weight.parts.into_iter().filter_map(piece).collect();
-        items.push(Item {
-            original: weight.name.clone(),
-            name: weight.name,
-            layout: Some(weight.layout),
-            pieces,
-        });
+    for Quantised { name, layout, shape, parts } in layout::recognise(&tensors) {
+        let piece =
+            |(part, name): (usize, String)| Some(Piece { tensor: tensors.remove(&name)?, name, part });
+        let pieces = parts.into_iter().filter_map(piece).collect();
+        items.push(Item { origins: vec![name.clone()], name, layout: Some(layout), shape, pieces });
     }
     items.extend(tensors.into_iter().map(|(name, tensor)| Item {
-        original: name.clone(),
+        origins: vec![name.clone()],
         name: name.clone(),
         layout: None,
-        pieces: vec![Piece { name, tensor, is_required: true }],
+        shape: tensor.spec.shape.clone(),
+        pieces: vec![Piece { name, tensor, part: 0 }],
     }));
     items.sort_by(|a, b| names::natural_order(&a.name, &b.name));
     items
@@ -57,6 +54,31 @@ pub fn all_names(items: &[Item]) -> Vec<&str> {
 }
 
 impl Item {
+    pub fn original(&self) -> &String {
+        &self.origins[0]
+    }
+
+    /// Whether the item means nothing without `piece`.
+    pub fn needs(&self, piece: &Piece) -> bool {
+        self.layout.is_none_or(|layout| layout.parts[piece.part].is_required)
+    }
+
+    pub fn describe(&self) -> String {
+        let dtype = || self.pieces[0].tensor.spec.dtype.to_string();
+        format!("{} {:?}", self.layout.map_or_else(dtype, |layout| layout.name.into()), self.shape)
+    }
+
+    /// Takes `name`, and names the pieces as the layout spells them.
+    pub fn spell(mut self, name: String) -> Result<Item, String> {
+        for piece in &mut self.pieces {
+            let spelt = self
+                .layout
+                .map_or(Some(name.clone()), |layout| layout.parts.get(piece.part)?.spelling.name_for(&name));
+            piece.name = spelt.ok_or("its scales have no spelling under the new name; dequantize first")?;
+        }
+        Ok(Item { name, ..self })
+    }
+
     /// Renames by `rule`, which gives `None` where it does not apply. A piece that it passes over
     /// follows the weight. Returns the names of the pieces that nothing applied to.
     pub fn rename(&mut self, mut rule: impl FnMut(&str) -> Result<Option<String>>) -> Result<Vec<String>> {

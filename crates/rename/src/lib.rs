@@ -2,12 +2,19 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod catalogue;
+mod choose;
 mod error;
 mod follow;
 mod item;
+mod keymap;
 mod literal;
 mod options;
+mod rearrange;
+mod restructure;
 mod stage;
 mod substitution;
 
+pub use catalogue::{MapInfo, maps};
+pub use choose::{Family, identify};
 pub use options::Rename;

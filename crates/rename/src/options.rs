@@ -1,5 +1,7 @@
 //! The options of `rename`, as flags and as recipe keys.
 
+use std::sync::OnceLock;
+
 use ckptforge_engine::{Input, one_or_many};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -10,11 +12,34 @@ use serde_json::Value;
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Rename {
-    /// A JSON file of {"old name": "new name"}
-    #[arg(long, value_name = "FILE")]
+    /// A built-in map (see `ckptforge maps`), a TOML map of your own, or a JSON file of {"old name": "new name"}
+    #[arg(long, value_name = "NAME|FILE")]
     pub(crate) map: Option<Input>,
 
-    /// Use the map from new names to old
+    /// The built-in map that was picked in place of `map`, for the record.
+    #[arg(skip)]
+    #[serde(
+        rename = "map",
+        skip_deserializing,
+        skip_serializing_if = "is_unset",
+        serialize_with = "into_contents"
+    )]
+    pub(crate) picked: OnceLock<Value>,
+
+    /// The dialect to write; without --map, this picks the built-in map that fits
+    #[arg(long, value_name = "DIALECT")]
+    pub(crate) to: Option<String>,
+
+    /// The source's dialect [default: detected]
+    #[arg(long, value_name = "DIALECT")]
+    pub(crate) from: Option<String>,
+
+    /// A number that the map needs and no config gives, such as head_dim=128
+    #[arg(long, value_name = "NAME=N")]
+    #[serde(deserialize_with = "from_assignments")]
+    pub(crate) param: Vec<String>,
+
+    /// Use a literal map from new names to old
     #[arg(long)]
     pub(crate) reverse: bool,
 
@@ -62,4 +87,20 @@ fn from_pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>,
     pairs
         .map(|pairs| pairs.concat())
         .map_err(|_| D::Error::custom("expected a list of [regex, template] pairs"))
+}
+
+fn is_unset(picked: &OnceLock<Value>) -> bool {
+    picked.get().is_none()
+}
+
+fn into_contents<S: Serializer>(picked: &OnceLock<Value>, serializer: S) -> Result<S::Ok, S::Error> {
+    picked.get().serialize(serializer)
+}
+
+/// `NAME=N`, a list of those, or a table of numbers.
+fn from_assignments<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Object(table) => Ok(table.iter().map(|(name, number)| format!("{name}={number}")).collect()),
+        other => one_or_many(other).map_err(D::Error::custom),
+    }
 }

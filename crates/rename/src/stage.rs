@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ckptforge_engine::{
-    Checkpoint, Input, Notes, Patterns, Result, Stage, Tensor, is_usable_name, layout, names, some_of, tier,
+    Checkpoint, Error, Input, Notes, Patterns, Result, Stage, Tensor, is_usable_name, layout, names, some_of,
+    tier,
 };
 
+use crate::choose::Map;
 use crate::error::RenameError;
 use crate::follow::{self, Moves};
 use crate::item::{Item, all_names, items};
-use crate::literal::LiteralMap;
+use crate::keymap::{Facts, KeyMap, Translation};
 use crate::options::{Rename, Unmapped};
+use crate::restructure::Restructure;
 use crate::substitution::Substitution;
 
 impl Stage for Rename {
@@ -23,7 +26,8 @@ impl Stage for Rename {
         let substitutions: Vec<_> =
             self.sub.chunks(2).filter_map(|pair| notes.keep(Substitution::new(&pair[0], &pair[1]))).collect();
         let map = self.read_map(notes);
-        let (Some(drop), Some(map)) = (drop, notes.keep(map)) else { return notes.check() };
+        let (map, params) = (notes.keep(map), notes.keep(self.given_params()));
+        let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return notes.check() };
 
         let tier = tier::modules_of(checkpoint);
         let mut items = items(std::mem::take(&mut checkpoint.tensors));
@@ -32,9 +36,31 @@ impl Stage for Rename {
         if let Some(prefix) = &self.strip_prefix {
             rename_all(&mut items, "--strip-prefix", prefix, |name| Ok(strip(name)), notes)?;
         }
-        if let Some(mut map) = map {
-            map.forget(&dropped.into_iter().map(|name| strip(&name).unwrap_or(name)).collect(), &items);
-            self.apply_map(&map, &mut items, notes)?;
+        let table = match map {
+            Map::None => None,
+            Map::Literal(mut map) => {
+                map.forget(&dropped.into_iter().map(|name| strip(&name).unwrap_or(name)).collect(), &items);
+                items = self.settle_unmapped(map.apply(items, notes)?, notes);
+                None
+            }
+            Map::Table(map) => Some((*map, Facts::new(checkpoint, params)?)),
+            Map::Unnamed => {
+                let facts = Facts::new(checkpoint, params)?;
+                Some((self.pick_map(&keys(&items), &facts).map_err(Error::rejected)?, facts))
+            }
+        };
+        let translation = table
+            .as_ref()
+            .map(|(map, facts)| self.translation(map, facts, &items, checkpoint))
+            .transpose()?;
+        if let Some(translation) = &translation {
+            let (mapped, unmapped) = translation.apply(items, notes);
+            let lacking = |item: Item| {
+                let pieces = item.pieces.iter().map(|piece| piece.name.clone()).collect();
+                (item, pieces)
+            };
+            items = mapped;
+            items.extend(self.settle_unmapped(unmapped.into_iter().map(lacking).collect(), notes));
         }
         for substitution in substitutions {
             rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), notes)?;
@@ -52,47 +78,59 @@ impl Stage for Rename {
         checkpoint.tensors = collect(&items, notes);
         notes.check()?;
         check_weights_are_whole(&items, &checkpoint.tensors, notes);
+        let heading = translation
+            .as_ref()
+            .map_or("renamed to".into(), |translation| format!("{translation}, renamed to"));
         for item in &items {
-            if item.name == item.original {
-                notes.left_alone("name kept", &item.name)
+            if item.name == *item.original() {
+                notes.left_alone("name kept", &item.name);
             } else {
-                notes.changed("renamed to", &item.name)
+                notes.changed(&heading, &item.name);
+                checkpoint.is_renamed = true;
             }
         }
-        checkpoint.is_renamed |= items.iter().any(|item| item.name != item.original);
-        follow::follow(checkpoint, &Moves::new(&items), tier)
+        follow::follow(checkpoint, &Moves::new(&items), tier)?;
+        translation.iter().for_each(|translation| translation.finish(checkpoint, notes));
+        Ok(())
     }
 }
 
+fn keys(items: &[Item]) -> Vec<&str> {
+    items.iter().map(|item| item.name.as_str()).collect()
+}
+
 impl Rename {
-    fn read_map(&self, notes: &mut Notes) -> Result<Option<LiteralMap>> {
-        for (option, is_given) in [("--reverse", self.reverse), ("--unmapped", self.unmapped.is_some())] {
-            if is_given && self.map.is_none() {
-                notes.problem(RenameError::NeedsMap(option));
-            }
-        }
-        self.map.as_ref().map(|map| LiteralMap::read(map, self.reverse, notes)).transpose()
+    fn translation<'a>(
+        &self,
+        map: &'a KeyMap,
+        facts: &'a Facts,
+        items: &[Item],
+        checkpoint: &Checkpoint,
+    ) -> Result<Translation<'a>> {
+        let (from, to) = self.direction(map, &keys(items), facts).map_err(Error::rejected)?;
+        Ok(Translation { map, from, to, facts, restructure: Restructure::new(checkpoint) })
     }
 
-    fn apply_map(&self, map: &LiteralMap, items: &mut Vec<Item>, notes: &mut Notes) -> Result<()> {
-        let mut unmapped = Vec::new();
-        for (item, passed_over) in map.apply(std::mem::take(items), notes)? {
+    /// Each item comes with the names of its pieces that the map lacks. Returns what goes on.
+    fn settle_unmapped(&self, items: Vec<(Item, Vec<String>)>, notes: &mut Notes) -> Vec<Item> {
+        let (mut kept, mut unmapped) = (Vec::new(), Vec::new());
+        for (item, lacking) in items {
             match self.unmapped.unwrap_or_default() {
                 Unmapped::Drop => {
-                    items.extend(without(item, &passed_over, "dropped, since the map lacks it", notes))
+                    kept.extend(without(item, &lacking, "dropped, since the map lacks it", notes))
                 }
-                Unmapped::Keep => items.push(item),
+                Unmapped::Keep => kept.push(item),
                 Unmapped::Error => {
                     // Left out, so that they cause no further complaints.
-                    items.extend(passed_over.is_empty().then_some(item));
-                    unmapped.extend(passed_over);
+                    kept.extend(lacking.is_empty().then_some(item));
+                    unmapped.extend(lacking);
                 }
             }
         }
         if !unmapped.is_empty() {
             notes.problem(RenameError::Unmapped(names::fold(unmapped)));
         }
-        Ok(())
+        kept
     }
 }
 
@@ -126,9 +164,9 @@ fn drop_matching(items: &mut Vec<Item>, patterns: &Patterns, notes: &mut Notes) 
 /// What is left of `item` without the pieces in `unwanted`.
 fn without(mut item: Item, unwanted: &[String], why: &str, notes: &mut Notes) -> Option<Item> {
     let dropped: Vec<_> = item.pieces.extract_if(.., |piece| unwanted.contains(&piece.name)).collect();
-    let is_gutted = dropped.iter().any(|piece| piece.is_required);
+    let is_gutted = dropped.iter().any(|piece| item.needs(piece));
     if is_gutted && !item.pieces.is_empty() {
-        notes.problem(RenameError::Torn(vec![item.original.clone()]));
+        notes.problem(RenameError::Torn(vec![item.original().clone()]));
     }
     dropped.into_iter().for_each(|piece| notes.changed(why, piece.name));
     (!is_gutted).then_some(item)
@@ -155,10 +193,11 @@ fn collect(items: &[Item], notes: &mut Notes) -> BTreeMap<String, Tensor> {
     let (mut owners, mut collisions) = (HashMap::new(), Vec::new());
     let pieces = || items.iter().flat_map(|item| item.pieces.iter().map(move |piece| (item, piece)));
     for (item, piece) in pieces() {
-        if let Some(first) = owners.insert(&piece.name, &item.original) {
-            collisions.push(format!("`{first}` and `{}` both become `{}`", item.original, piece.name));
+        if let Some(first) = owners.insert(&piece.name, item.original()) {
+            collisions.push(format!("`{first}` and `{}` both become `{}`", item.original(), piece.name));
         } else if !is_usable_name(&piece.name) {
-            notes.problem(RenameError::UnusableName { old: item.original.clone(), new: piece.name.clone() });
+            notes
+                .problem(RenameError::UnusableName { old: item.original().clone(), new: piece.name.clone() });
         }
     }
     if !collisions.is_empty() {
@@ -184,7 +223,7 @@ fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, n
     };
     let (respelt, torn): (Vec<&Item>, Vec<&Item>) = unknown.partition(is_together);
     if !torn.is_empty() {
-        notes.problem(RenameError::Torn(names::fold(torn.iter().map(|item| &item.original))));
+        notes.problem(RenameError::Torn(names::fold(torn.iter().map(|item| item.original()))));
     }
     if !respelt.is_empty() {
         let weights = names::fold(respelt.iter().map(|item| &item.name));

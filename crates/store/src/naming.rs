@@ -49,6 +49,11 @@ impl Naming {
         Naming { base: base.into(), variant: variant.into() }
     }
 
+    /// `other`, if that has the `base` already; else that base with no variant.
+    pub fn with_base(base: &str, other: &Naming) -> Naming {
+        if other.base == base { other.clone() } else { Naming { base: base.into(), variant: String::new() } }
+    }
+
     /// The name of weights file `index`, from 0, of `count`.
     pub fn shard(&self, index: usize, count: usize) -> String {
         let Naming { base, variant } = self;

@@ -54,7 +54,12 @@ impl Job<'_, &Slot> {
     pub fn run(&self, executor: Executor, body: &Body) -> Result<()> {
         executor.prepare(self.source)?;
         let units = self.units();
-        executor.in_blocks(units.count, units.per_block(executor.block_bytes), units.cost, |block| {
+        let factor = if let Data::Computed { computation, .. } = &self.source.data {
+            computation.transform.block_factor()
+        } else {
+            1
+        };
+        executor.in_blocks(units.count, units.per_block(factor * executor.block_bytes), units.cost, |block| {
             let Data::Computed { computation, .. } = &self.source.data else {
                 let (_, slot, offset) = self.targets[0];
                 return slot.write(body, offset + block.start, &self.source.read(block)?);

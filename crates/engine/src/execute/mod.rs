@@ -88,6 +88,7 @@ impl<'a> Executor<'a> {
     pub fn prepare(self, tensor: &Tensor) -> Result<()> {
         match &tensor.data {
             Data::Stored { .. } | Data::Inline(_) => Ok(()),
+            Data::Part { whole, .. } => self.prepare(whole),
             Data::Joined(parts) => parts.iter().try_for_each(|(_, part)| self.prepare(part)),
             Data::Computed { computation, .. } => {
                 computation.transform.inputs().into_iter().try_for_each(|input| self.prepare(input))?;

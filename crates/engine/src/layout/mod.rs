@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_store::Dtype;
 
+pub use self::config::block_size;
 pub(crate) use self::config::{is_rendered_block, render_block};
 pub use self::table::*;
 use crate::names;
@@ -114,8 +115,8 @@ pub struct Quantised {
     pub layout: &'static Layout,
     /// Its shape then; for opaque codes, theirs.
     pub shape: Vec<usize>,
-    /// Its tensors that are present: the codes, their scales, then any others.
-    pub parts: Vec<(&'static Part, String)>,
+    /// Its tensors that are present, by their places among the layout's parts: the codes, their scales, then any others.
+    pub parts: Vec<(usize, String)>,
 }
 
 impl Quantised {
@@ -157,13 +158,13 @@ impl Layout {
     ) -> Option<Quantised> {
         let name = self.parts.first().filter(|part| part.admits(codes))?.spelling.weight_for(name)?;
         let mut parts = Vec::new();
-        for part in self.parts {
+        for (place, part) in self.parts.iter().enumerate() {
             match part
                 .spelling
                 .name_for(&name)
                 .filter(|name| tensors.get(name).is_some_and(|tensor| part.admits(tensor)))
             {
-                Some(name) => parts.push((part, name)),
+                Some(name) => parts.push((place, name)),
                 None if part.is_required => return None,
                 None => {}
             }

@@ -255,3 +255,6 @@ pub static LAYOUTS: &[&Layout] = &[
     &INT8,
     &BITSANDBYTES,
 ];
+
+/// Layouts that differ only in their scales' name: `weight_scale_inv`, and `scale`.
+pub static SCALE_SPELLINGS: [[&Layout; 2]; 2] = [[&FP8_BLOCK, &FP8_BLOCK_DEEPSEEK], [&FP4, &FP4_DEEPSEEK]];

@@ -1,0 +1,156 @@
+//! From the options to a map, a source dialect and a target dialect.
+
+use std::collections::BTreeMap;
+
+use ckptforge_engine::{Checkpoint, Error, Input, Notes, Result, layout, names};
+use serde::Serialize;
+
+use crate::error::RenameError;
+use crate::keymap::{Facts, KeyMap, builtin, detect};
+use crate::literal::LiteralMap;
+use crate::options::{Rename, Unmapped};
+
+pub enum Map {
+    None,
+    Literal(LiteralMap),
+    Table(Box<KeyMap>),
+    /// To be picked among the built-in ones, by the keys.
+    Unnamed,
+}
+
+impl Rename {
+    pub(crate) fn read_map(&self, notes: &mut Notes) -> Result<Map> {
+        let map = match &self.map {
+            Some(input) => read(input, self.reverse, notes)?,
+            None if self.to.is_some() || self.from.is_some() => Map::Unnamed,
+            None => Map::None,
+        };
+        let is_table = matches!(map, Map::Table(_) | Map::Unnamed);
+        let table = "a map with dialects; `ckptforge maps` lists the built-in ones";
+        for (is_wrong, option, needs) in [
+            (
+                self.reverse && !matches!(map, Map::Literal(_)),
+                "--reverse",
+                "--map with a literal map; with dialects, --to gives the direction",
+            ),
+            (self.unmapped.is_some() && matches!(map, Map::None), "--unmapped", "--map or --to"),
+            (self.to.is_some() && !is_table, "--to", table),
+            (self.from.is_some() && !is_table, "--from", table),
+            (!self.param.is_empty() && !is_table, "--param", table),
+        ] {
+            if is_wrong {
+                notes.problem(RenameError::Needs { option, needs });
+            }
+        }
+        Ok(map)
+    }
+
+    pub(crate) fn given_params(&self) -> Result<BTreeMap<String, usize>> {
+        let parse = |text: &String| {
+            text.split_once('=')
+                .and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)))
+        };
+        self.param
+            .iter()
+            .map(|text| parse(text).ok_or_else(|| Error::rejected(RenameError::BadParam(text.clone()))))
+            .collect()
+    }
+
+    /// The built-in map that has the dialects asked for, and accounts for `keys`.
+    pub(crate) fn pick_map(&self, keys: &[&str], facts: &Facts) -> Result<KeyMap, RenameError> {
+        let wanted: Vec<String> = self.to.iter().chain(&self.from).cloned().collect();
+        let maps = || {
+            builtin::all()
+                .into_iter()
+                .filter(|map| wanted.iter().all(|dialect| map.dialects.contains_key(dialect)))
+                .collect::<Vec<_>>()
+        };
+        let mut fitting = detect::fitting(maps(), keys, facts);
+        if fitting.len() > 1 {
+            return Err(RenameError::SeveralMaps(fitting.into_iter().map(|map| map.name).collect()));
+        }
+        let map = match fitting.pop().map(|map| (map, Vec::new())).or_else(|| detect::closest(maps(), keys)) {
+            Some((map, lacking))
+                if lacking.is_empty() || self.unmapped.unwrap_or_default() != Unmapped::Error =>
+            {
+                map
+            }
+            Some((map, lacking)) => {
+                return Err(RenameError::NoMapFits { closest: map.name, lacking: names::fold(lacking) });
+            }
+            None => return Err(RenameError::NoMap(wanted)),
+        };
+        self.picked.get_or_init(|| builtin::contents(&map.name).unwrap_or_default());
+        Ok(map)
+    }
+
+    /// The source and target dialects.
+    pub(crate) fn direction(
+        &self,
+        map: &KeyMap,
+        keys: &[&str],
+        facts: &Facts,
+    ) -> Result<(usize, usize), RenameError> {
+        let known = map.param_names();
+        if let Some(name) = facts.given.keys().find(|name| !known.contains(&name.as_str())) {
+            return Err(RenameError::UnknownParam {
+                name: name.clone(),
+                map: map.name.clone(),
+                known: known.into_iter().map(str::to_owned).collect(),
+            });
+        }
+        if map.is_not_for(facts) {
+            return Err(RenameError::NotFor(map.name.clone()));
+        }
+        let from = self.from.as_ref().map_or_else(|| map.detect(keys, facts), |from| map.dialect(from))?;
+        let mut others = map.writable();
+        others.retain(|name| map.dialects.get_index_of(name) != Some(from));
+        let to = match (&self.to, &others[..]) {
+            (Some(to), _) | (None, [to]) => map.dialect(to)?,
+            (None, _) => return Err(RenameError::NoTarget(others)),
+        };
+        if map.dialects[to].input_only { Err(RenameError::NoTarget(map.writable())) } else { Ok((from, to)) }
+    }
+}
+
+/// A built-in map's name wins over a file's; `./dsv4` means the file.
+fn read(input: &Input, is_reversed: bool, notes: &mut Notes) -> Result<Map> {
+    let name = input.name().unwrap_or("the recipe's map");
+    let contents = match builtin::contents(name) {
+        Some(contents) => input.contents_or(|_| Ok(contents))?,
+        None if !name.contains(['.', '/', '\\']) && input.path().is_some_and(|path| !path.exists()) => {
+            return Err(Error::rejected(RenameError::NoSuchMap {
+                name: name.into(),
+                known: builtin::names(),
+            }));
+        }
+        None => input.contents(notes)?,
+    };
+    if !KeyMap::is_table(contents) {
+        return LiteralMap::read(input, is_reversed, notes).map(Map::Literal);
+    }
+    let map = KeyMap::new(name, contents)
+        .map_err(|problem| input.wrong(problem, "a key map such as `ckptforge maps llama` prints"))?;
+    Ok(Map::Table(Box::new(map)))
+}
+
+/// A model family, and the dialect that a checkpoint's names are in.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Family {
+    /// The name of the built-in key map.
+    pub map: String,
+    /// Absent if the names mix dialects, or fit several that differ.
+    pub dialect: Option<String>,
+}
+
+/// The built-in map that accounts for all of a checkpoint's names, if just one does.
+pub fn identify(checkpoint: &Checkpoint) -> Option<Family> {
+    let facts = Facts::new(checkpoint, BTreeMap::new()).ok()?;
+    let shapes = layout::logical_shapes(&checkpoint.tensors);
+    let keys: Vec<&str> = shapes.keys().map(String::as_str).collect();
+    let [map]: [KeyMap; 1] = detect::fitting(builtin::all(), &keys, &facts).try_into().ok()?;
+    let dialect =
+        map.detect(&keys, &facts).ok().and_then(|dialect| Some(map.dialects.get_index(dialect)?.0.clone()));
+    Some(Family { map: map.name, dialect })
+}

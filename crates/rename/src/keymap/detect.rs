@@ -1,0 +1,152 @@
+//! Which map, and which of its dialects, a checkpoint's names are in.
+
+use std::cmp::Reverse;
+
+use ckptforge_engine::{names, some_of};
+
+use super::{Facts, KeyMap, Reading};
+use crate::error::RenameError;
+
+impl KeyMap {
+    pub fn dialect(&self, name: &str) -> Result<usize, RenameError> {
+        self.dialects.get_index_of(name).ok_or_else(|| RenameError::NoSuchDialect {
+            map: self.name.clone(),
+            dialect: name.into(),
+            known: self.writable(),
+        })
+    }
+
+    pub fn writable(&self) -> Vec<String> {
+        self.dialects
+            .iter()
+            .filter(|(_, dialect)| !dialect.input_only)
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    /// The dialect that has every name that any dialect has.
+    pub fn detect(&self, keys: &[&str], facts: &Facts) -> Result<usize, RenameError> {
+        let is_possible = |dialect: &usize| {
+            self.dialects[*dialect].only_for.is_empty() || facts.is_one_of(&self.dialects[*dialect].only_for)
+        };
+        let dialects: Vec<usize> = (0..self.dialects.len()).filter(is_possible).collect();
+        // For each dialect: the keys that only others have, and how many it has by an alias.
+        let (mut lacking, mut aliases) =
+            (vec![Vec::new(); self.dialects.len()], vec![0; self.dialects.len()]);
+        let (mut disputes, mut known) = (Vec::new(), 0);
+        for key in keys {
+            let readings: Vec<_> =
+                dialects.iter().map(|dialect| (*dialect, self.read(*dialect, key))).collect();
+            let found: Vec<(usize, &Reading)> = readings
+                .iter()
+                .filter_map(|(dialect, reading)| Some((*dialect, &reading.as_ref()?.0)))
+                .collect();
+            let Some(first) = found.first() else { continue };
+            known += 1;
+            if found.iter().any(|other| !self.agree(*first, *other)) {
+                disputes.push(*key);
+            }
+            for (dialect, reading) in &readings {
+                match reading {
+                    Some((_, is_alias)) => aliases[*dialect] += usize::from(*is_alias),
+                    None => lacking[*dialect].push(*key),
+                }
+            }
+        }
+        let best = dialects
+            .iter()
+            .copied()
+            .min_by_key(|dialect| (lacking[*dialect].len(), aliases[*dialect]))
+            .filter(|_| known > 0);
+        let best = best.ok_or_else(|| RenameError::WrongFamily {
+            map: self.name.clone(),
+            examples: names::fold(keys),
+        })?;
+        if !lacking[best].is_empty() {
+            return Err(self.mixed(best, &lacking, keys));
+        }
+        for other in dialects.iter().copied().filter(|other| lacking[*other].is_empty()) {
+            let differs = |key: &&&str| {
+                self.read(best, key)
+                    .zip(self.read(other, key))
+                    .is_some_and(|(a, b)| !self.agree((best, &a.0), (other, &b.0)))
+            };
+            if let Some(key) = disputes.iter().find(differs) {
+                return Err(RenameError::Ambiguous {
+                    key: key.to_string(),
+                    first: self.dialect_name(best).into(),
+                    second: self.dialect_name(other).into(),
+                });
+            }
+        }
+        Ok(best)
+    }
+
+    /// Whether two dialects mean the same bytes by one name.
+    fn agree(&self, (a, first): (usize, &Reading), (b, second): (usize, &Reading)) -> bool {
+        let form = |dialect: usize| self.rules[first.rule].cells[dialect].as_ref().map(|cell| &cell.form);
+        first == second && form(a) == form(b)
+    }
+
+    fn mixed(&self, best: usize, lacking: &[Vec<&str>], keys: &[&str]) -> RenameError {
+        let strays =
+            |dialect: usize| lacking[best].iter().filter(move |key| self.read(dialect, key).is_some());
+        let other = (0..self.dialects.len())
+            .max_by_key(|dialect| (strays(*dialect).count(), Reverse(*dialect)))
+            .unwrap_or(best);
+        let own = keys.iter().filter(|key| self.read(best, key).is_some() && self.read(other, key).is_none());
+        let evidence = |dialect: usize, keys: Vec<String>| {
+            format!("`{}` has {}", self.dialect_name(dialect), some_of(&keys[..keys.len().min(3)]))
+        };
+        RenameError::Mixed {
+            map: self.name.clone(),
+            most: evidence(best, names::fold(own)),
+            others: evidence(other, names::fold(strays(other))),
+        }
+    }
+
+    fn knows(&self, key: &str) -> bool {
+        (0..self.dialects.len()).any(|dialect| self.read(dialect, key).is_some())
+    }
+
+    /// The keys that no rule has and none carries.
+    fn unaccounted<'a>(&self, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {
+        keys.iter().copied().filter(|key| !self.carries(key) && !self.knows(key))
+    }
+
+    pub fn is_not_for(&self, facts: &Facts) -> bool {
+        facts.is_one_of(&self.not_for)
+    }
+}
+
+/// Those of `maps` that account for every one of `keys`, and fit best.
+pub fn fitting(mut maps: Vec<KeyMap>, keys: &[&str], facts: &Facts) -> Vec<KeyMap> {
+    maps.retain(|map| {
+        !map.is_not_for(facts)
+            && map.unaccounted(keys).next().is_none()
+            && keys.iter().any(|key| map.knows(key))
+    });
+    if maps.len() < 2 {
+        return maps;
+    }
+    // Rules say more than carrying does; then the config; then the plainer of two related maps.
+    let merit = |map: &KeyMap| {
+        let is_marked = facts.is_one_of(&map.model_types)
+            || map.params_keys.iter().any(|key| facts.params.get(key).is_some());
+        (keys.iter().filter(|key| map.knows(key)).count(), is_marked, map.extends.is_none())
+    };
+    let merits: Vec<_> = maps.iter().map(merit).collect();
+    maps.into_iter()
+        .zip(&merits)
+        .filter(|(_, merit)| Some(*merit) == merits.iter().max())
+        .map(|(map, _)| map)
+        .collect()
+}
+
+/// The one of `maps` that has rules for the most keys, and the keys that it does not account for.
+pub fn closest<'a>(maps: Vec<KeyMap>, keys: &'a [&str]) -> Option<(KeyMap, Vec<&'a str>)> {
+    let counted = maps.into_iter().map(|map| (keys.iter().filter(|key| map.knows(key)).count(), map));
+    let (_, map) = counted.filter(|(count, _)| *count > 0).min_by_key(|(count, _)| Reverse(*count))?;
+    let unaccounted = map.unaccounted(keys).collect();
+    Some((map, unaccounted))
+}

@@ -1,0 +1,136 @@
+//! A name with placeholders, which matches whole names and can be filled in again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckptforge_engine::names;
+use indexmap::IndexMap;
+
+use super::definition::Names;
+
+/// Matching tries every way to cut a name, so the placeholders that can take any length are few.
+const MAX_WILDCARDS: usize = 3;
+
+/// What each placeholder stands for.
+pub type Captures = BTreeMap<String, String>;
+
+#[derive(Clone)]
+enum Token {
+    Literal(String),
+    Placeholder(String, Kind),
+}
+
+#[derive(Clone)]
+enum Kind {
+    Number,
+    Segment,
+    Segments,
+    Choice(Vec<String>),
+}
+
+#[derive(Clone)]
+pub struct Template {
+    pub text: String,
+    tokens: Vec<Token>,
+}
+
+impl Template {
+    /// A placeholder that `declared` lacks is a number.
+    pub fn new(text: &str, declared: &IndexMap<String, Names>) -> Result<Template, String> {
+        let (mut tokens, mut rest) = (Vec::new(), text);
+        while let Some((literal, after)) = rest.split_once('{') {
+            let name;
+            (name, rest) =
+                after.split_once('}').ok_or_else(|| format!("`{text}` has a `{{` that is never closed"))?;
+            if name.is_empty()
+                || !name.chars().all(|character| character.is_alphanumeric() || character == '_')
+            {
+                return Err(format!(
+                    "`{{{name}}}` in `{text}` is no placeholder; give it a name, and list its choices under [placeholders]"
+                ));
+            }
+            let kind = match declared.get(name) {
+                None => Kind::Number,
+                Some(Names::Many(choices)) => Kind::Choice(choices.clone()),
+                Some(Names::One(glob)) if glob == "*" => Kind::Segment,
+                Some(Names::One(glob)) if glob == "**" => Kind::Segments,
+                Some(_) => {
+                    return Err(format!(r#"the placeholder `{name}` must be "*", "**" or a list of choices"#));
+                }
+            };
+            tokens.extend([Token::Literal(literal.into()), Token::Placeholder(name.into(), kind)]);
+        }
+        tokens.push(Token::Literal(rest.into()));
+        if tokens
+            .iter()
+            .filter(|token| matches!(token, Token::Placeholder(_, Kind::Segment | Kind::Segments)))
+            .count()
+            > MAX_WILDCARDS
+        {
+            return Err(format!("`{text}` has more than {MAX_WILDCARDS} wildcards"));
+        }
+        if text.contains('*') {
+            return Err(format!(
+                r#"`{text}` has a `*`; write a placeholder, and declare it as "*" or "**" under [placeholders]"#
+            ));
+        }
+        Ok(Template { text: text.into(), tokens })
+    }
+
+    pub fn placeholders(&self) -> BTreeSet<&str> {
+        self.tokens
+            .iter()
+            .filter_map(
+                |token| if let Token::Placeholder(name, _) = token { Some(name.as_str()) } else { None },
+            )
+            .collect()
+    }
+
+    pub fn matches(&self, name: &str) -> Option<Captures> {
+        // Names differ most at their ends.
+        if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end)) {
+            return None;
+        }
+        let mut found = Vec::new();
+        match_from(&self.tokens, name, &mut found)
+            .then(|| found.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// `captures` must have every placeholder.
+    pub fn fill(&self, captures: &Captures) -> String {
+        let text = |token| match token {
+            &Token::Literal(ref literal) => literal.as_str(),
+            Token::Placeholder(name, _) => captures[name].as_str(),
+        };
+        self.tokens.iter().map(text).collect()
+    }
+}
+
+fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, &'a str)>) -> bool {
+    let (name, kind) = match tokens.first() {
+        None => return text.is_empty(),
+        Some(Token::Literal(literal)) => {
+            return text.strip_prefix(literal).is_some_and(|rest| match_from(&tokens[1..], rest, found));
+        }
+        Some(Token::Placeholder(name, kind)) => (name.as_str(), kind),
+    };
+    let mut take = |len: usize| {
+        let (value, rest) = text.split_at(len);
+        let agrees = found.iter().all(|(known, earlier)| *known != name || *earlier == value);
+        found.push((name, value));
+        (len > 0 && agrees && match_from(&tokens[1..], rest, found)) || found.pop().is_none()
+    };
+    let mut segment_ends = text.match_indices('.').map(|(dot, _)| dot).chain([text.len()]);
+    match kind {
+        Kind::Number => {
+            let digits = text.bytes().take_while(u8::is_ascii_digit).count();
+            names::number(&text[..digits]).is_some() && take(digits)
+        }
+        Kind::Segment => {
+            (1..=segment_ends.next().unwrap_or(0)).rev().filter(|len| text.is_char_boundary(*len)).any(take)
+        }
+        Kind::Segments => segment_ends.any(take),
+        Kind::Choice(choices) => {
+            choices.iter().filter(|choice| text.starts_with(*choice)).any(|choice| take(choice.len()))
+        }
+    }
+}
