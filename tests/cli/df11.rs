@@ -111,7 +111,10 @@ fn a_wrong_pattern_dict_is_refused() {
             &["lies inside"],
         ),
         (json!({r"model\.layers\.0": ["mlp.up_proj", "mlp.up_proj"]}), &["twice"]),
-        (json!({"half": []}), &["F16", "lossy"]),
+        (json!({"half": []}), &["F16", "lossy", "ckptforge cast"]),
+        (json!({r"(?<end>lm_head)": []}), &["`(?<`", "Python"]),
+        (json!({r"lm_\p{L}+": []}), &[r"`\\p`", "Python"]),
+        (json!({r"model\.layers\.[[:digit:]]": MLP}), &["Python"]),
         (json!({"(": []}), &["bad pattern"]),
         (json!({"model_type": "llama"}), &["expected a config.json with `dfloat11_config`"]),
         (
@@ -122,6 +125,9 @@ fn a_wrong_pattern_dict_is_refused() {
         sandbox.write_json("patterns.json", patterns);
         sandbox.refuses("compress src out --patterns patterns.json", words);
     }
+    sandbox.refuses("compress src out --patterns lama", &["no such file or preset", "llama, gemma3"]);
+    sandbox.write_json("patterns.json", json!({r"(?i)(?P<list>model\.layers)\.(?<!x)\d++\Z": MLP}));
+    sandbox.ok("compress src python --patterns patterns.json");
     sandbox.refuses("decompress src out", &["no DF11 group"]);
 }
 
@@ -154,13 +160,12 @@ fn a_tied_head_is_stored_for_the_loader_and_dropped_on_the_way_back() {
 }
 
 #[test]
-fn files_without_our_records_need_their_shapes() {
-    let sandbox = with_patterns(&llama());
-    sandbox.ok("compress src ours --patterns patterns.json");
-    sandbox.save("theirs.safetensors", &sandbox.load("ours"));
-    sandbox.refuses("decompress theirs.safetensors back", &["--patterns"]);
-    sandbox.ok("decompress theirs.safetensors back --patterns patterns.json --shapes src");
-    assert_eq!(sandbox.load("back"), llama());
+fn members_that_the_loader_cannot_run_are_named() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.write_json("patterns.json", json!({r"model\.layers\.\d+": ["mlp.up_proj", "input_layernorm"]}));
+    let report = sandbox.ok("compress src out --patterns patterns.json");
+    assert_says(&report["warnings"], &["only Linear", "model.layers.{0,1}.input_layernorm.weight"]);
+    assert_says(&report["loaders"], &["only ckptforge"]);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 mod bad_input;
 mod destination;
 mod df11;
+mod df11_foreign;
+mod df11_grouping;
 mod inspect;
 mod quantize;
 mod recipe;

@@ -60,7 +60,9 @@ pub enum Command {
         conversion: Conversion,
     },
     /// Compress BF16 weights losslessly with DFloat11
-    #[command(after_help = "Example:\n  ckptforge compress model/ df11/ --patterns pattern_dict.json")]
+    #[command(
+        after_help = "Examples:\n  ckptforge compress model/ df11/\n  ckptforge compress model/ archive/ --for storage"
+    )]
     Compress {
         #[command(flatten)]
         stage: Compress,

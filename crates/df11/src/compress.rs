@@ -1,165 +1,248 @@
-//! The compress stage: from a pattern_dict to groups.
+//! The compress stage: which tensors go in which groups.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ckptforge_codec::df11::MAX_VALUES;
 use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, Notes, Result, Stage, layout, names, roles, some_of,
+    Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, layout, names, roles, some_of,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::error::Df11Error;
-use crate::group::{PARTS, part_name, weight_name};
-use crate::packer::GroupPacker;
-use crate::patterns::{CONFIG_KEY, Entry, PatternDict};
+use crate::group::{Member, weight_name};
+use crate::grouping::{Grouping, can_store};
+use crate::infer::Inferred;
+use crate::packer::{Audience, GroupPacker};
+use crate::patterns::{CONFIG_KEY, PatternDict};
+use crate::plain::{self, Judge, Reason};
+use crate::presets::{self, Preset};
+use crate::tied;
+
+/// Below this, a group's tables and its entries in the header take much of what it saves.
+const WORTHWHILE_VALUES: u64 = 1 << 14;
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Compress {
-    /// A config.json with `dfloat11_config`, or a bare pattern_dict
-    #[arg(long, value_name = "FILE")]
+    /// A preset, a config.json with `dfloat11_config`, or a bare pattern_dict [default: the preset
+    /// that fits the names, else inferred groups]
+    #[arg(long, value_name = "NAME|FILE")]
     patterns: Option<Input>,
+
+    /// What the output is for [default: loader]
+    #[arg(long = "for", value_name = "PURPOSE")]
+    #[serde(rename = "for")]
+    purpose: Option<Purpose>,
 }
 
-/// The members of each group.
-type Groups<'a> = BTreeMap<&'a str, Vec<&'a str>>;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Purpose {
+    /// Only what the official loader can run
+    Loader,
+    /// Every BF16 tensor that is worth it; must be decompressed before use
+    Storage,
+}
+
+/// A pattern_dict, and where it came from.
+struct Choice {
+    dict: PatternDict,
+    /// For the summary.
+    origin: String,
+    audience: Audience,
+}
+
+impl Choice {
+    fn of(preset: Preset, checkpoint: &Checkpoint) -> Choice {
+        Choice {
+            dict: preset.dict(tied::is_untied(checkpoint)),
+            origin: format!("groups of the preset `{}`", preset.name),
+            audience: if preset.is_for_comfyui() { Audience::ComfyUi } else { Audience::Dfloat11 },
+        }
+    }
+
+    fn given(patterns: &Input, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Choice> {
+        if let Some(preset) = presets::named(patterns) {
+            return Ok(Choice::of(preset, checkpoint));
+        }
+        let dict = PatternDict::read(patterns, notes)?;
+        dict.check_python_syntax(notes);
+        Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11 })
+    }
+
+    fn by_names(checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Choice> {
+        let inferred = Inferred::new(checkpoint);
+        // A preset that fits only a corner of the model was made for another one.
+        let best_after = |prefix: &str| {
+            let (preset, values) = presets::best_for(checkpoint, prefix, tied::is_untied(checkpoint))?;
+            (values >= inferred.values / 4 * 3).then_some(preset)
+        };
+        if let Some(preset) = best_after("") {
+            let choice = Choice::of(preset, checkpoint);
+            if inferred.values == 0 || Grouping::new(&choice.dict, checkpoint, &mut Notes::default()).is_ok()
+            {
+                return Ok(choice);
+            }
+            notes.warn(format!(
+                "the preset `{0}` fits the names, but not all of its members are BF16; `--patterns {0}` lists them",
+                preset.name
+            ));
+        }
+        if let Some((prefix, preset)) =
+            presets::prefixes().iter().find_map(|prefix| Some((prefix, best_after(prefix)?)))
+        {
+            notes.warn(format!(
+                "ComfyUI will not load this: the preset `{}` fits only after `ckptforge rename --strip-prefix {prefix}`",
+                preset.name
+            ));
+        }
+        if inferred.values == 0 {
+            return Err(Error::rejected(other_floats(checkpoint).unwrap_or(Df11Error::NothingToInfer)));
+        }
+        notes.warn(
+            "no preset was used: the groups are inferred from the names. They decompress exactly, but this pattern_dict has not been run in a loader",
+        );
+        Ok(Choice {
+            dict: inferred.dict(checkpoint)?,
+            origin: "inferred groups".into(),
+            audience: Audience::Dfloat11,
+        })
+    }
+}
 
 impl Stage for Compress {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
-        self.patterns.iter_mut().map(|patterns| ("patterns", patterns)).collect()
+        let files = self.patterns.iter_mut().filter(|patterns| presets::named(patterns).is_none());
+        files.map(|patterns| ("patterns", patterns)).collect()
     }
 
     fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
-        let dict = PatternDict::read(
-            self.patterns.as_ref().ok_or_else(|| Error::rejected(Df11Error::NoPatterns))?,
-            notes,
-        )?;
-        let tied = roles::tied_embedding(checkpoint).map(|(name, tensor)| (name.clone(), tensor.clone()));
-        let head = names::weight_of(roles::head_module());
-        checkpoint.tensors.extend(tied.iter().map(|(_, embedding)| (head.clone(), embedding.clone())));
-
-        let modules: BTreeSet<&str> =
-            checkpoint.tensors.keys().flat_map(|name| names::ancestors(name)).collect();
-        let modules: Vec<String> = modules.into_iter().map(str::to_owned).collect();
-        let assigned = dict.assign(modules.iter().map(String::as_str))?;
-        let dead: Vec<&String> = dict
-            .0
-            .iter()
-            .filter(|entry| !entry.pattern.has_matched())
-            .map(|entry| &entry.pattern.text)
-            .collect();
-        notes.unmatched("the pattern_dict", &dead, &modules);
-        check_nesting(&assigned, notes);
-        let groups = usable_members(&assigned, checkpoint, notes);
-        notes.check()?;
-        notes.mismatch(groups.is_empty().then(|| "there is no weight to compress".into()));
-
-        // The loader does not tie a head to a compressed embedding: it would give wrong logits.
-        let holds = |group: &str, weight: &String| {
-            groups[group].iter().any(|member| weight_name(group, member) == *weight)
-        };
-        let holder = tied.as_ref().and_then(|(embedding, _)| {
-            groups.keys().find(|group| holds(group, embedding) || holds(group, &head))
-        });
-        match (&tied, holder) {
-            (Some((embedding, _)), Some(_)) => notes.warn(format!(
-                "`{head}` is tied to `{embedding}`; the loader needs both once either is compressed, so the head is stored too. \
-                 Leaving both out of the pattern_dict gives a smaller file"
-            )),
-            (Some(_), None) => drop(checkpoint.tensors.remove(&head)),
-            (None, _) => {}
+        let given =
+            self.patterns.as_ref().map(|patterns| Choice::given(patterns, checkpoint, notes)).transpose()?;
+        match (self.purpose, given) {
+            (Some(Purpose::Storage), given) => for_storage(given, checkpoint, notes),
+            (_, Some(given)) => for_loader(given, checkpoint, notes),
+            (_, None) => for_loader(Choice::by_names(checkpoint, notes)?, checkpoint, notes),
         }
-
-        for (group, members) in &groups {
-            let take = |member: &&str| {
-                Some((member.to_string(), checkpoint.tensors.remove(&weight_name(group, member))?))
-            };
-            let tied_copy = (holder == Some(group)).then(|| head.clone());
-            let packer = GroupPacker::new(
-                group,
-                members.iter().filter_map(take).collect(),
-                tied_copy,
-                notes.remarks.clone(),
-            );
-            checkpoint.packers.push(Arc::new(packer));
-            notes.changed("compressed to DF11, as groups", *group);
-        }
-        layout::logical_shapes(&checkpoint.tensors)
-            .into_keys()
-            .for_each(|name| notes.left_alone("in no group", name));
-        if !groups.is_empty() {
-            checkpoint.config.values.insert(CONFIG_KEY.into(), dict.render(&assigned, &groups));
-        }
-        Ok(())
     }
 }
 
-/// All groups decode into one buffer, so an inner one would overwrite the one around it.
-fn check_nesting(assigned: &BTreeMap<&str, &Entry>, notes: &mut Notes) {
-    let outer_of = |inner: &&str| {
-        Some((
-            inner.to_string(),
-            names::ancestors(inner).find(|outer| assigned.contains_key(outer))?.to_owned(),
-        ))
+fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    let tied = roles::tied_embedding(checkpoint).map(|(name, tensor)| (name.clone(), tensor.clone()));
+    let head = names::weight_of(roles::head_module());
+    checkpoint.tensors.extend(tied.iter().map(|(_, embedding)| (head.clone(), embedding.clone())));
+    let grouping = Grouping::new(&choice.dict, checkpoint, notes)?;
+    notes.mismatch(grouping.groups.is_empty().then(|| "there is no weight to compress".into()));
+
+    // The loader does not tie a head to a compressed embedding: it would give wrong logits.
+    let holder =
+        tied.as_ref().and_then(|(embedding, _)| grouping.holder_of(embedding).or(grouping.holder_of(&head)));
+    match (&tied, holder) {
+        (Some((embedding, _)), Some(_)) => notes.warn(format!(
+            "`{head}` is tied to `{embedding}`; the loader needs both once either is compressed, so the head is stored too. \
+             Leaving both out of the pattern_dict gives a smaller file"
+        )),
+        (Some(_), None) => drop(checkpoint.tensors.remove(&head)),
+        (None, _) => {}
+    }
+
+    let members = grouping.groups.iter().flat_map(|(group, members)| {
+        members.iter().map(move |member| (weight_name(group, member), member.is_empty()))
+    });
+    let unfit = members.filter(|(weight, is_alone)| plain::breaks_loader(weight, *is_alone, checkpoint));
+    let unfit = names::fold(unfit.map(|(weight, _)| weight));
+    if !unfit.is_empty() {
+        choice.audience = Audience::Nobody;
+        notes.warn(format!(
+            "the loader runs only Linear members, and by their names or shapes these are not: {}",
+            some_of(&unfit)
+        ));
+    }
+
+    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, notes);
+    let judge = Judge::new(checkpoint);
+    let reasons =
+        plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), notes);
+    if reasons.contains(&Reason::Experts) {
+        notes.warn(
+            "the experts stay plain; --for storage compresses them. The loader renames nothing and skips names that it \
+             does not know, so it needs a transformers whose modules are named as in these files, which version 5's experts often are not",
+        );
+    }
+    if !grouping.groups.is_empty() {
+        // A single file has no config.json, and its loader must be given the pattern_dict.
+        checkpoint.metadata.insert(CONFIG_KEY.into(), grouping.config.to_string());
+        checkpoint.metadata.entry("format".into()).or_insert("pt".into());
+        checkpoint.config.values.insert(CONFIG_KEY.into(), grouping.config);
+    }
+    Ok(())
+}
+
+/// Each tensor is a group of its own, so one that cannot be compressed spoils no other. The config
+/// gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
+fn for_storage(given: Option<Choice>, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    if let Some(given) = given {
+        let grouping = Grouping::new(&given.dict, checkpoint, notes)?;
+        pack(&grouping, &Choice { audience: Audience::Nobody, ..given }, None, checkpoint, notes);
+    }
+    let reason = |_: &str, spec: &Spec| match spec.dtype {
+        Dtype::BF16 if spec.values() < WORTHWHILE_VALUES => Reason::Small,
+        Dtype::BF16 => Reason::NoGroup,
+        _ => Reason::NotBf16,
     };
-    if let Some((inner, outer)) = assigned.keys().find_map(outer_of) {
-        notes.problem(Df11Error::Nested { inner, outer });
+    let taken: BTreeSet<&str> = checkpoint.packers.iter().map(|packer| packer.name()).collect();
+    let worthwhile: Vec<String> = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors))
+        .into_iter()
+        .filter(|(name, tensor)| {
+            reason(name, &tensor.spec) == Reason::NoGroup && !taken.contains(name.as_str())
+        })
+        .filter(|(name, tensor)| can_store(name, tensor.spec.values(), checkpoint, notes))
+        .map(|(name, _)| name.clone())
+        .collect();
+    for (name, tensor) in worthwhile.iter().filter_map(|name| checkpoint.tensors.remove_entry(name)) {
+        let member = Member { is_whole_name: true, ..Member::new("", tensor.spec.shape.clone()) };
+        let packer =
+            GroupPacker::new(&name, vec![(member, tensor)], None, Audience::Nobody, notes.remarks.clone());
+        checkpoint.packers.push(Arc::new(packer));
+        notes.changed("compressed to DF11, for storage", name);
+    }
+    if checkpoint.packers.is_empty() {
+        other_floats(checkpoint).map_or(Ok(()), |error| Err(Error::rejected(error)))?;
+        notes.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
+    }
+    plain::report(checkpoint, reason, notes);
+    Ok(())
+}
+
+/// Moves the members of each group into its packer. `tied_copy` is a group, and the head that it records.
+fn pack(
+    grouping: &Grouping,
+    choice: &Choice,
+    tied_copy: Option<(&String, &String)>,
+    checkpoint: &mut Checkpoint,
+    notes: &mut Notes,
+) {
+    for (group, members) in &grouping.groups {
+        let take = |member: &String| {
+            let tensor = checkpoint.tensors.remove(&weight_name(group, member))?;
+            Some((Member::new(member, tensor.spec.shape.clone()), tensor))
+        };
+        let members = members.iter().filter_map(take).collect();
+        let copy = tied_copy.filter(|(holder, _)| *holder == group).map(|(_, head)| head.clone());
+        let packer = GroupPacker::new(group, members, copy, choice.audience, notes.remarks.clone());
+        checkpoint.packers.push(Arc::new(packer));
+        notes.changed(&format!("compressed to DF11, as {}", choice.origin), group);
     }
 }
 
-/// The groups that can be made. Members that are absent or quantised count as unmatched.
-fn usable_members<'a>(
-    assigned: &BTreeMap<&'a str, &'a Entry>,
-    checkpoint: &Checkpoint,
-    notes: &mut Notes,
-) -> Groups<'a> {
-    let quantised: BTreeSet<String> =
-        layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
-    let (mut groups, mut absent, mut taken) = (Groups::new(), Vec::new(), Vec::new());
-    let mut other_dtypes: BTreeMap<Dtype, Vec<String>> = BTreeMap::new();
-    for (group, entry) in assigned {
-        let (mut members, mut values) = (Vec::new(), 0);
-        for member in entry.member_names() {
-            let name = weight_name(group, member);
-            match checkpoint.tensors.get(&name).map(|tensor| &tensor.spec) {
-                _ if quantised.contains(&name) => taken.push(name),
-                None => absent.push(name),
-                Some(spec) if spec.dtype != Dtype::BF16 => {
-                    other_dtypes.entry(spec.dtype).or_default().push(name)
-                }
-                Some(spec) if spec.values() == 0 => {}
-                Some(spec) => {
-                    members.push(member);
-                    values += spec.values();
-                }
-            }
-        }
-        if let Some(name) =
-            PARTS.iter().map(|part| part_name(group, part)).find(|name| checkpoint.tensors.contains_key(name))
-        {
-            notes.problem(Df11Error::NameTaken(name));
-        } else if values > MAX_VALUES {
-            notes.warn(format!("group `{group}` stays plain: the DF11 kernel cannot count its {values} values; split it into smaller groups"));
-        } else if !members.is_empty() {
-            if values >= 1 << 31 {
-                notes.warn(format!(
-                    "group `{group}` has 2^31 values or more; no group that large has been tried on a GPU"
-                ));
-            }
-            groups.insert(group, members);
-        }
-    }
-    notes.unmatched("the pattern_dict's members", &absent, &checkpoint.tensors.keys().collect::<Vec<_>>());
-    if !taken.is_empty() {
-        notes.mismatch(Some(format!(
-            "the pattern_dict lists weights that are quantised, which DF11 cannot hold: {}",
-            some_of(&names::fold(taken))
-        )));
-    }
-    for (dtype, members) in other_dtypes {
-        notes.problem(Df11Error::NotBf16 { dtype: dtype.to_string(), members: names::fold(members) });
-    }
-    groups
+/// The error for a model whose matrices are F16 or F32.
+fn other_floats(checkpoint: &Checkpoint) -> Option<Df11Error> {
+    let plain = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors));
+    let matrices =
+        || plain.iter().filter(|(_, tensor)| tensor.spec.shape.len() >= 2 && tensor.spec.float().is_some());
+    let dtype = matrices().max_by_key(|(_, tensor)| tensor.spec.values())?.1.spec.dtype;
+    let members =
+        names::fold(matrices().filter(|(_, tensor)| tensor.spec.dtype == dtype).map(|(name, _)| name));
+    (dtype != Dtype::BF16).then(|| Df11Error::NotBf16 { dtype: dtype.to_string(), members })
 }

@@ -1,18 +1,17 @@
 //! The decompress stage: from groups back to their members.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
-use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, document, layout, names,
-};
+use ckptforge_engine::{Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, layout};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::error::Df11Error;
-use crate::group::{Member, Record, weight_name};
-use crate::patterns::{CONFIG_KEY, PatternDict};
+use crate::foreign::Foreign;
+use crate::group::{PARTS, Record, modules_of, part_name, weight_name};
+use crate::patterns::{CONFIG_KEY, Entry, PatternDict};
 use crate::reader::StoredGroup;
+use crate::{presets, shapes, tied};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -22,116 +21,113 @@ pub struct Decompress {
     #[arg(long, value_name = "CHECKPOINT|FILE")]
     shapes: Option<Input>,
 
-    /// For another tool's files: the pattern_dict, if their config.json lacks it
-    #[arg(long, value_name = "FILE")]
+    /// For another tool's files: a preset or the pattern_dict, if their config.json lacks it
+    #[arg(long, value_name = "NAME|FILE")]
     patterns: Option<Input>,
 }
 
 impl Stage for Decompress {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
-        [("shapes", &mut self.shapes), ("patterns", &mut self.patterns)]
+        let patterns = self.patterns.as_mut().filter(|patterns| presets::named(patterns).is_none());
+        [("shapes", self.shapes.as_mut()), ("patterns", patterns)]
             .into_iter()
-            .filter_map(|(key, input)| Some((key, input.as_mut()?)))
+            .filter_map(|(key, input)| Some((key, input?)))
             .collect()
     }
 
     fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
-        let groups: Vec<String> =
-            layout::df11_groups(&checkpoint.tensors).into_iter().map(str::to_owned).collect();
-        if groups.is_empty() && checkpoint.config.get(CONFIG_KEY).is_none() {
-            return Err(Error::rejected(Df11Error::NotCompressed));
+        let shapes =
+            self.shapes.as_ref().map(|input| shapes::read(input, notes)).transpose()?.unwrap_or_default();
+        let given = self.patterns.as_ref().map(|patterns| match presets::named(patterns) {
+            Some(preset) => {
+                Ok(preset.dict(layout::df11_groups(&checkpoint.tensors).into_iter().any(tied::is_end)))
+            }
+            None => PatternDict::read(patterns, notes),
+        });
+        let given = given.transpose()?;
+
+        let find = |name| notes.keep(StoredGroup::find(name, &checkpoint.tensors));
+        let groups: Vec<_> = layout::df11_groups(&checkpoint.tensors).into_iter().filter_map(find).collect();
+        notes.check()?;
+        if groups.is_empty() {
+            check_all_stayed_plain(checkpoint)?;
         }
-        let records = self.records(&groups, checkpoint, notes)?;
-        for (group, record) in &records {
-            let restored = restore(group, record, checkpoint);
+        let recorded = |group: &Arc<StoredGroup>| {
+            Some((group.name.clone(), Record::deserialize(checkpoint.group_records.get(&group.name)?).ok()?))
+        };
+        let mut records: BTreeMap<String, Record> = groups.iter().filter_map(recorded).collect();
+        let foreign = Foreign {
+            groups: groups.iter().filter(|group| !records.contains_key(&group.name)).collect(),
+            checkpoint,
+        };
+        let is_foreign = !foreign.groups.is_empty();
+        if is_foreign {
+            let dict = match given {
+                Some(given) => given,
+                None => own_dict(checkpoint).unwrap_or_else(|| foreign.preset_dict(notes))?,
+            };
+            foreign.check_is_whole(&dict, notes)?;
+            records.extend(foreign.records(&dict, &shapes, notes)?);
+        }
+
+        for group in &groups {
+            let restored = restore(group, &records[&group.name], checkpoint);
             notes.keep(restored);
-            notes.changed("decompressed, as groups", *group);
+            notes.changed("decompressed, as groups", &group.name);
         }
+        notes.check()?;
         for copy in records.values().filter_map(|record| record.tied_copy.as_ref()) {
             checkpoint.tensors.remove(copy);
             notes.changed("dropped, as a copy of the embedding", copy);
         }
+        if is_foreign {
+            tied::drop_copy(checkpoint, &shapes, notes)?;
+        }
         checkpoint.group_records.clear();
+        checkpoint.metadata.remove(CONFIG_KEY);
         checkpoint.config.values.shift_remove(CONFIG_KEY);
         Ok(())
     }
 }
 
-impl Decompress {
-    /// What each group holds: as our own files record it, else by the pattern_dict and `--shapes`.
-    fn records<'a>(
-        &self,
-        groups: &'a [String],
-        checkpoint: &Checkpoint,
-        notes: &mut Notes,
-    ) -> Result<BTreeMap<&'a str, Record>> {
-        let recorded = |group: &'a String| {
-            Some((group.as_str(), Record::deserialize(checkpoint.group_records.get(group)?).ok()?))
-        };
-        let mut records: BTreeMap<&str, Record> = groups.iter().filter_map(recorded).collect();
-        let foreign: Vec<&str> =
-            groups.iter().map(String::as_str).filter(|group| !records.contains_key(group)).collect();
+/// The dict in the source's config, or else in its header.
+fn own_dict(checkpoint: &Checkpoint) -> Option<Result<PatternDict>> {
+    if let Some(block) = checkpoint.config.get(CONFIG_KEY) {
+        return Some(PatternDict::parse(block, &Input::named("config.json")));
+    }
+    let block = serde_json::from_str(checkpoint.metadata.get(CONFIG_KEY)?).ok()?;
+    Some(PatternDict::parse(&block, &Input::named("the header's metadata")))
+}
 
-        let shapes =
-            self.shapes.as_ref().map(|shapes| read_shapes(shapes, notes)).transpose()?.unwrap_or_default();
-        let dict = match (&self.patterns, checkpoint.config.get(CONFIG_KEY)) {
-            (Some(patterns), _) => PatternDict::read(patterns, notes)?,
-            (None, Some(block)) if !foreign.is_empty() => {
-                PatternDict::parse(block, &Input::named("config.json"))?
-            }
-            _ => PatternDict(Vec::new()),
-        };
-        let assigned = dict.assign(foreign.iter().copied())?;
-        let mut shapeless = Vec::new();
-        for (group, entry) in &assigned {
-            let member = |name: &str| {
-                let shape = shapes.get(&weight_name(group, name)).cloned();
-                shapeless.extend(shape.is_none().then(|| weight_name(group, name)));
-                Member { name: name.into(), shape: shape.unwrap_or_default(), crc32: None }
-            };
-            records.insert(
-                group,
-                Record { members: entry.member_names().into_iter().map(member).collect(), tied_copy: None },
-            );
-        }
-        let unknown = names::fold(foreign.iter().filter(|group| !assigned.contains_key(*group)));
-        if !unknown.is_empty() {
-            notes.problem(Df11Error::UnknownMembers(unknown));
-        }
-        if !shapeless.is_empty() {
-            notes.problem(Df11Error::UnknownShapes(names::fold(shapeless)));
-        }
-        notes.check().map(|()| records)
+/// A source with no group is DF11 only if it has a dict, and holds plain what that names.
+fn check_all_stayed_plain(checkpoint: &Checkpoint) -> Result<()> {
+    let dict = own_dict(checkpoint).ok_or_else(|| Error::rejected(Df11Error::NotCompressed))??;
+    let assigned = dict.assign(modules_of(checkpoint.tensors.keys().map(String::as_str)))?;
+    let is_plain = |(group, entry): (&&str, &&Entry)| {
+        entry.member_names().iter().all(|member| checkpoint.tensors.contains_key(&weight_name(group, member)))
+    };
+    if dict.0.iter().all(|entry| entry.pattern.has_matched()) && assigned.iter().all(is_plain) {
+        Ok(())
+    } else {
+        Err(Error::rejected(Df11Error::NoGroupFiles))
     }
 }
 
-fn read_shapes(input: &Input, notes: &mut Notes) -> Result<BTreeMap<String, Vec<usize>>> {
-    let read = |path: &Path| -> Result<Value> {
-        if path.extension().is_some_and(|extension| extension == "json") {
-            let document = document::read(path)?;
-            if document.value.get("weight_map").is_none() {
-                notes.read_past(path, &document.liberties);
-                return Ok(document.value);
-            }
-        }
-        Ok(json!(layout::logical_shapes(&Checkpoint::open(path)?.0.tensors)))
-    };
-    input.parse(input.contents_or(read)?, r#"shapes by tensor name, {"a.weight": [4096, 1024]}"#)
-}
-
-fn restore(group: &str, record: &Record, checkpoint: &mut Checkpoint) -> Result<()> {
-    let stored = StoredGroup::take(group, &mut checkpoint.tensors)?;
-    for (member, values) in record.members.iter().zip(stored.member_ranges(record.members.len())?) {
-        let (name, found) = (weight_name(group, &member.name), values.end - values.start);
+fn restore(group: &Arc<StoredGroup>, record: &Record, checkpoint: &mut Checkpoint) -> Result<()> {
+    for part in PARTS {
+        checkpoint.tensors.remove(&part_name(&group.name, part));
+    }
+    for (member, values) in record.members.iter().zip(group.member_ranges(record.members.len())?) {
+        let (name, found) = (member.tensor_name(&group.name), values.end - values.start);
         if Spec::new(Dtype::BF16, member.shape.clone()).values() != found {
             return Err(Error::rejected(Df11Error::WrongShape {
-                group: group.into(),
+                group: group.name.clone(),
                 member: name,
                 found,
                 shape: member.shape.clone(),
             }));
         }
-        if checkpoint.tensors.insert(name.clone(), stored.member(values.start, member)).is_some() {
+        if checkpoint.tensors.insert(name.clone(), group.member(values.start, member)).is_some() {
             return Err(Error::rejected(Df11Error::StoredTwice(name)));
         }
     }

@@ -2,10 +2,20 @@
 
 use ckptforge_engine::some_of;
 
+use crate::presets;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Df11Error {
-    #[error("compress needs --patterns: a config.json with `dfloat11_config`, or a bare pattern_dict")]
-    NoPatterns,
+    #[error("--patterns {0}: no such file or preset; the presets are {presets}", presets = presets::names().join(", "))]
+    NoSuchPreset(String),
+    #[error(
+        "the pattern `{pattern}` uses `{syntax}`, which Python's `re`, and so the loader, does not read that way; write it in Python's syntax"
+    )]
+    NotPython { pattern: String, syntax: String },
+    #[error(
+        "no BF16 weight here is a Linear in a numbered block, so a loader could run none compressed; give --patterns, or use --for storage"
+    )]
+    NothingToInfer,
     #[error("the pattern_dict gives `{group}` to both `{first}` and `{second}`; make the two exclusive")]
     Overlap { group: String, first: String, second: String },
     #[error(
@@ -15,7 +25,7 @@ pub enum Df11Error {
     #[error("the pattern `{pattern}` lists the member `{member}` twice")]
     RepeatedMember { pattern: String, member: String },
     #[error(
-        "DF11 compresses only BF16, but these are {dtype}: {}; casting them to BF16 first would be lossy",
+        "DF11 compresses only BF16, but these are {dtype}: {}; `ckptforge cast SRC DST --dtype bf16` converts them, but that is lossy",
         some_of(members)
     )]
     NotBf16 { dtype: String, members: Vec<String> },
@@ -26,8 +36,24 @@ pub enum Df11Error {
 
     #[error("the source holds no DF11 group")]
     NotCompressed,
-    #[error("no pattern_dict says what these groups hold: {}; give the one that they were made with, by --patterns", some_of(.0))]
-    UnknownMembers(Vec<String>),
+    #[error(
+        "no pattern_dict says what these groups hold: {}; give the one that they were made with, by --patterns{}",
+        some_of(groups),
+        if fitting.is_empty() { String::new() } else { format!(" (presets that may be it: {})", fitting.join(", ")) }
+    )]
+    UnknownMembers { groups: Vec<String>, fitting: Vec<&'static str> },
+    #[error(
+        "DF11 group `{group}` has {found} members, but {expected} are listed for it; it is damaged, or was made with another pattern_dict"
+    )]
+    WrongMembers { group: String, found: usize, expected: usize },
+    #[error(
+        "the config describes DF11 groups, but no file holds any; download the whole model. DFloat11 0.1.0 kept them in pickles (.pkl), which are never opened"
+    )]
+    NoGroupFiles,
+    #[error(
+        "the official kernel cannot run DF11 group `{group}`: {problem}; `ckptforge compress` writes it anew"
+    )]
+    BeyondKernel { group: String, problem: String },
     #[error("DF11 files do not store shapes, and none is known for {}; give the original model, or a JSON file of shapes, by --shapes", some_of(.0))]
     UnknownShapes(Vec<String>),
     #[error("DF11 group `{group}` is damaged: {problem}")]

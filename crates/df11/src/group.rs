@@ -1,5 +1,7 @@
 //! The tensors of a group, and what our files record about it.
 
+use std::collections::BTreeSet;
+
 use ckptforge_engine::{Checksum, names};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +23,16 @@ pub fn weight_name(group: &str, member: &str) -> String {
     if member.is_empty() { names::weight_of(group) } else { names::weight_of(&part_name(group, member)) }
 }
 
+/// Every module that one of `tensors` lies beneath.
+pub fn modules_of<'a>(tensors: impl IntoIterator<Item = &'a str>) -> BTreeSet<&'a str> {
+    tensors.into_iter().flat_map(names::ancestors).collect()
+}
+
+/// Whether a module is one of a numbered list, as a block is.
+pub fn is_numbered(module: &str) -> bool {
+    module.rsplit('.').next().and_then(names::number).is_some()
+}
+
 /// What the six tensors do not say. It lives in the header's metadata, which no loader reads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
@@ -34,7 +46,20 @@ pub struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
+    /// Whether the group is named after this very tensor, which need not be a module's weight.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_whole_name: bool,
     pub shape: Vec<usize>,
     /// Of the BF16 bytes. The format has no checksum of its own.
     pub crc32: Option<Checksum>,
+}
+
+impl Member {
+    pub fn new(name: &str, shape: Vec<usize>) -> Member {
+        Member { name: name.into(), is_whole_name: false, shape, crc32: None }
+    }
+
+    pub fn tensor_name(&self, group: &str) -> String {
+        if self.is_whole_name { group.into() } else { weight_name(group, &self.name) }
+    }
 }

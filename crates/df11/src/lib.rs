@@ -2,13 +2,22 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod check;
 mod compress;
 mod decompress;
 mod error;
+mod foreign;
 mod group;
+mod grouping;
+mod infer;
 mod packer;
 mod patterns;
+mod plain;
+mod presets;
 mod reader;
+mod shapes;
+mod tied;
 
+pub use check::check_groups;
 pub use compress::Compress;
 pub use decompress::Decompress;

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use crate::error::Df11Error;
-use crate::group::{Member, PARTS, Record, part_name, weight_name};
+use crate::group::{Member, PARTS, Record, part_name};
 
 /// The outputs, numbered as in [`PARTS`].
 #[derive(Clone, Copy)]
@@ -33,33 +33,48 @@ const FIXED_OUTPUTS: usize = 2;
 /// What the exponents of real weights take, in tenths of a bit.
 const LIKELY_DECIBITS: u64 = 27;
 
+/// About how many bytes DF11 saves on so many values. Each 64 bits of the stream have a gap of 5.
+pub fn likely_saving(values: u64) -> u64 {
+    values - values / 80 * LIKELY_DECIBITS * 69 / 64
+}
+
 thread_local! {
     static SPAN: RefCell<Span> = RefCell::default();
 }
 
+/// What can run the groups as they are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    Dfloat11,
+    ComfyUi,
+    Nobody,
+}
+
 pub struct GroupPacker {
     name: String,
-    members: Vec<(String, Tensor)>,
+    members: Vec<(Member, Tensor)>,
     /// Where each member's bytes end.
     ends: Vec<u64>,
     /// All members, end to end.
     values: Tensor,
     tied_copy: Option<String>,
+    audience: Audience,
     remarks: Remarks,
 }
 
 impl GroupPacker {
     pub fn new(
         name: &str,
-        members: Vec<(String, Tensor)>,
+        members: Vec<(Member, Tensor)>,
         tied_copy: Option<String>,
+        audience: Audience,
         remarks: Remarks,
     ) -> GroupPacker {
         let tensors = || members.iter().map(|(_, tensor)| tensor.clone());
         let ends = running_totals(tensors().map(|tensor| tensor.spec.bytes()));
         let count = tensors().map(|tensor| tensor.spec.values() as usize).sum::<usize>();
         let values = Tensor::joined(Spec::new(Dtype::BF16, [count]), tensors());
-        GroupPacker { name: name.into(), members, ends, values, tied_copy, remarks }
+        GroupPacker { name: name.into(), members, ends, values, tied_copy, audience, remarks }
     }
 
     fn count(&self) -> u64 {
@@ -101,11 +116,18 @@ impl Packer for GroupPacker {
         &self.name
     }
 
+    fn loaders(&self, is_single_file: bool) -> Option<&'static str> {
+        match self.audience {
+            Audience::Nobody => Some("only ckptforge: run `ckptforge decompress` before use"),
+            Audience::ComfyUi if is_single_file => Some(
+                "ComfyUI-DFloat11-Extended, whose member order it follows; any other loader needs `ckptforge decompress` first",
+            ),
+            _ => None,
+        }
+    }
+
     fn inputs(&self) -> Vec<(String, Tensor)> {
-        self.members
-            .iter()
-            .map(|(member, tensor)| (weight_name(&self.name, member), tensor.clone()))
-            .collect()
+        self.members.iter().map(|(member, tensor)| (member.tensor_name(&self.name), tensor.clone())).collect()
     }
 
     fn fixed_outputs(&self) -> Vec<(String, Spec)> {
@@ -290,14 +312,34 @@ impl Packing for Run<'_> {
     }
 
     fn record(&self) -> Value {
-        let member = |((name, tensor), sum): (&(String, Tensor), &AtomicU32)| Member {
-            name: name.clone(),
-            shape: tensor.spec.shape.clone(),
+        let member = |((member, _), sum): (&(Member, Tensor), &AtomicU32)| Member {
             crc32: Some(Checksum(sum.load(Relaxed))),
+            ..member.clone()
         };
         json!(Record {
             members: self.group.members.iter().zip(&self.sums).map(member).collect(),
             tied_copy: self.group.tied_copy.clone()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "scans 4.6 GB"]
+    fn a_stream_beyond_the_kernels_reach_is_declined() {
+        // 240 equally likely exponents take nearly a byte each.
+        let bytes: Vec<u8> =
+            (0..240 * 4096).flat_map(|at| (((at % 240) as u16) << 7).to_le_bytes()).collect();
+        let part = Tensor::inline(Spec::new(Dtype::BF16, [bytes.len() / 2]), bytes);
+        let members = vec![(Member::new("", part.spec.shape.clone()), part); 2350];
+        let remarks = Remarks::default();
+        let packer = GroupPacker::new("g", members, None, Audience::Dfloat11, remarks.clone());
+        let mut run = packer.start(1 << 20);
+        (0..run.pieces()).for_each(|piece| run.scan(piece, &|_, _, _| Ok(())).unwrap());
+        assert!(matches!(run.conclude().unwrap(), Outcome::Declined));
+        assert!(remarks.take()[0].contains("2 GiB"));
     }
 }

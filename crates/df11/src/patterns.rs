@@ -1,8 +1,10 @@
 //! The pattern_dict: regexes for the groups, each with its members in the order of their values.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
 use ckptforge_engine::{Error, Input, Notes, Pattern, Result, full_match};
+use fancy_regex::Regex;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
@@ -28,7 +30,14 @@ impl Entry {
 }
 
 impl PatternDict {
+    /// Reads a file, or the contents that a recipe gives.
     pub fn read(input: &Input, notes: &mut Notes) -> Result<PatternDict> {
+        let is_bare_word = |name: &&str| !name.contains(['/', '\\', '.']);
+        if let Some(name) = input.name().filter(is_bare_word)
+            && input.path().is_some_and(|path| !path.exists())
+        {
+            return Err(Error::rejected(Df11Error::NoSuchPreset(name.into())));
+        }
         PatternDict::parse(input.contents(notes)?, input)
     }
 
@@ -43,8 +52,10 @@ impl PatternDict {
                 ));
             }
         }
-        let dict: IndexMap<String, Vec<String>> =
-            origin.parse(block.get("pattern_dict").unwrap_or(block), EXPECTED)?;
+        PatternDict::new(origin.parse(block.get("pattern_dict").unwrap_or(block), EXPECTED)?)
+    }
+
+    pub fn new(dict: IndexMap<String, Vec<String>>) -> Result<PatternDict> {
         let entry = |(pattern, members): (String, Vec<String>)| {
             let mut seen = BTreeSet::new();
             match members.iter().find(|member| !seen.insert(*member)) {
@@ -55,6 +66,15 @@ impl PatternDict {
             }
         };
         dict.into_iter().map(entry).collect::<Result<_>>().map(PatternDict)
+    }
+
+    /// The loader gives the regexes to Python, which lacks some of the syntax that ours reads.
+    pub fn check_python_syntax(&self, notes: &mut Notes) {
+        for pattern in self.0.iter().map(|entry| &entry.pattern.text) {
+            if let Some(syntax) = foreign_syntax(pattern) {
+                notes.problem(Df11Error::NotPython { pattern: pattern.clone(), syntax: syntax.into() });
+            }
+        }
     }
 
     /// The entry for each of `modules` that has one.
@@ -97,4 +117,15 @@ impl PatternDict {
         }
         json!({"version": "0.5.0", "threads_per_block": [512], "bytes_per_thread": 8, "pattern_dict": dict})
     }
+}
+
+/// The first part of `regex` that Python's `re` refuses, or reads otherwise.
+fn foreign_syntax(regex: &str) -> Option<&str> {
+    // The last choice takes any other escape whole, so that what it escapes is not looked at.
+    static FOREIGN: LazyLock<Regex> = LazyLock::new(|| {
+        let escapes = r"\\[xuU]\{|\\[ceghijklmopqyzCE-MO-RTVXY<>]";
+        let groups = r"\(\?<(?![=!])|\(\?'|\(\?P>|(?<=.)\(\?[a-zA-Z]+\)|\[:\^?[a-z]+:\]";
+        Regex::new(&format!(r"({escapes}|{groups})|\\.")).expect("a valid regex")
+    });
+    FOREIGN.captures_iter(regex).find_map(|found| Some(found.ok()?.get(1)?.as_str()))
 }

@@ -16,20 +16,20 @@ use crate::group::{self, Member, part_name};
 const MAX_MEMBERS: u64 = 1 << 20;
 
 pub struct StoredGroup {
-    name: String,
+    pub name: String,
     sign_mantissa: Tensor,
     splits: Tensor,
     positions: Tensor,
     luts: Tensor,
-    gaps: Tensor,
-    stream: Tensor,
+    pub gaps: Tensor,
+    pub stream: Tensor,
 }
 
 /// What decoding a group needs at hand.
-struct Tables {
-    group: Arc<StoredGroup>,
-    decoder: Decoder,
-    positions: Vec<u32>,
+pub struct Tables {
+    pub group: Arc<StoredGroup>,
+    pub decoder: Decoder,
+    pub positions: Vec<u32>,
 }
 
 thread_local! {
@@ -37,15 +37,15 @@ thread_local! {
     static TABLES: RefCell<Option<Tables>> = const { RefCell::new(None) };
 }
 
-fn damaged(group: &str, problem: impl ToString) -> Error {
+pub fn damaged(group: &str, problem: impl ToString) -> Error {
     Error::rejected(Df11Error::Damaged { group: group.into(), problem: problem.to_string() })
 }
 
 impl StoredGroup {
-    /// Takes the six tensors of `name` out of `tensors`, and checks what their shapes can tell.
-    pub fn take(name: &str, tensors: &mut BTreeMap<String, Tensor>) -> Result<Arc<StoredGroup>> {
-        let mut take = |part: &str, dtypes: &[Dtype]| match tensors.remove(&part_name(name, part)) {
-            Some(tensor) if dtypes.contains(&tensor.spec.dtype) => Ok(tensor),
+    /// Finds the six tensors of `name`, and checks what their shapes can tell.
+    pub fn find(name: &str, tensors: &BTreeMap<String, Tensor>) -> Result<Arc<StoredGroup>> {
+        let take = |part: &str, dtypes: &[Dtype]| match tensors.get(&part_name(name, part)) {
+            Some(tensor) if dtypes.contains(&tensor.spec.dtype) => Ok(tensor.clone()),
             Some(tensor) => Err(damaged(name, format!("{part} is {}, not {}", tensor.spec.dtype, dtypes[0]))),
             None => Err(damaged(name, format!("{part} is missing"))),
         };
@@ -78,6 +78,7 @@ impl StoredGroup {
                 group.luts.spec.bytes() > 256 * df11::MAX_LUT_ROWS as u64,
                 "luts has more rows than can be pointed to",
             ),
+            (group.luts.spec.shape.last() != Some(&256), "the rows of luts are not 256 cells long"),
             (group.splits.spec.values() > MAX_MEMBERS, "split_positions is too long"),
         ];
         match faults.iter().find(|(is_faulty, _)| *is_faulty) {
@@ -86,8 +87,12 @@ impl StoredGroup {
         }
     }
 
-    fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.sign_mantissa.spec.values()
+    }
+
+    pub fn member_count(&self) -> usize {
+        self.splits.spec.values() as usize + 1
     }
 
     /// The values of each member, of which there should be `expected`.
@@ -95,14 +100,12 @@ impl StoredGroup {
         let splits = self.splits.to_vec()?;
         let inner = splits.as_chunks().0.iter().map(|split| u64::from_le_bytes(*split));
         let edges: Vec<u64> = [0].into_iter().chain(inner).chain([self.count()]).collect();
-        if !edges.is_sorted() {
+        if !edges.is_sorted_by(|a, b| a < b) {
             return Err(damaged(&self.name, "split_positions does not rise"));
         }
-        if edges.len() - 1 != expected {
-            return Err(damaged(
-                &self.name,
-                format!("it has {} members, where its pattern lists {expected}", edges.len() - 1),
-            ));
+        if self.member_count() != expected {
+            let (group, found) = (self.name.clone(), self.member_count());
+            return Err(Error::rejected(Df11Error::WrongMembers { group, found, expected }));
         }
         Ok(edges.windows(2).map(|edge| edge[0]..edge[1]).collect())
     }
@@ -116,7 +119,7 @@ impl StoredGroup {
         tensor
     }
 
-    fn tables(self: &Arc<Self>) -> Result<Tables> {
+    pub fn tables(self: &Arc<Self>) -> Result<Tables> {
         let decoder = Decoder::new(self.luts.to_vec()?).map_err(|damage| damaged(&self.name, damage))?;
         let positions: Vec<u32> =
             self.positions.to_vec()?.as_chunks().0.iter().map(|entry| u32::from_le_bytes(*entry)).collect();
@@ -134,6 +137,25 @@ impl StoredGroup {
 }
 
 impl Tables {
+    /// Fails unless the stream ends with its last code, which ends at `bit`.
+    pub fn check_end(&self, bit: u64) -> Result<()> {
+        let (used, size) = (bit.div_ceil(8), self.group.stream.spec.bytes());
+        // A stream that was cut after a whole block keeps the next chunk, which its last lane loads.
+        let blocks_end = (self.positions.len() as u64 - 1) * BLOCK_BYTES;
+        let is_cut = size == blocks_end + 8 && (blocks_end..size).contains(&used);
+        if used == size || is_cut { Ok(()) } else { Err(damaged(&self.group.name, Damage::Stream)) }
+    }
+
+    /// The stream of `blocks` and of the chunk after them, then zeros.
+    pub fn read_stream(&self, blocks: Range<usize>) -> Result<Buffer> {
+        let (start, len) = (blocks.start as u64 * BLOCK_BYTES, blocks.len() * BLOCK_BYTES as usize + 8);
+        let stored = len.min((self.group.stream.spec.bytes() - start) as usize);
+        let mut stream = Buffer::new(len + Decoder::PADDING);
+        self.group.stream.read_into(start, &mut stream[..stored])?;
+        stream[stored..].fill(0);
+        Ok(stream)
+    }
+
     fn decode(&self, values: Range<u64>, out: &mut [u8]) -> Result<()> {
         let Tables { group, decoder, positions } = self;
         let first = positions.partition_point(|position| u64::from(*position) <= values.start) - 1;
@@ -149,18 +171,13 @@ impl Tables {
         };
         let blocks: Vec<Block> = (first..).zip(gaps.chunks(BLOCK_GAP_BYTES as usize)).map(block).collect();
 
-        let (start, size) = (first as u64 * BLOCK_BYTES, group.stream.spec.bytes());
-        let stored = (size.min(end as u64 * BLOCK_BYTES + 8) - start) as usize;
-        let mut stream = Buffer::new(stored + Decoder::PADDING);
-        group.stream.read_into(start, &mut stream[..stored])?;
-        stream[stored..].fill(0);
-
+        let stream = self.read_stream(first..end)?;
         let mut exponents = Buffer::new((positions[end] - positions[first]) as usize);
         let last_bit = decoder
             .decode(Isa::current(), &stream, &blocks, &mut exponents)
             .map_err(|damage| damaged(&group.name, damage))?;
-        if u64::from(positions[end]) == group.count() && start + last_bit.div_ceil(8) != size {
-            return Err(damaged(&group.name, Damage::Stream));
+        if u64::from(positions[end]) == group.count() {
+            self.check_end(first as u64 * BLOCK_BITS + last_bit)?;
         }
         let skipped = (values.start - u64::from(positions[first])) as usize;
         df11::merge(Isa::current(), &exponents[skipped..], &group.sign_mantissa.read(values)?, out);

@@ -68,6 +68,9 @@ pub(crate) fn loaders(
         notes.warn(format!("only ckptforge opens the result: {why}"));
         return format!("only ckptforge: {why}");
     }
+    if let Some(loaders) = checkpoint.packers.first().and_then(|packer| packer.loaders(is_single_file)) {
+        return loaders.into();
+    }
     let is_packed = !checkpoint.packers.is_empty();
     let needs_config = is_packed
         || weights

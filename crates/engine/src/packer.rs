@@ -13,6 +13,9 @@ pub type Sink<'a> = &'a (dyn Fn(usize, u64, &[u8]) -> Result<()> + Sync);
 pub trait Packer: Send + Sync {
     fn name(&self) -> &str;
 
+    /// Which loaders open the output, if not those that open this format as a rule.
+    fn loaders(&self, is_single_file: bool) -> Option<&'static str>;
+
     /// The tensors that go in, by name. They are written as they are if the scan declines them.
     fn inputs(&self) -> Vec<(String, Tensor)>;
 

@@ -117,7 +117,12 @@ pub(crate) fn apply(
 ) -> engine::Result<Vec<StageReport>> {
     notes.allow_unmatched = recipe.settings.allow_unmatched;
     if let Some(config) = &recipe.settings.config {
+        // What the DF11 groups hold is a fact about the files, which another config cannot replace.
+        let groups = checkpoint.config.values.shift_remove_entry("dfloat11_config");
         checkpoint.config = read_config(config)?;
+        if let Some((key, groups)) = groups {
+            checkpoint.config.values.entry(key).or_insert(groups);
+        }
     }
     let is_compressed = !layout::df11_groups(&checkpoint.tensors).is_empty();
     if is_compressed && !matches!(recipe.steps.first(), Some(Step::Decompress(_))) {

@@ -40,6 +40,10 @@ pub enum Fault {
 
     #[error("holds no .safetensors file{0}")]
     NoWeights(&'static str),
+    #[error(
+        "pickles, such as DFloat11 0.1.0 wrote, are never opened; start from the original model, or a later release"
+    )]
+    Pickles,
     #[error("holds more than one checkpoint; name the one to use: {}", some_of(.0))]
     SeveralCandidates(Vec<String>),
     #[error("missing shard: {}; download the whole model", some_of(.0))]

@@ -57,6 +57,9 @@ impl Source {
             let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
             return Source::open_folder(folder.unwrap_or(Path::new(".")), Some(name.into_owned()));
         }
+        if name.ends_with(".pkl") {
+            return Err(Fault::Pickles.at(path));
+        }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add_file(path, |_| true)?;
         if let Some((_, _, count @ 2..)) = shard_parts(&name) {
@@ -139,6 +142,10 @@ fn select(
     let named = |wanted: fn(&str) -> bool| {
         present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned()
     };
+    // Beside such pickles, a safetensors file would hold only a part of the model.
+    if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
+        return Err(Fault::Pickles);
+    }
     let weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
     let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
     if indexes.len() > 1 {
@@ -164,9 +171,7 @@ fn select(
     let holds =
         |extensions: &[&str]| present.keys().any(|name| extensions.iter().any(|end| name.ends_with(end)));
     Err(match candidates.len() {
-        0 if holds(&[".pkl"]) => {
-            Fault::NoWeights(", only pickles (DFloat11 0.1.0 wrote those), which are never opened")
-        }
+        0 if holds(&[".pkl"]) => Fault::Pickles,
         0 if holds(&[".bin", ".pt", ".pth", ".ckpt"]) => {
             Fault::NoWeights(", only PyTorch files; save them as safetensors first")
         }

@@ -135,15 +135,29 @@ impl Codebook {
             let first = row * 256 + ((code.bits << (8 - own_bits)) & 255) as usize;
             cells[first..][..1 << (8 - own_bits)].fill(Some(exponent));
         }
-        // The end mark's cells repeat the cell before them. Where there is none, or where a
-        // pointer in a last-level row could send the kernel in circles, they take its sibling.
-        let mut luts: Vec<u8> = Vec::with_capacity(cells.len() + 256);
-        for (at, cell) in cells.iter().enumerate() {
-            let last_level = prefixes[at / 256].0 == MAX_CODE_BITS - 8;
-            let before = luts.last().copied().filter(|before| !last_level || *before < FIRST_POINTER);
-            luts.push(cell.or(before).or_else(|| cells[at..].iter().find_map(|next| *next)).unwrap_or(0));
+        // The end mark's cells repeat the cell before them. Where there is none, or where that is a
+        // pointer which could send the kernel in circles, they take the end mark's sibling.
+        let sibling = cells.iter().skip_while(|cell| cell.is_some()).find_map(|cell| *cell).unwrap_or(0);
+        let repeat = |before: &mut u8, cell: &Option<u8>| {
+            *before = cell.unwrap_or(*before);
+            Some(*before)
+        };
+        let mut luts: Vec<u8> = cells.iter().scan(sibling, repeat).collect();
+        if can_circle(&luts) {
+            luts = cells.iter().map(|cell| cell.unwrap_or(sibling)).collect();
         }
         luts.extend(self.codes.iter().map(|code| code.len as u8));
         luts
     }
+}
+
+/// Whether some bits lead to a pointer in the kernel's fourth and last lookup. It takes that for
+/// an exponent with a code of no length, and never advances.
+fn can_circle(rows: &[u8]) -> bool {
+    let mut reached = BTreeSet::from([0]);
+    for _ in 0..MAX_CODE_BITS / 8 {
+        let cells = reached.iter().flat_map(|row| &rows[row * 256..][..256]);
+        reached = cells.filter(|cell| **cell >= FIRST_POINTER).map(|cell| 256 - usize::from(*cell)).collect();
+    }
+    !reached.is_empty()
 }

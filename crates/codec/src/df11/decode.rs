@@ -11,6 +11,8 @@ pub enum Damage {
     TableShape,
     #[error("luts leads to no code")]
     Table,
+    #[error("it was made from NaN, infinity or a value of 2^113 or more, whose code reads as a pointer")]
+    HugeExponent,
     #[error("encoded_exponent disagrees with gaps and output_positions")]
     Stream,
 }
@@ -40,7 +42,7 @@ const LANES: usize = 4;
 
 /// Decodes the stream of one group.
 pub struct Decoder {
-    luts: Vec<u8>,
+    pub(super) luts: Vec<u8>,
     /// By the next bits: the bits used, the number of exponents, then those exponents, a byte each.
     /// All zero where the first code is longer than the index.
     table: Box<[u64; 1 << TABLE_BITS]>,
@@ -59,6 +61,11 @@ impl Decoder {
     pub fn new(luts: Vec<u8>) -> Result<Decoder, Damage> {
         if !luts.len().is_multiple_of(256) || !(2..=MAX_LUT_ROWS).contains(&(luts.len() / 256)) {
             return Err(Damage::TableShape);
+        }
+        // Only the fourth lookup takes such a cell for an exponent.
+        let huge = &luts[luts.len() - 256..][usize::from(FIRST_POINTER)..];
+        if huge.iter().any(|len| (1..=MAX_CODE_BITS - 8).contains(&u32::from(*len))) {
+            return Err(Damage::HugeExponent);
         }
         let mut decoder = Decoder { luts, table: Box::new([0; 1 << TABLE_BITS]) };
         for index in 0..1 << TABLE_BITS {
@@ -85,7 +92,7 @@ impl Decoder {
 
     /// The exponent and the length of the code at the top of `window`, as the kernel finds them.
     #[inline(always)]
-    fn lookup(&self, window: u64) -> Result<(u8, u32), Damage> {
+    pub(super) fn lookup(&self, window: u64) -> Result<(u8, u32), Damage> {
         let (rows, lengths) = self.luts.split_at(self.luts.len() - 256);
         let bytes = window.to_be_bytes();
         let mut cell = rows[usize::from(bytes[0])];
@@ -97,6 +104,13 @@ impl Decoder {
         }
         let len = u32::from(lengths[usize::from(cell)]);
         if (1..=MAX_CODE_BITS).contains(&len) { Ok((cell, len)) } else { Err(Damage::Table) }
+    }
+
+    /// The bits and the number of the short codes at the top of `window`. Zeros if the first is long.
+    #[inline(always)]
+    pub(super) fn short_codes(&self, window: u64) -> (usize, usize) {
+        let [bits, count, ..] = self.table[(window >> (64 - TABLE_BITS)) as usize].to_le_bytes();
+        (bits.into(), count.into())
     }
 
     /// Decodes `blocks` one after another into `exponents`, and checks that each ends where the
@@ -170,7 +184,7 @@ impl Decoder {
 
 /// At least 57 bits of the stream from `bit` on, at the top of a word.
 #[inline(always)]
-fn window_at(stream: &[u8], bit: usize) -> Result<u64, Damage> {
+pub(super) fn window_at(stream: &[u8], bit: usize) -> Result<u64, Damage> {
     let bytes = stream.get(bit / 8..).and_then(|rest| rest.first_chunk()).ok_or(Damage::Stream)?;
     Ok(u64::from_be_bytes(*bytes) << (bit % 8))
 }

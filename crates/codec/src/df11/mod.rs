@@ -5,6 +5,7 @@
 //! holds, for each block, the index of its first value. Output equals dfloat11 0.5.0's wherever the
 //! official kernel can read that.
 
+mod check;
 mod codebook;
 mod decode;
 mod encode;

@@ -232,3 +232,26 @@ fn damage_gives_an_error_or_other_values_but_never_a_panic() {
     }
     assert!(errors > 100, "{errors}");
 }
+
+#[test]
+fn no_bits_send_the_kernel_in_circles() {
+    // Each count outweighs all before it, and ties give the deeper side bit 1 from some level up.
+    let (mut random, mut departures) = (fastrand::Rng::with_seed(6), 0);
+    for _ in 0..3000 {
+        let (mut counts, mut sum) = ([0; 256], 1);
+        for count in &mut counts[100..random.usize(108..126)] {
+            *count = sum + u64::from(random.u8(..8) == 0) - u64::from(sum > 1);
+            sum += *count;
+        }
+        let book = Codebook::reference(&counts).unwrap();
+        let luts = book.luts();
+        let decoder = Decoder::new(luts.clone()).unwrap();
+        let end = book.end.bits << (64 - book.end.len);
+        for tail in [0, u64::MAX >> book.end.len] {
+            assert!(decoder.lookup(end | tail).is_ok(), "{counts:?}");
+        }
+        // The reference repeats the pointer in cell 255 at the start of the row that it points to.
+        departures += usize::from(book.end.len > 8 && end >> 48 == 0xff00 && luts[255] == 255);
+    }
+    assert!(departures > 0);
+}

@@ -1,0 +1,69 @@
+//! Whether the official kernel would read a checkpoint's groups rightly.
+
+use std::ops::Range;
+
+use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Damage};
+use ckptforge_engine::{Checkpoint, Error, Result, layout};
+use rayon::prelude::*;
+
+use crate::error::Df11Error;
+use crate::reader::{StoredGroup, Tables, damaged};
+
+const BLOCKS_AT_ONCE: usize = 32;
+
+/// Checks the tables and streams of every DF11 group, on the current rayon pool, and returns one
+/// error for each faulty group. Damage in `sign_mantissa` shows only against a checksum.
+pub fn check_groups(checkpoint: &Checkpoint) -> Vec<Error> {
+    let check = |name: &&str| match check_group(name, checkpoint).err()? {
+        Error::Rejected(cause) => Some(Error::CheckFailed(cause)),
+        other => Some(other),
+    };
+    layout::df11_groups(&checkpoint.tensors).par_iter().filter_map(check).collect()
+}
+
+fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
+    let group = StoredGroup::find(name, &checkpoint.tensors)?;
+    group.member_ranges(group.member_count())?;
+    let tables = group.tables()?;
+    tables.decoder.check_luts().map_err(|damage| damaged(name, damage))?;
+
+    let blocks = tables.positions.len() - 1;
+    let runs = (0..blocks).into_par_iter().step_by(BLOCKS_AT_ONCE);
+    runs.find_map_first(|first| check_blocks(&tables, first..blocks.min(first + BLOCKS_AT_ONCE)).err())
+        .map_or(Ok(()), Err)?;
+
+    let fullest = tables.positions.windows(2).map(|block| block[1] - block[0]).max().unwrap_or(0);
+    let problem = if fullest > df11::MAX_BLOCK_VALUES {
+        format!("a block of {fullest} values needs more than 48 KiB of shared memory")
+    } else if group.count() > df11::MAX_VALUES || group.stream.spec.bytes() > df11::MAX_STREAM_BYTES {
+        "it is too large for 32-bit counters".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::rejected(Df11Error::BeyondKernel { group: name.into(), problem }))
+}
+
+fn check_blocks(tables: &Tables, blocks: Range<usize>) -> Result<()> {
+    let Tables { group, decoder, positions } = tables;
+    let stream = tables.read_stream(blocks.clone())?;
+    // A byte more, for the gap of the block that follows.
+    let gaps_end = group.gaps.spec.bytes().min(blocks.end as u64 * BLOCK_GAP_BYTES + 1);
+    let gaps = group.gaps.read(blocks.start as u64 * BLOCK_GAP_BYTES..gaps_end)?;
+    for (index, block) in blocks.enumerate() {
+        let (stream, gaps) =
+            (&stream[index * BLOCK_BYTES as usize..], &gaps[index * BLOCK_GAP_BYTES as usize..]);
+        let values = (positions[block + 1] - positions[block]) as usize;
+        let end = decoder.check_block(stream, gaps, values).map_err(|damage| damaged(&group.name, damage))?;
+        if u64::from(positions[block + 1]) < group.count() {
+            if end != BLOCK_BITS + df11::first_gap(gaps[BLOCK_GAP_BYTES as usize]) {
+                return Err(damaged(&group.name, Damage::Stream));
+            }
+        } else if values > 0 {
+            tables.check_end(block as u64 * BLOCK_BITS + end)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,143 @@
+//! Whatever the packer writes passes the check, and damage does not.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use ckptforge_engine::{Dtype, ErrorKind, Outcome, Packer, Remarks, Spec, Tensor};
+
+use super::*;
+use crate::group::Member;
+use crate::packer::{Audience, GroupPacker};
+
+/// A checkpoint with one group, `g`, of values that have these exponents.
+fn packed(exponents: &[u8]) -> Checkpoint {
+    let bytes: Vec<u8> =
+        exponents.iter().flat_map(|exponent| (u16::from(*exponent) << 7).to_le_bytes()).collect();
+    let member = (
+        Member::new("", vec![exponents.len()]),
+        Tensor::inline(Spec::new(Dtype::BF16, [exponents.len()]), bytes),
+    );
+    let packer = GroupPacker::new("g", vec![member], None, Audience::Dfloat11, Remarks::default());
+    let outputs = Mutex::new(vec![Vec::new(); 6]);
+    let sink = |output: usize, _: u64, bytes: &[u8]| {
+        outputs.lock().unwrap()[output].extend_from_slice(bytes);
+        Ok(())
+    };
+    let mut run = packer.start(1 << 15);
+    (0..run.pieces()).for_each(|piece| run.scan(piece, &sink).unwrap());
+    let Outcome::Shapes(shapes) = run.conclude().unwrap() else { panic!("declined") };
+    (0..run.pieces()).for_each(|piece| run.write(piece, &sink).unwrap());
+    let scanned = packer.scanned_outputs().into_iter().map(|(name, ..)| name).zip(shapes);
+    let parts = packer.fixed_outputs().into_iter().chain(scanned).zip(outputs.into_inner().unwrap());
+    let tensors = parts.map(|((name, spec), bytes)| (name, Tensor::inline(spec, bytes))).collect();
+    Checkpoint { tensors, ..Checkpoint::default() }
+}
+
+fn edited(checkpoint: &Checkpoint, part: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Checkpoint {
+    let mut checkpoint = checkpoint.clone();
+    let tensor = checkpoint.tensors.get_mut(&format!("g.{part}")).unwrap();
+    let mut bytes = tensor.to_vec().unwrap();
+    edit(&mut bytes);
+    let is_resized = bytes.len() as u64 != tensor.spec.bytes();
+    *tensor = Tensor::inline(
+        if is_resized { Spec::new(Dtype::U8, [bytes.len()]) } else { tensor.spec.clone() },
+        bytes,
+    );
+    checkpoint
+}
+
+#[track_caller]
+fn assert_fails(checkpoint: &Checkpoint, words: &str) {
+    let errors = check_groups(checkpoint);
+    assert_eq!(errors.iter().map(Error::kind).collect::<Vec<_>>(), [ErrorKind::Check]);
+    assert!(errors[0].to_string().contains(words) && errors[0].to_string().contains("`g`"), "{}", errors[0]);
+}
+
+fn bell(seed: u64, count: usize) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| (((random.f32() + random.f32() - 1.0) * 0.05).to_bits() >> 23) as u8).collect()
+}
+
+#[test]
+fn odd_histograms_are_written_so_that_the_kernel_reads_them() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..150 {
+        let mut exponents = Vec::new();
+        for _ in 0..1 << random.u32(..9) {
+            let most = if random.u8(..16) == 0 { 40_000 } else { 1 << random.u32(..8) };
+            exponents.extend(vec![random.u8(..240); random.usize(1..=most)]);
+        }
+        if random.bool() {
+            random.shuffle(&mut exponents);
+        }
+        assert_eq!(check_groups(&packed(&exponents)).first().map(Error::to_string), None, "round {round}");
+    }
+}
+
+#[test]
+fn every_ending_of_a_stream_passes() {
+    let mut endings = BTreeSet::new();
+    // Codes of two bits, and one or two of three, so that the stream can have any length.
+    for (count, longer) in (16_376..16_390).flat_map(|count| [(count, 1), (count, 2)]) {
+        let exponents: Vec<u8> = (0..count).map(|at| 120 + (at % 3) as u8).chain(vec![110; longer]).collect();
+        let checkpoint = packed(&exponents);
+        assert_eq!(check_groups(&checkpoint).first().map(Error::to_string), None, "{count} and {longer}");
+        let bytes = |part: &str| checkpoint.tensors[part].spec.bytes();
+        endings.insert((bytes("g.encoded_exponent") > BLOCK_BYTES, bytes("g.output_positions") / 4));
+    }
+    assert!(endings.is_superset(&[(false, 2), (true, 3)].into()), "{endings:?}");
+}
+
+#[test]
+fn a_wrong_gap_is_found_in_any_chunk() {
+    let good = packed(&bell(2, 450_000));
+    assert!(check_groups(&good).is_empty());
+    let chunks = good.tensors["g.encoded_exponent"].spec.bytes() as usize / 8;
+    for chunk in
+        [0, 1, 511, 512, 513, 512 * BLOCKS_AT_ONCE, chunks - 1].into_iter().chain((7..chunks).step_by(997))
+    {
+        let bit = 5 * chunk + chunk % 5;
+        assert_fails(&edited(&good, "gaps", |gaps| gaps[bit / 8] ^= 128 >> (bit % 8)), "disagrees");
+    }
+}
+
+#[test]
+fn wrong_tables_are_found() {
+    let good = packed(&bell(3, 50_000));
+    assert_fails(&edited(&good, "output_positions", |positions| positions[8] ^= 1), "disagrees");
+    assert_fails(&edited(&good, "luts", |luts| luts[3] = 240), "leads to no code");
+    assert_fails(&edited(&good, "luts", |luts| luts[3] = 7), "leads to no code");
+    assert_fails(&edited(&good, "luts", |luts| *luts.last_mut().unwrap() = 16), "NaN");
+    assert_fails(&edited(&good, "encoded_exponent", |stream| stream.push(0)), "disagrees");
+    assert_fails(&edited(&good, "encoded_exponent", |stream| stream[100..140].fill(0)), "disagrees");
+    assert_fails(&edited(&good, "gaps", |gaps| gaps.truncate(320)), "too short");
+}
+
+#[test]
+fn a_block_too_full_for_shared_memory_is_found() {
+    // What dfloat11 makes of a constant: a code of one bit.
+    let mut crowded = edited(&packed(&[127]), "encoded_exponent", |stream| *stream = vec![255; 3000]);
+    crowded = edited(&crowded, "sign_mantissa", |raw| raw.resize(24_000, 0));
+    crowded = edited(&crowded, "output_positions", |positions| {
+        positions[4..].copy_from_slice(&24_000u32.to_le_bytes())
+    });
+    assert_fails(&edited(&crowded, "gaps", |gaps| gaps.fill(0)), "shared memory");
+}
+
+#[test]
+fn random_damage_never_panics_in_the_check_or_the_reader() {
+    let (good, mut random, mut found) = (packed(&bell(4, 40_000)), fastrand::Rng::with_seed(5), 0);
+    for part in ["encoded_exponent", "gaps", "luts", "output_positions", "sign_mantissa"].repeat(60) {
+        let damaged = edited(&good, part, |bytes| match (random.u8(..3), random.usize(..bytes.len())) {
+            (0, at) => bytes.truncate(at),
+            (1, at) => bytes.resize(bytes.len() + at, random.u8(..)),
+            (_, at) => bytes[at] = random.u8(..),
+        });
+        let read = StoredGroup::find("g", &damaged.tensors)
+            .and_then(|group| group.member(0, &Member::new("", vec![group.count() as usize])).to_vec());
+        let is_found = !check_groups(&damaged).is_empty();
+        assert!(is_found || read.is_ok(), "{part}: the check passes what the reader refuses");
+        found += usize::from(is_found);
+    }
+    assert!(found > 150, "{found}");
+}

@@ -1,0 +1,147 @@
+//! What the groups of another tool's files hold. They record neither their members nor their shapes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use ckptforge_engine::{Checkpoint, Error, Notes, Result, names, some_of};
+use serde_json::Value;
+
+use crate::error::Df11Error;
+use crate::group::{Member, Record, modules_of, weight_name};
+use crate::patterns::PatternDict;
+use crate::presets::{self, Preset};
+use crate::reader::StoredGroup;
+use crate::shapes::{Deducer, Shapes};
+
+/// More blocks than any model has; it bounds the search for absent ones.
+const MAX_BLOCKS: u32 = 4096;
+
+pub struct Foreign<'a> {
+    pub groups: Vec<&'a Arc<StoredGroup>>,
+    pub checkpoint: &'a Checkpoint,
+}
+
+impl Foreign<'_> {
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.groups.iter().map(|group| group.name.as_str())
+    }
+
+    /// The dict for files that came with none. Only ComfyUI's nodes fix the order of the members:
+    /// any other file may have been made with a dict of its maker's own.
+    pub fn preset_dict(&self, notes: &mut Notes) -> Result<PatternDict> {
+        let fitting: Vec<Preset> = presets::all().filter(|preset| self.fits(*preset)).collect();
+        match fitting[..] {
+            [preset] if preset.is_for_comfyui() => {
+                notes.warn(format!(
+                    "the source has no pattern_dict, so the preset `{}`, which fits its groups, gives the members and their order",
+                    preset.name
+                ));
+                Ok(preset.dict(true))
+            }
+            _ => Err(Error::rejected(Df11Error::UnknownMembers {
+                groups: names::fold(self.names()),
+                fitting: fitting.iter().map(|preset| preset.name).collect(),
+            })),
+        }
+    }
+
+    /// Whether the preset has just these groups, with as many members, and leaves no bias without a weight.
+    fn fits(&self, preset: Preset) -> bool {
+        let (tensors, dict) = (&self.checkpoint.tensors, preset.dict(true));
+        let Ok(assigned) = dict.assign(self.names()) else { return false };
+        let group_fits = |group: &&Arc<StoredGroup>| {
+            let Some(entry) = assigned.get(group.name.as_str()) else { return false };
+            let weights: BTreeSet<String> =
+                entry.member_names().iter().map(|member| weight_name(&group.name, member)).collect();
+            let prefix = format!("{}.", group.name);
+            let beneath = tensors.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
+            let mut biased = beneath.filter_map(|(name, _)| name.strip_suffix(".bias")).map(names::weight_of);
+            weights.len() == group.member_count()
+                && !weights.iter().any(|weight| tensors.contains_key(weight))
+                && biased.all(|weight| weights.contains(&weight) || tensors.contains_key(&weight))
+        };
+        let needed = preset.dict(false);
+        self.groups.iter().all(group_fits)
+            && needed.assign(self.names()).is_ok()
+            && needed.0.iter().all(|entry| entry.pattern.has_matched())
+    }
+
+    /// No index lists the files of the groups, so only the names can tell that one is missing.
+    pub fn check_is_whole(&self, dict: &PatternDict, notes: &mut Notes) -> Result<()> {
+        let modules = modules_of(self.checkpoint.tensors.keys().map(String::as_str));
+        let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
+        for (list, number) in self.names().filter_map(|group| group.rsplit_once('.')) {
+            let count = counts.entry(list).or_default();
+            *count = names::number(number).unwrap_or(0).max(*count);
+        }
+        let stated = self.checkpoint.config.get("num_hidden_layers").and_then(Value::as_u64);
+        if let (Some(count), Some(stated)) = (counts.get_mut("model.layers"), stated) {
+            *count = u32::try_from(stated).unwrap_or(0).max(*count);
+        }
+        let blocks = counts
+            .iter()
+            .flat_map(|(list, count)| (0..MAX_BLOCKS.min(*count)).map(move |at| format!("{list}.{at}")));
+        let absent: Vec<String> = blocks.filter(|block| !modules.contains(block.as_str())).collect();
+        let missing = names::fold(dict.assign(absent.iter().map(String::as_str))?.into_keys());
+        notes.mismatch((!missing.is_empty()).then(|| {
+            format!("no file holds these groups, so the download is not whole: {}", some_of(&missing))
+        }));
+
+        dict.assign(modules)?;
+        let dead: Vec<&String> = dict
+            .0
+            .iter()
+            .filter(|entry| !entry.pattern.has_matched())
+            .map(|entry| &entry.pattern.text)
+            .collect();
+        if !dead.is_empty() {
+            notes.warn(format!(
+                "the pattern_dict names groups that no file holds; is one missing? {}",
+                some_of(&dead)
+            ));
+        }
+        Ok(())
+    }
+
+    /// The members of each group by `dict`, with the shapes that are `given` or that can be worked out.
+    pub fn records(
+        &self,
+        dict: &PatternDict,
+        given: &Shapes,
+        notes: &mut Notes,
+    ) -> Result<BTreeMap<String, Record>> {
+        let assigned = dict.assign(self.names())?;
+        let unknown = names::fold(self.names().filter(|group| !assigned.contains_key(group)));
+        if !unknown.is_empty() {
+            notes.problem(Df11Error::UnknownMembers { groups: unknown, fitting: Vec::new() });
+        }
+        let weights = assigned.iter().flat_map(|(group, entry)| {
+            entry.member_names().into_iter().map(|member| weight_name(group, member))
+        });
+        let deducer = Deducer::new(self.checkpoint, weights.collect());
+        let (mut records, mut shapeless) = (BTreeMap::new(), Vec::new());
+        for group in &self.groups {
+            let Some(names) = assigned.get(group.name.as_str()).map(|entry| entry.member_names()) else {
+                continue;
+            };
+            let ranges = notes.keep(group.member_ranges(names.len())).unwrap_or_default();
+            let mut record = Record::default();
+            for (name, values) in names.into_iter().zip(ranges) {
+                let weight = weight_name(&group.name, name);
+                let found = given.get(&weight).map(|shape| (shape.clone(), "shaped by --shapes"));
+                match found.or_else(|| deducer.shape(&weight, values.end - values.start)) {
+                    Some((shape, source)) => {
+                        record.members.push(Member::new(name, shape));
+                        notes.changed(source, weight);
+                    }
+                    None => shapeless.push(weight),
+                }
+            }
+            records.insert(group.name.clone(), record);
+        }
+        if !shapeless.is_empty() {
+            notes.problem(Df11Error::UnknownShapes(names::fold(shapeless)));
+        }
+        notes.check().map(|()| records)
+    }
+}

@@ -1,0 +1,121 @@
+//! From a pattern_dict to the groups that it makes of a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckptforge_codec::df11::MAX_VALUES;
+use ckptforge_engine::{Checkpoint, Dtype, Notes, Result, layout, names, some_of};
+use serde_json::Value;
+
+use crate::error::Df11Error;
+use crate::group::{PARTS, modules_of, part_name, weight_name};
+use crate::patterns::{Entry, PatternDict};
+
+/// The members of each group.
+type Groups<'a> = BTreeMap<&'a str, Vec<&'a str>>;
+
+pub struct Grouping {
+    pub groups: BTreeMap<String, Vec<String>>,
+    /// The `dfloat11_config` that describes them.
+    pub config: Value,
+}
+
+impl Grouping {
+    pub fn new(dict: &PatternDict, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Grouping> {
+        let modules = Vec::from_iter(modules_of(checkpoint.tensors.keys().map(String::as_str)));
+        let assigned = dict.assign(modules.iter().copied())?;
+        let dead = dict.0.iter().filter(|entry| !entry.pattern.has_matched());
+        notes.unmatched("the pattern_dict", &Vec::from_iter(dead.map(|entry| &entry.pattern.text)), &modules);
+        check_nesting(&assigned, notes);
+        let groups = usable_members(&assigned, checkpoint, notes);
+        notes.check()?;
+        let config = dict.render(&assigned, &groups);
+        let owned = |(group, members): (&str, Vec<&str>)| {
+            (group.to_owned(), members.into_iter().map(str::to_owned).collect())
+        };
+        Ok(Grouping { groups: groups.into_iter().map(owned).collect(), config })
+    }
+
+    /// The group that holds the tensor `weight`.
+    pub fn holder_of(&self, weight: &str) -> Option<&String> {
+        let mut around = names::ancestors(weight).filter_map(|module| self.groups.get_key_value(module));
+        around
+            .find(|(group, members)| members.iter().any(|member| weight_name(group, member) == weight))
+            .map(|(group, _)| group)
+    }
+}
+
+/// Whether a group of so many values can be stored under this name. If not, `notes` is told why.
+pub fn can_store(group: &str, values: u64, checkpoint: &Checkpoint, notes: &mut Notes) -> bool {
+    if let Some(name) =
+        PARTS.iter().map(|part| part_name(group, part)).find(|name| checkpoint.tensors.contains_key(name))
+    {
+        notes.problem(Df11Error::NameTaken(name));
+        return false;
+    }
+    if values > MAX_VALUES {
+        notes.warn(format!("group `{group}` stays plain: the DF11 kernel cannot count its {values} values; split it into smaller groups"));
+    }
+    values <= MAX_VALUES
+}
+
+/// All groups decode into one buffer, so an inner one would overwrite the one around it.
+fn check_nesting(assigned: &BTreeMap<&str, &Entry>, notes: &mut Notes) {
+    let outer_of = |inner: &&str| {
+        Some((
+            inner.to_string(),
+            names::ancestors(inner).find(|outer| assigned.contains_key(outer))?.to_owned(),
+        ))
+    };
+    if let Some((inner, outer)) = assigned.keys().find_map(outer_of) {
+        notes.problem(Df11Error::Nested { inner, outer });
+    }
+}
+
+/// The groups that can be made. Members that are absent or quantised count as unmatched.
+fn usable_members<'a>(
+    assigned: &BTreeMap<&'a str, &'a Entry>,
+    checkpoint: &Checkpoint,
+    notes: &mut Notes,
+) -> Groups<'a> {
+    let quantised: BTreeSet<String> =
+        layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
+    let (mut groups, mut absent, mut taken) = (Groups::new(), Vec::new(), Vec::new());
+    let mut other_dtypes: BTreeMap<Dtype, Vec<String>> = BTreeMap::new();
+    for (group, entry) in assigned {
+        let (mut members, mut values) = (Vec::new(), 0);
+        for member in entry.member_names() {
+            let name = weight_name(group, member);
+            match checkpoint.tensors.get(&name).map(|tensor| &tensor.spec) {
+                _ if quantised.contains(&name) => taken.push(name),
+                None => absent.push(name),
+                Some(spec) if spec.dtype != Dtype::BF16 => {
+                    other_dtypes.entry(spec.dtype).or_default().push(name)
+                }
+                Some(spec) if spec.values() == 0 => {}
+                Some(spec) => {
+                    members.push(member);
+                    values += spec.values();
+                }
+            }
+        }
+        if can_store(group, values, checkpoint, notes) && !members.is_empty() {
+            if values >= 1 << 31 {
+                notes.warn(format!(
+                    "group `{group}` has 2^31 values or more; no group that large has been tried on a GPU"
+                ));
+            }
+            groups.insert(group, members);
+        }
+    }
+    notes.unmatched("the pattern_dict's members", &absent, &checkpoint.tensors.keys().collect::<Vec<_>>());
+    if !taken.is_empty() {
+        notes.mismatch(Some(format!(
+            "the pattern_dict lists weights that are quantised, which DF11 cannot hold: {}",
+            some_of(&names::fold(taken))
+        )));
+    }
+    for (dtype, members) in other_dtypes {
+        notes.problem(Df11Error::NotBf16 { dtype: dtype.to_string(), members: names::fold(members) });
+    }
+    groups
+}

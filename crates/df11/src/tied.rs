@@ -1,0 +1,68 @@
+//! An output head that shares the token embedding.
+
+use ckptforge_engine::roles::{self, Role, TIE_KEY};
+use ckptforge_engine::{Checkpoint, Notes, Result, Tensor, names};
+
+use crate::shapes::Shapes;
+
+const EMBEDDING: &str = "embed_tokens";
+
+/// Each switch between two groups reads their tables again, so the steps are large.
+const COMPARED_AT_ONCE: u64 = 4 << 20;
+
+/// Whether `module` is a language model's token embedding or output head.
+pub fn is_end(module: &str) -> bool {
+    module.rsplit('.').next().is_some_and(|last| [EMBEDDING, roles::head_module()].contains(&last))
+}
+
+/// What the config says, for the model or for its text part.
+fn stated(checkpoint: &Checkpoint) -> Option<bool> {
+    let config = &checkpoint.config;
+    config.get(TIE_KEY).or_else(|| config.get("text_config")?.get(TIE_KEY))?.as_bool()
+}
+
+/// Whether the head is a weight of its own, so that it and the embedding can be compressed.
+pub fn is_untied(checkpoint: &Checkpoint) -> bool {
+    let head = names::weight_of(roles::head_module());
+    stated(checkpoint) != Some(true) && checkpoint.tensors.keys().any(|name| name.ends_with(&head))
+}
+
+/// Drops the copy of the embedding that another tool stored as the head. The two must be equal
+/// byte for byte, and the config or the model given by `--shapes` must say that they are tied.
+pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, notes: &mut Notes) -> Result<()> {
+    let name = names::weight_of(roles::head_module());
+    if stated(checkpoint) == Some(false) || given.contains_key(&name) {
+        return Ok(());
+    }
+    let Some(head) = checkpoint.tensors.remove(&name) else { return Ok(()) };
+    let is_embedding = |name: &str| {
+        names::module_of_weight(name)
+            .is_some_and(|module| Role::of(module, &checkpoint.config) == Role::Embedding)
+    };
+    let says_tied = stated(checkpoint) == Some(true) || roles::tied_embedding(checkpoint).is_some();
+    for (embedding, tensor) in &checkpoint.tensors {
+        if tensor.spec == head.spec && is_embedding(embedding) && are_equal(tensor, &head)? {
+            if says_tied || given.contains_key(embedding) {
+                notes.changed("dropped, as a copy of the embedding", name);
+                return Ok(());
+            }
+            notes.warn(format!(
+                "`{name}` equals `{embedding}`, but nothing says that they are tied, so both are kept; give the model's config by --config"
+            ));
+            break;
+        }
+    }
+    checkpoint.tensors.insert(name, head);
+    Ok(())
+}
+
+fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    let size = a.spec.bytes();
+    for start in (0..size).step_by(COMPARED_AT_ONCE as usize) {
+        let bytes = start..size.min(start + COMPARED_AT_ONCE);
+        if *a.read(bytes.clone())? != *b.read(bytes)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
