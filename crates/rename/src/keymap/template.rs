@@ -54,7 +54,9 @@ impl Template {
                 Some(Names::One(glob)) if glob == "*" => Kind::Segment,
                 Some(Names::One(glob)) if glob == "**" => Kind::Segments,
                 Some(_) => {
-                    return Err(format!(r#"the placeholder `{name}` must be "*", "**" or a list of choices"#));
+                    return Err(format!(
+                        r#"the placeholder `{name}` must be "*", "**" or a list of choices"#
+                    ));
                 }
             };
             tokens.extend([Token::Literal(literal.into()), Token::Placeholder(name.into(), kind)]);
@@ -97,9 +99,9 @@ impl Template {
 
     /// `captures` must have every placeholder.
     pub fn fill(&self, captures: &Captures) -> String {
-        let text = |token| match token {
-            &Token::Literal(ref literal) => literal.as_str(),
-            Token::Placeholder(name, _) => captures[name].as_str(),
+        let text = |token: &Token| match token {
+            Token::Literal(literal) => literal.clone(),
+            Token::Placeholder(name, _) => captures[name].clone(),
         };
         self.tokens.iter().map(text).collect()
     }
