@@ -26,6 +26,6 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Error, ErrorKind, Family, Folded, Inspection, Options, Progress, Recipe, Report, StageReport, Tally,
-    TensorInfo, Totals, convert, inspect,
+    Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe, Report,
+    StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
 };

@@ -252,3 +252,16 @@ pub fn assert_says(text: &impl ToString, words: &[&str]) {
 pub fn modules_with<'a>(model: &'a Model, suffix: &str) -> Vec<&'a str> {
     model.keys().filter_map(|name| name.strip_suffix(suffix)).collect()
 }
+
+pub fn relative_rms(found: &Tensor, original: &Tensor) -> f64 {
+    assert_eq!(found.shape, original.shape);
+    let pairs = found
+        .values()
+        .into_iter()
+        .zip(original.values())
+        .map(|(found, original)| (f64::from(found), f64::from(original)));
+    let (error, size) = pairs.fold((0.0, 0.0), |(error, size), (found, original)| {
+        (error + (found - original).powi(2), size + original.powi(2))
+    });
+    (error / size).sqrt()
+}

@@ -3,7 +3,9 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ckptforge_pipeline::{Compress, Decompress, Options, Quantize, Rename, Settings};
+use ckptforge_pipeline::{
+    Cast, Checks, Compress, Decompress, Dequantize, Options, Quantize, Rename, Settings,
+};
 use clap::{Args, Parser, Subcommand};
 
 const COMMON: &str = "Common options";
@@ -60,6 +62,22 @@ pub enum Command {
         #[command(flatten)]
         conversion: Conversion,
     },
+    /// Turn quantised weights back into floats
+    #[command(after_help = "Example:\n  ckptforge dequantize DeepSeek-V4-Flash/ bf16/")]
+    Dequantize {
+        #[command(flatten)]
+        stage: Dequantize,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Change the type of float tensors
+    #[command(after_help = "Example:\n  ckptforge cast model/ bf16/ --dtype bf16 --exclude '*norm*'")]
+    Cast {
+        #[command(flatten)]
+        stage: Cast,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
     /// Compress BF16 weights losslessly with DFloat11
     #[command(
         after_help = "Examples:\n  ckptforge compress model/ df11/\n  ckptforge compress model/ archive/ --for storage"
@@ -91,6 +109,14 @@ pub enum Command {
         set: Vec<String>,
         #[command(flatten)]
         conversion: Conversion,
+    },
+    /// Check a checkpoint's structure, config and checksums, and its values against its source
+    #[command(after_help = "Example:\n  ckptforge verify fp8/ --against model/ --report errors.html")]
+    Verify {
+        /// A .safetensors file, an index or a model folder
+        dst: PathBuf,
+        #[command(flatten)]
+        checks: Checks,
     },
     /// List the built-in key maps and their dialects, or print one to copy and edit
     #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
@@ -126,12 +152,23 @@ pub struct Writing {
     /// Replace a file, or a folder that holds only what ckptforge wrote
     #[arg(long)]
     force: bool,
+    /// Check the output against the source before it is committed
+    #[arg(long)]
+    verify: bool,
+}
+
+impl Global {
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.threads = self.threads;
+        options
+    }
 }
 
 impl Writing {
     pub fn resolve(self, global: &Global) -> (Settings, Options) {
-        let mut options = Options::default();
-        (options.dry_run, options.force, options.threads) = (self.dry_run, self.force, global.threads);
+        let mut options = global.options();
+        (options.dry_run, options.force, options.verify) = (self.dry_run, self.force, self.verify);
         (self.settings, options)
     }
 }

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps};
+use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps, verify};
 use clap::Parser;
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -44,6 +44,16 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
                 global,
             ));
         }
+        Command::Verify { dst, checks } => {
+            let found = watched(global, |progress| verify(dst, &checks, &global.options(), progress))?;
+            return Ok(Output::of_check(
+                &found,
+                summary::verification(&found),
+                &found.warnings,
+                &found.problems,
+                global,
+            ));
+        }
         Command::Maps { name } => {
             let maps = maps(name.as_deref())?;
             return Ok(Output::new(
@@ -60,6 +70,8 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
         }
         Command::Rename { conversion, stage } => (Recipe::of_one(Step::Rename(stage)), conversion),
         Command::Quantize { conversion, stage } => (Recipe::of_one(Step::Quantize(stage)), conversion),
+        Command::Dequantize { conversion, stage } => (Recipe::of_one(Step::Dequantize(stage)), conversion),
+        Command::Cast { conversion, stage } => (Recipe::of_one(Step::Cast(stage)), conversion),
         Command::Compress { conversion, stage } => (Recipe::of_one(Step::Compress(stage)), conversion),
         Command::Decompress { conversion, stage } => (Recipe::of_one(Step::Decompress(stage)), conversion),
         Command::Run { conversion, recipe, set } => (Recipe::from_file(recipe, &set)?, conversion),

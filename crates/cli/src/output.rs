@@ -16,10 +16,12 @@ const BAD_INPUT: u8 = 2;
 const IO_FAILED: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
 
-/// What a command that succeeded has to say.
+/// What a command that ran to its end has to say.
 pub struct Output {
     stdout: Vec<String>,
     warnings: Vec<String>,
+    /// What a check found wrong.
+    problems: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -40,23 +42,35 @@ fn to_json(body: impl Serialize, errors: &[String]) -> Vec<String> {
 
 impl Output {
     pub fn new(body: &impl Serialize, summary: Vec<String>, warnings: &[String], global: &Global) -> Output {
+        Output::of_check(body, summary, warnings, &[], global)
+    }
+
+    pub fn of_check(
+        body: &impl Serialize,
+        summary: Vec<String>,
+        warnings: &[String],
+        problems: &[String],
+        global: &Global,
+    ) -> Output {
         let stdout = match global {
-            Global { json: true, .. } => to_json(body, &[]),
+            Global { json: true, .. } => to_json(body, problems),
             Global { quiet: true, .. } => Vec::new(),
             _ => summary.iter().map(|line| harmless(line)).collect(),
         };
-        Output { stdout, warnings: warnings.to_vec() }
+        Output { stdout, warnings: warnings.to_vec(), problems: problems.to_vec() }
     }
 
     pub fn print(self) -> ExitCode {
         say("warning", &self.warnings);
+        say("error", &self.problems);
         match print_lines(io::stdout(), &self.stdout) {
             // A reader that has seen enough, such as `head`, is no failure.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 say("error", &[format!("cannot write to stdout: {error}")]);
                 IO_FAILED.into()
             }
-            _ => ExitCode::SUCCESS,
+            _ if self.problems.is_empty() => ExitCode::SUCCESS,
+            _ => CHECK_FAILED.into(),
         }
     }
 }

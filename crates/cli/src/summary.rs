@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytesize::ByteSize;
-use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals};
+use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals, Verification};
 
 /// Folded names shown for one thing that happened. `--json` has them all.
 const CHANGED_LINES: usize = 12;
@@ -66,6 +66,7 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
         lines.push(format!("skipped   {}", report.not_copied.join(", ")));
     }
     lines.push(format!("opens in  {}", report.loaders));
+    lines.extend(checked(&report.checks));
     let files = counted(report.files.len(), "file");
     match destination {
         _ if report.dry_run => lines.push(format!("dry run   {files} planned, nothing written")),
@@ -75,9 +76,20 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines
 }
 
+fn checked(checks: &[String]) -> impl Iterator<Item = String> {
+    checks.iter().map(|check| format!("checked   {check}"))
+}
+
+pub fn verification(verification: &Verification) -> Vec<String> {
+    let verdict = match verification.problems.len() {
+        0 => format!("passed    {}", totals(verification.input)),
+        problems => format!("FAILED    {}", counted(problems, "problem")),
+    };
+    checked(&verification.checks).chain([verdict]).collect()
+}
+
 pub fn demo(demo: &Demo) -> Vec<String> {
     let mut lines = conversion(&demo.report, None);
-    lines.extend(demo.checks.iter().map(|check| format!("checked   {check}")));
     lines.push(String::new());
     lines.push(match &demo.folder {
         Some(folder) => format!("The source, the recipe and the output are in {folder}."),

@@ -46,6 +46,34 @@ impl Float {
         with_element!(self, E => size_of::<<E as Element>::Raw>())
     }
 
+    pub fn max(self) -> f32 {
+        match self {
+            Float::Bf16 => bf16::MAX.to_f32(),
+            Float::F16 => f16::MAX.to_f32(),
+            Float::F32 => f32::MAX,
+        }
+    }
+
+    /// The step from 1 to the next value.
+    pub fn epsilon(self) -> f32 {
+        match self {
+            Float::Bf16 => bf16::EPSILON.to_f32(),
+            Float::F16 => f16::EPSILON.to_f32(),
+            Float::F32 => f32::EPSILON,
+        }
+    }
+
+    /// The least value above zero.
+    pub fn least(self) -> f32 {
+        self.load(&1u32.to_le_bytes()[..self.size()])[0]
+    }
+
+    /// Rounds to this type's precision, ties to even. A value beyond its range stays beyond it.
+    #[inline(always)]
+    pub fn round(self, value: f32) -> f32 {
+        with_element!(self, E => E::round(value))
+    }
+
     /// The largest absolute value in `bytes`.
     pub fn largest(self, isa: Isa, bytes: &[u8]) -> Result<f32, NotFinite> {
         with_element!(self, E => vectorised!(isa, E::largest_finite(E::view(bytes))))
@@ -77,6 +105,19 @@ pub(crate) trait Element {
 
     /// The largest absolute value; NaN if there is one.
     fn largest(values: &[Self::Raw]) -> f32;
+
+    /// The least and the greatest of finite values.
+    #[inline(always)]
+    fn range(values: &[Self::Raw]) -> (f32, f32) {
+        // Its own inverse: it makes floats order as signed integers do.
+        let ordered = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+        let (mut least, mut most) = (i32::MAX, i32::MIN);
+        for raw in values {
+            let key = ordered(Self::widen(*raw).to_bits() as i32);
+            (least, most) = (least.min(key), most.max(key));
+        }
+        (f32::from_bits(ordered(least) as u32), f32::from_bits(ordered(most) as u32))
+    }
 
     #[inline(always)]
     fn view(bytes: &[u8]) -> &[Self::Raw] {
@@ -118,7 +159,8 @@ impl Element for Bf16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> [u8; 2] {
-        bf16::from_f32(value).to_le_bytes()
+        let bits = if value.is_nan() { value.to_bits() | 1 << 22 } else { Self::round(value).to_bits() };
+        ((bits >> 16) as u16).to_le_bytes()
     }
 
     #[inline(always)]
@@ -152,7 +194,11 @@ impl Element for F16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> [u8; 2] {
-        f16::from_f32(value).to_le_bytes()
+        let magnitude = value.abs();
+        let subnormal = (magnitude + 0.5).to_bits() & 0x7ff;
+        let normal = (round_mantissa(magnitude.to_bits(), 13).wrapping_sub(112 << 23) >> 13).min(0x7c00);
+        let finite = if magnitude < F16_LEAST_NORMAL { subnormal } else { normal };
+        ((if value.is_nan() { 0x7e00 } else { finite } | (value.to_bits() & SIGN) >> 16) as u16).to_le_bytes()
     }
 
     #[inline(always)]

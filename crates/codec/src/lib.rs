@@ -5,13 +5,19 @@
 //! Slices of bytes hold little-endian values and need no alignment. The fast paths are plain loops,
 //! compiled once for each instruction set; each is tested against a plain twin.
 
+pub mod affine;
+pub mod compare;
+pub mod decode;
 pub mod df11;
-pub mod e4m3;
 mod float;
+pub mod grouped;
 mod isa;
-pub mod mxfp8;
-pub mod quanto;
+mod number;
+pub mod scaled;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;
+pub use number::{Number, power_of_two};

@@ -32,19 +32,34 @@ impl Tile<f32> {
         &self.0[..bytes.len() / float.size()]
     }
 
-    /// The largest absolute value of each `group` of `values`, by halving.
+    /// The largest absolute value of each `group` of `values`.
     #[inline(always)]
     pub fn maxima(&mut self, values: &[f32], group: usize) -> Result<&[f32], NotFinite> {
+        // Without the sign, floats order as their bits do, and NaN comes last.
+        let found =
+            self.reduce(values, group, |a, b| f32::from_bits((a.to_bits() & !SIGN).max(b.to_bits() & !SIGN)));
+        let largest = found.iter().fold(0, |largest, value| largest.max(value.to_bits()));
+        if f32::from_bits(largest).is_finite() { Ok(found) } else { Err(NotFinite) }
+    }
+
+    /// The sum of each `group` of `values`, in one fixed order whatever the instruction set.
+    #[inline(always)]
+    pub fn sums(&mut self, values: &[f32], group: usize) -> &[f32] {
+        self.reduce(values, group, |a, b| a + b)
+    }
+
+    /// Joins neighbours, again and again, until one value is left of each group.
+    #[inline(always)]
+    fn reduce(&mut self, values: &[f32], group: usize, join: impl Fn(f32, f32) -> f32 + Copy) -> &[f32] {
         let (mut found, mut rest) = self.0.split_at_mut(values.len() / 2);
-        halve(values, found);
+        halve(values, found, join);
         for _ in 1..group.ilog2() {
             let next;
             (next, rest) = rest.split_at_mut(found.len() / 2);
-            halve(found, next);
+            halve(found, next, join);
             found = next;
         }
-        let largest = found.iter().fold(0, |largest, value| largest.max(value.to_bits()));
-        if f32::from_bits(largest).is_finite() { Ok(found) } else { Err(NotFinite) }
+        found
     }
 
     /// Repeats each of `values` `GROUP` times.
@@ -58,10 +73,9 @@ impl Tile<f32> {
     }
 }
 
-/// Without the sign, floats order as their bits do, and NaN comes last.
 #[inline(always)]
-fn halve(values: &[f32], larger: &mut [f32]) {
-    for (larger, [a, b]) in larger.iter_mut().zip(values.as_chunks::<2>().0) {
-        *larger = f32::from_bits((a.to_bits() & !SIGN).max(b.to_bits() & !SIGN));
+fn halve(values: &[f32], joined: &mut [f32], join: impl Fn(f32, f32) -> f32) {
+    for (joined, [a, b]) in joined.iter_mut().zip(values.as_chunks::<2>().0) {
+        *joined = join(*a, *b);
     }
 }

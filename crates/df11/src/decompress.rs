@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use ckptforge_engine::shapes;
 use ckptforge_engine::{Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, layout};
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,7 @@ use crate::foreign::Foreign;
 use crate::group::{PARTS, Record, modules_of, part_name, weight_name};
 use crate::patterns::{CONFIG_KEY, Entry, PatternDict};
 use crate::reader::StoredGroup;
-use crate::{presets, shapes, tied};
+use crate::{presets, tied};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -24,6 +25,13 @@ pub struct Decompress {
     /// For another tool's files: a preset or the pattern_dict, if their config.json lacks it
     #[arg(long, value_name = "NAME|FILE")]
     patterns: Option<Input>,
+}
+
+impl Decompress {
+    /// With `shapes` for the members that have none of their own.
+    pub fn with_shapes(shapes: &shapes::Shapes) -> Decompress {
+        Decompress { shapes: Some(serde_json::json!(shapes).into()), ..Decompress::default() }
+    }
 }
 
 impl Stage for Decompress {

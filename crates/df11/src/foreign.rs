@@ -11,7 +11,7 @@ use crate::group::{Member, Record, modules_of, weight_name};
 use crate::patterns::PatternDict;
 use crate::presets::{self, Preset};
 use crate::reader::StoredGroup;
-use crate::shapes::{Deducer, Shapes};
+use ckptforge_engine::shapes::{Deducer, Shapes};
 
 /// More blocks than any model has; it bounds the search for absent ones.
 const MAX_BLOCKS: u32 = 4096;

@@ -28,11 +28,6 @@ pub fn modules_of<'a>(tensors: impl IntoIterator<Item = &'a str>) -> BTreeSet<&'
     tensors.into_iter().flat_map(names::ancestors).collect()
 }
 
-/// Whether a module is one of a numbered list, as a block is.
-pub fn is_numbered(module: &str) -> bool {
-    module.rsplit('.').next().and_then(names::number).is_some()
-}
-
 /// What the six tensors do not say. It lives in the header's metadata, which no loader reads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {

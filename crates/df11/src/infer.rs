@@ -6,10 +6,11 @@ use ckptforge_engine::{Checkpoint, Result, names};
 use fancy_regex::escape;
 use indexmap::IndexMap;
 
-use crate::group::{is_numbered, modules_of};
+use crate::group::modules_of;
 use crate::patterns::PatternDict;
 use crate::plain::Judge;
 use crate::tied;
+use ckptforge_engine::names::is_numbered;
 
 /// A block this large nears the kernel's counters, so each of its weights becomes a group.
 const SPLIT_FROM_VALUES: u64 = 1 << 31;

@@ -15,7 +15,6 @@ mod patterns;
 mod plain;
 mod presets;
 mod reader;
-mod shapes;
 mod tied;
 
 pub use check::check_groups;

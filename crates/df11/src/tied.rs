@@ -3,17 +3,12 @@
 use ckptforge_engine::roles::{self, Role, TIE_KEY};
 use ckptforge_engine::{Checkpoint, Notes, Result, Tensor, names};
 
-use crate::shapes::Shapes;
-
-const EMBEDDING: &str = "embed_tokens";
+use ckptforge_engine::shapes::Shapes;
 
 /// Each switch between two groups reads their tables again, so the steps are large.
 const COMPARED_AT_ONCE: u64 = 4 << 20;
 
-/// Whether `module` is a language model's token embedding or output head.
-pub fn is_end(module: &str) -> bool {
-    module.rsplit('.').next().is_some_and(|last| [EMBEDDING, roles::head_module()].contains(&last))
-}
+pub use roles::is_end;
 
 /// What the config says, for the model or for its text part.
 fn stated(checkpoint: &Checkpoint) -> Option<bool> {

@@ -50,16 +50,18 @@ pub struct Origin {
     /// Never carried into another output.
     pub manifest: Option<Manifest>,
     pub warnings: Vec<String>,
+    /// Where the index disagrees with the shards, though they can be read.
+    pub index_faults: Vec<String>,
 }
 
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
-        let Source { folder, files, tensors, naming, config, side_files, left_out, warnings } =
+        let Source { folder, files, tensors, naming, config, side_files, left_out, warnings, index_faults } =
             Source::open(path)?;
         let tensors = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();
         let mut checkpoint = Checkpoint { tensors, naming, config, side_files, ..Checkpoint::default() };
-        let mut origin = Origin { folder, left_out, warnings, ..Origin::default() };
+        let mut origin = Origin { folder, left_out, warnings, index_faults, ..Origin::default() };
         for (file, mut metadata) in files {
             let records =
                 metadata.remove(GROUPS_KEY).and_then(|text| serde_json::from_str::<Map<_, _>>(&text).ok());
@@ -75,6 +77,9 @@ impl Checkpoint {
             origin.manifest = Some(Manifest::read(&path)?);
         }
         checkpoint.quanto_map = quanto_map::take_from_source(&mut checkpoint, path)?;
+        for (module, entry) in &mut checkpoint.quanto_map {
+            entry.shape = origin.manifest.as_ref().and_then(|manifest| manifest.shapes.get(module).cloned());
+        }
         Ok((checkpoint, origin))
     }
 

@@ -56,6 +56,11 @@ impl Error {
         }
     }
 
+    /// Whether a checkpoint could not be opened because it is damaged, and not for being absent or ambiguous.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Error::Store(ckptforge_store::Error::Refused { fault, .. }) if fault.is_damage())
+    }
+
     /// One message for each problem.
     pub fn messages(&self) -> Vec<String> {
         match self {

@@ -36,6 +36,13 @@ impl Input {
         Input { name: Some(name.into()), ..Input::default() }
     }
 
+    /// Those of a stage's options that are given, by their keys.
+    pub fn given<'a, const N: usize>(
+        options: [(&'static str, &'a mut Option<Input>); N],
+    ) -> Vec<(&'static str, &'a mut Input)> {
+        options.into_iter().filter_map(|(key, input)| Some((key, input.as_mut()?))).collect()
+    }
+
     /// The name as the user gave it.
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
@@ -87,6 +94,12 @@ pub fn parse_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
     })
 }
 
+impl From<Value> for Input {
+    fn from(contents: Value) -> Input {
+        Input { contents: contents.into(), ..Input::default() }
+    }
+}
+
 impl FromStr for Input {
     type Err = Infallible;
 
@@ -108,9 +121,7 @@ impl<'de> Deserialize<'de> for Input {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Input, D::Error> {
         match Value::deserialize(deserializer)? {
             Value::String(name) => Ok(Input::named(name)),
-            contents @ (Value::Object(_) | Value::Array(_)) => {
-                Ok(Input { contents: contents.into(), ..Input::default() })
-            }
+            contents @ (Value::Object(_) | Value::Array(_)) => Ok(contents.into()),
             other => Err(D::Error::custom(format!("expected a file's name or its contents, found {other}"))),
         }
     }

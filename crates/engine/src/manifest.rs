@@ -55,8 +55,12 @@ pub struct Manifest {
     pub recipe: Value,
     /// The quantised weights and packed groups of each layout, folded.
     pub layouts: BTreeMap<String, Vec<String>>,
+    /// The shapes of the weights whose tensors do not tell them, by module.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shapes: BTreeMap<String, Vec<usize>>,
     /// The other files of a folder. Empty for a single file.
     pub files: BTreeSet<String>,
+    #[serde(default)]
     pub crc32: BTreeMap<String, Checksum>,
 }
 
@@ -82,6 +86,7 @@ impl Manifest {
             tool_version: env!("CARGO_PKG_VERSION").into(),
             recipe,
             layouts: BTreeMap::new(),
+            shapes: BTreeMap::new(),
             files: BTreeSet::new(),
             crc32: BTreeMap::new(),
         }

@@ -29,6 +29,16 @@ pub fn number(segment: &str) -> Option<u32> {
     is_plain.then(|| segment.parse().ok()).flatten()
 }
 
+/// Whether `module` is a numbered block, such as `layers.3`.
+pub fn is_numbered(module: &str) -> bool {
+    module.rsplit('.').next().and_then(number).is_some()
+}
+
+/// Splits `a.b.c` into `a.b.` and `c`.
+pub fn split_last(name: &str) -> (&str, &str) {
+    name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))
+}
+
 /// Orders `layers.2` before `layers.10`.
 pub fn natural_order(a: &str, b: &str) -> Ordering {
     let shared = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();

@@ -44,6 +44,15 @@ impl Pattern {
         }
     }
 
+    /// An entry of a config's list of modules: a regex anchored at the start, or a part of a name
+    /// in which `*` crosses dots.
+    pub fn from_config(entry: &str) -> Result<Pattern> {
+        match entry.strip_prefix("re:") {
+            Some(regex) => full_match(&format!("(?:{regex}).*")),
+            None => Pattern::new(&entry.replace('*', "**")),
+        }
+    }
+
     fn compile(text: &str, regex: &str, is_for_modules: bool) -> Result<Pattern> {
         let regex = Regex::new(regex).map_err(|error| bad(text, error))?;
         Ok(Pattern { text: text.into(), regex, is_for_modules, has_matched: Cell::new(false) })
@@ -115,6 +124,12 @@ impl Patterns {
     /// Whether any matches. All are tried, so that each knows if it is dead.
     pub fn matches(&self, name: &str) -> Result<bool> {
         self.0.iter().try_fold(false, |any, pattern| Ok(pattern.matches(name)? || any))
+    }
+
+    /// Whether `name` is included, as all is by no patterns, and not in `exclude`.
+    pub fn admits(&self, exclude: &Patterns, name: &str) -> Result<bool> {
+        let is_included = self.0.is_empty() || self.matches(name)?;
+        Ok(!exclude.matches(name)? && is_included)
     }
 
     /// Those that have matched nothing.

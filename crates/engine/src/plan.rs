@@ -15,7 +15,7 @@ use crate::manifest::Manifest;
 use crate::packer::Packer;
 use crate::stage::Notes;
 use crate::tensor::{Spec, Tensor};
-use crate::{describe, names, quanto_map, tier};
+use crate::{describe, loaders, names, quanto_map, tier};
 
 /// Everything about an output that can be known without reading tensor data.
 pub struct Plan {
@@ -75,9 +75,13 @@ impl Plan {
             index: None,
             texts: BTreeMap::new(),
             copies: BTreeMap::new(),
-            manifest: Manifest { layouts: describe::layouts(&checkpoint, &weights), ..Manifest::new(recipe) },
+            manifest: Manifest {
+                layouts: describe::layouts(&checkpoint, &weights),
+                shapes: quanto_map::shapes(&checkpoint, &weights),
+                ..Manifest::new(recipe)
+            },
             is_single_file: stem.is_some(),
-            loaders: describe::loaders(&checkpoint, &weights, stem.is_some(), notes),
+            loaders: loaders::loaders(&checkpoint, &weights, stem.is_some(), notes),
         };
         let map = quanto_map::render(&checkpoint, &weights);
         match stem {

@@ -30,7 +30,8 @@ impl Progress {
         self.done.load(Relaxed)
     }
 
-    pub(crate) fn expect(&self, bytes: u64) {
+    #[doc(hidden)]
+    pub fn expect(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
     }
 

@@ -30,6 +30,9 @@ pub const NONE: &str = "none";
 pub struct Entry {
     pub weights: String,
     pub activations: String,
+    /// Of a packed weight, whose tensors do not tell it. The manifest keeps it.
+    #[serde(skip)]
+    pub shape: Option<Vec<usize>>,
 }
 
 /// Entries by module name.
@@ -73,11 +76,20 @@ pub(crate) fn render(checkpoint: &Checkpoint, weights: &[Quantised]) -> Option<V
     });
     for weight in weights.iter().filter(|weight| weight.layout.family == Family::Quanto) {
         let activations = checkpoint.quanto_map.get(weight.module()).map_or(NONE, |entry| &entry.activations);
-        let weights = layout::quanto_qtype(weight, &checkpoint.tensors).into();
-        entries.insert(weight.module().into(), Entry { weights, activations: activations.into() });
+        let weights = layout::quanto_qtype(weight, checkpoint).into();
+        entries
+            .insert(weight.module().into(), Entry { weights, activations: activations.into(), shape: None });
     }
     let mut entries = Vec::from_iter(entries);
     entries.sort_by(|a, b| names::natural_order(&a.0, &b.0));
     let map: Map<String, Value> = entries.into_iter().map(|(module, entry)| (module, json!(entry))).collect();
     (!map.is_empty()).then_some(Value::Object(map))
+}
+
+/// The shapes of the packed weights, by module, as far as they are known.
+pub(crate) fn shapes(checkpoint: &Checkpoint, weights: &[Quantised]) -> BTreeMap<String, Vec<usize>> {
+    let shape = |weight: &Quantised| {
+        Some((weight.module().into(), checkpoint.quanto_map.get(weight.module())?.shape.clone()?))
+    };
+    weights.iter().filter_map(shape).collect()
 }

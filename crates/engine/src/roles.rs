@@ -34,6 +34,7 @@ struct Table {
     router: Vec<String>,
     conv1d: Conv1d,
     tied: Tied,
+    stacks: Stacks,
     fused: BTreeMap<String, Vec<Vec<String>>>,
 }
 
@@ -47,6 +48,29 @@ struct Conv1d {
 struct Tied {
     head: String,
     embeddings: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Stacks {
+    endings: BTreeMap<String, Vec<String>>,
+    numbered: Numbered,
+    whole: Vec<String>,
+    transposed: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Numbered {
+    model_types: Vec<String>,
+    names: BTreeMap<String, String>,
+}
+
+/// How a 3-D tensor of experts may be quantised.
+pub enum Stack {
+    /// As it is, or cut into these modules of each expert.
+    Divisible(Vec<&'static str>),
+    Whole,
+    /// Not at all: its rows are not outputs.
+    Transposed,
 }
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -93,6 +117,37 @@ pub fn head_module() -> &'static str {
 /// Fused modules by name, each with the spellings of its parts. The first may be empty.
 pub fn fused_modules() -> &'static BTreeMap<String, Vec<Vec<String>>> {
     &TABLE.fused
+}
+
+/// The modules that a server fuses `module` with, itself included, whether or not they exist.
+pub fn siblings(module: &str) -> Vec<String> {
+    let (scope, last) = names::split_last(module);
+    let parts = TABLE.fused.values().flatten().find(|parts| parts.iter().any(|part| part == last));
+    parts.map_or(vec![module.into()], |parts| parts.iter().map(|part| format!("{scope}{part}")).collect())
+}
+
+/// `None` unless the tensor `name` is a stack of experts.
+pub fn stack(name: &str, shape: &[usize], config: &Config) -> Option<Stack> {
+    let Stacks { endings, numbered, whole, transposed } = &TABLE.stacks;
+    let ends_in = |ending: &String| {
+        shape.len() == 3 && name.strip_suffix(ending).is_some_and(|scope| scope.ends_with('.'))
+    };
+    let is_one_of = |kinds: &[String]| {
+        config.get("model_type").is_some_and(|kind| kinds.iter().any(|known| kind == known))
+    };
+    let renamed = |part: &'static String| {
+        numbered.names.get(part).filter(|_| is_one_of(&numbered.model_types)).unwrap_or(part).as_str()
+    };
+    match endings.iter().find(|(ending, _)| ends_in(ending)) {
+        Some(_) if is_one_of(transposed) => Some(Stack::Transposed),
+        Some((_, parts)) => Some(Stack::Divisible(parts.iter().map(renamed).collect())),
+        None => whole.iter().any(ends_in).then_some(Stack::Whole),
+    }
+}
+
+/// Whether `module` is a language model's token embedding or output head.
+pub fn is_end(module: &str) -> bool {
+    [TABLE.tied.embeddings[0].as_str(), head_module()].contains(&names::split_last(module).1)
 }
 
 /// The name and tensor of the embedding that the output head shares, if the head is not stored.

@@ -11,6 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::input::Input;
 use crate::names;
+use crate::pattern::Patterns;
 
 /// One step of a recipe. It changes a checkpoint's description, and reads no tensor data.
 pub trait Stage {
@@ -80,6 +81,12 @@ impl Notes {
     /// Reports the `entries` of a `kind`, such as "the key map", that match none of `real`.
     pub fn unmatched(&mut self, kind: &str, entries: &[impl AsRef<str>], real: &[impl AsRef<str>]) {
         self.mismatch(names::describe_unmatched(kind, entries, real));
+    }
+
+    /// Reports the dead patterns of `--include`, and warns of those of `--exclude`.
+    pub fn dead_patterns(&mut self, include: &Patterns, exclude: &Patterns, real: &[impl AsRef<str>]) {
+        self.unmatched("--include", &include.dead(), real);
+        self.warnings.extend(names::describe_unmatched("--exclude", &exclude.dead(), real));
     }
 
     /// A problem that `--allow-unmatched` makes a warning.

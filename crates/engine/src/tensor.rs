@@ -37,12 +37,7 @@ impl Spec {
 
     /// The type, if it is one that weights are computed in.
     pub fn float(&self) -> Option<Float> {
-        match self.dtype {
-            Dtype::BF16 => Some(Float::Bf16),
-            Dtype::F16 => Some(Float::F16),
-            Dtype::F32 => Some(Float::F32),
-            _ => None,
-        }
+        Float::ALL.into_iter().find(|float| dtype_of(*float) == self.dtype)
     }
 }
 
@@ -123,6 +118,11 @@ impl Tensor {
         Tensor::new(spec, data)
     }
 
+    /// The same bytes under another shape or type.
+    pub fn viewed_as(self, spec: Spec) -> Tensor {
+        Tensor { spec, ..self }
+    }
+
     /// Whether the two are the same, as far as a glance at a few stored bytes can tell.
     pub fn is_known_to_equal(&self, other: &Tensor) -> bool {
         let glance = |tensor: &Tensor| match tensor.data {
@@ -183,4 +183,12 @@ impl Tensor {
 fn overlapping(parts: &[(u64, Tensor)], range: Range<u64>) -> impl Iterator<Item = &(u64, Tensor)> {
     let first = parts.partition_point(|(start, part)| start + part.spec.bytes() <= range.start);
     parts[first..].iter().take_while(move |(start, _)| *start < range.end)
+}
+
+pub fn dtype_of(float: Float) -> Dtype {
+    match float {
+        Float::Bf16 => Dtype::BF16,
+        Float::F16 => Dtype::F16,
+        Float::F32 => Dtype::F32,
+    }
 }

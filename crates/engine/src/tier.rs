@@ -6,6 +6,7 @@ use ckptforge_store::document;
 use serde::Deserialize;
 
 use crate::checkpoint::Checkpoint;
+use crate::names::split_last;
 use crate::roles::fused_modules;
 use crate::{layout, names};
 
@@ -55,11 +56,6 @@ fn spellings(entry: &str) -> Vec<Vec<String>> {
     let parts = fused_modules().get(last).into_iter().flatten();
     let parts = parts.map(|parts| parts.iter().map(|part| format!("{scope}{part}")).collect());
     [vec![entry.to_owned()]].into_iter().chain(parts).collect()
-}
-
-/// Splits `a.b.c` into `a.b.` and `c`.
-fn split_last(name: &str) -> (&str, &str) {
-    name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))
 }
 
 /// The modules of the checkpoint's tier file, if it has one that is true of it.

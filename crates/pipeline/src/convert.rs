@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::recipe::Recipe;
 use crate::report::{Report, StageReport, TensorInfo, Totals};
 use crate::step::Step;
+use crate::verify::{self, Checks};
 
 /// More threads than any machine has cores; it keeps a slip of the finger from exhausting memory.
 const MAX_THREADS: usize = 1024;
@@ -25,6 +26,8 @@ pub struct Options {
     pub dry_run: bool,
     /// Replace a file, or a folder that holds only what ckptforge wrote.
     pub force: bool,
+    /// Verify the output against the source before it is committed.
+    pub verify: bool,
     /// By default, one for each core.
     pub threads: Option<NonZeroUsize>,
 }
@@ -89,10 +92,21 @@ fn run(
     };
     let plan = Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
 
+    let mut checks = Vec::new();
+    let check = |output: &Path| {
+        if options.verify {
+            checks =
+                verify::run(output, &Checks { against: Some(source.into()), ..Checks::default() }, progress)?
+                    .into_result()?
+                    .checks;
+        }
+        Ok(())
+    };
     let (output, tensors) = if options.dry_run {
         forecast(&plan)
     } else {
-        let written = options.on_threads(|| Executor::new(progress).write(&plan, &origin, &destination))?;
+        let written =
+            options.on_threads(|| Executor::new(progress).write(&plan, &origin, &destination, check))?;
         (Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }, None)
     };
     let (files, not_copied) = (plan.files(), origin.left_out);
@@ -105,16 +119,17 @@ fn run(
         not_copied,
         loaders: plan.loaders,
         tensors,
+        checks,
         warnings: Vec::new(),
     })
 }
 
-/// Applies every stage, and stops after the first that finds problems.
-pub(crate) fn apply(
+/// Gives the checkpoint the recipe's config, and the recipe a decompress stage if it needs one.
+pub(crate) fn prepare(
     recipe: &mut Recipe,
     checkpoint: &mut Checkpoint,
     notes: &mut Notes,
-) -> engine::Result<Vec<StageReport>> {
+) -> engine::Result<()> {
     notes.allow_unmatched = recipe.settings.allow_unmatched;
     if let Some(config) = &recipe.settings.config {
         // What the DF11 groups hold is a fact about the files, which another config cannot replace.
@@ -129,6 +144,16 @@ pub(crate) fn apply(
         notes.warn("the source is DF11, so it is decompressed first");
         recipe.steps.insert(0, Step::Decompress(Default::default()));
     }
+    Ok(())
+}
+
+/// Applies every stage, and stops after the first that finds problems.
+fn apply(
+    recipe: &mut Recipe,
+    checkpoint: &mut Checkpoint,
+    notes: &mut Notes,
+) -> engine::Result<Vec<StageReport>> {
+    prepare(recipe, checkpoint, notes)?;
     let apply = |step: &mut Step| {
         let applied = step.stage().apply(checkpoint, notes);
         notes.keep(applied);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Dtype, Spec, Tensor, layout, names};
+use ckptforge_engine::{Checkpoint, Dtype, Spec, layout, names};
 use ckptforge_rename::{Family, MapInfo};
 use serde::Serialize;
 use serde_json::Value;
@@ -67,9 +67,8 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
 
     let weights = layout::recognise(&checkpoint.tensors);
     let groups = layout::df11_groups(&checkpoint.tensors);
-    let is_unscaled = |(name, tensor): &(&String, &Tensor)| name.ends_with(".weight") && tensor.spec.is_fp8();
-    let unscaled =
-        layout::plain(&checkpoint.tensors, &weights).into_iter().filter(is_unscaled).map(|_| "fp8-unscaled");
+
+    let unscaled = layout::unscaled(&checkpoint.tensors, &weights).into_iter().map(|_| "fp8-unscaled");
     let mut layouts = BTreeMap::new();
     for layout in
         weights.iter().map(|weight| weight.layout.name).chain(groups.iter().map(|_| "df11")).chain(unscaled)

@@ -10,10 +10,11 @@ mod recipe;
 mod report;
 mod size;
 mod step;
+mod verify;
 
 pub use ckptforge_df11::{Compress, Decompress};
 pub use ckptforge_engine::{ErrorKind, Input, Progress, Tally};
-pub use ckptforge_quant::Quantize;
+pub use ckptforge_quant::{Cast, Dequantize, Quantize};
 pub use ckptforge_rename::{Family, MapInfo, Rename};
 pub use convert::{Options, convert};
 pub use demo::{Demo, demo};
@@ -23,3 +24,4 @@ pub use recipe::{Recipe, Settings};
 pub use report::{Report, StageReport, TensorInfo, Totals};
 pub use size::Size;
 pub use step::Step;
+pub use verify::{Checks, Measured, Verification, verify};

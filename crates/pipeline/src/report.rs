@@ -24,6 +24,8 @@ pub struct Report {
     /// The planned tensors, for a dry run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensors: Option<Vec<TensorInfo>>,
+    /// What [`Options::verify`](crate::Options::verify) found true.
+    pub checks: Vec<String>,
     /// What the user should know.
     pub warnings: Vec<String>,
 }

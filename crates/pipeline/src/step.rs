@@ -2,7 +2,7 @@
 
 use ckptforge_df11::{Compress, Decompress};
 use ckptforge_engine::{Stage, parse_value};
-use ckptforge_quant::Quantize;
+use ckptforge_quant::{Cast, Dequantize, Quantize};
 use ckptforge_rename::Rename;
 use serde::Serialize;
 use serde_json::Value;
@@ -36,4 +36,5 @@ macro_rules! steps {
     };
 }
 
-steps!("rename" => Rename, "quantize" => Quantize, "compress" => Compress, "decompress" => Decompress);
+steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "cast" => Cast,
+    "compress" => Compress, "decompress" => Decompress);

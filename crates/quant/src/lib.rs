@@ -1,14 +1,22 @@
-//! The quantize stage.
+//! The quantize, dequantize and cast stages.
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod cast;
+mod decode;
+mod dequantize;
+mod encode;
 mod error;
-mod largest;
-mod mxfp8;
 mod options;
-mod quanto;
+mod quantize;
 mod scheme;
 mod select;
-mod stage;
+mod stacks;
 
-pub use options::Quantize;
+pub use cast::{Cast, as_floats};
+pub use decode::{Decoded, Decoder};
+pub use dequantize::Dequantize;
+pub use encode::{Choice, quantise};
+pub use options::{Quantize, ScaleRule};
+pub use scheme::Scheme;
+pub use stacks::mirror;

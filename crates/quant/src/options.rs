@@ -1,6 +1,8 @@
 //! The options of `quantize`, as flags and as recipe keys.
 
+use ckptforge_codec::Float;
 use ckptforge_engine::{Input, one_or_many};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
@@ -11,7 +13,7 @@ pub struct Quantize {
     #[arg(long, value_enum)]
     pub(crate) format: Option<Format>,
 
-    /// Quantise the modules that this quanto map lists
+    /// Quantise the modules that this quanto map lists, each to its qtype
     #[arg(long, value_name = "QUANTO_MAP")]
     pub(crate) map: Option<Input>,
 
@@ -28,14 +30,122 @@ pub struct Quantize {
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) exclude: Vec<String>,
+
+    /// For quanto: the type of the codes [default: qfloat8_e4m3fn]
+    #[arg(long, value_enum, value_name = "Q")]
+    pub(crate) qtype: Option<Qtype>,
+
+    /// Whose tensor names and config to write, where a format has several
+    #[arg(long, value_enum, value_name = "L")]
+    pub(crate) layout: Option<Flavour>,
+
+    /// How mxfp8, mxfp4 and nf3 choose their scales [default: ceil, compressed-tensors and weighted]
+    #[arg(long, value_enum, value_name = "R")]
+    pub(crate) scale_rule: Option<ScaleRule>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Format {
-    /// optimum-quanto's FP8, with a scale for each row
+    /// optimum-quanto's types, by --qtype or the map
     #[default]
     Quanto,
-    /// FP8 with a power-of-two scale for every 32 values, in the compressed-tensors layout
+    /// FP8 with a scale for each row: compressed-tensors' FP8_DYNAMIC
+    Fp8Channel,
+    /// FP8 with a scale for each block of 128 by 128
+    Fp8Block,
+    /// FP8 with one scale for each tensor, for ComfyUI
+    Fp8Comfy,
+    /// FP8 with a power-of-two scale for every 32 values
     Mxfp8,
+    /// FP4 with a power-of-two scale for every 32 values
+    Mxfp4,
+    /// FP4 with an FP8 scale for every 16 values, and one for the tensor
+    Nvfp4,
+    /// Three bits with an FP8 scale for every 32 values
+    Nf3,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub(crate) enum Qtype {
+    #[default]
+    #[serde(alias = "qfloat8", alias = "e4m3fn")]
+    #[value(aliases = ["qfloat8", "e4m3fn"])]
+    Qfloat8E4m3fn,
+    #[serde(alias = "e5m2")]
+    #[value(alias = "e5m2")]
+    Qfloat8E5m2,
+    #[serde(alias = "e4m3fnuz")]
+    #[value(alias = "e4m3fnuz")]
+    Qfloat8E4m3fnuz,
+    Qint8,
+    Qint4,
+    Qint2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Flavour {
+    /// The default of mxfp8, mxfp4 and nvfp4; for fp8-block, its FP8_BLOCK
+    CompressedTensors,
+    /// For mxfp8, mxfp4 and nvfp4
+    Modelopt,
+    /// The default of fp8-block: weight_scale_inv in F32
+    Deepseek,
+    /// For fp8-block: .scale in E8M0
+    #[serde(alias = "dsv4")]
+    #[value(alias = "dsv4")]
+    DeepseekV4,
+    /// The default of fp8-comfy: weight_scale and comfy_quant
+    Current,
+    /// For fp8-comfy: scale_weight and scaled_fp8
+    Legacy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ScaleRule {
+    /// MX: nothing is clipped, as in vLLM and ModelOpt
+    Ceil,
+    /// MX: as compressed-tensors rounds
+    CompressedTensors,
+    /// MX: the OCP standard's, which clips
+    Floor,
+    /// NF3: the least error, weighted by each value's size
+    Weighted,
+    /// NF3: the largest value
+    Absmax,
+}
+
+/// A `--dtype`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum FloatName {
+    #[serde(alias = "bfloat16")]
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[serde(alias = "float16", alias = "fp16")]
+    #[value(aliases = ["float16", "fp16"])]
+    F16,
+    #[serde(alias = "float32", alias = "fp32")]
+    #[value(aliases = ["float32", "fp32"])]
+    F32,
+}
+
+impl FloatName {
+    /// The type, and what a config calls it.
+    pub fn resolve(self) -> (Float, &'static str) {
+        match self {
+            FloatName::Bf16 => (Float::Bf16, "bfloat16"),
+            FloatName::F16 => (Float::F16, "float16"),
+            FloatName::F32 => (Float::F32, "float32"),
+        }
+    }
+}
+
+/// A value as the command line spells it.
+pub(crate) fn spelt(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

@@ -6,18 +6,15 @@ use ckptforge_engine::quanto_map::{NONE, QuantoMap};
 use ckptforge_engine::roles::{self, Role};
 use ckptforge_engine::tier::Tier;
 use ckptforge_engine::{Checkpoint, Input, Notes, Patterns, Result, layout, names};
+use serde::Deserialize;
 
+use crate::encode::Choice;
 use crate::error::QuantError;
-use crate::options::Quantize;
+use crate::options::{Qtype, Quantize};
+use crate::scheme::Scheme;
 
-const QTYPES: [&str; 2] = ["qfloat8_e4m3fn", "qfloat8"];
-
-/// A weight that was chosen.
-pub struct Choice {
-    pub name: String,
-    /// Whether a map, tier or pattern asked for it, so that it must not be passed over.
-    pub is_named: bool,
-}
+/// The modules that a map or tier lists, each with what it is to become.
+type Listed = BTreeMap<String, Scheme>;
 
 /// What a checkpoint offers: every weight by name, a tied head included, with its shape.
 struct Candidates(BTreeMap<String, Vec<usize>>);
@@ -32,7 +29,12 @@ impl Candidates {
     }
 }
 
-pub fn select(options: &Quantize, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Vec<Choice>> {
+pub fn select(
+    options: &Quantize,
+    scheme: Scheme,
+    checkpoint: &Checkpoint,
+    notes: &mut Notes,
+) -> Result<Vec<Choice>> {
     let (include, exclude) = (Patterns::new(&options.include)?, Patterns::new(&options.exclude)?);
     let mut candidates = Candidates(layout::logical_shapes(&checkpoint.tensors));
     if let Some((_, embedding)) = roles::tied_embedding(checkpoint) {
@@ -40,13 +42,24 @@ pub fn select(options: &Quantize, checkpoint: &Checkpoint, notes: &mut Notes) ->
     }
     let listed = match (&options.map, &options.tier) {
         (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, notes)?),
-        (_, Some(tier)) => Some(listed_by_tier(tier, &candidates, notes)?),
+        (_, Some(tier)) => Some(
+            listed_by_tier(tier, &candidates, checkpoint, notes)?
+                .into_iter()
+                .map(|module| (module, scheme))
+                .collect(),
+        ),
         _ => None,
     };
 
     // Why each weight is outside the set that patterns start from; `None` if it is inside.
+    let is_stack = |name: &str, shape: &[usize]| roles::stack(name, shape, &checkpoint.config).is_some();
     let standing = |name: &str, shape: &[usize]| match (names::module_of_weight(name), &listed) {
-        (Some(module), Some(listed)) if listed.contains(module) => None,
+        (module, Some(listed))
+            if (module.is_some() || is_stack(name, shape)) && listed.contains_key(module.unwrap_or(name)) =>
+        {
+            None
+        }
+        (_, None) if is_stack(name, shape) => None,
         (Some(_), Some(_)) if shape.len() == 2 => Some("not listed"),
         (Some(module), None) if shape.len() == 2 => {
             Some(Role::of(module, &checkpoint.config)).filter(|role| *role != Role::Linear).map(Role::name)
@@ -58,7 +71,7 @@ pub fn select(options: &Quantize, checkpoint: &Checkpoint, notes: &mut Notes) ->
         candidates.0.iter().map(|(name, shape)| (name, shape, standing(name, shape))).collect();
 
     // A pattern that matches inside that set narrows it. One that does not adds the weights it names.
-    let (mut narrowed, mut added, mut dead) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let (mut narrowed, mut added) = (BTreeSet::new(), BTreeSet::new());
     for pattern in &include.0 {
         let (mut inside, mut outside) = (Vec::new(), Vec::new());
         for (name, shape, standing) in &standings {
@@ -68,7 +81,7 @@ pub fn select(options: &Quantize, checkpoint: &Checkpoint, notes: &mut Notes) ->
                 if standing.is_none() { &mut inside } else { &mut outside }.push(*name);
             }
         }
-        dead.extend((!pattern.has_matched()).then_some(&pattern.text));
+
         if inside.is_empty() { added.extend(outside) } else { narrowed.extend(inside) }
     }
     let is_narrowed = !narrowed.is_empty() || (added.is_empty() && !include.0.is_empty());
@@ -79,14 +92,21 @@ pub fn select(options: &Quantize, checkpoint: &Checkpoint, notes: &mut Notes) ->
         let why_not = standing.or(is_narrowed.then_some("not included")).filter(|_| !is_included);
         let is_excluded = exclude.matches(name)?;
         match why_not.or(is_excluded.then_some("excluded")) {
-            None => choices.push(Choice { name: name.clone(), is_named: is_included || listed.is_some() }),
+            None => {
+                let own = listed
+                    .as_ref()
+                    .and_then(|listed| listed.get(names::module_of_weight(name).unwrap_or(name)));
+                choices.push(Choice {
+                    name: name.clone(),
+                    scheme: own.copied().unwrap_or(scheme),
+                    is_named: is_included || listed.is_some(),
+                });
+            }
             Some(why) if checkpoint.tensors.contains_key(name) => notes.left_alone(why, name),
             Some(_) => {}
         }
     }
-    let modules = candidates.modules(|shape| shape.len() >= 2);
-    notes.unmatched("--include", &dead, &modules);
-    notes.warnings.extend(names::describe_unmatched("--exclude", &exclude.dead(), &modules));
+    notes.dead_patterns(&include, &exclude, &candidates.modules(|shape| shape.len() >= 2));
     Ok(choices)
 }
 
@@ -95,21 +115,22 @@ fn listed_by_map(
     candidates: &Candidates,
     exclude: &Patterns,
     notes: &mut Notes,
-) -> Result<BTreeSet<String>> {
+) -> Result<Listed> {
     let expected = r#"a quanto map, {"module": {"weights": "qfloat8_e4m3fn", "activations": "none"}}"#;
     let map: QuantoMap = input.parse(input.contents(notes)?, expected)?;
-    let (mut listed, mut dead, mut calibrated) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let (mut listed, mut dead, mut calibrated) = (Listed::new(), Vec::new(), Vec::new());
     let mut unknown: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
     for (module, entry) in &map {
         let weight = names::weight_of(module);
         if !candidates.0.contains_key(&weight) {
             dead.push(module);
         } else if exclude.matches(&weight)? {
-            listed.insert(module.clone());
+            // Listed only so that the summary calls it excluded.
+            listed.insert(module.clone(), Scheme::quanto(Qtype::default()));
         } else if entry.activations != NONE {
             calibrated.push(module);
-        } else if QTYPES.contains(&entry.weights.as_str()) {
-            listed.insert(module.clone());
+        } else if let Ok(qtype) = Qtype::deserialize(serde_json::Value::from(entry.weights.as_str())) {
+            listed.insert(module.clone(), Scheme::quanto(qtype));
         } else if entry.weights != NONE {
             unknown.entry(&entry.weights).or_default().push(module);
         }
@@ -124,10 +145,18 @@ fn listed_by_map(
     Ok(listed)
 }
 
-fn listed_by_tier(input: &Input, candidates: &Candidates, notes: &mut Notes) -> Result<BTreeSet<String>> {
+fn listed_by_tier(
+    input: &Input,
+    candidates: &Candidates,
+    checkpoint: &Checkpoint,
+    notes: &mut Notes,
+) -> Result<BTreeSet<String>> {
     let tier: Tier = input
         .parse(input.contents(notes)?, r#"a tier file, {"module_prefixes": ["layers.1.mlp.down_proj"]}"#)?;
-    let modules = candidates.modules(|shape| shape.len() == 2);
+    let stacks =
+        candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &checkpoint.config).is_some());
+    let mut modules = candidates.modules(|shape| shape.len() == 2);
+    modules.extend(stacks.map(|(name, _)| names::module_of_weight(name).unwrap_or(name)));
     let resolved = tier.resolve(&modules);
     notes.unmatched("the tier", &resolved.dead, &modules);
     Ok(resolved.modules.into_iter().map(str::to_owned).collect())

@@ -19,6 +19,19 @@ pub enum Map {
 }
 
 impl Rename {
+    /// The rename by `map` that leads to the names that `target` has.
+    pub fn towards(map: Input, target: &Checkpoint, notes: &mut Notes) -> Result<Rename> {
+        let mut rename = Rename { map: Some(map), ..Rename::default() };
+        if let Map::Table(map) = rename.read_map(notes)? {
+            let shapes = layout::logical_shapes(&target.tensors);
+            let keys: Vec<&str> = shapes.keys().map(String::as_str).collect();
+            let dialect =
+                map.detect(&keys, &Facts::new(target, BTreeMap::new())?).map_err(Error::rejected)?;
+            rename.to = map.dialects.get_index(dialect).map(|(name, _)| name.clone());
+        }
+        Ok(rename)
+    }
+
     pub(crate) fn read_map(&self, notes: &mut Notes) -> Result<Map> {
         let map = match &self.map {
             Some(input) => read(input, self.reverse, notes)?,

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Checkpoint, Pattern, Result, document, full_match, names, tier};
+use ckptforge_engine::layout::{COMFY_KEY, MODELOPT_FILE};
+use ckptforge_engine::{Checkpoint, Pattern, Result, document, layout, names, tier};
 use serde_json::{Map, Value};
 
 use crate::item::Item;
@@ -20,9 +21,6 @@ const MODULE_LISTS: [&str; 7] = [
 
 /// Keys of objects that have an entry for each module.
 const MODULE_TABLES: [&str; 2] = ["quantized_layers", "layers"];
-
-const MODELOPT_FILE: &str = "hf_quant_config.json";
-const COMFY_KEY: &str = "_quantization_metadata";
 
 /// The modules that each module became.
 pub struct Moves(BTreeMap<String, BTreeSet<String>>);
@@ -50,11 +48,7 @@ impl Moves {
         if self.0.contains_key(entry) {
             return Ok(self.of(entry).cloned().collect());
         }
-        let pattern = match entry.strip_prefix("re:") {
-            Some(regex) => full_match(&format!("(?:{regex}).*")),
-            None => Pattern::new(&entry.replace('*', "**")),
-        };
-        let Ok(pattern) = pattern else { return Ok(vec![entry.into()]) };
+        let Ok(pattern) = Pattern::from_config(entry) else { return Ok(vec![entry.into()]) };
         let (mut before, mut after) = (BTreeSet::new(), BTreeSet::new());
         for (old, news) in &self.0 {
             before.extend(pattern.matches(old)?.then_some(news).into_iter().flatten());
@@ -111,7 +105,7 @@ pub fn follow(checkpoint: &mut Checkpoint, moves: &Moves, tier: Option<BTreeSet<
             checkpoint.tier = Some(after).filter(|after| !after.is_empty());
         }
     }
-    if let Some(block) = checkpoint.config.values.get_mut("quantization_config") {
+    if let Some(block) = checkpoint.config.values.get_mut(layout::BLOCK_KEY) {
         moves.follow_block(block)?;
     }
     if let Some(text) = checkpoint.metadata.get_mut(COMFY_KEY) {

@@ -282,9 +282,7 @@ impl Restructure {
 }
 
 fn reshaped(tensor: &Tensor, shape: Vec<usize>) -> Tensor {
-    let mut reshaped = tensor.clone();
-    reshaped.spec = Spec::new(tensor.spec.dtype, shape);
-    reshaped
+    tensor.clone().viewed_as(Spec::new(tensor.spec.dtype, shape))
 }
 
 fn cuts_a_block(at: usize, block: usize) -> String {

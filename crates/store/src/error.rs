@@ -81,6 +81,22 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Whether this is a checkpoint that has been harmed, or has lost a part.
+    pub fn is_damage(&self) -> bool {
+        use Fault::*;
+        let is_in_a_file = matches!(
+            self,
+            LfsPointer
+                | Truncated { .. }
+                | TooLong { .. }
+                | Header(_)
+                | Tensor { .. }
+                | Syntax { .. }
+                | Empty
+        );
+        is_in_a_file || matches!(self, MissingShards(_) | NotInShard { .. } | InTwoFiles { .. })
+    }
+
     pub fn at(self, path: &Path) -> Error {
         Error::Refused { path: path.to_owned(), fault: self }
     }

@@ -7,6 +7,8 @@ use std::time::SystemTime;
 
 use crate::error::{Fault, Result, failed, unreadable};
 
+use crate::staging::PARTIAL_SUFFIX;
+
 const CHANGED: &str = "it changed during the conversion";
 
 /// A file that is only ever read.
@@ -97,6 +99,14 @@ impl OutputFile {
     pub fn sync(&self) -> Result<()> {
         self.file.sync_all().map_err(failed("write", &self.path))
     }
+}
+
+/// Writes a small file that is whole or absent, in place of any that is there.
+pub fn write_whole(path: &Path, text: &str) -> Result<()> {
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(format!(".{}{PARTIAL_SUFFIX}", std::process::id()));
+    let written = fs::write(&partial, text).and_then(|()| fs::rename(&partial, path));
+    written.inspect_err(|_| drop(fs::remove_file(&partial))).map_err(failed("write", path))
 }
 
 #[cfg(unix)]

@@ -17,7 +17,7 @@ mod staging;
 pub use config::Config;
 pub use destination::Destination;
 pub use error::{Error, Fault, Result, some_of};
-pub use file::{InputFile, OutputFile};
+pub use file::{InputFile, OutputFile, write_whole};
 pub use index::render_index;
 pub use naming::Naming;
 pub use safetensors::Dtype;

@@ -38,6 +38,8 @@ pub struct Source {
     /// What the folder holds that is neither this checkpoint nor a side file.
     pub left_out: Vec<String>,
     pub warnings: Vec<String>,
+    /// Where the index disagrees with the shards, though they can be read.
+    pub index_faults: Vec<String>,
 }
 
 /// The weights files of a folder, and the index that lists them, if any.
@@ -126,8 +128,9 @@ impl Source {
         let unlisted: Vec<&String> =
             self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
         if !unlisted.is_empty() {
-            self.warnings
-                .push(format!("taken from the shards although the index omits them: {}", some_of(&unlisted)));
+            self.index_faults
+                .push(format!("the index omits tensors that the shards hold: {}", some_of(&unlisted)));
+            self.warnings.extend(self.index_faults.last().cloned());
         }
         Ok(())
     }

@@ -49,6 +49,12 @@ impl<'a> Staging<'a> {
         Ok(staging)
     }
 
+    /// The output so far: the folder, or the single file.
+    pub fn output(&self) -> PathBuf {
+        let file = self.destination.file_stem().and(self.destination.path.file_name());
+        self.partial.join(NEW).join(file.unwrap_or_default())
+    }
+
     /// The path of the output file `name`, with its folder made.
     fn prepare(&self, name: &str) -> Result<PathBuf> {
         let path = self.partial.join(NEW).join(name);

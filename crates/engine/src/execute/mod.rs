@@ -11,6 +11,7 @@ mod slot;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ckptforge_store::{Destination, Staging, render_index};
@@ -45,10 +46,17 @@ impl<'a> Executor<'a> {
         Executor { progress, block_bytes: BLOCK_BYTES }
     }
 
-    /// Writes and commits. After an error, the destination is as it was.
-    pub fn write(self, plan: &Plan, origin: &Origin, destination: &Destination) -> Result<Written> {
+    /// Writes, lets `check` look at the output, and commits. After an error, the destination is as it was.
+    pub fn write(
+        self,
+        plan: &Plan,
+        origin: &Origin,
+        destination: &Destination,
+        check: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Written> {
         let staging = Staging::begin(destination)?;
-        let written = self.write_files(plan, &staging);
+        let written =
+            self.write_files(plan, &staging).and_then(|written| check(&staging.output()).map(|()| written));
         // A source that changed explains any other error, and spoils a success.
         let unchanged = origin.files.iter().try_for_each(|file| file.check_unchanged());
         match unchanged.map_err(Into::into).and(written) {
@@ -107,11 +115,27 @@ impl<'a> Executor<'a> {
         }
     }
 
+    /// What `look` finds in each block of `count` values, in order. The tensors that it reads must be prepared.
+    pub fn survey<T: Send>(
+        self,
+        count: u64,
+        value_bytes: u64,
+        look: impl Fn(Range<u64>) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let per_block = self.block_bytes / 2;
+        let look = |block: usize| {
+            let values = block as u64 * per_block..count.min((block as u64 + 1) * per_block);
+            self.progress.advance((values.end - values.start) * value_bytes)?;
+            look(values)
+        };
+        (0..count.div_ceil(per_block) as usize).into_par_iter().with_max_len(8).map(look).collect()
+    }
+
     /// The checksum of `tensor`, read in parallel.
     pub fn checksum(self, tensor: &Tensor) -> Result<Checksum> {
         let (size, sum) = (tensor.spec.bytes(), std::sync::atomic::AtomicU32::new(0));
         self.prepare(tensor)?;
-        self.in_blocks(size, self.block_bytes, 0, |bytes| {
+        self.in_blocks(size, self.block_bytes, 1, |bytes| {
             sum.fetch_xor(Checksum::share(&tensor.read(bytes.clone())?, size - bytes.end), Release);
             Ok(())
         })?;

@@ -1,5 +1,6 @@
 //! A quantised weight is one thing, however many tensors store it. The table says which they are.
 
+mod audit;
 mod config;
 mod table;
 
@@ -7,9 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_store::Dtype;
 
-pub use self::config::block_size;
-pub(crate) use self::config::{is_rendered_block, render_block};
+pub use self::audit::audit;
+pub use self::config::{BLOCK_KEY, DEFAULT_BLOCK, MODELOPT, block_size, family_of};
+pub(crate) use self::config::{is_dispensable, render_block};
 pub use self::table::*;
+use crate::checkpoint::Checkpoint;
 use crate::names;
 use crate::tensor::Tensor;
 
@@ -204,7 +207,8 @@ impl Tile {
             Tile::Whole => is_single,
             Tile::Row => {
                 let kept = pairs().take_while(|(weight, scales)| weight == scales).count();
-                (weight[0] == 1 && is_single) || (kept > 0 && scales[kept..].iter().all(|size| *size == 1))
+                (weight[0] == 1 && is_single)
+                    || (kept > usize::from(weight.len() == 3) && scales[kept..].iter().all(|size| *size == 1))
             }
             Tile::Group(size) => {
                 let last = weight.len() - 1;
@@ -243,19 +247,63 @@ pub fn logical_shapes(tensors: &BTreeMap<String, Tensor>) -> BTreeMap<String, Ve
     plain.chain(weights.into_iter().map(|weight| (weight.name, weight.shape))).collect()
 }
 
+/// Tensors that look like parts of a quantised weight, but belong to none of `weights`.
+pub fn strays<'a>(tensors: &'a BTreeMap<String, Tensor>, weights: &[Quantised]) -> Vec<&'a String> {
+    let suffixes = LAYOUTS.iter().flat_map(|layout| layout.parts).filter_map(|part| match part.spelling {
+        Spelling::Suffix(suffix) if part.is_required && !suffix.is_empty() => {
+            Some(format!(".weight{suffix}"))
+        }
+        _ => None,
+    });
+    let endings: BTreeSet<String> =
+        suffixes.chain(["_scale_inv", ".scale_weight", ".qweight"].map(String::from)).collect();
+    let has_codes = |name: &str| {
+        tensors
+            .get(name)
+            .is_some_and(|tensor| tensor.spec.dtype.bitsize() == 8 && tensor.spec.shape.len() > 1)
+    };
+    let is_stray = |name: &&String| {
+        endings.iter().any(|ending| name.ends_with(ending))
+            || name.strip_suffix(".scale").is_some_and(|module| has_codes(&names::weight_of(module)))
+            || (name.ends_with(".weight") && has_codes(name) && !tensors[*name].spec.is_fp8())
+    };
+    plain(tensors, weights).into_iter().map(|(name, _)| name).filter(is_stray).collect()
+}
+
+/// FP8 tensors with no scale.
+pub fn unscaled<'a>(tensors: &'a BTreeMap<String, Tensor>, weights: &[Quantised]) -> Vec<&'a String> {
+    let is_unscaled = |(name, tensor): &(&String, &Tensor)| {
+        tensor.spec.is_fp8() && !name.ends_with(COMFY_MARKER) && !name.ends_with("_scale")
+    };
+    plain(tensors, weights).into_iter().filter(is_unscaled).map(|(name, _)| name).collect()
+}
+
 /// The name that quanto's map gives to the codes of a quanto weight.
-pub(crate) fn quanto_qtype(weight: &Quantised, tensors: &BTreeMap<String, Tensor>) -> &'static str {
-    let [codes, scales] = [0, 1].map(|part| &tensors[&weight.parts[part].1].spec);
+pub fn quanto_qtype(weight: &Quantised, checkpoint: &Checkpoint) -> &'static str {
+    let [codes, scales] = [0, 1].map(|part| &checkpoint.tensors[&weight.parts[part].1].spec);
     match codes.dtype {
         Dtype::F8_E4M3 => "qfloat8_e4m3fn",
         Dtype::F8_E5M2 => "qfloat8_e5m2",
         Dtype::F8_E4M3FNUZ => "qfloat8_e4m3fnuz",
         Dtype::I8 => "qint8",
+        // One row of codes holds one or two of scales either way, so only the map can tell.
+        _ if codes.shape.first() == Some(&1)
+            && checkpoint.quanto_map.get(weight.module()).is_some_and(|entry| entry.weights == "qint2") =>
+        {
+            "qint2"
+        }
         // Each row of scales has a row of codes, and those are packed along axis 0.
         _ if scales.shape.first().map(|rows| rows.div_ceil(2)) == codes.shape.first().copied() => "qint4",
         _ => "qint2",
     }
 }
+
+/// The tensor that tells ComfyUI of its legacy layout, after the model's prefix.
+pub const COMFY_MARKER: &str = "scaled_fp8";
+/// The key in a file's metadata under which ComfyUI may find its layers' formats.
+pub const COMFY_KEY: &str = "_quantization_metadata";
+/// ModelOpt's older home for its block.
+pub const MODELOPT_FILE: &str = "hf_quant_config.json";
 
 /// What marks a DF11 group, after its name.
 pub const DF11_MARK: &str = ".encoded_exponent";

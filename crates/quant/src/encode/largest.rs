@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use ckptforge_codec::Isa;
 use ckptforge_engine::Scan;
 
-use crate::scheme::Weight;
+use super::Weight;
 
 /// The largest absolute value of each run of `span` values.
-pub struct Largest {
+pub(super) struct Largest {
     pub scan: Scan,
     /// As bits, which order as the values do.
     found: Arc<[AtomicU32]>,

@@ -1,16 +1,15 @@
-//! The shapes that another tool's files do not store, by the rules in `mappings/df11/shapes.toml`.
+//! The shapes that another tool's files do not store, by the rules in `mappings/shapes.toml`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use ckptforge_engine::roles::Role;
-use ckptforge_engine::{Checkpoint, Input, Notes, Result, document, layout, names};
 use fancy_regex::Regex;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use crate::group::{is_numbered, part_name};
-use crate::tied;
+use crate::names::is_numbered;
+use crate::roles::{self, Role};
+use crate::{Checkpoint, Input, Notes, Result, document, layout, names};
 
 /// By tensor name.
 pub type Shapes = BTreeMap<String, Vec<usize>>;
@@ -57,14 +56,14 @@ fn whole_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Regex, D::Er
 /// Works out members' shapes from the tensors that are stored plain, and from the config.
 pub struct Deducer<'a> {
     checkpoint: &'a Checkpoint,
-    /// The weights that are in groups.
+    /// The weights that are not stored plain.
     members: BTreeSet<String>,
     table: Table,
 }
 
 impl Deducer<'_> {
     pub fn new(checkpoint: &Checkpoint, members: BTreeSet<String>) -> Deducer<'_> {
-        let table = toml::from_str(include_str!("../../../mappings/df11/shapes.toml"));
+        let table = toml::from_str(include_str!("../../../mappings/shapes.toml"));
         Deducer { checkpoint, members, table: table.expect("a valid built-in table") }
     }
 
@@ -76,7 +75,7 @@ impl Deducer<'_> {
             return None;
         }
         let other_side = |side: u64| (side > 0 && values.is_multiple_of(side)).then(|| values / side);
-        if let Some(rows) = self.length_of(&part_name(module, "bias")) {
+        if let Some(rows) = self.length_of(&format!("{module}.bias")) {
             return Some((vec![rows as usize, other_side(rows)? as usize], "shaped by the bias"));
         }
         let (rule, hidden) = (self.table.rule.iter())
@@ -85,7 +84,7 @@ impl Deducer<'_> {
         let side = hidden.checked_mul(rule.rows.or(rule.columns)?)?;
         let [rows, columns] =
             if rule.rows.is_some() { [side, other_side(side)?] } else { [other_side(side)?, side] };
-        if tied::is_end(module) && self.stated("vocab_size").is_some_and(|tokens| tokens != rows) {
+        if roles::is_end(module) && self.stated("vocab_size").is_some_and(|tokens| tokens != rows) {
             return None;
         }
         Some((vec![rows as usize, columns as usize], "shaped by the hidden size and the role"))
@@ -93,7 +92,7 @@ impl Deducer<'_> {
 
     fn applies(&self, rule: &Rule, module: &str) -> bool {
         let has_sibling = |sibling: &String| {
-            let name = names::weight_of(&part_name(names::parent(module).unwrap_or_default(), sibling));
+            let name = format!("{}.{sibling}.weight", names::parent(module).unwrap_or_default());
             self.members.contains(&name) || self.checkpoint.tensors.contains_key(&name)
         };
         rule.modules.is_match(module).unwrap_or(false) && rule.beside.iter().all(has_sibling)
@@ -118,7 +117,8 @@ impl Deducer<'_> {
     /// The lengths of the norms of the innermost block around `module` that has any.
     fn block_norms(&self, module: &str) -> BTreeSet<u64> {
         let lengths = |block: &str| {
-            let norms = self.table.block_norms.iter().map(|norm| names::weight_of(&part_name(block, norm)));
+            let norms =
+                self.table.block_norms.iter().map(|norm| names::weight_of(&format!("{block}.{norm}")));
             norms.filter_map(|norm| self.length_of(&norm)).collect::<BTreeSet<u64>>()
         };
         let blocks = names::ancestors(module).filter(|outer| is_numbered(outer));

@@ -1,0 +1,91 @@
+//! The source's values under the output's names.
+//!
+//! The recipe runs twice, lazily. One run gives the names and shapes that the output should have.
+//! The other skips every lossy stage, and gives the values that the output should be close to.
+
+use ckptforge_codec::Float;
+use ckptforge_df11::Decompress;
+use ckptforge_engine::{Checkpoint, Input, Notes, Origin, Result, Stage, layout};
+use ckptforge_quant::mirror;
+use ckptforge_rename::Rename;
+
+use crate::convert::prepare;
+use crate::recipe::Recipe;
+use crate::step::Step;
+
+pub(super) struct Expected {
+    pub original: Checkpoint,
+    /// What the recipe makes, if there is one. Only its names and shapes are used.
+    pub planned: Option<Checkpoint>,
+    /// The types that the recipe casts to, in turn.
+    pub casts: Vec<Float>,
+}
+
+/// Also decompresses `output`. The inner error is the output's fault; the outer one is not.
+pub(super) fn expect(
+    mut source: Checkpoint,
+    map: Option<Input>,
+    origin: &Origin,
+    output: &mut Checkpoint,
+    notes: &mut Notes,
+) -> Result<Result<Expected>> {
+    let recorded = origin
+        .manifest
+        .as_ref()
+        .filter(|_| map.is_none())
+        .map(|manifest| &manifest.recipe)
+        .filter(|recipe| recipe["stage"].is_array());
+    if let Some(recipe) = recorded {
+        // If the recipe does not fit this source, the output was not made from it.
+        return Ok(decompress(output, None)
+            .and_then(|()| replay(Recipe::from_value(recipe.clone(), None, &[], notes)?, source)));
+    }
+    decompress(&mut source, Some(output))?;
+    if let Err(damage) = decompress(output, Some(&source)) {
+        return Ok(Err(damage));
+    }
+    if let Some(map) = map {
+        let rename = Rename::towards(map, output, notes)?;
+        apply(&rename, &mut source, false)?;
+    }
+    mirror(&mut source, &layout::logical_shapes(&output.tensors));
+    Ok(Ok(Expected { original: source, planned: None, casts: Vec::new() }))
+}
+
+fn decompress(checkpoint: &mut Checkpoint, donor: Option<&Checkpoint>) -> Result<()> {
+    if layout::df11_groups(&checkpoint.tensors).is_empty() {
+        return Ok(());
+    }
+    let shapes = donor.map(|donor| layout::logical_shapes(&donor.tensors)).unwrap_or_default();
+    apply(&Decompress::with_shapes(&shapes), checkpoint, false)
+}
+
+fn apply(stage: &dyn Stage, checkpoint: &mut Checkpoint, allow_unmatched: bool) -> Result<()> {
+    let mut notes = Notes::default();
+    notes.allow_unmatched = allow_unmatched;
+    stage.apply(checkpoint, &mut notes).and_then(|()| notes.check())
+}
+
+fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
+    prepare(&mut recipe, &mut planned, &mut Notes::default())?;
+    let (mut original, mut casts) = (planned.clone(), Vec::new());
+    for step in recipe.steps.iter_mut().filter(|step| !matches!(step, Step::Compress(_))) {
+        let quantised = layout::recognise(&planned.tensors);
+        apply(step.stage(), &mut planned, recipe.settings.allow_unmatched)?;
+        match step {
+            Step::Cast(cast) => casts.extend(cast.float()),
+            Step::Quantize(_) => mirror(&mut original, &layout::logical_shapes(&planned.tensors)),
+            // What names a quantised weight's parts may match nothing here.
+            _ => apply(step.stage(), &mut original, true)?,
+        }
+        if let Step::Dequantize(_) = step {
+            // Whatever an earlier stage lost, these values are now the ones to keep.
+            let plain = quantised
+                .into_iter()
+                .filter_map(|weight| planned.tensors.get_key_value(&weight.name))
+                .filter(|(_, tensor)| tensor.spec.float().is_some());
+            original.tensors.extend(plain.map(|(name, tensor)| (name.clone(), tensor.clone())));
+        }
+    }
+    Ok(Expected { original, planned: Some(planned), casts })
+}

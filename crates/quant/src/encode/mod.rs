@@ -1,0 +1,212 @@
+//! Replaces chosen weights by the lazy tensors that store them.
+
+mod affine;
+mod grouped;
+mod largest;
+mod scaled;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use ckptforge_codec::Float;
+use ckptforge_codec::grouped::Unencodable;
+use ckptforge_engine::layout::{self, Family, Tile};
+use ckptforge_engine::quanto_map::{Entry, NONE};
+use ckptforge_engine::roles::{self, Stack};
+use ckptforge_engine::{Buffer, Checkpoint, Dtype, Error, Notes, Remarks, Result, Spec, Tensor, names};
+
+pub(crate) use self::affine::group_size;
+use self::largest::Largest;
+pub(crate) use self::largest::split_at_spans;
+use crate::error::QuantError;
+use crate::scheme::{Codec, Scheme};
+use crate::stacks;
+
+/// A weight that is to be quantised.
+pub struct Choice {
+    pub name: String,
+    pub scheme: Scheme,
+    /// Whether a map, tier or pattern asked for it, so that it must not be passed over.
+    pub is_named: bool,
+}
+
+/// A weight on its way through a codec.
+#[derive(Clone)]
+struct Weight {
+    name: String,
+    tensor: Tensor,
+    float: Float,
+    remarks: Remarks,
+}
+
+impl Weight {
+    /// The bytes of the units in `range`, which have `unit` values each.
+    fn read(&self, range: Range<u64>, unit: u64) -> Result<Buffer> {
+        let unit_bytes = unit * self.float.size() as u64;
+        self.tensor.read(range.start * unit_bytes..range.end * unit_bytes)
+    }
+
+    fn refuse(&self, why: impl Into<Unencodable>) -> Error {
+        Error::rejected(QuantError::Unencodable { name: self.name.clone(), why: why.into() })
+    }
+
+    /// A scalar 1 of the weight's type: quanto's scale for activations that it does not quantise.
+    fn one(&self) -> Tensor {
+        Tensor::inline(Spec::new(self.tensor.spec.dtype, []), self.float.store(&[1.0]))
+    }
+}
+
+/// Quantises what can be, and reports the rest. Returns the modules that were quantised.
+pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut Notes) -> BTreeSet<String> {
+    let quantised: BTreeSet<String> =
+        layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
+    let (mut accepted, mut unfit) = (BTreeMap::new(), BTreeMap::<String, Vec<String>>::new());
+    for Choice { name, scheme, is_named } in choices {
+        let is_fresh = if quantised.contains(&name) {
+            Err("it is already quantised, so dequantize it first".into())
+        } else {
+            Ok(())
+        };
+        match is_fresh.and_then(|()| take(checkpoint, &name, scheme, notes)) {
+            Ok(weights) => {
+                accepted.extend(weights.into_iter().map(|weight| (weight.name.clone(), (weight, scheme))))
+            }
+            Err(why) if is_named => unfit.entry(why).or_default().push(module_of(&name).into()),
+            Err(why) => notes.left_alone(&why, name),
+        }
+    }
+    for (why, modules) in unfit {
+        notes.problem(QuantError::Unfit { verb: "quantise", modules: names::fold(modules), why });
+    }
+
+    let scanned = accepted.iter().filter(|(_, (_, scheme))| scheme.codec == Codec::Nvfp4);
+    let scans: BTreeMap<&str, Arc<Largest>> = scanned
+        .map(|(name, (weight, _))| {
+            (module_of(name), Arc::new(Largest::new(weight.clone(), weight.tensor.spec.values())))
+        })
+        .collect();
+    for (name, (weight, scheme)) in &accepted {
+        let (module, weight) = (module_of(name), weight.clone());
+        let parts = match scheme.codec {
+            Codec::Scaled(rule) => scaled::encode(weight, rule, scheme.layout),
+            Codec::Grouped(format) => grouped::encode(weight, format),
+            // A server that fuses siblings keeps one global scale for them all.
+            Codec::Nvfp4 => grouped::encode_nvfp4(
+                weight,
+                roles::siblings(module)
+                    .iter()
+                    .filter_map(|sibling| scans.get(sibling.as_str()).cloned())
+                    .collect(),
+                scheme.layout,
+            ),
+            Codec::Affine { bits } => {
+                let entry = Entry {
+                    weights: format!("qint{bits}"),
+                    activations: NONE.into(),
+                    shape: Some(weight.tensor.spec.shape.clone()),
+                };
+                checkpoint.quanto_map.insert(module.into(), entry);
+                affine::encode(weight, bits)
+            }
+        };
+        checkpoint.tensors.extend(scheme.layout.name_parts(name, parts).unwrap_or_default());
+        notes.changed(&format!("quantised to {}", scheme.name), module);
+    }
+    checkpoint.is_requantised |= !accepted.is_empty();
+    accepted.keys().map(|name| module_of(name).to_owned()).collect()
+}
+
+fn module_of(name: &str) -> &str {
+    names::module_of_weight(name).unwrap_or(name)
+}
+
+/// Takes the weight `name` out of the checkpoint, a stack as its experts if need be, or says why not.
+fn take(
+    checkpoint: &mut Checkpoint,
+    name: &str,
+    scheme: Scheme,
+    notes: &mut Notes,
+) -> Result<Vec<Weight>, String> {
+    let stored = checkpoint.tensors.get(name);
+    let tensor = stored
+        .or_else(|| Some(roles::tied_embedding(checkpoint)?.1))
+        .ok_or("the embedding that it shares is quantised")?;
+    let float =
+        tensor.spec.float().ok_or_else(|| format!("it is {}, not BF16, F16 or F32", tensor.spec.dtype))?;
+    let stack = roles::stack(name, &tensor.spec.shape, &checkpoint.config);
+    if let Some(why) = objection(scheme, &tensor.spec, stack.as_ref(), checkpoint) {
+        return Err(why.into());
+    }
+    let pieces = match stack {
+        // Only this layout has a stacked form that its loader reads.
+        Some(Stack::Divisible(parts)) if *scheme.layout != layout::FP8_BLOCK => {
+            stacks::experts(name, tensor, &parts).ok_or("its rows do not divide into gate and up")?
+        }
+        _ => vec![(name.to_owned(), tensor.clone())],
+    };
+    for (piece, _) in &pieces {
+        let mut parts = scheme.layout.parts.iter().filter_map(|part| part.spelling.name_for(piece));
+        if let Some(taken) = parts.find(|part| part != name && checkpoint.tensors.contains_key(part)) {
+            return Err(format!(
+                "a tensor is already there under the name `{}`",
+                names::split_last(&taken).1
+            ));
+        }
+    }
+    let is_tied =
+        stored.is_none() || checkpoint.config.get(roles::TIE_KEY).is_some_and(|stated| stated == true);
+    if is_tied && module_of(name) == roles::head_module() {
+        // Left true, the loader would discard the quantised head.
+        checkpoint.config.values.insert(roles::TIE_KEY.into(), false.into());
+        notes.warn(format!(
+            "`{name}` no longer shares the embedding, so the config now has {} false",
+            roles::TIE_KEY
+        ));
+    }
+    checkpoint.tensors.remove(name);
+    Ok(pieces
+        .into_iter()
+        .map(|(name, tensor)| Weight { name, tensor, float, remarks: notes.remarks.clone() })
+        .collect())
+}
+
+/// Why a tensor cannot be stored in `scheme`.
+fn objection(
+    scheme: Scheme,
+    spec: &Spec,
+    stack: Option<&Stack>,
+    checkpoint: &Checkpoint,
+) -> Option<&'static str> {
+    /// A band of blocks is held in memory whole.
+    const MAX_BAND_WIDTH: usize = 1 << 16;
+    let (width, family) = (spec.shape.last().copied().unwrap_or(0), scheme.layout.family);
+    match (scheme.codec, scheme.layout.tile) {
+        _ if spec.values() == 0 => Some("it is empty"),
+        _ if family == Family::Quanto && ![2, 4].contains(&spec.shape.len()) => {
+            Some("quanto takes only the 2-D weight of a Linear or the 4-D weight of a Conv2d")
+        }
+        (Codec::Affine { bits }, _) => affine::objection(spec, bits),
+        _ if family == Family::Quanto => None,
+        _ if matches!(stack, Some(Stack::Transposed)) => {
+            Some("this family's experts are stored transposed; rename them with --map experts first")
+        }
+        _ if spec.shape.len() != 2 && (stack.is_none() || family == Family::Comfy) => {
+            Some("this format takes only the matrix of a Linear")
+        }
+        (_, Tile::Group(16)) if width % 16 != 0 => Some("this format needs a width that is a multiple of 16"),
+        (_, Tile::Group(32)) if width % 32 != 0 => Some("this format needs a width that is a multiple of 32"),
+        (_, Tile::Block) if width > MAX_BAND_WIDTH => Some("it is wider than 65,536"),
+        (_, Tile::Block) if layout::block_size(&checkpoint.config) != layout::DEFAULT_BLOCK => {
+            Some("the config gives another block size than 128 by 128")
+        }
+        _ => None,
+    }
+}
+
+fn dtype_of_codes(number: ckptforge_codec::Number) -> Dtype {
+    crate::decode::BYTE_CODES
+        .iter()
+        .find(|(_, known)| *known == number)
+        .map_or(Dtype::U8, |(dtype, _)| *dtype)
+}
