@@ -181,6 +181,21 @@ fn storage_takes_every_large_bf16_tensor_whatever_its_name() {
 }
 
 #[test]
+fn many_tensors_share_their_groups_in_storage() {
+    let tensor = Tensor::random("expert", Dtype::BF16, &[128, 128]);
+    let expert = |at: usize| {
+        let mut expert = tensor.clone();
+        expert.data[0..2].copy_from_slice(&(at as u16).to_le_bytes());
+        (format!("experts.{at}.weight"), expert)
+    };
+    let model: Model = (0..4097).map(expert).collect();
+    let sandbox = Sandbox::with(&model);
+    assert_eq!(sandbox.ok("compress src out --for storage")["output"]["tensors"], 6 * 2049);
+    sandbox.ok("decompress out back");
+    assert!(sandbox.load("back") == model);
+}
+
+#[test]
 fn groups_stay_within_the_kernels_counters() {
     // Three weights of 1.6 billion values, in a sparse file.
     let (sandbox, bytes) = (Sandbox::new(), 2 * 40_000u64 * 40_000);

@@ -6,6 +6,7 @@ values placed by `output_positions`; and a launch limit of 48 KiB of shared memo
 
 import contextlib
 import ctypes
+import functools
 import importlib.machinery
 import importlib.util
 import sys
@@ -74,6 +75,7 @@ def _stand_in(name: str, **members: Any) -> None:
     vars(module).update(members)
 
 
+@functools.cache
 def install() -> ModuleType:
     """Returns the dfloat11 module. Call it before anything else imports that."""
     import transformers.initialization

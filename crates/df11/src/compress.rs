@@ -1,25 +1,24 @@
 //! The compress stage: which tensors go in which groups.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, layout, names, roles, some_of,
+    Checkpoint, Dtype, Error, Input, Notes, Result, Stage, layout, names, roles, some_of,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::error::Df11Error;
 use crate::group::{Member, weight_name};
-use crate::grouping::{Grouping, can_store};
+use crate::grouping::Grouping;
 use crate::infer::Inferred;
 use crate::packer::{Audience, GroupPacker};
 use crate::patterns::{CONFIG_KEY, PatternDict};
 use crate::plain::{self, Judge, Reason};
 use crate::presets::{self, Preset};
-use crate::tied;
+use crate::{storage, tied};
 
-/// Below this, a group's tables and its entries in the header take much of what it saves.
-const WORTHWHILE_VALUES: u64 = 1 << 14;
+const INFERRED: &str = "the groups are inferred from the names. They decompress exactly, but this pattern_dict has \
+    not been run in a loader. The loader renames nothing: if it prints \"Cannot find module path\", its results are wrong";
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -51,6 +50,7 @@ struct Choice {
     /// For the summary.
     origin: String,
     audience: Audience,
+    caveat: Option<&'static str>,
 }
 
 impl Choice {
@@ -59,6 +59,7 @@ impl Choice {
             dict: preset.dict(tied::is_untied(checkpoint)),
             origin: format!("groups of the preset `{}`", preset.name),
             audience: if preset.is_for_comfyui() { Audience::ComfyUi } else { Audience::Dfloat11 },
+            caveat: preset.caveat(),
         }
     }
 
@@ -68,7 +69,7 @@ impl Choice {
         }
         let dict = PatternDict::read(patterns, notes)?;
         dict.check_python_syntax(notes);
-        Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11 })
+        Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11, caveat: None })
     }
 
     fn by_names(checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Choice> {
@@ -100,12 +101,10 @@ impl Choice {
         if inferred.values == 0 {
             return Err(Error::rejected(other_floats(checkpoint).unwrap_or(Df11Error::NothingToInfer)));
         }
-        notes.warn(
-            "no preset was used: the groups are inferred from the names. They decompress exactly, but this pattern_dict has not been run in a loader",
-        );
         Ok(Choice {
             dict: inferred.dict(checkpoint)?,
             origin: "inferred groups".into(),
+            caveat: Some(INFERRED),
             audience: Audience::Dfloat11,
         })
     }
@@ -135,6 +134,8 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
     let grouping = Grouping::new(&choice.dict, checkpoint, notes)?;
     notes.mismatch(grouping.groups.is_empty().then(|| "there is no weight to compress".into()));
 
+    notes.warnings.extend(choice.caveat.map(str::to_owned));
+
     // The loader does not tie a head to a compressed embedding: it would give wrong logits.
     let holder =
         tied.as_ref().and_then(|(embedding, _)| grouping.holder_of(embedding).or(grouping.holder_of(&head)));
@@ -160,16 +161,21 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
         ));
     }
 
-    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, notes);
     let judge = Judge::new(checkpoint);
-    let reasons =
-        plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), notes);
-    if reasons.contains(&Reason::Experts) {
+    let has_plain_experts = checkpoint.tensors.iter().any(|(name, tensor)| {
+        judge.objection(name, &tensor.spec) == Some(Reason::Experts) && grouping.holder_of(name).is_none()
+    });
+    if has_plain_experts && choice.audience == Audience::Dfloat11 {
+        choice.audience = Audience::SameExpertNames;
         notes.warn(
-            "the experts stay plain; --for storage compresses them. The loader renames nothing and skips names that it \
-             does not know, so it needs a transformers whose modules are named as in these files, which version 5's experts often are not",
+            "the experts stay plain; --for storage compresses them. transformers 5 renames and stacks the experts of most \
+             models as it loads them, which the DF11 loader does not: it would skip them and give wrong results",
         );
     }
+
+    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, notes);
+    let judge = Judge::new(checkpoint);
+    plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), notes);
     if !grouping.groups.is_empty() {
         // A single file has no config.json, and its loader must be given the pattern_dict.
         checkpoint.metadata.insert(CONFIG_KEY.into(), grouping.config.to_string());
@@ -179,39 +185,18 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
     Ok(())
 }
 
-/// Each tensor is a group of its own, so one that cannot be compressed spoils no other. The config
-/// gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
+/// The config gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
 fn for_storage(given: Option<Choice>, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
     if let Some(given) = given {
         let grouping = Grouping::new(&given.dict, checkpoint, notes)?;
         pack(&grouping, &Choice { audience: Audience::Nobody, ..given }, None, checkpoint, notes);
     }
-    let reason = |_: &str, spec: &Spec| match spec.dtype {
-        Dtype::BF16 if spec.values() < WORTHWHILE_VALUES => Reason::Small,
-        Dtype::BF16 => Reason::NoGroup,
-        _ => Reason::NotBf16,
-    };
-    let taken: BTreeSet<&str> = checkpoint.packers.iter().map(|packer| packer.name()).collect();
-    let worthwhile: Vec<String> = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors))
-        .into_iter()
-        .filter(|(name, tensor)| {
-            reason(name, &tensor.spec) == Reason::NoGroup && !taken.contains(name.as_str())
-        })
-        .filter(|(name, tensor)| can_store(name, tensor.spec.values(), checkpoint, notes))
-        .map(|(name, _)| name.clone())
-        .collect();
-    for (name, tensor) in worthwhile.iter().filter_map(|name| checkpoint.tensors.remove_entry(name)) {
-        let member = Member { is_whole_name: true, ..Member::new("", tensor.spec.shape.clone()) };
-        let packer =
-            GroupPacker::new(&name, vec![(member, tensor)], None, Audience::Nobody, notes.remarks.clone());
-        checkpoint.packers.push(Arc::new(packer));
-        notes.changed("compressed to DF11, for storage", name);
-    }
+    storage::pack(checkpoint, notes);
     if checkpoint.packers.is_empty() {
         other_floats(checkpoint).map_or(Ok(()), |error| Err(Error::rejected(error)))?;
         notes.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
     }
-    plain::report(checkpoint, reason, notes);
+    plain::report(checkpoint, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), notes);
     Ok(())
 }
 

@@ -46,7 +46,7 @@ pub struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
-    /// Whether the group is named after this very tensor, which need not be a module's weight.
+    /// Whether `name` is a tensor's own, and not that of a module beneath the group.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_whole_name: bool,
     pub shape: Vec<usize>,
@@ -60,6 +60,6 @@ impl Member {
     }
 
     pub fn tensor_name(&self, group: &str) -> String {
-        if self.is_whole_name { group.into() } else { weight_name(group, &self.name) }
+        if self.is_whole_name { self.name.clone() } else { weight_name(group, &self.name) }
     }
 }

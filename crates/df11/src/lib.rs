@@ -16,6 +16,7 @@ mod plain;
 mod presets;
 mod reader;
 mod shapes;
+mod storage;
 mod tied;
 
 pub use check::check_groups;

@@ -46,6 +46,8 @@ thread_local! {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
     Dfloat11,
+    /// dfloat11, where the model's experts are named as in the files.
+    SameExpertNames,
     ComfyUi,
     Nobody,
 }
@@ -119,6 +121,9 @@ impl Packer for GroupPacker {
     fn loaders(&self, is_single_file: bool) -> Option<&'static str> {
         match self.audience {
             Audience::Nobody => Some("only ckptforge: run `ckptforge decompress` before use"),
+            Audience::SameExpertNames if !is_single_file => Some(
+                "dfloat11, only with model code that names the experts as these files do; any other loader needs `ckptforge decompress` first",
+            ),
             Audience::ComfyUi if is_single_file => Some(
                 "ComfyUI-DFloat11-Extended, whose member order it follows; any other loader needs `ckptforge decompress` first",
             ),

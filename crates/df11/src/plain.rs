@@ -1,6 +1,6 @@
 //! Which tensors a loader cannot run compressed, and what leaving them plain costs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use ckptforge_engine::roles::Role;
@@ -89,11 +89,7 @@ pub fn breaks_loader(weight: &str, is_alone: bool, checkpoint: &Checkpoint) -> b
 }
 
 /// Tallies the tensors that are left in `checkpoint` by their reasons, each with its size and cost.
-pub fn report(
-    checkpoint: &Checkpoint,
-    reason: impl Fn(&str, &Spec) -> Reason,
-    notes: &mut Notes,
-) -> BTreeSet<Reason> {
+pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, notes: &mut Notes) {
     let weights = layout::recognise(&checkpoint.tensors);
     let mut left: BTreeMap<Reason, (Vec<&String>, u64)> = BTreeMap::new();
     let plain = layout::plain(&checkpoint.tensors, &weights).into_iter();
@@ -115,5 +111,4 @@ pub fn report(
         }
         names.iter().for_each(|name| notes.left_alone(&why, *name));
     }
-    left.into_keys().collect()
 }

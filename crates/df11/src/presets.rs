@@ -23,6 +23,7 @@ struct Table {
 struct Definition {
     #[serde(default)]
     comfyui: bool,
+    caveat: Option<String>,
     extends: Option<String>,
     #[serde(default)]
     untied: Vec<String>,
@@ -80,6 +81,10 @@ impl Preset {
     /// Whether ComfyUI's nodes load it, as one file with no config.
     pub fn is_for_comfyui(self) -> bool {
         self.definition.comfyui
+    }
+
+    pub fn caveat(self) -> Option<&'static str> {
+        self.definition.caveat.as_deref()
     }
 
     pub fn dict(self, is_untied: bool) -> PatternDict {

@@ -118,7 +118,11 @@ impl Deducer<'_> {
     /// The lengths of the norms of the innermost block around `module` that has any.
     fn block_norms(&self, module: &str) -> BTreeSet<u64> {
         let lengths = |block: &str| {
-            let norms = self.table.block_norms.iter().map(|norm| names::weight_of(&part_name(block, norm)));
+            let norms = self
+                .table
+                .block_norms
+                .iter()
+                .flat_map(|norm| ["weight", "scale"].map(|last| format!("{block}.{norm}.{last}")));
             norms.filter_map(|norm| self.length_of(&norm)).collect::<BTreeSet<u64>>()
         };
         let blocks = names::ancestors(module).filter(|outer| is_numbered(outer));

@@ -76,16 +76,21 @@ fn odd_histograms_are_written_so_that_the_kernel_reads_them() {
 
 #[test]
 fn every_ending_of_a_stream_passes() {
-    let mut endings = BTreeSet::new();
-    // Codes of two bits, and one or two of three, so that the stream can have any length.
-    for (count, longer) in (16_376..16_390).flat_map(|count| [(count, 1), (count, 2)]) {
-        let exponents: Vec<u8> = (0..count).map(|at| 120 + (at % 3) as u8).chain(vec![110; longer]).collect();
-        let checkpoint = packed(&exponents);
-        assert_eq!(check_groups(&checkpoint).first().map(Error::to_string), None, "{count} and {longer}");
-        let bytes = |part: &str| checkpoint.tensors[part].spec.bytes();
-        endings.insert((bytes("g.encoded_exponent") > BLOCK_BYTES, bytes("g.output_positions") / 4));
+    // The last code is long, so that it can spill by a whole byte.
+    let exponents = |filler: usize, odd: usize| -> Vec<u8> {
+        let ladder = (1..10).flat_map(|step| vec![100 + step; 1 << step]);
+        (0..filler).map(|at| 120 + (at % 3) as u8).chain(ladder).chain(vec![109; odd]).chain([100]).collect()
+    };
+    let bytes = |checkpoint: &Checkpoint, part: &str| checkpoint.tensors[part].spec.bytes();
+    let short_by = BLOCK_BYTES - bytes(&packed(&exponents(12_000, 0)), "g.encoded_exponent");
+    let (full, mut endings) = (12_000 + 4 * short_by as usize, BTreeSet::new());
+    for (filler, odd) in (full - 6..full + 12).flat_map(|filler| [(filler, 0), (filler, 1)]) {
+        let checkpoint = packed(&exponents(filler, odd));
+        assert_eq!(check_groups(&checkpoint).first().map(Error::to_string), None, "{filler} and {odd}");
+        let spills = bytes(&checkpoint, "g.encoded_exponent") > BLOCK_BYTES;
+        endings.insert((spills, bytes(&checkpoint, "g.output_positions") / 4));
     }
-    assert!(endings.is_superset(&[(false, 2), (true, 3)].into()), "{endings:?}");
+    assert_eq!(Vec::from_iter(endings), [(false, 2), (true, 2), (true, 3)]);
 }
 
 #[test]
