@@ -15,6 +15,7 @@ mod patterns;
 mod plain;
 mod presets;
 mod reader;
+mod storage;
 mod tied;
 
 pub use check::check_groups;

@@ -105,7 +105,7 @@ fn set_dtype(config: &mut Map<String, Value>, name: &str) -> bool {
     for (key, value) in config.iter_mut() {
         match value {
             Value::Object(part) if key.ends_with("_config") && key != layout::BLOCK_KEY => {
-                drop(set_dtype(part, name))
+                set_dtype(part, name);
             }
             _ if DTYPE_KEYS.contains(&key.as_str()) => *value = name.into(),
             _ => {}
