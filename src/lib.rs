@@ -26,6 +26,6 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe, Report,
-    StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
+    Checks, Device, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe,
+    Report, StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
 };

@@ -8,6 +8,7 @@ mod df11_foreign;
 mod df11_grouping;
 mod dsv4;
 mod formats;
+mod gpu;
 mod inspect;
 mod key_maps;
 mod quantize;

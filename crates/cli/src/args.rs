@@ -118,6 +118,16 @@ pub enum Command {
         #[command(flatten)]
         checks: Checks,
     },
+    /// Compare every CUDA kernel with the CPU, then measure its speed
+    #[command(after_help = "Example:\n  ckptforge gpu-check --official-ptx dfloat11/decode.ptx")]
+    GpuCheck {
+        /// Also check and measure this decode.ptx from dfloat11
+        #[arg(long, value_name = "FILE")]
+        official_ptx: Option<PathBuf>,
+        /// Only compare, on small inputs
+        #[arg(long)]
+        no_timing: bool,
+    },
     /// List the built-in key maps and their dialects, or print one to copy and edit
     #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
     Maps { name: Option<String> },

@@ -4,6 +4,7 @@
 
 mod args;
 mod bar;
+mod gpu_summary;
 mod output;
 mod summary;
 
@@ -11,7 +12,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps, verify};
+use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, gpu_check, inspect, maps, verify};
 use clap::Parser;
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -53,6 +54,11 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
                 &found.problems,
                 global,
             ));
+        }
+        Command::GpuCheck { official_ptx, no_timing } => {
+            let found = watched(global, |progress| gpu_check(official_ptx.as_deref(), !no_timing, progress))?;
+            let summary = gpu_summary::lines(&found);
+            return Ok(Output::of_check(&found, summary, &found.warnings, &found.problems, global));
         }
         Command::Maps { name } => {
             let maps = maps(name.as_deref())?;

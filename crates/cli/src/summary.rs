@@ -85,7 +85,9 @@ pub fn verification(verification: &Verification) -> Vec<String> {
         0 => format!("passed    {}", totals(verification.input)),
         problems => format!("FAILED    {}", counted(problems, "problem")),
     };
-    checked(&verification.checks).chain([verdict]).collect()
+    let device = verification.device.iter().map(|device| format!("device    {device}"));
+    let on_cpu = verification.on_cpu.iter().map(|work| format!("on CPU    {work}"));
+    device.chain(on_cpu).chain(checked(&verification.checks)).chain([verdict]).collect()
 }
 
 pub fn demo(demo: &Demo) -> Vec<String> {

@@ -17,10 +17,10 @@ const MAX_MEMBERS: u64 = 1 << 20;
 
 pub struct StoredGroup {
     pub name: String,
-    sign_mantissa: Tensor,
+    pub sign_mantissa: Tensor,
     splits: Tensor,
     positions: Tensor,
-    luts: Tensor,
+    pub luts: Tensor,
     pub gaps: Tensor,
     pub stream: Tensor,
 }

@@ -14,6 +14,7 @@ mod verify;
 
 pub use ckptforge_df11::{Compress, Decompress};
 pub use ckptforge_engine::{ErrorKind, Input, Progress, Tally};
+pub use ckptforge_gpu::{GpuCheck, KernelCheck, KernelSpeed};
 pub use ckptforge_quant::{Cast, Dequantize, Quantize};
 pub use ckptforge_rename::{Family, MapInfo, Rename};
 pub use convert::{Options, convert};
@@ -24,4 +25,4 @@ pub use recipe::{Recipe, Settings};
 pub use report::{Report, StageReport, TensorInfo, Totals};
 pub use size::Size;
 pub use step::Step;
-pub use verify::{Checks, Measured, Verification, verify};
+pub use verify::{Checks, Device, Measured, Verification, gpu_check, verify};

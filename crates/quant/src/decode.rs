@@ -5,13 +5,14 @@ use std::ops::Range;
 use ckptforge_codec::affine::Slab;
 use ckptforge_codec::compare::Budget;
 use ckptforge_codec::decode::{self, Findings, Run};
-use ckptforge_codec::{Float, Isa, Number, power_of_two};
+use ckptforge_codec::{Float, Isa, Number};
 use ckptforge_engine::layout::{self, Code, Family, Quantised, Tile};
 use ckptforge_engine::shapes::{Deducer, Shapes};
 use ckptforge_engine::{Checkpoint, Dtype, Error, Remarks, Result, Spec, Tensor, Transform, Units, dtype_of};
 
 use crate::encode::{group_size, split_at_spans};
 use crate::error::QuantError;
+use crate::parts::{Grid, Parts, read_scales};
 
 pub(crate) const BYTE_CODES: [(Dtype, Number); 4] = [
     (Dtype::F8_E4M3, Number::E4m3),
@@ -30,6 +31,8 @@ pub struct Decoded {
     pub floor: f32,
     /// Whether a value beyond its ceiling is clipped to it.
     pub clips: bool,
+    /// What stores it, unless it has shifts too.
+    pub parts: Option<Parts>,
 }
 
 /// Decodes the weights of one checkpoint.
@@ -115,6 +118,14 @@ impl<'a> Decoder<'a> {
             return Err("its global scale is not one number".into());
         }
         let grid = self.grid(weight, &scales.spec)?;
+        let parts = Parts {
+            number,
+            codes: codes.clone(),
+            scales: scales.clone(),
+            grid,
+            global: global.clone(),
+            global_divides: weight.layout.family == Family::CompressedTensors,
+        };
         let scaled =
             Scaled { target, number, codes: Some(codes), scales, grid, global, family: weight.layout.family };
         let ceilings = Scaled {
@@ -131,6 +142,7 @@ impl<'a> Decoder<'a> {
             budget: Budget::of_number(number),
             floor: least_scale * number.max(),
             clips: true,
+            parts: Some(parts),
         })
     }
 
@@ -198,7 +210,7 @@ impl<'a> Decoder<'a> {
         };
         let [values, ceilings] =
             [affine, ceilings].map(|affine| affine.target.clone().tensor(affine, &shape, group));
-        Ok(Decoded { values, ceilings, budget, floor: float.least() * 16.0, clips: false })
+        Ok(Decoded { values, ceilings, budget, floor: float.least() * 16.0, clips: false, parts: None })
     }
 
     /// Grouping flattens a weight, and quanto keeps no record of its shape.
@@ -253,29 +265,6 @@ fn number_of(dtype: Dtype) -> Result<Number, String> {
         .find(|(known, _)| *known == dtype)
         .map(|(_, number)| *number)
         .ok_or_else(|| format!("ckptforge does not read {dtype}"))
-}
-
-/// The values of `scales` at `range`. A whole byte is an exponent.
-fn read_scales(scales: &Tensor, range: Range<u64>) -> Result<Vec<f32>> {
-    let size = scales.spec.dtype.bitsize() as u64 / 8;
-    let bytes = scales.read(range.start * size..range.end * size)?;
-    Ok(match (scales.spec.float(), scales.spec.dtype) {
-        (Some(float), _) => float.load(&bytes),
-        (None, Dtype::F8_E4M3) => Number::E4m3.decode_all(&bytes),
-        _ => bytes.iter().map(|byte| power_of_two(*byte)).collect(),
-    })
-}
-
-/// Which scale each value has.
-#[derive(Clone, Copy)]
-enum Grid {
-    /// One for so many values in turn.
-    Span(u64),
-    Blocks {
-        rows: u64,
-        width: u64,
-        block: [u64; 2],
-    },
 }
 
 #[derive(Clone)]

@@ -95,6 +95,11 @@ impl Codebook {
         self.end.len <= MAX_CODE_BITS && self.codes.iter().all(|code| code.len <= MAX_CODE_BITS)
     }
 
+    /// The bits and the length of each exponent's code, and last of the end mark.
+    pub fn table(&self) -> Vec<[u32; 2]> {
+        self.codes.iter().chain([&self.end]).map(|code| [code.bits as u32, code.len]).collect()
+    }
+
     /// The length of the shortest code.
     pub fn shortest(&self) -> u32 {
         self.used().map(|(_, code)| code.len).min().unwrap_or(0)

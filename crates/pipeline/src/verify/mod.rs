@@ -1,5 +1,6 @@
 //! Checks a checkpoint on disk: against itself, and against what it was made from.
 
+mod device;
 mod html;
 mod original;
 mod structure;
@@ -12,6 +13,8 @@ use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Executor, Input, N
 use ckptforge_store::Fault;
 use serde::Serialize;
 
+use self::device::Cuda;
+pub use self::device::{Device, gpu_check};
 pub use self::values::Measured;
 use crate::convert::Options;
 use crate::error::Error;
@@ -34,6 +37,12 @@ pub struct Checks {
     /// Also write the findings as one self-contained page
     #[arg(long, value_name = "FILE.html")]
     pub report: Option<PathBuf>,
+    /// Where to decode and compare
+    #[arg(long, value_enum, default_value_t)]
+    pub device: Device,
+    /// With --device cuda: also decode DF11 groups with this decode.ptx from dfloat11
+    #[arg(long, value_name = "FILE")]
+    pub official_ptx: Option<PathBuf>,
 }
 
 fn parse_error(text: &str) -> Result<f64, &'static str> {
@@ -55,6 +64,12 @@ pub struct Verification {
     pub checks: Vec<String>,
     /// The tensors that were compared and need not be equal, worst first.
     pub lossy: Vec<Measured>,
+    /// The GPU that decoded and compared, if one was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    /// What the CPU did all the same.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub on_cpu: Vec<String>,
     /// What was found wrong. The checkpoint passed if there is nothing here.
     #[serde(skip)]
     pub problems: Vec<String>,
@@ -121,6 +136,7 @@ pub fn verify(
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let (mut verification, executor, mut notes) =
         (Verification::default(), Executor::new(progress), Notes::default());
+    let cuda = Cuda::open(checks)?;
     let source = checks.against.as_deref().map(Checkpoint::open).transpose()?;
     let (mut checkpoint, origin) = match Checkpoint::open(path) {
         Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
@@ -130,6 +146,9 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
         Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
     verification.formats = sizes_by_format(&checkpoint);
     let is_readable = structure::check(&checkpoint, &origin, executor, &mut verification)?;
+    if let Some(cuda) = cuda.as_ref().filter(|_| is_readable) {
+        cuda.check_groups(&checkpoint, executor, &mut verification)?;
+    }
 
     if let Some((source, _)) = source.filter(|_| is_readable) {
         let expected = original::expect(
@@ -140,8 +159,18 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
             &mut notes,
         );
         if let Some(expected) = verification.blame(expected?)? {
-            values::compare(&checkpoint, &expected, checks.max_error, executor, &mut verification)?;
+            values::compare(
+                &checkpoint,
+                &expected,
+                checks.max_error,
+                cuda.as_ref(),
+                executor,
+                &mut verification,
+            )?;
         }
+    }
+    if let Some(cuda) = cuda {
+        cuda.disclose(checks, &mut verification);
     }
     verification.warnings.extend(notes.warnings);
     Ok(verification)

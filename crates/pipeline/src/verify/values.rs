@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::Verification;
+use super::device::Cuda;
 use super::original::Expected;
 use super::structure::about;
 
@@ -99,6 +100,7 @@ struct Comparison<'a> {
     original: Side<'a>,
     casts: &'a [Float],
     max_error: Option<f64>,
+    cuda: Option<&'a Cuda>,
     executor: Executor<'a>,
 }
 
@@ -106,6 +108,7 @@ pub(super) fn compare(
     output: &Checkpoint,
     expected: &Expected,
     max_error: Option<f64>,
+    cuda: Option<&Cuda>,
     executor: Executor,
     verification: &mut Verification,
 ) -> Result<()> {
@@ -115,7 +118,7 @@ pub(super) fn compare(
         Side::new(output, &found_weights, &expected.original),
         Side::new(&expected.original, &original_weights, output),
     );
-    let comparison = Comparison { found, original, casts: &expected.casts, max_error, executor };
+    let comparison = Comparison { found, original, casts: &expected.casts, max_error, cuda, executor };
 
     let [mut found, mut wanted] =
         [output, &expected.original].map(|side| layout::logical_shapes(&side.tensors));
@@ -242,8 +245,8 @@ impl Comparison<'_> {
             (Ok((found, _)), Ok((original, _))) if found.spec.shape != original.spec.shape => {
                 Ok(Verdict::Wrong("tensors have another shape than the source's".into()))
             }
-            (Ok((found, decoded)), Ok((original, _))) => {
-                self.measure(name, &found, decoded, &original).map(Verdict::Lossy)
+            (Ok((found, decoded)), Ok((original, original_decoded))) => {
+                self.measure(name, &found, decoded, &original, original_decoded).map(Verdict::Lossy)
             }
             (Err(why), _) | (_, Err(why)) => {
                 Ok(Verdict::Wrong(format!("a tensor cannot be compared, since {why}")))
@@ -253,6 +256,9 @@ impl Comparison<'_> {
 
     fn is_same(&self, found: &Tensor, original: &Tensor) -> Result<bool> {
         [found, original].into_iter().try_for_each(|tensor| self.executor.prepare(tensor))?;
+        if let Some(cuda) = self.cuda {
+            return Ok(cuda.gpu.mismatches(found, original, self.executor)?.count == 0);
+        }
         let blocks = self.executor.survey(found.spec.bytes(), 1, |bytes| {
             Ok(*found.read(bytes.clone())? == *original.read(bytes)?)
         })?;
@@ -265,6 +271,7 @@ impl Comparison<'_> {
         found: &Tensor,
         decoded: Option<Decoded>,
         original: &Tensor,
+        original_decoded: Option<Decoded>,
     ) -> Result<Measured> {
         let [found_float, original_float] =
             [found, original].map(|tensor| tensor.spec.float().unwrap_or(Float::F32));
@@ -283,17 +290,24 @@ impl Comparison<'_> {
             let size = tensor.spec.dtype.bitsize() as u64 / 8;
             tensor.read(values.start * size..values.end * size)
         };
-        let blocks = self.executor.survey(found.spec.values(), original_float.size() as u64, |values| {
-            let ceilings = ceilings.map(|ceilings| read(ceilings, &values)).transpose()?;
-            let limit =
-                Limit { ceilings: ceilings.as_deref(), step: budget.step, floor: floor + cast_floor, clips };
-            Ok(compare_values(
-                Isa::current(),
-                (found_float, &read(found, &values)?),
-                (original_float, &read(original, &values)?),
-                limit,
-            ))
-        })?;
+        let limit = Limit { ceilings: None, step: budget.step, floor: floor + cast_floor, clips };
+        let (count, value_bytes) = (found.spec.values(), original_float.size() as u64);
+        let blocks = if let Some(cuda) = self.cuda {
+            let found = cuda.operand(name, self.found.stored(name)[0], found, decoded.as_ref())?;
+            let original =
+                cuda.operand(name, self.original.stored(name)[0], original, original_decoded.as_ref())?;
+            cuda.gpu.differences([&found, &original], count, value_bytes, limit, self.executor)?
+        } else {
+            self.executor.survey(count, value_bytes, |values| {
+                let ceilings = ceilings.map(|ceilings| read(ceilings, &values)).transpose()?;
+                Ok(compare_values(
+                    Isa::current(),
+                    (found_float, &read(found, &values)?),
+                    (original_float, &read(original, &values)?),
+                    Limit { ceilings: ceilings.as_deref(), ..limit },
+                ))
+            })?
+        };
         let difference = blocks.into_iter().fold(Difference::default(), Difference::merge);
 
         let (relative_rms, Difference { largest_error, saturated, strays, .. }) =

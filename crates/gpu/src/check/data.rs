@@ -1,0 +1,80 @@
+//! Inputs for the checks. They are the same on every run.
+
+use ckptforge_codec::Float;
+use ckptforge_engine::{Dtype, Result, Spec, Tensor};
+use fastrand::Rng;
+
+use crate::lane::Lane;
+use crate::types::Floats;
+
+pub(super) struct Sample {
+    pub about: &'static str,
+    pub float: Float,
+    pub bytes: Vec<u8>,
+}
+
+impl Sample {
+    pub fn new(about: &'static str, float: Float, values: &[f32]) -> Sample {
+        Sample { about, float, bytes: float.store(values) }
+    }
+
+    pub fn count(&self) -> usize {
+        self.bytes.len() / self.float.size()
+    }
+
+    pub fn upload(&self, lane: &mut Lane) -> Result<Floats> {
+        Ok(Floats { float: self.float, buffer: lane.upload(&self.bytes)? })
+    }
+}
+
+impl std::fmt::Display for Sample {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} {:?} values, {}", self.count(), self.float, self.about)
+    }
+}
+
+pub(super) fn tensor(dtype: Dtype, bytes: &[u8]) -> Tensor {
+    Tensor::inline(Spec::new(dtype, [bytes.len() * 8 / dtype.bitsize()]), bytes)
+}
+
+pub(super) fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Bell-shaped, as real weights are.
+pub(super) fn weights(count: usize) -> Vec<f32> {
+    let mut random = Rng::with_seed(count as u64);
+    (0..count).map(|_| (random.f32() + random.f32() + random.f32() - 1.5) * 0.04).collect()
+}
+
+/// What tries an encoder, `count` values each, in runs of `run` that share a size.
+pub(super) fn edge_cases(float: Float, count: usize, run: usize) -> Vec<Sample> {
+    let (bell, mut random) = (weights(count), Rng::with_seed(7));
+    let mut made = |about, value: &dyn Fn(usize, &mut Rng) -> f32| {
+        Sample::new(about, float, &(0..count).map(|at| value(at, &mut random)).collect::<Vec<_>>())
+    };
+    let sized = |at: usize, most: f32| {
+        let (low, high) = (float.least().log2(), most.log2());
+        let size = f64::from(low + (high - low) * Rng::with_seed((at / run) as u64).f32()).exp2();
+        (f64::from(bell[at]) * 16.0 * size) as f32
+    };
+    // Few bits, under a largest value that makes the scale exact, put many values between two codes.
+    let tie = |at: usize, random: &mut Rng| match at % 16 {
+        0 => [7.0, 6.0, 1.0][at / run % 3],
+        _ => random.i32(-32..=32) as f32 / (32 << random.u32(0..14)) as f32 * [4.0, 4.0, 1.0][at / run % 3],
+    };
+    let ending_in = |last: f32, at: usize| if at + 1 == count { last } else { bell[at] };
+    vec![
+        made("bell-shaped", &|at, _| bell[at]),
+        made("of every size", &|at, _| sized(at, float.max())),
+        made("of every size below 32", &|at, _| sized(at, 31.0)),
+        made("subnormal", &|_, random| float.least() * random.i32(-100..100) as f32),
+        made("on ties", &tie),
+        made("zeros of both signs", &|at, _| if at % 3 == 0 { -0.0 } else { 0.0 }),
+        made("ending in the largest", &|at, _| ending_in(-float.max(), at)),
+        made("ending in infinity", &|at, _| ending_in(f32::INFINITY, at)),
+        made("ending in NaN", &|at, _| ending_in(f32::NAN, at)),
+    ]
+}

@@ -1,0 +1,88 @@
+//! Launches `kernels/decode.cuh`.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use ckptforge_codec::{Float, Number};
+use ckptforge_engine::{Result, Tensor};
+
+use crate::error::GpuError;
+use crate::lane::{Buffer, Grid, Lane, pointer, value};
+use crate::types::{Floats, Tiles, float_id, number_id, scale_id};
+
+/// A weight as it is stored.
+#[derive(Clone)]
+pub struct Coded {
+    pub number: Number,
+    pub codes: Tensor,
+    pub scales: Tensor,
+    pub tiles: Tiles,
+    pub global: Global,
+}
+
+/// What a scale for the whole tensor does to the others.
+#[derive(Clone, Copy, Debug)]
+pub enum Global {
+    Times(f32),
+    Over(f32),
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Scaling {
+    tiles: Tiles,
+    first_value: u64,
+    first_scale: u64,
+    number: u32,
+    scale_type: u32,
+    global: f32,
+    global_divides: u32,
+}
+
+impl Lane {
+    /// Decodes `values`, which start at a multiple of eight, and if asked their ceilings.
+    pub fn decode(
+        &mut self,
+        coded: &Coded,
+        values: &Range<u64>,
+        float: Float,
+        with_ceilings: bool,
+    ) -> Result<(Floats, Option<Buffer>)> {
+        let (count, bits) = (values.end - values.start, coded.number.bits() as u64);
+        let (tiles, scale_bytes) = (coded.tiles.around(values), coded.scales.spec.dtype.bitsize() as u64 / 8);
+        if scale_bytes == 0 || tiles.end > coded.scales.spec.values() {
+            return Err(GpuError::Unsuitable("scales that do not cover their codes").into());
+        }
+        let codes = self.read(&coded.codes, values.start * bits / 8, (count.div_ceil(8) * bits) as usize)?;
+        let scales_len = ((tiles.end - tiles.start) * scale_bytes) as usize;
+        let scales = self.read(&coded.scales, tiles.start * scale_bytes, scales_len)?;
+        let out = self.scratch(count as usize * float.size())?;
+        let ceilings = with_ceilings.then(|| self.scratch(count as usize * 4)).transpose()?;
+        let (global, global_divides) = match coded.global {
+            Global::Times(global) => (global, 0),
+            Global::Over(global) => (global, 1),
+        };
+        let scaling = Scaling {
+            tiles: coded.tiles,
+            first_value: values.start,
+            first_scale: tiles.start,
+            number: number_id(coded.number),
+            scale_type: scale_id(&coded.scales.spec),
+            global,
+            global_divides,
+        };
+        let arguments = [
+            pointer(codes),
+            pointer(scales),
+            value(scaling),
+            value(count),
+            pointer(out),
+            value(float_id(float)),
+            pointer(ceilings),
+            value(coded.number.max()),
+        ];
+        // SAFETY: the codes and the outputs hold `count` values, and the scales every tile of those.
+        unsafe { self.launch(c"decode_scaled", Grid::covering(count, 8), arguments) }?;
+        Ok((Floats { float, buffer: out }, ceilings))
+    }
+}

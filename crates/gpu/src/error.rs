@@ -1,0 +1,54 @@
+//! What can go wrong with a device.
+
+use std::path::PathBuf;
+
+use ckptforge_engine::Error;
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUresult;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum GpuError {
+    #[error("no CUDA driver was found: install NVIDIA's, or work without a GPU (--device cpu)")]
+    NoDriver,
+    #[error("the CUDA driver lacks {0}: install one for CUDA 12.1 or later")]
+    OldDriver(&'static str),
+    #[error("the CUDA driver finds no device: check nvidia-smi and CUDA_VISIBLE_DEVICES")]
+    NoDevice,
+    #[error("CUDA is out of memory while {0}: free some, or choose another GPU with CUDA_VISIBLE_DEVICES")]
+    OutOfMemory(String),
+    #[error(
+        "CUDA cannot load the kernels ({0:?}): they need a driver for CUDA 12.1, and a GPU of sm_70 or later"
+    )]
+    Unloadable(CUresult),
+    #[error("CUDA failed while {doing}: {code:?}")]
+    Failed { doing: String, code: CUresult },
+    #[error("{}: {problem}; --official-ptx takes decode.ptx from the dfloat11 package", path.display())]
+    NotOfficial { path: PathBuf, problem: String },
+    #[error("the device cannot take {0}")]
+    Unsuitable(&'static str),
+}
+
+impl From<GpuError> for Error {
+    fn from(error: GpuError) -> Error {
+        match error {
+            GpuError::NotOfficial { .. } | GpuError::Unsuitable(_) => Error::rejected(error),
+            _ => Error::System(error.into()),
+        }
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Says what a failed call was for.
+    fn doing(self, doing: &str) -> Result<T, GpuError>;
+}
+
+impl<T> Doing<T> for Result<T, DriverError> {
+    fn doing(self, doing: &str) -> Result<T, GpuError> {
+        self.map_err(|DriverError(code)| match code {
+            CUresult::CUDA_ERROR_NO_DEVICE => GpuError::NoDevice,
+            CUresult::CUDA_ERROR_STUB_LIBRARY => GpuError::NoDriver,
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => GpuError::OutOfMemory(doing.into()),
+            _ => GpuError::Failed { doing: doing.into(), code },
+        })
+    }
+}

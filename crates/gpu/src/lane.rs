@@ -1,0 +1,316 @@
+//! One stream, with the pinned and device buffers that its work reuses.
+
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use ckptforge_engine::{Result, Tensor};
+use cudarc::driver::DriverError;
+use cudarc::driver::result::{self, event, stream};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult};
+
+use crate::driver::Context;
+use crate::error::{Doing, GpuError};
+
+/// The threads in a block of most kernels.
+pub(crate) const THREADS: u64 = 256;
+
+/// Kernels move whole vectors, of up to this many bytes, even at the end of a buffer.
+const PADDING: usize = 32;
+
+/// Device memory, valid until its lane is next reset.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer {
+    slot: usize,
+    address: sys::CUdeviceptr,
+    pub len: usize,
+}
+
+/// A kernel's parameter.
+pub(crate) struct Argument {
+    bytes: Vec<u8>,
+    /// The memory that it points to.
+    traffic: usize,
+}
+
+pub(crate) fn value(value: impl Pod) -> Argument {
+    Argument { bytes: bytemuck::bytes_of(&value).into(), traffic: 0 }
+}
+
+pub(crate) fn pointer(buffer: impl Into<Option<Buffer>>) -> Argument {
+    let (address, traffic) = buffer.into().map_or((0, 0), |buffer| (buffer.address, buffer.len));
+    Argument { traffic, ..value(address) }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: u64,
+    pub threads: u64,
+    pub shared_bytes: u32,
+}
+
+impl Grid {
+    /// A thread for every `each` of `count`.
+    pub fn covering(count: u64, each: u64) -> Grid {
+        Grid { blocks: count.div_ceil(each * THREADS), threads: THREADS, shared_bytes: 0 }
+    }
+}
+
+/// Work on the device, kept so that it can be run again and timed.
+pub(crate) enum Step {
+    Clear(Buffer),
+    Copy { from: Buffer, to: Buffer },
+    Launch { kernel: &'static CStr, grid: Grid, arguments: Vec<Argument> },
+}
+
+impl Step {
+    /// What it is called, and the bytes that it reads and writes.
+    pub fn describe(&self) -> Option<(String, usize)> {
+        match self {
+            Step::Clear(_) => None,
+            Step::Copy { from, to } => Some(("copy".into(), from.len + to.len)),
+            Step::Launch { kernel, arguments, .. } => Some((
+                kernel.to_string_lossy().into(),
+                arguments.iter().map(|argument| argument.traffic).sum(),
+            )),
+        }
+    }
+}
+
+/// A buffer's memory, as (address, capacity). Only what is uploaded or downloaded has a pinned twin.
+#[derive(Default)]
+struct Slot {
+    device: Option<(sys::CUdeviceptr, usize)>,
+    pinned: Option<(*mut c_void, usize)>,
+}
+
+impl Slot {
+    /// # Safety
+    /// No queued work may use it.
+    unsafe fn free(&mut self) {
+        // SAFETY: both came from the driver, and are forgotten here. Nothing can be done about a failure.
+        unsafe {
+            let _ = self.device.take().map(|(address, _)| result::free_sync(address));
+            let _ = self.pinned.take().map(|(address, _)| result::free_host(address));
+        }
+    }
+}
+
+pub(crate) struct Lane {
+    pub context: Arc<Context>,
+    stream: sys::CUstream,
+    slots: Vec<Slot>,
+    used: usize,
+    pub steps: Vec<Step>,
+}
+
+// SAFETY: it owns its stream and memory, which are not tied to a thread.
+unsafe impl Send for Lane {}
+
+fn padded(len: usize) -> usize {
+    len.max(1).next_multiple_of(PADDING)
+}
+
+impl Lane {
+    pub fn new(context: Arc<Context>) -> Result<Lane> {
+        let stream = stream::create(stream::StreamKind::NonBlocking).doing("making a stream")?;
+        Ok(Lane { context, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
+    }
+
+    /// Begins new work on the calling thread. Earlier buffers are void, and their memory is used again.
+    pub fn reset(&mut self) -> Result<()> {
+        self.context.bind()?;
+        self.wait()?;
+        self.used = 0;
+        self.steps.clear();
+        Ok(())
+    }
+
+    /// As [`Lane::reset`], but frees the memory: new buffers have no room to hide an overrun.
+    pub fn release(&mut self) -> Result<()> {
+        let waited = self.reset();
+        // SAFETY: the stream has finished, or has failed for good.
+        self.slots.drain(..).for_each(|mut slot| unsafe { slot.free() });
+        waited
+    }
+
+    fn wait(&self) -> Result<(), GpuError> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { stream::synchronize(self.stream) }.doing("running the kernels")
+    }
+
+    /// With arbitrary contents.
+    pub fn scratch(&mut self, len: usize) -> Result<Buffer> {
+        self.slots.resize_with(self.slots.len().max(self.used + 1), Slot::default);
+        let slot = &mut self.slots[self.used];
+        let address = match slot.device {
+            Some((address, capacity)) if capacity >= padded(len) => address,
+            // SAFETY: this slot has not been used since the stream last finished.
+            _ => unsafe {
+                slot.free();
+                let address = result::malloc_sync(padded(len)).doing("allocating device memory")?;
+                slot.device.insert((address, padded(len))).0
+            },
+        };
+        self.used += 1;
+        Ok(Buffer { slot: self.used - 1, address, len })
+    }
+
+    pub fn zeros(&mut self, len: usize) -> Result<Buffer> {
+        let buffer = self.scratch(len)?;
+        self.enqueue(Step::Clear(buffer)).map(|()| buffer)
+    }
+
+    pub fn copy(&mut self, from: Buffer) -> Result<Buffer> {
+        let to = self.scratch(from.len)?;
+        self.enqueue(Step::Copy { from, to }).map(|()| to)
+    }
+
+    /// # Safety
+    /// No queued work may use the buffer's pinned twin.
+    unsafe fn pinned(&mut self, buffer: Buffer) -> Result<&mut [u8]> {
+        let Slot { device, pinned } = &mut self.slots[buffer.slot];
+        // SAFETY: the twin is as large as the slot's device memory, is initialised, and is borrowed with `self`.
+        unsafe {
+            if let (None, Some((_, capacity))) = (*pinned, *device) {
+                let address = result::malloc_host(capacity, 0).doing("allocating pinned memory")?;
+                address.write_bytes(0, capacity);
+                *pinned = Some((address, capacity));
+            }
+            let (address, capacity) = pinned.expect("a buffer's slot has device memory");
+            Ok(&mut std::slice::from_raw_parts_mut(address.cast(), capacity)[..padded(buffer.len)])
+        }
+    }
+
+    /// `fill` writes straight into pinned memory, while earlier copies and kernels run.
+    fn upload_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Buffer> {
+        let (buffer, stream) = (self.scratch(len)?, self.stream);
+        // SAFETY: the buffer is new.
+        let pinned = unsafe { self.pinned(buffer) }?;
+        fill(&mut pinned[..len])?;
+        pinned[len..].fill(0);
+        // SAFETY: both sides hold the padded length, and nothing writes the twin until the stream has finished.
+        unsafe { result::memcpy_htod_async(buffer.address, pinned, stream) }
+            .doing("copying to the device")?;
+        Ok(buffer)
+    }
+
+    pub fn upload(&mut self, values: &[impl Pod]) -> Result<Buffer> {
+        self.upload_with(size_of_val(values), |pinned| {
+            pinned.copy_from_slice(bytemuck::cast_slice(values));
+            Ok(())
+        })
+    }
+
+    /// `len` bytes of `tensor` from `offset` on, with zeros for any past its end.
+    pub fn read(&mut self, tensor: &Tensor, offset: u64, len: usize) -> Result<Buffer> {
+        self.upload_with(len, |pinned| {
+            let stored = tensor.spec.bytes().saturating_sub(offset).min(len as u64);
+            let (stored, beyond) = pinned.split_at_mut(stored as usize);
+            beyond.fill(0);
+            tensor.read_into(offset, stored)
+        })
+    }
+
+    /// Waits for all that is queued.
+    pub fn download<T: Pod>(&mut self, buffer: Buffer) -> Result<Vec<T>> {
+        let stream = self.stream;
+        self.wait()?;
+        // SAFETY: the stream is idle before the copy, and again before its result is read.
+        unsafe {
+            let pinned = &mut self.pinned(buffer)?[..buffer.len];
+            result::memcpy_dtoh_async(pinned, buffer.address, stream)
+                .and_then(|()| stream::synchronize(stream))
+                .doing("copying from the device")?;
+            Ok(bytemuck::pod_collect_to_vec(pinned))
+        }
+    }
+
+    /// # Safety
+    /// `arguments` must be those of the kernel's source, with buffers as large as it takes them to be.
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &'static CStr,
+        grid: Grid,
+        arguments: impl Into<Vec<Argument>>,
+    ) -> Result<()> {
+        self.enqueue(Step::Launch { kernel, grid, arguments: arguments.into() })
+    }
+
+    fn enqueue(&mut self, step: Step) -> Result<()> {
+        self.start(&step)?;
+        self.steps.push(step);
+        Ok(())
+    }
+
+    fn start(&self, step: &Step) -> Result<(), GpuError> {
+        match step {
+            // SAFETY: the buffer holds its padded length.
+            Step::Clear(buffer) => unsafe {
+                result::memset_d8_async(buffer.address, 0, padded(buffer.len), self.stream).doing("clearing")
+            },
+            // SAFETY: the two have one length.
+            Step::Copy { from, to } => unsafe {
+                result::memcpy_dtod_async(to.address, from.address, from.len, self.stream).doing("copying")
+            },
+            Step::Launch { kernel, grid, arguments } => {
+                let mut pointers: Vec<*mut c_void> =
+                    arguments.iter().map(|argument| argument.bytes.as_ptr().cast_mut().cast()).collect();
+                // The driver refuses a grid that is too large.
+                let flat = |size: u64| (u32::try_from(size).unwrap_or(u32::MAX), 1, 1);
+                let (blocks, threads, shared) = (flat(grid.blocks), flat(grid.threads), grid.shared_bytes);
+                // SAFETY: the caller of `launch` vouched for the arguments, which the driver only reads.
+                let launch = |function| unsafe {
+                    result::launch_kernel(function, blocks, threads, shared, self.stream, &mut pointers)
+                };
+                self.context.function(kernel).and_then(launch).doing(&format!("launching {kernel:?}"))
+            }
+        }
+    }
+
+    /// Runs the steps again, and returns each one's seconds; or `None` if the driver has no clock.
+    pub fn time_steps(&self) -> Result<Option<Vec<f64>>> {
+        const TIMING: &str = "timing the kernels";
+        // A run ahead keeps the device busy, so that the first mark does not count a wait for the host.
+        self.steps.iter().try_for_each(|step| self.start(step))?;
+        let mut marks = vec![Mark::now(self).doing(TIMING)?];
+        for step in &self.steps {
+            self.start(step)?;
+            marks.push(Mark::now(self).doing(TIMING)?);
+        }
+        self.wait()?;
+        // SAFETY: both events were recorded, and have happened.
+        let between = |pair: &[Mark]| unsafe { event::elapsed(pair[0].0, pair[1].0) };
+        match marks.windows(2).map(|pair| between(pair).map(|millis| f64::from(millis) / 1e3)).collect() {
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED)) => Ok(None),
+            seconds => Ok(Some(seconds.doing(TIMING)?)),
+        }
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        // Nothing can be done about a failure here.
+        let _ = self.release();
+        // SAFETY: the stream is not used again.
+        let _ = unsafe { stream::destroy(self.stream) };
+    }
+}
+
+/// A moment in a stream.
+struct Mark(sys::CUevent);
+
+impl Mark {
+    fn now(lane: &Lane) -> Result<Mark, DriverError> {
+        let mark = Mark(event::create(CUevent_flags::CU_EVENT_DEFAULT)?);
+        // SAFETY: the event and the stream are both alive.
+        unsafe { event::record(mark.0, lane.stream) }.map(|()| mark)
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        // SAFETY: the event is not used again.
+        let _ = unsafe { event::destroy(self.0) };
+    }
+}

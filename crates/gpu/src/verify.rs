@@ -1,0 +1,151 @@
+//! Whole tensors on the device, a piece at a time.
+//!
+//! There are two lanes. While one's copies and kernels run, another thread reads into the other's
+//! pinned memory. Device memory grows with a piece, never with a tensor.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ckptforge_codec::Float;
+use ckptforge_codec::compare::{Difference, Limit};
+use ckptforge_engine::{Executor, Result, Tensor};
+
+use crate::compare::Mismatches;
+use crate::decode::Coded;
+use crate::df11::{Df11Group, Df11Kernel};
+use crate::driver::Context;
+use crate::error::GpuError;
+use crate::lane::{Buffer, Lane};
+use crate::official::OfficialPtx;
+use crate::types::Floats;
+
+/// The executor's blocks in one piece, which makes it a million values.
+const PIECE_BLOCKS: u64 = 8;
+
+/// The first CUDA device, with the kernels loaded.
+pub struct Gpu {
+    context: Arc<Context>,
+    lanes: [Mutex<Lane>; 2],
+    turn: AtomicUsize,
+}
+
+/// One side of a comparison.
+pub enum Operand<'a> {
+    /// Decoded on the device.
+    Coded(Coded),
+    /// Read, or decoded, on the CPU.
+    Floats { values: &'a Tensor, ceilings: Option<&'a Tensor> },
+}
+
+impl Gpu {
+    /// With `official_ptx`, dfloat11's kernel is loaded too.
+    pub fn open(official_ptx: Option<&Path>) -> Result<Gpu> {
+        let official = official_ptx.map(OfficialPtx::read).transpose()?;
+        let context = Arc::new(Context::open(official.as_ref())?);
+        let lanes = [Lane::new(context.clone())?, Lane::new(context.clone())?].map(Mutex::new);
+        Ok(Gpu { context, lanes, turn: AtomicUsize::new(0) })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.context.name
+    }
+
+    /// The DF11 decoders that are loaded.
+    pub fn df11_kernels(&self) -> Vec<Df11Kernel> {
+        [Df11Kernel::Ours]
+            .into_iter()
+            .chain(self.context.has_official().then_some(Df11Kernel::Official))
+            .collect()
+    }
+
+    pub(crate) fn on_lane<T>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
+        let mut lane = self.lanes.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
+            let lane = &self.lanes[self.turn.fetch_add(1, Relaxed) % self.lanes.len()];
+            lane.lock().unwrap_or_else(PoisonError::into_inner)
+        });
+        lane.reset()?;
+        work(&mut lane)
+    }
+
+    /// What `look` finds in each piece of `count` values, in order.
+    fn survey<T: Send>(
+        &self,
+        executor: Executor,
+        count: u64,
+        value_bytes: u64,
+        look: impl Fn(&mut Lane, Range<u64>) -> Result<T> + Sync,
+    ) -> Result<impl Iterator<Item = T>> {
+        let mut in_pieces = executor;
+        in_pieces.block_bytes *= PIECE_BLOCKS;
+        Ok(in_pieces
+            .survey(count, value_bytes, |values| self.on_lane(|lane| look(lane, values)))?
+            .into_iter())
+    }
+
+    /// Compares two prepared tensors of one size.
+    pub fn mismatches(&self, found: &Tensor, original: &Tensor, executor: Executor) -> Result<Mismatches> {
+        let pieces = self.survey(executor, found.spec.bytes(), 1, |lane, bytes| {
+            let len = (bytes.end - bytes.start) as usize;
+            let (found, original) =
+                (lane.read(found, bytes.start, len)?, lane.read(original, bytes.start, len)?);
+            lane.compare_bytes(found, original, bytes.start)
+        })?;
+        Ok(pieces.fold(Mismatches::default(), Mismatches::then))
+    }
+
+    /// What the CPU finds in each of the executor's blocks of `count` values, bit for bit. The tensors
+    /// must be prepared. The ceilings are those of `found`, and each value adds `value_bytes` to the progress.
+    pub fn differences(
+        &self,
+        [found, original]: [&Operand; 2],
+        count: u64,
+        value_bytes: u64,
+        limit: Limit,
+        executor: Executor,
+    ) -> Result<Vec<Difference>> {
+        let pieces = self.survey(executor, count, value_bytes, |lane, values| {
+            let (found, ceilings) = found.put(lane, &values, true)?;
+            let (original, _) = original.put(lane, &values, false)?;
+            lane.compare_values([found, original], ceilings, limit, executor.block_bytes / 2)
+        })?;
+        Ok(pieces.flatten().collect())
+    }
+
+    /// Where `kernel` decodes a group to something other than its values.
+    pub fn df11_mismatches(
+        &self,
+        group: &Df11Group,
+        kernel: Df11Kernel,
+        executor: Executor,
+    ) -> Result<Mismatches> {
+        let count = group.sign_mantissa.spec.bytes();
+        let pieces =
+            self.survey(executor, count, 2, |lane, values| lane.check_df11(group, kernel, values))?;
+        Ok(pieces.fold(Mismatches::default(), Mismatches::then))
+    }
+}
+
+impl Operand<'_> {
+    fn put(
+        &self,
+        lane: &mut Lane,
+        range: &Range<u64>,
+        with_ceilings: bool,
+    ) -> Result<(Floats, Option<Buffer>)> {
+        match self {
+            Operand::Coded(coded) => lane.decode(coded, range, Float::F32, with_ceilings),
+            Operand::Floats { values, ceilings } => {
+                let float = values.spec.float().ok_or(GpuError::Unsuitable("values that are not floats"))?;
+                let count = (range.end - range.start) as usize;
+                let mut read =
+                    |tensor, size: usize| lane.read(tensor, range.start * size as u64, count * size);
+                let buffer = read(values, float.size())?;
+                let ceilings = ceilings.filter(|_| with_ceilings).map(|ceilings| read(ceilings, 4));
+                Ok((Floats { float, buffer }, ceilings.transpose()?))
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The part of a verification that runs on a GPU, and `gpu-check`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use ckptforge_df11::GroupParts;
+use ckptforge_engine::{self as engine, Checkpoint, Executor, Progress, Result, Tensor, layout, some_of};
+use ckptforge_gpu::{Coded, Df11Group, Df11Kernel, Global, Gpu, GpuCheck, Operand, Tiles};
+use ckptforge_quant::{Decoded, Grid};
+use rayon::prelude::*;
+
+use super::structure::about;
+use super::{Checks, Failed, Verification};
+use crate::error::Error;
+
+/// Where [`verify`](super::verify) decodes and compares.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Cpu,
+    Cuda,
+}
+
+/// Compares every CUDA kernel with the CPU, and if `is_timed` measures them. It needs no checkpoint.
+pub fn gpu_check(
+    official_ptx: Option<&Path>,
+    is_timed: bool,
+    progress: &Progress,
+) -> Result<GpuCheck, Error> {
+    Gpu::open(official_ptx).and_then(|gpu| gpu.check(is_timed, progress)).map_err(Error::new)
+}
+
+pub(super) struct Cuda {
+    pub gpu: Gpu,
+    /// The tensors that no kernel decodes.
+    decoded_on_cpu: Mutex<BTreeSet<String>>,
+}
+
+impl Cuda {
+    /// `None` only if `checks` asks for the CPU.
+    pub fn open(checks: &Checks) -> Result<Option<Cuda>> {
+        match (checks.device, checks.official_ptx.as_deref()) {
+            (Device::Cpu, None) => Ok(None),
+            (Device::Cpu, Some(_)) => {
+                Err(engine::Error::rejected(Failed("--official-ptx needs --device cuda".into())))
+            }
+            (Device::Cuda, ptx) => Ok(Some(Cuda { gpu: Gpu::open(ptx)?, decoded_on_cpu: Mutex::default() })),
+        }
+    }
+
+    /// Decodes every DF11 group with each kernel, and compares it with what the CPU decodes.
+    /// The groups must have been found sound.
+    pub fn check_groups(
+        &self,
+        checkpoint: &Checkpoint,
+        executor: Executor,
+        verification: &mut Verification,
+    ) -> Result<()> {
+        let names = layout::df11_groups(&checkpoint.tensors);
+        for kernel in self.gpu.df11_kernels() {
+            let decoder =
+                if kernel == Df11Kernel::Official { "dfloat11's kernel" } else { "ckptforge's kernel" };
+            if names.is_empty() {
+                let unused =
+                    (kernel == Df11Kernel::Official).then(|| format!("there is no DF11 group for {decoder}"));
+                verification.warnings.extend(unused);
+                continue;
+            }
+            let fault = |name: &&str| -> Result<Option<String>> {
+                let GroupParts { luts, positions, stream, gaps, sign_mantissa, values } =
+                    GroupParts::of(name, checkpoint)?;
+                executor.progress.expect(values.spec.bytes());
+                let group = Df11Group { luts, positions, stream, gaps, sign_mantissa, values };
+                let found = self.gpu.df11_mismatches(&group, kernel, executor)?;
+                Ok(found
+                    .first
+                    .map(|first| format!("{name} ({} bytes, from value {})", found.count, first / 2)))
+            };
+            let faults: Vec<String> =
+                names.par_iter().filter_map(|name| fault(name).transpose()).collect::<Result<_>>()?;
+            let problem = (!faults.is_empty()).then(|| {
+                format!("{decoder} and the CPU decode DF11 groups differently: {}", some_of(&faults))
+            });
+            let claim =
+                format!("{} DF11 groups decode to the same bits with {decoder} as on the CPU", names.len());
+            verification.conclude(claim, Vec::from_iter(problem));
+        }
+        Ok(())
+    }
+
+    /// One side of the comparison of `name`, whose first tensor on disk is `stored`.
+    pub fn operand<'a>(
+        &self,
+        name: &str,
+        stored: &Tensor,
+        values: &'a Tensor,
+        decoded: Option<&'a Decoded>,
+    ) -> Result<Operand<'a>> {
+        let Some(parts) = decoded.and_then(|decoded| decoded.parts.as_ref()) else {
+            if stored.spec.float().is_none() {
+                self.decoded_on_cpu.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+            }
+            return Ok(Operand::Floats { values, ceilings: decoded.map(|decoded| &decoded.ceilings) });
+        };
+        let tiles = match parts.grid {
+            Grid::Span(span) => Tiles::spans(span),
+            Grid::Blocks { rows, width, block } => Tiles::blocks(rows, width, block),
+        };
+        let global = match parts.global_scale()? {
+            Some(global) if parts.global_divides => Global::Over(global),
+            global => Global::Times(global.unwrap_or(1.0)),
+        };
+        let (codes, scales) = (parts.codes.clone(), parts.scales.clone());
+        Ok(Operand::Coded(Coded { number: parts.number, codes, scales, tiles, global }))
+    }
+
+    /// Says which device it was, and what it did not do.
+    pub fn disclose(self, checks: &Checks, verification: &mut Verification) {
+        let mut on_cpu = vec!["headers, checksums and the structure of DF11 streams".to_owned()];
+        if checks.against.is_some() {
+            on_cpu.push(
+                "replaying the recipe on the source, and the DF11 decoding that the device is compared with"
+                    .into(),
+            );
+        } else {
+            verification
+                .warnings
+                .push("without --against, only DF11 groups are decoded on the device".into());
+        }
+        let names = self.decoded_on_cpu.into_inner().unwrap_or_else(PoisonError::into_inner);
+        on_cpu.extend(about("decoding what no kernel reads (packed quanto, unscaled FP8, F64)", names));
+        (verification.device, verification.on_cpu) = (Some(self.gpu.name().into()), on_cpu);
+    }
+}

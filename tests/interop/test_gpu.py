@@ -1,0 +1,182 @@
+"""The CUDA kernels and their host code, on the stand-in driver. It shows logic, and neither races nor speed."""
+
+import importlib.metadata
+import json
+import platform
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import pytest
+import stand_in
+import torch
+from ptx_to_cpp import translate
+from safetensors.torch import load_file, save_file
+from stand_in import FAULT, ROOT, Driver, Edit
+from support import forge
+
+CUDA = ["--device", "cuda"]
+UP = "model.layers.0.mlp.up_proj.weight"
+
+# Faults in the encoders and the decoders, each with the checks that it must fail.
+WRONG_VALUES: list[tuple[Edit, list[str]]] = [
+    (("decode.cuh", "values[i] *= scale[i]", "values[i] *= scale[i] * 2"), ["decode mxfp8", "decode fp8 by row"]),
+    (("df11_decode.cuh", "| (raw & 0x7f)", "| (raw & 0x7e)"), ["decode df11"]),
+    (("df11_encode.cuh", "if (room > 0) put_bits", "if (room > 7) put_bits"), ["encode df11"]),
+    (("encode_scaled.cuh", "scale = epsilon", "scale = 1"), ["encode fp8 by row", "encode fp8 by block"]),
+    (("encode_grouped.cuh", "bits_of(largest) + carry", "bits_of(largest)"), ["encode mxfp8", "encode mxfp4"]),
+    (("encode_grouped.cuh", "1.0f / 512.0f", "1.0f / 256.0f"), ["encode nvfp4"]),
+    (("encode_grouped.cuh", "loss < least", "loss <= least"), ["encode nf3"]),
+]
+BLIND_COMPARISONS: list[Edit] = [
+    ("compare.cuh", "i < 4; i++) any", "i < 3; i++) any"),
+    ("compare.cuh", "at < values; at++", "at + 1 < values; at++"),
+]
+OVERRUN: Edit = ("decode.cuh", "if (8 * vector >= count) return;", "if (8 * vector >= count + 64) return;")
+
+
+@pytest.fixture(scope="module")
+def official() -> Path:
+    return Path(str(importlib.metadata.distribution("dfloat11").locate_file("dfloat11/decode.ptx")))
+
+
+@pytest.fixture(scope="module")
+def common(tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"):
+        pytest.skip("the stand-in driver needs g++ on x86-64 Linux")
+    return stand_in.build_common(tmp_path_factory.mktemp("common"))
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory: pytest.TempPathFactory, common: list[Path], official: Path) -> Driver:
+    return stand_in.build(tmp_path_factory.mktemp("driver"), common, [], translate(official.read_text()))
+
+
+def save_model(folder: Path, rows: int) -> Path:
+    torch.manual_seed(0)
+    shapes = {UP: (rows, 864), UP.replace("up", "down"): (40, 96), "model.norm.weight": (63,)}
+    folder.mkdir()
+    tensors = {name: (torch.randn(shape) / 50).bfloat16() for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+@pytest.fixture
+def model(tmp_path: Path) -> Path:
+    """With ragged edges, and a weight of more than one of the device's pieces."""
+    return save_model(tmp_path / "model", 1301)
+
+
+@pytest.fixture
+def small(tmp_path: Path) -> Path:
+    return save_model(tmp_path / "small", 70)
+
+
+def assert_as_on_cpu(driver: Driver, status: int, output: Path, source: Path, *options: object, **settings: str) -> Any:
+    """Every figure must be equal, to the last bit."""
+    on_cpu = driver.report(status, "verify", output, "--against", source)
+    on_device = driver.report(status, "verify", output, "--against", source, *CUDA, *options, **settings)
+    assert "stand-in" in on_device["device"] and "device" not in on_cpu
+    assert all(on_device[key] == on_cpu[key] for key in ("lossy", "errors", "warnings"))
+    assert [check for check in on_device["checks"] if "kernel" not in check] == on_cpu["checks"]
+    return on_device
+
+
+def test_gpu_check_runs_every_kernel_and_reports_no_timings(driver: Driver, official: Path) -> None:
+    report = driver.report(0, "gpu-check", "--official-ptx", official)
+    entries = re.findall(r"\.entry (\w+)", (ROOT / "kernels/kernels.ptx").read_text())
+    assert {kernel for check in report["checks"] for kernel in check["kernels"]} == {*entries, "decode", "copy"}
+    assert report["speeds"] == [] and report["df11_speedup"] is None and "no clock" in report["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "quantize --qtype qfloat8",
+        "quantize --qtype e5m2",
+        "quantize --qtype qfloat8_e4m3fnuz",
+        "quantize --qtype qint8",
+        "quantize --qtype qint4",
+        "quantize --format fp8-block",
+        "quantize --format fp8-block --layout deepseek-v4",
+        "quantize --format fp8-comfy",
+        "quantize --format mxfp8 --scale-rule floor",
+        "quantize --format mxfp4",
+        "quantize --format nvfp4",
+        "quantize --format nvfp4 --layout modelopt",
+        "quantize --format nf3",
+        "cast --dtype f16",
+    ],
+)
+def test_every_format_has_the_figures_of_the_cpu(driver: Driver, model: Path, tmp_path: Path, options: str) -> None:
+    forge(*options.split(), model, tmp_path / "out")
+    report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
+    assert len(report["lossy"]) >= 2
+    assert any("up_proj" in work or "{" in work for work in report["on_cpu"]) == ("qint4" in options)
+
+
+def test_damage_gets_the_verdict_of_the_cpu(driver: Driver, small: Path, tmp_path: Path) -> None:
+    forge("quantize", small, tmp_path / "out", "--format", "mxfp8")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "out/model.safetensors").items()}
+    tensors[UP].view(torch.uint8)[3, :48] = 0
+    tensors["model.norm.weight"][-1] += 1
+    save_file(tensors, tmp_path / "out/model.safetensors")
+    errors = json.dumps(assert_as_on_cpu(driver, 1, tmp_path / "out", small)["errors"])
+    assert "beyond the e4m3 budget" in errors and "bit for bit are not: model.norm.weight" in errors
+
+
+def test_a_wrong_official_kernel_is_told_from_ours(
+    common: list[Path], official: Path, small: Path, tmp_path: Path
+) -> None:
+    idle = re.sub(r"st\.global.*", "", official.read_text())
+    faulty = stand_in.build(tmp_path, common, [OVERRUN], translate(idle))
+    forge("compress", small, tmp_path / "df11", "--for", "storage")
+    report = faulty.report(1, "verify", tmp_path / "df11", *CUDA, "--official-ptx", official)
+    assert len(report["errors"]) == 1 and "dfloat11's kernel and the CPU" in report["errors"][0]
+
+    # The same build shows that the sanitizer is awake.
+    done = faulty.run("gpu-check")
+    assert done.returncode == FAULT and "heap-buffer-overflow" in done.stderr
+
+
+def test_planted_faults_fail_both_commands(common: list[Path], small: Path, tmp_path: Path) -> None:
+    faulty = stand_in.build(tmp_path, common, [edit for edit, _ in WRONG_VALUES])
+    failed = {check["name"] for check in faulty.report(1, "gpu-check")["checks"] if check["failed"]}
+    assert failed >= {name for _, names in WRONG_VALUES for name in names}
+    assert not failed & {"compare bytes", "compare values", "encode nf3 absmax"}
+    for index, (options, words) in enumerate([("quantize", "beyond"), ("compress --for storage", "differently")]):
+        forge(*options.split(), small, tmp_path / str(index), "--verify")
+        assert words in faulty.report(1, "verify", tmp_path / str(index), "--against", small, *CUDA)["errors"][0]
+
+
+def test_gpu_check_finds_comparisons_that_miss_a_value(common: list[Path], tmp_path: Path) -> None:
+    done = stand_in.build(tmp_path, common, BLIND_COMPARISONS).run("gpu-check")
+    assert done.returncode == 1
+    assert re.findall(r"FAILED +(.*):", done.stdout) == ["compare bytes", "compare values"]
+
+
+def test_no_device_and_no_memory_are_clear_errors(driver: Driver, model: Path) -> None:
+    for command in (["gpu-check"], ["verify", str(model), "--against", str(model), *CUDA]):
+        assert "finds no device" in driver.report(3, *command, STAND_IN_DEVICES="0")["errors"][0]
+        assert "out of memory" in driver.report(3, *command, STAND_IN_MEMORY="100000")["errors"][0]
+
+
+def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_path: Path) -> None:
+    stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so")
+    assert "lacks cuInit" in Driver(tmp_path).report(3, "gpu-check")["errors"][0]
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "mxfp8"])
+def test_smollm_quantised(driver: Driver, smollm: Path, tmp_path: Path, format: str) -> None:
+    forge("quantize", smollm, tmp_path / "out", "--format", format)
+    # Its embedding alone is larger than this.
+    report = assert_as_on_cpu(driver, 0, tmp_path / "out", smollm, STAND_IN_MEMORY=str(32 << 20))
+    assert len(report["lossy"]) == 210
+
+
+def test_smollm_compressed(driver: Driver, smollm: Path, official: Path, tmp_path: Path) -> None:
+    forge("compress", smollm, tmp_path / "out")
+    report = assert_as_on_cpu(driver, 0, tmp_path / "out", smollm, "--official-ptx", official)
+    assert sum("30 DF11 groups decode to the same bits" in check for check in report["checks"]) == 2
