@@ -27,5 +27,5 @@
 
 pub use ckptforge_pipeline::{
     Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe, Report,
-    StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
+    StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, inspect, verify,
 };

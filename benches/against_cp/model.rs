@@ -78,9 +78,9 @@ pub fn llama() -> Shapes {
 
 pub fn granite() -> Shapes {
     let parts = [
-        ("input_linear", vec![4, 1024, 1024]),
-        ("output_linear", vec![4, 1024, 512]),
-        ("router.layer", vec![4, 1024]),
+        ("input_linear", vec![16, 512, 512]),
+        ("output_linear", vec![16, 512, 256]),
+        ("router.layer", vec![16, 512]),
     ];
     let layer = |layer: usize| {
         parts

@@ -120,13 +120,18 @@ fn stacked_experts_are_quantised_in_a_layout_that_their_loader_reads() {
     let mut model = model_of(["m.mlp.experts.gate_up_proj"], &[3, 260, 64]);
     model.extend(model_of(["m.mlp.experts.down_proj"], &[3, 64, 160]));
     let sandbox = Sandbox::with(&model);
-    sandbox.ok("quantize src blocks --format fp8-block --verify");
-    assert_eq!(sandbox.load("blocks")["m.mlp.experts.gate_up_proj_scale_inv"].shape, [3, 3, 1]);
-
     sandbox.ok("rename src apart --to per-expert");
-    sandbox.ok("quantize apart expected --format nvfp4");
-    sandbox.ok("quantize src direct --format nvfp4 --verify");
-    assert_eq!(sandbox.load("direct"), sandbox.load("expected"));
+    for format in ["fp8-block", "nvfp4"] {
+        sandbox.ok(&format!("quantize apart expected --format {format} --force"));
+        sandbox.ok(&format!("quantize src direct --format {format} --force --verify"));
+        assert_eq!(sandbox.load("direct"), sandbox.load("expected"));
+    }
+    sandbox.ok("rename src granite --to granite");
+    assert_says(
+        &sandbox.ok("quantize granite blocks --format fp8-block --verify")["loaders"],
+        &["not transformers"],
+    );
+    assert_eq!(sandbox.load("blocks")["m.block_sparse_moe.input_linear.weight_scale_inv"].shape, [3, 3, 1]);
     sandbox.refuses("quantize src bad --include experts", &["quanto takes only"]);
     sandbox.write_json("src/config.json", json!({"model_type": "gpt_oss"}));
     sandbox.refuses("quantize src bad --format mxfp4 --include experts", &["transposed"]);

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LLAMA_MEMBERS = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
 TOKENS = torch.arange(1, 17)[None]
 

@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    Cast, Checks, Compress, Decompress, Dequantize, Options, Quantize, Rename, Settings,
+    Cast, Checks, Compress, Decompress, Dequantize, Hybrid, Options, Quantize, Rename, Settings, Size,
+    TierOptions,
 };
 use clap::{Args, Parser, Subcommand};
 
@@ -78,6 +79,43 @@ pub enum Command {
         #[command(flatten)]
         conversion: Conversion,
     },
+    /// Write a tier file: the attention, shared experts and dense MLPs, under their runtime names
+    #[command(after_help = "Example:\n  ckptforge tier model/ --exclude layers.0 -o mxfp8_tier.json")]
+    Tier {
+        #[command(flatten)]
+        survey: Surveying,
+        #[command(flatten)]
+        choice: TierOptions,
+    },
+    /// Rank each layer's experts by what NF3 would lose: a heuristic, from the weights alone
+    #[command(after_help = "Example:\n  ckptforge score model/ -o scores.json")]
+    Score {
+        #[command(flatten)]
+        survey: Surveying,
+    },
+    /// Build a mixture of experts with MXFP8 attention, NVFP4 for its best experts and NF3 for the rest
+    #[command(after_help = "Example:\n  ckptforge hybrid model/ hybrid/ --keep-experts 64")]
+    Hybrid {
+        #[command(flatten)]
+        stage: Hybrid,
+        #[command(flatten)]
+        conversion: Conversion,
+    },
+    /// Make the whole model from a base and an overlay
+    #[command(after_help = "Example:\n  ckptforge apply model/ overlay/ whole/")]
+    Apply {
+        /// The checkpoint that the overlay was made from
+        base: PathBuf,
+        /// A folder written with --overlay
+        overlay: PathBuf,
+        /// A new folder, or one file if it ends in .safetensors
+        dst: PathBuf,
+        /// The most tensor data in one file of a folder [default: as the overlay's recipe says]
+        #[arg(long, value_name = "SIZE")]
+        max_shard_size: Option<Size>,
+        #[command(flatten)]
+        manner: Manner,
+    },
     /// Compress BF16 weights losslessly with DFloat11
     #[command(
         after_help = "Examples:\n  ckptforge compress model/ df11/\n  ckptforge compress model/ archive/ --for storage"
@@ -101,8 +139,8 @@ pub enum Command {
         after_help = "Example:\n  ckptforge run model/ out/ --recipe recipe.toml --set quantize.format=mxfp8"
     )]
     Run {
-        /// A TOML file of [[stage]] tables
-        #[arg(long, value_name = "FILE")]
+        /// A TOML file of [[stage]] tables, or the built-in glm52
+        #[arg(long, value_name = "NAME|FILE")]
         recipe: PathBuf,
         /// Change one option; STAGE is a kind, or a number from 1
         #[arg(long, value_name = "STAGE.KEY=VALUE")]
@@ -146,6 +184,13 @@ pub struct Conversion {
 pub struct Writing {
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    manner: Manner,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = COMMON)]
+pub struct Manner {
     /// Plan and report, but write nothing
     #[arg(long)]
     dry_run: bool,
@@ -165,10 +210,36 @@ impl Global {
     }
 }
 
-impl Writing {
-    pub fn resolve(self, global: &Global) -> (Settings, Options) {
+impl Manner {
+    pub fn options(&self, global: &Global) -> Options {
         let mut options = global.options();
         (options.dry_run, options.force, options.verify) = (self.dry_run, self.force, self.verify);
-        (self.settings, options)
+        options
+    }
+}
+
+impl Writing {
+    pub fn resolve(self, global: &Global) -> (Settings, Options) {
+        (self.settings, self.manner.options(global))
+    }
+}
+
+#[derive(Args)]
+pub struct Surveying {
+    /// A .safetensors file, an index or a model folder
+    pub src: PathBuf,
+    /// Where to write [default: stdout]
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Replace FILE if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+impl Surveying {
+    pub fn options(&self, global: &Global) -> Options {
+        let mut options = global.options();
+        options.force = self.force;
+        options
     }
 }

@@ -11,7 +11,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps, verify};
+use ckptforge_pipeline::{
+    Error, Progress, Recipe, Step, apply, convert, demo, inspect, maps, score, tier, verify,
+};
 use clap::Parser;
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -54,6 +56,27 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
                 global,
             ));
         }
+        Command::Tier { survey, choice } => {
+            let found = tier(&survey.src, survey.output.as_deref(), &choice, &survey.options(global))?;
+            return Ok(Output::of_file(&found, survey.output.as_deref(), global));
+        }
+        Command::Score { survey } => {
+            let found = watched(global, |progress| {
+                score(&survey.src, survey.output.as_deref(), &survey.options(global), progress)
+            })?;
+            return Ok(Output::of_file(&found, survey.output.as_deref(), global));
+        }
+        Command::Apply { base, overlay, dst, max_shard_size, manner } => {
+            let report = watched(global, |progress| {
+                apply(&base, &overlay, &dst, max_shard_size, &manner.options(global), progress)
+            })?;
+            return Ok(Output::new(
+                &report,
+                summary::conversion(&report, Some(&dst)),
+                &report.warnings,
+                global,
+            ));
+        }
         Command::Maps { name } => {
             let maps = maps(name.as_deref())?;
             return Ok(Output::new(
@@ -72,6 +95,7 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
         Command::Quantize { conversion, stage } => (Recipe::of_one(Step::Quantize(stage)), conversion),
         Command::Dequantize { conversion, stage } => (Recipe::of_one(Step::Dequantize(stage)), conversion),
         Command::Cast { conversion, stage } => (Recipe::of_one(Step::Cast(stage)), conversion),
+        Command::Hybrid { conversion, stage } => (Recipe::of_one(Step::Hybrid(stage)), conversion),
         Command::Compress { conversion, stage } => (Recipe::of_one(Step::Compress(stage)), conversion),
         Command::Decompress { conversion, stage } => (Recipe::of_one(Step::Decompress(stage)), conversion),
         Command::Run { conversion, recipe, set } => (Recipe::from_file(recipe, &set)?, conversion),

@@ -1,9 +1,10 @@
 //! What goes to stdout and stderr, and the exit status.
 
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use ckptforge_pipeline::{Error, ErrorKind};
+use ckptforge_pipeline::{Error, ErrorKind, Survey};
 use serde::Serialize;
 use serde_json::json;
 
@@ -58,6 +59,17 @@ impl Output {
             _ => summary.iter().map(|line| harmless(line)).collect(),
         };
         Output { stdout, warnings: warnings.to_vec(), problems: problems.to_vec() }
+    }
+
+    /// A small file, which goes to stdout unless it was `written` somewhere. There, it is no chatter to silence.
+    pub fn of_file(survey: &Survey, written: Option<&Path>, global: &Global) -> Output {
+        let summary = written.map(|path| format!("wrote {}", path.display()));
+        let output = Output::new(survey, Vec::from_iter(summary), &survey.warnings, global);
+        if written.is_some() || global.json {
+            output
+        } else {
+            Output { stdout: survey.text.lines().map(str::to_owned).collect(), ..output }
+        }
     }
 
     pub fn print(self) -> ExitCode {

@@ -7,6 +7,7 @@ use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals, Verif
 
 /// Folded names shown for one thing that happened. `--json` has them all.
 const CHANGED_LINES: usize = 12;
+const WIDEST_NAME: usize = 110;
 const LEFT_ALONE_LINES: usize = 3;
 
 fn size(bytes: u64) -> String {
@@ -29,7 +30,15 @@ fn totals(totals: Totals) -> String {
 fn tally(lines: &mut Vec<String>, heading: String, tally: &Tally, most: usize) {
     lines.push(format!("  {heading}: {}", tally.count));
     let shown = if tally.names.len() > most + 1 { most } else { tally.names.len() };
-    lines.extend(tally.names[..shown].iter().map(|name| format!("    {name}")));
+    // A scattered choice of experts can fold to a very long line.
+    let clip = |name: &String| {
+        if name.chars().count() > WIDEST_NAME {
+            name.chars().take(WIDEST_NAME).chain("...".chars()).collect()
+        } else {
+            name.clone()
+        }
+    };
+    lines.extend(tally.names[..shown].iter().map(|name| format!("    {}", clip(name))));
     if shown < tally.names.len() {
         lines.push(format!("    ... and {} more such lines", tally.names.len() - shown));
     }
@@ -62,6 +71,17 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines.push(String::new());
     lines.push(format!("before    {}", totals(report.input)));
     lines.push(format!("after     {} ({share:.1}%)", totals(report.output)));
+    for tier in &report.tiers {
+        let error =
+            tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
+        lines.push(format!(
+            "  {:15} {}, {}, {:.2} bits a weight{error}",
+            tier.format,
+            counted(tier.weights, "tensor"),
+            size(tier.bytes),
+            tier.bits_per_weight
+        ));
+    }
     if !report.not_copied.is_empty() {
         lines.push(format!("skipped   {}", report.not_copied.join(", ")));
     }

@@ -1,7 +1,8 @@
 //! Formats with a one-byte scale for every 16 or 32 values: MXFP8, MXFP4, NVFP4 and NF3.
 
+use crate::compare::sum_of_squares;
 use crate::isa::vectorised;
-use crate::number::{Code, E2m1, E4m3, Nf3, pack};
+use crate::number::{Code, E2m1, E4m3, Nf3, pack, with_code};
 use crate::tile::{TILE, Tile};
 use crate::{Float, Isa, NotFinite, Number};
 
@@ -76,7 +77,52 @@ impl Grouped {
         codes: &mut [u8],
         scales: &mut [u8],
     ) -> Result<(), Unencodable> {
-        vectorised!(isa, self.tiles(float, values, codes, scales))
+        vectorised!(isa, self.tiles(float, values, codes, scales, None))
+    }
+
+    /// As [`Grouped::encode`]. Returns the sum of the squared errors, and that of the squared values.
+    pub fn encode_measured(
+        self,
+        isa: Isa,
+        float: Float,
+        values: &[u8],
+        codes: &mut [u8],
+        scales: &mut [u8],
+    ) -> Result<[f64; 2], Unencodable> {
+        let mut sums = [0.0; 2];
+        vectorised!(isa, self.tiles(float, values, codes, scales, Some(&mut sums))).map(|()| sums)
+    }
+
+    /// Adds to `sums`. `factors` are those that the values were scaled by, and are used up.
+    #[inline(always)]
+    fn measure(
+        self,
+        values: &[f32],
+        codes: &[u8],
+        scales: &[u8],
+        factors: &mut [f32],
+        scratch: &mut Tile<f32>,
+        sums: &mut [f64; 2],
+    ) {
+        for (factor, scale) in factors.iter_mut().zip(scales) {
+            *factor = match self {
+                Grouped::Mxfp8(_) | Grouped::Mxfp4(_) => 1.0 / *factor,
+                Grouped::Nf3(_) if *scale == 0 => 0.0,
+                _ => *factor,
+            };
+        }
+        if self.group() == 16 {
+            scratch.spread::<16>(factors)
+        } else {
+            scratch.spread::<32>(factors)
+        };
+        with_code!(self.number(), C => {
+            for ((error, value), code) in scratch.0.iter_mut().zip(values).zip(codes) {
+                *error = value - C::decode(*code) * *error;
+            }
+        });
+        sums[0] += sum_of_squares(&scratch.0[..values.len()], f32::INFINITY);
+        sums[1] += sum_of_squares(values, f32::INFINITY);
     }
 
     #[inline(always)]
@@ -86,6 +132,7 @@ impl Grouped {
         values: &[u8],
         packed: &mut [u8],
         scales: &mut [u8],
+        mut sums: Option<&mut [f64; 2]>,
     ) -> Result<(), Unencodable> {
         let (mut loaded, mut scratch, mut codes, mut factors) =
             (Tile::new(), Tile::new(), Tile::new(), [0.0; TILE / 16]);
@@ -97,8 +144,7 @@ impl Grouped {
             match self {
                 Grouped::Mxfp8(rule) => {
                     power_scales::<E4m3>(rule, maxima, scales, factors);
-                    multiply::<E4m3>(values, scratch.spread::<32>(factors), packed);
-                    continue;
+                    multiply::<E4m3>(values, scratch.spread::<32>(factors), &mut codes.0);
                 }
                 Grouped::Mxfp4(rule) => {
                     power_scales::<E2m1>(rule, maxima, scales, factors);
@@ -120,6 +166,9 @@ impl Grouped {
                 }
             }
             pack(&codes.0, bits, packed);
+            if let Some(sums) = &mut sums {
+                self.measure(values, &codes.0, scales, factors, &mut scratch, sums);
+            }
         }
         Ok(())
     }

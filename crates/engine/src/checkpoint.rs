@@ -8,8 +8,9 @@ use ckptforge_store::header::Metadata;
 use ckptforge_store::{Config, InputFile, Naming, Source};
 use serde_json::{Map, Value};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::manifest::Manifest;
+use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
 use crate::quanto_map::{self, QuantoMap};
 use crate::tensor::Tensor;
@@ -57,6 +58,9 @@ pub struct Origin {
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
+        if path.join(overlay::FILE).exists() {
+            return Err(Error::rejected(OverlayError::NotAModel(path.into())));
+        }
         let Source { folder, files, tensors, naming, config, side_files, left_out, warnings, index_faults } =
             Source::open(path)?;
         let tensors = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();

@@ -86,6 +86,26 @@ impl Input {
     }
 }
 
+/// What a stage found for itself in place of an option, kept for the recorded recipe.
+#[derive(Clone, Debug, Default)]
+pub struct Recorded(OnceLock<Value>);
+
+impl Recorded {
+    pub fn set(&self, value: Value) {
+        self.0.get_or_init(|| value);
+    }
+
+    pub fn is_unset(&self) -> bool {
+        self.0.get().is_none()
+    }
+}
+
+impl Serialize for Recorded {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.get().serialize(serializer)
+    }
+}
+
 /// Reads `value` as a `T`, or says at which key that fails.
 pub fn parse_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {

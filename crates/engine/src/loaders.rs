@@ -101,9 +101,10 @@ fn transformers_objection(checkpoint: &Checkpoint, weights: &[Quantised]) -> Opt
         let is_ragged = weight.layout.tile == Tile::Block && sides.into_iter().any(|(size, block)| size > block && size % block != 0);
         let is_expert = weight.name.split('.').any(|segment| segment == "experts");
         match weight.layout.family {
+            Family::FineGrained if weight.shape.len() > 2 => Some("drops the scales of stacked experts when it dequantises at load, as it does on a CPU"),
             Family::FineGrained if is_ragged => Some("misreads or rejects blocks that are cut short at a matrix's edge"),
             Family::CompressedTensors if weight.shape.len() > 2 || (is_expert && *weight.layout != FP8_CHANNEL) => {
-                Some("reads routed experts only as fp8-block in its default layout, or one by one as fp8-channel")
+                Some("reads routed experts only one by one, as fp8-channel or as fp8-block in its default layout")
             }
             Family::CompressedTensors if is_ragged => Some("runs blocks that are cut short only with CompressedTensorsConfig(dequantize=True)"),
             _ => None,

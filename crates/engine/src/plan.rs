@@ -120,7 +120,10 @@ impl Plan {
         let texts = [
             (Config::FILE, checkpoint.config.render()),
             (quanto_map::FILE, quanto_map.map(|map| format!("{map:#}\n"))),
-            (tier::FILE, checkpoint.tier.as_ref().map(tier::render)),
+            (
+                tier::FILE,
+                checkpoint.tier.as_ref().map(|modules| tier::render_entries(&tier::entries(modules))),
+            ),
         ];
         self.texts = texts.into_iter().filter_map(|(name, text)| Some((name.into(), text?))).collect();
         self.texts.extend(checkpoint.rewritten.clone());

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use crate::error::{Error, Result};
 
 /// Shared between a run and whoever watches it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Progress {
-    total: AtomicU64,
-    done: AtomicU64,
+    total: Arc<AtomicU64>,
+    done: Arc<AtomicU64>,
     cancelled: Arc<AtomicBool>,
 }
 

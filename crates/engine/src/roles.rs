@@ -35,6 +35,7 @@ struct Table {
     conv1d: Conv1d,
     tied: Tied,
     stacks: Stacks,
+    tier: TierSegments,
     fused: BTreeMap<String, Vec<Vec<String>>>,
 }
 
@@ -64,9 +65,24 @@ struct Numbered {
     names: BTreeMap<String, String>,
 }
 
+#[derive(Deserialize)]
+struct TierSegments {
+    inside: Vec<String>,
+    never: Vec<String>,
+    mtp: Vec<String>,
+}
+
+/// Where a module of a routed expert is.
+pub struct Expert<'a> {
+    /// All before `.experts.`.
+    pub scope: &'a str,
+    pub layer: Option<u32>,
+    pub number: u32,
+}
+
 /// How a 3-D tensor of experts may be quantised.
 pub enum Stack {
-    /// As it is, or cut into these modules of each expert.
+    /// Cut into these modules of each expert.
     Divisible(Vec<&'static str>),
     Whole,
     /// Not at all: its rows are not outputs.
@@ -143,6 +159,32 @@ pub fn stack(name: &str, shape: &[usize], config: &Config) -> Option<Stack> {
         Some((_, parts)) => Some(Stack::Divisible(parts.iter().map(renamed).collect())),
         None => whole.iter().any(ends_in).then_some(Stack::Whole),
     }
+}
+
+fn has_segment(name: &str, segments: &[String]) -> bool {
+    name.split('.').any(|segment| segments.iter().any(|known| known == segment))
+}
+
+/// Whether a Linear `module` is an attention projection, a shared expert or a dense MLP.
+pub fn is_dense_tier(module: &str) -> bool {
+    has_segment(module, &TABLE.tier.inside) && !has_segment(module, &TABLE.tier.never)
+}
+
+/// Whether `name` shows that its layer predicts further tokens.
+pub fn marks_mtp(name: &str) -> bool {
+    has_segment(name, &TABLE.tier.mtp)
+}
+
+/// The number after `layers`, outside an `mtp` block.
+pub fn layer_of(name: &str) -> Option<u32> {
+    let mut segments =
+        name.split('.').take_while(|segment| *segment != "mtp").skip_while(|segment| *segment != "layers");
+    names::number(segments.nth(1)?)
+}
+
+pub fn expert(module: &str) -> Option<Expert<'_>> {
+    let (scope, rest) = module.split_once(".experts.")?;
+    Some(Expert { scope, layer: layer_of(scope), number: names::number(names::parent(rest)?)? })
 }
 
 /// Whether `module` is a language model's token embedding or output head.

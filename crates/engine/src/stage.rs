@@ -1,10 +1,7 @@
 //! What a stage is, and how it reports.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use ckptforge_store::some_of;
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoint;
@@ -12,8 +9,10 @@ use crate::error::{Error, Result};
 use crate::input::Input;
 use crate::names;
 use crate::pattern::Patterns;
+use crate::progress::Progress;
+use crate::remarks::{Remarks, TierPlan};
 
-/// One step of a recipe. It changes a checkpoint's description, and reads no tensor data.
+/// One step of a recipe. It changes a checkpoint's description, and reads no tensor data but for a survey.
 pub trait Stage {
     /// The options that name files, by their keys.
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)>;
@@ -40,6 +39,11 @@ pub struct Notes {
     pub allow_unmatched: bool,
     pub warnings: Vec<String>,
     pub remarks: Remarks,
+    /// The formats whose size and error the summary is to give.
+    pub tiers: Vec<TierPlan>,
+    /// A stage whose choice depends on the data may survey it first, but never in a dry run.
+    pub is_dry_run: bool,
+    pub progress: Progress,
     problems: Vec<Error>,
     changed: Vec<(String, Vec<String>)>,
     left_alone: Vec<(String, Vec<String>)>,
@@ -121,25 +125,5 @@ fn add(lists: &mut Vec<(String, Vec<String>)>, what: &str, name: String) {
     match lists.iter_mut().find(|(known, _)| known == what) {
         Some((_, names)) => names.push(name),
         None => lists.push((what.into(), vec![name])),
-    }
-}
-
-/// Warnings about the data, made while it streams. Making one twice is harmless.
-#[derive(Clone, Default)]
-pub struct Remarks(Arc<Mutex<BTreeMap<String, BTreeSet<String>>>>);
-
-impl Remarks {
-    pub fn add(&self, remark: &str, name: &str) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(remark.into())
-            .or_default()
-            .insert(name.into());
-    }
-
-    pub fn take(&self) -> Vec<String> {
-        let remarks = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        remarks.iter().map(|(remark, names)| format!("{remark}: {}", some_of(&names::fold(names)))).collect()
     }
 }

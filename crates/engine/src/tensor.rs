@@ -125,9 +125,14 @@ impl Tensor {
 
     /// Whether the two are the same, as far as a glance at a few stored bytes can tell.
     pub fn is_known_to_equal(&self, other: &Tensor) -> bool {
-        let glance = |tensor: &Tensor| match tensor.data {
-            Data::Stored { .. } | Data::Inline(_) if tensor.spec.bytes() <= 4096 => tensor.to_vec().ok(),
-            _ => None,
+        fn is_at_hand(tensor: &Tensor) -> bool {
+            match &tensor.data {
+                Data::Part { whole, .. } => is_at_hand(whole),
+                data => matches!(data, Data::Stored { .. } | Data::Inline(_)),
+            }
+        }
+        let glance = |tensor: &Tensor| {
+            (is_at_hand(tensor) && tensor.spec.bytes() <= 4096).then(|| tensor.to_vec().ok()).flatten()
         };
         self.spec == other.spec && glance(self).is_some_and(|bytes| Some(bytes) == glance(other))
     }

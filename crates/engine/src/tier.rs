@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::checkpoint::Checkpoint;
 use crate::names::split_last;
 use crate::roles::fused_modules;
-use crate::{layout, names};
+use crate::{Input, Notes, Result, layout, names};
 
 pub const FILE: &str = "mxfp8_tier.json";
 
@@ -26,6 +26,17 @@ pub struct Resolved<'a> {
 }
 
 impl Tier {
+    /// Those of `modules` that the tier file lists. Its dead entries are reported.
+    pub fn read<'a>(input: &Input, modules: &[&'a str], notes: &mut Notes) -> Result<BTreeSet<&'a str>> {
+        let tier: Tier = input.parse(
+            input.contents(notes)?,
+            r#"a tier file, {"module_prefixes": ["layers.1.mlp.down_proj"]}"#,
+        )?;
+        let resolved = tier.resolve(modules);
+        notes.unmatched("the tier", &resolved.dead, modules);
+        Ok(resolved.modules)
+    }
+
     /// An entry is a run of whole segments anywhere in a module's name, and takes all beneath it.
     pub fn resolve<'a>(&self, modules: &[&'a str]) -> Resolved<'a> {
         let spellings: Vec<Vec<Vec<String>>> =
@@ -71,8 +82,8 @@ pub fn modules_of(checkpoint: &Checkpoint) -> Option<BTreeSet<String>> {
     (!resolved.modules.is_empty()).then(|| resolved.modules.into_iter().map(str::to_owned).collect())
 }
 
-/// The tier file for `modules`, laid out as the published one is.
-pub fn render(modules: &BTreeSet<String>) -> String {
+/// The entries that stand for `modules`, under their fused runtime names.
+pub fn entries(modules: &BTreeSet<String>) -> BTreeSet<String> {
     let entry = |module: &String| {
         let (scope, last) = split_last(module);
         let is_whole = |parts: &[String]| {
@@ -85,8 +96,12 @@ pub fn render(modules: &BTreeSet<String>) -> String {
         let start = name.find(".layers.").filter(|_| !name.starts_with("layers.")).map_or(0, |dot| dot + 1);
         name[start..].to_owned()
     };
-    let entries: BTreeSet<String> = modules.iter().map(entry).collect();
+    modules.iter().map(entry).collect()
+}
+
+/// A tier file, laid out as the published one is.
+pub fn render_entries(entries: &BTreeSet<String>) -> String {
     let lines: Vec<String> =
-        entries.into_iter().map(|entry| serde_json::Value::from(entry).to_string()).collect();
+        entries.iter().map(|entry| serde_json::Value::from(entry.as_str()).to_string()).collect();
     format!("{{\n\"module_prefixes\": [\n{}\n]\n}}", lines.join(",\n"))
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Checkpoint, Config, Executor, Input, Manifest, Notes, Plan, Progress, layout, names,
+    self as engine, Base, Checkpoint, Config, Executor, Input, Manifest, Notes, Plan, Progress, layout, names,
 };
 use ckptforge_store::Destination;
 use serde_json::Value;
@@ -82,7 +82,9 @@ fn run(
     notes.warnings.extend(origin.warnings.iter().cloned());
     let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
 
-    let stages = apply(&mut recipe, &mut checkpoint, notes);
+    let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
+    (notes.is_dry_run, notes.progress) = (options.dry_run, progress.clone());
+    let stages = options.on_threads(|| apply(&mut recipe, &mut checkpoint, notes));
     let stages = notes.keep(stages);
     let destination =
         notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
@@ -90,15 +92,29 @@ fn run(
     let (Some(stages), Some(destination)) = (stages, destination) else {
         unreachable!("each is there or was a problem")
     };
-    let plan = Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+    let mut plan =
+        Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+
+    if let Some(base) = &base {
+        options.on_threads(|| {
+            base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))
+        })?;
+    }
 
     let mut checks = Vec::new();
     let check = |output: &Path| {
         if options.verify {
-            checks =
-                verify::run(output, &Checks { against: Some(source.into()), ..Checks::default() }, progress)?
-                    .into_result()?
-                    .checks;
+            checks = verify::run(
+                output,
+                &Checks {
+                    against: Some(source.into()),
+                    base: base.is_some().then(|| source.into()),
+                    ..Checks::default()
+                },
+                progress,
+            )?
+            .into_result()?
+            .checks;
         }
         Ok(())
     };
@@ -120,6 +136,7 @@ fn run(
         loaders: plan.loaders,
         tensors,
         checks,
+        tiers: notes.tiers.iter().map(|tier| notes.remarks.report(tier)).collect(),
         warnings: Vec::new(),
     })
 }
@@ -169,7 +186,7 @@ fn read_config(input: &Input) -> engine::Result<Config> {
     input.parse(contents, "a model's config").map(Config::new)
 }
 
-fn forecast(plan: &Plan) -> (Totals, Option<Vec<TensorInfo>>) {
+pub(crate) fn forecast(plan: &Plan) -> (Totals, Option<Vec<TensorInfo>>) {
     let (mut totals, mut tensors) = (Totals::default(), Vec::new());
     for (name, spec, is_estimate) in plan.tensors() {
         totals.add(&spec);

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, Notes, document, parse_value};
+use ckptforge_engine::{self as engine, Input, Notes, Size, document, parse_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
-use crate::size::Size;
 use crate::step::Step;
+
+static BUILT_IN: include_dir::Dir = include_dir::include_dir!("$CARGO_MANIFEST_DIR/../../mappings/recipes");
 
 const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 
@@ -28,6 +29,10 @@ pub struct Settings {
     /// Only warn of a pattern or entry that matches nothing
     #[arg(long)]
     pub(crate) allow_unmatched: bool,
+
+    /// Write only what changed; `ckptforge apply` makes the model from that and the source
+    #[arg(long)]
+    pub(crate) overlay: bool,
 }
 
 impl Settings {
@@ -58,12 +63,21 @@ enum BadRecipe {
 type Table = Map<String, Value>;
 
 impl Recipe {
-    /// Reads a recipe in TOML or JSON. Paths in it count from its folder.
+    /// Reads a recipe in TOML or JSON, or a built-in one by its name. Paths in it count from its folder.
     ///
     /// Each of `overrides` is `STAGE.KEY=VALUE`, where `STAGE` is a kind or a number from 1.
     pub fn from_file(path: impl AsRef<Path>, overrides: &[String]) -> Result<Recipe, Error> {
         let (path, mut notes) = (path.as_ref(), Notes::default());
-        let document = document::read_toml(path).map_err(Error::new)?;
+        let built_in = BUILT_IN
+            .get_file(format!("{}.toml", path.display()))
+            .filter(|_| !path.starts_with("."))
+            .and_then(|file| file.contents_utf8());
+        let document = built_in
+            .map_or_else(
+                || document::read_toml(path),
+                |text| document::toml_from_str(text).map_err(|fault| fault.at(path)),
+            )
+            .map_err(Error::new)?;
         notes.read_past(path, &document.liberties);
         let recipe = Recipe::from_value(document.value, Some(path), overrides, &mut notes);
         match recipe {
@@ -89,6 +103,7 @@ impl Recipe {
     pub fn with(mut self, settings: Settings) -> Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
+        self.settings.overlay |= settings.overlay;
         self.settings.allow_unmatched |= settings.allow_unmatched;
         self
     }

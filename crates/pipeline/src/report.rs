@@ -1,10 +1,10 @@
 //! What a conversion did, or would do.
 
-use ckptforge_engine::{Spec, Tally};
+use ckptforge_engine::{Spec, Tally, TierReport};
 use serde::Serialize;
 
 /// The result of [`convert`](crate::convert).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
     /// The source, as it is stored.
@@ -15,6 +15,9 @@ pub struct Report {
     pub dry_run: bool,
     /// What each stage did.
     pub stages: Vec<StageReport>,
+    /// For a hybrid, the size and the error of each format.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tiers: Vec<TierReport>,
     /// The output's files, by name.
     pub files: Vec<String>,
     /// What a source folder holds that was not copied, such as weights in other formats.

@@ -4,6 +4,7 @@ use ckptforge_df11::{Compress, Decompress};
 use ckptforge_engine::{Stage, parse_value};
 use ckptforge_quant::{Cast, Dequantize, Quantize};
 use ckptforge_rename::Rename;
+use ckptforge_tier::Hybrid;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -36,5 +37,5 @@ macro_rules! steps {
     };
 }
 
-steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "cast" => Cast,
+steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "cast" => Cast, "hybrid" => Hybrid,
     "compress" => Compress, "decompress" => Decompress);

@@ -16,7 +16,7 @@ mod stacks;
 pub use cast::{Cast, as_floats};
 pub use decode::{Decoded, Decoder};
 pub use dequantize::Dequantize;
-pub use encode::{Choice, quantise};
+pub use encode::{Choice, quantise, refuse_to_encode};
 pub use options::{Quantize, ScaleRule};
 pub use scheme::Scheme;
 pub use stacks::mirror;

@@ -151,13 +151,9 @@ fn listed_by_tier(
     checkpoint: &Checkpoint,
     notes: &mut Notes,
 ) -> Result<BTreeSet<String>> {
-    let tier: Tier = input
-        .parse(input.contents(notes)?, r#"a tier file, {"module_prefixes": ["layers.1.mlp.down_proj"]}"#)?;
     let stacks =
         candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &checkpoint.config).is_some());
     let mut modules = candidates.modules(|shape| shape.len() == 2);
     modules.extend(stacks.map(|(name, _)| names::module_of_weight(name).unwrap_or(name)));
-    let resolved = tier.resolve(&modules);
-    notes.unmatched("the tier", &resolved.dead, &modules);
-    Ok(resolved.modules.into_iter().map(str::to_owned).collect())
+    Ok(Tier::read(input, &modules, notes)?.into_iter().map(str::to_owned).collect())
 }

@@ -93,7 +93,7 @@ impl Rename {
             }
             None => return Err(RenameError::NoMap(wanted)),
         };
-        self.picked.get_or_init(|| builtin::contents(&map.name).unwrap_or_default());
+        self.picked.set(builtin::contents(&map.name).unwrap_or_default());
         Ok(map)
     }
 

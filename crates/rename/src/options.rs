@@ -1,8 +1,6 @@
 //! The options of `rename`, as flags and as recipe keys.
 
-use std::sync::OnceLock;
-
-use ckptforge_engine::{Input, one_or_many};
+use ckptforge_engine::{Input, Recorded, one_or_many};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -18,13 +16,8 @@ pub struct Rename {
 
     /// The built-in map that was picked in place of `map`, for the record.
     #[arg(skip)]
-    #[serde(
-        rename = "map",
-        skip_deserializing,
-        skip_serializing_if = "is_unset",
-        serialize_with = "into_contents"
-    )]
-    pub(crate) picked: OnceLock<Value>,
+    #[serde(rename = "map", skip_deserializing, skip_serializing_if = "Recorded::is_unset")]
+    pub(crate) picked: Recorded,
 
     /// The dialect to write; without --map, this picks the built-in map that fits
     #[arg(long, value_name = "DIALECT")]
@@ -87,14 +80,6 @@ fn from_pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>,
     pairs
         .map(|pairs| pairs.concat())
         .map_err(|_| D::Error::custom("expected a list of [regex, template] pairs"))
-}
-
-fn is_unset(picked: &OnceLock<Value>) -> bool {
-    picked.get().is_none()
-}
-
-fn into_contents<S: Serializer>(picked: &OnceLock<Value>, serializer: S) -> Result<S::Ok, S::Error> {
-    picked.get().serialize(serializer)
 }
 
 /// `NAME=N`, a list of those, or a table of numbers.

@@ -30,13 +30,20 @@ impl Config {
     }
 
     pub fn read(path: &Path) -> Result<Config> {
-        let Text { text, liberties } = Text::read(path)?;
+        Config::from_text(Text::read(path)?).map_err(|fault| fault.at(path))
+    }
+
+    pub fn parse(text: &str) -> Result<Config, Fault> {
+        Config::from_text(Text::decode(text.as_bytes())?)
+    }
+
+    fn from_text(Text { text, liberties }: Text) -> Result<Config, Fault> {
         let mark = |found: &Captures| {
             found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()))
         };
         let marked = Text { text: NON_FINITE.replace_all(&text, mark).into_owned(), liberties };
-        let document = document::parse_json(marked).map_err(|fault| fault.at(path))?;
-        let Value::Object(values) = document.value else { return Err(Fault::NotAnObject.at(path)) };
+        let document = document::parse_json(marked)?;
+        let Value::Object(values) = document.value else { return Err(Fault::NotAnObject) };
         Ok(Config { original: document.liberties.is_empty().then(|| (values.clone(), text)), values })
     }
 

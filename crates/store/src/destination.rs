@@ -116,6 +116,16 @@ impl Destination {
     }
 }
 
+/// Checks that a small file may be written at `path`, which is none of `inputs`.
+pub fn check_replaceable(path: &Path, force: bool, inputs: &[PathBuf]) -> Result<()> {
+    let resolved = resolve(path)?;
+    match inputs.iter().find(|input| resolve(input).is_ok_and(|input| input == resolved)) {
+        Some(input) if path.exists() => Err(Fault::OverlapsInput(input.clone()).at(path)),
+        _ if path.exists() && !force => Err(Fault::Exists.at(path)),
+        _ => Ok(()),
+    }
+}
+
 #[cfg(unix)]
 fn is_mount_point(path: &Path, metadata: &fs::Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;

@@ -15,7 +15,7 @@ mod source;
 mod staging;
 
 pub use config::Config;
-pub use destination::Destination;
+pub use destination::{Destination, check_replaceable};
 pub use error::{Error, Fault, Result, some_of};
 pub use file::{InputFile, OutputFile, write_whole};
 pub use index::render_index;

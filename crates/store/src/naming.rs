@@ -36,7 +36,7 @@ impl Default for Naming {
 
 impl Naming {
     /// The naming that a weights file or an index follows.
-    pub(crate) fn of(file_name: &str) -> Naming {
+    pub fn of(file_name: &str) -> Naming {
         if let Some((base, rest)) = file_name.split_once(INDEX_MARK) {
             return Naming { base: base.into(), variant: rest.trim_end_matches(".json").into() };
         }

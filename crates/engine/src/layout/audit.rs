@@ -153,6 +153,14 @@ fn audit_block<'a>(
             // DeepSeek's own configs have no list, and leave it to the loader to know.
             FINE_GRAINED if weight.is_none() && skipped.is_none() && has_any => None,
             FINE_GRAINED => Some(is(&|layout| layout.family == Family::FineGrained)),
+            MODELOPT if block["hybrid_bit_map"].is_object() => {
+                // The tier is in `ignore`, and is told by its dtypes alone.
+                let is_tier = weight.is_some_and(|weight| weight.layout.code == layout::Code::Byte);
+                let fits =
+                    (!ignore.has(module)).then(|| is(&|layout| Some(layout) == hybrid_layout(block, module)));
+                untruths.judge("config.json", module, *weight, fits.or(is_tier.then_some(true)));
+                continue;
+            }
             MODELOPT => {
                 let algorithm = if block["quant_algo"] == "MIXED_PRECISION" {
                     &block["quantized_layers"][module]
@@ -172,5 +180,20 @@ fn audit_block<'a>(
             _ => continue,
         };
         untruths.judge("config.json", module, *weight, fits.filter(|_| !ignore.has(module)));
+    }
+}
+
+/// What a hybrid's loaders take a routed expert's module for.
+fn hybrid_layout(block: &Value, module: &str) -> Option<&'static layout::Layout> {
+    let expert = crate::roles::expert(module)?;
+    match expert
+        .layer
+        .and_then(|layer| block["hybrid_bit_map"].get(layer.to_string()))
+        .map(|bits| bits[expert.number as usize].as_u64())
+    {
+        Some(Some(3)) => Some(&layout::NF3),
+        Some(Some(4)) if block["kept_format"] == "mxfp4_e8m0k32" => Some(&layout::MXFP4_MODELOPT),
+        Some(Some(4)) | None => Some(&layout::NVFP4_MODELOPT),
+        Some(_) => None,
     }
 }

@@ -185,6 +185,14 @@ pub static FP8_TENSOR: Layout = Layout {
     ..FP8_CHANNEL
 };
 
+/// The dense tier of the earliest published hybrids.
+static FP8_EARLY_HYBRID: Layout = Layout {
+    name: "fp8-channel/early-hybrid",
+    tile: Tile::Row,
+    parts: &[part(WEIGHT, FP8), part(Suffix("_scale_fp8"), FLOAT)],
+    ..FP8_TENSOR
+};
+
 static GPTQ_OR_AWQ: Layout = Layout {
     name: "gptq-or-awq",
     family: Family::Foreign,
@@ -241,6 +249,7 @@ pub static LAYOUTS: &[&Layout] = &[
     &FP8_CHANNEL,
     &FP8_BLOCK_CT,
     &FP8_TENSOR,
+    &FP8_EARLY_HYBRID,
     &FP8_BLOCK,
     &FP8_BLOCK_DEEPSEEK,
     &FP4,

@@ -8,7 +8,9 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Executor, Input, Notes, Progress, layout};
+use ckptforge_engine::{
+    self as engine, Applied, Checkpoint, ErrorKind, Executor, Input, Notes, Origin, Progress, layout,
+};
 use ckptforge_store::Fault;
 use serde::Serialize;
 
@@ -28,8 +30,11 @@ pub struct Checks {
     /// For another tool's output: the key map from the source's names to its
     #[arg(long, value_name = "NAME|FILE", requires = "against")]
     pub map: Option<String>,
+    /// For an overlay: the checkpoint that it was made from
+    #[arg(long, value_name = "BASE")]
+    pub base: Option<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget
-    #[arg(long, value_name = "RELATIVE_RMS", requires = "against", value_parser = parse_error)]
+    #[arg(long, value_name = "RELATIVE_RMS", value_parser = parse_error)]
     pub max_error: Option<f64>,
     /// Also write the findings as one self-contained page
     #[arg(long, value_name = "FILE.html")]
@@ -121,8 +126,16 @@ pub fn verify(
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let (mut verification, executor, mut notes) =
         (Verification::default(), Executor::new(progress), Notes::default());
-    let source = checks.against.as_deref().map(Checkpoint::open).transpose()?;
-    let (mut checkpoint, origin) = match Checkpoint::open(path) {
+    let source = checks.against.as_deref().or(checks.base.as_deref()).map(Checkpoint::open).transpose()?;
+    let base = checks.base.as_deref().map(Checkpoint::open).transpose()?;
+    let opened = match base {
+        Some((base, _)) => match verification.blame(open_overlay(base, path, executor))? {
+            Some(opened) => Ok(opened),
+            None => return Ok(verification),
+        },
+        None => Checkpoint::open(path),
+    };
+    let (mut checkpoint, origin) = match opened {
         Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
         opened => opened?,
     };
@@ -145,6 +158,19 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
     }
     verification.warnings.extend(notes.warnings);
     Ok(verification)
+}
+
+/// The model that an overlay stands for. What it only rearranges is vouched for by the base's checksums.
+fn open_overlay(base: Checkpoint, path: &Path, executor: Executor) -> engine::Result<(Checkpoint, Origin)> {
+    let Applied { checkpoint, mut origin, .. } = Applied::open(base, path, Some(executor))?;
+    if let Some(manifest) = &mut origin.manifest {
+        for (name, tensor) in &checkpoint.tensors {
+            if !manifest.crc32.contains_key(name) {
+                manifest.crc32.insert(name.clone(), executor.checksum(tensor)?);
+            }
+        }
+    }
+    Ok((checkpoint, origin))
 }
 
 fn sizes_by_format(checkpoint: &Checkpoint) -> BTreeMap<String, Totals> {

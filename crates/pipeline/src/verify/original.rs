@@ -74,6 +74,7 @@ fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
         apply(step.stage(), &mut planned, recipe.settings.allow_unmatched)?;
         match step {
             Step::Cast(cast) => casts.extend(cast.float()),
+            Step::Hybrid(_) => ckptforge_tier::normalise(&mut original, &mut Notes::default())?,
             Step::Quantize(_) => mirror(&mut original, &layout::logical_shapes(&planned.tensors)),
             // What names a quantised weight's parts may match nothing here.
             _ => apply(step.stage(), &mut original, true)?,

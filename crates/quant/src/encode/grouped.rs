@@ -79,7 +79,13 @@ impl Transform for Groups {
             self.format
         };
         let values = weight.read(groups, format.group() as u64)?;
-        format.encode(Isa::current(), weight.float, &values, codes, scales).map_err(|why| weight.refuse(why))
+        let encoded = match weight.remarks.is_measuring() {
+            true => format
+                .encode_measured(Isa::current(), weight.float, &values, codes, scales)
+                .map(|sums| weight.remarks.measure(&weight.name, sums)),
+            false => format.encode(Isa::current(), weight.float, &values, codes, scales),
+        };
+        encoded.map_err(|why| weight.refuse(why))
     }
 }
 

@@ -48,13 +48,17 @@ impl Weight {
     }
 
     fn refuse(&self, why: impl Into<Unencodable>) -> Error {
-        Error::rejected(QuantError::Unencodable { name: self.name.clone(), why: why.into() })
+        refuse_to_encode(&self.name, why.into())
     }
 
     /// A scalar 1 of the weight's type: quanto's scale for activations that it does not quantise.
     fn one(&self) -> Tensor {
         Tensor::inline(Spec::new(self.tensor.spec.dtype, []), self.float.store(&[1.0]))
     }
+}
+
+pub fn refuse_to_encode(name: &str, why: Unencodable) -> Error {
+    Error::rejected(QuantError::Unencodable { name: name.into(), why })
 }
 
 /// Quantises what can be, and reports the rest. Returns the modules that were quantised.
@@ -139,8 +143,8 @@ fn take(
         return Err(why.into());
     }
     let pieces = match stack {
-        // Only this layout has a stacked form that its loader reads.
-        Some(Stack::Divisible(parts)) if *scheme.layout != layout::FP8_BLOCK => {
+        // transformers drops the scales of a stack when it dequantises at load, and vLLM reads experts one by one.
+        Some(Stack::Divisible(parts)) => {
             stacks::experts(name, tensor, &parts).ok_or("its rows do not divide into gate and up")?
         }
         _ => vec![(name.to_owned(), tensor.clone())],

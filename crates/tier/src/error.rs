@@ -1,0 +1,35 @@
+//! Why a hybrid cannot be built.
+
+use ckptforge_engine::some_of;
+
+#[derive(Debug, thiserror::Error)]
+pub enum HybridError {
+    #[error("give one of --bit-map, --keep-experts and --fit")]
+    NeedsOneChoice,
+    #[error("--scores ranks experts for --keep-experts or --fit; a bit map has chosen them already")]
+    ScoresWithBitMap,
+    #[error("--scale-rule is for the NF3 experts: weighted or absmax")]
+    NotAnNf3Rule,
+    #[error("--donor gives NVFP4 experts, so it does not go with --kept-format mxfp4")]
+    DonorWithMxfp4,
+    #[error("the source has no routed experts, such as `model.layers.3.mlp.experts.0.gate_proj.weight`")]
+    NoExperts,
+    #[error("both `{0}` and `{1}` have experts in a layer of that number, which a bit map cannot tell apart")]
+    TwoStacksOfLayers(String, String),
+    #[error("the experts of `{0}` are not numbered from 0 with three weights each")]
+    Incomplete(String),
+    #[error("{source_name}: layer {layer} {problem}")]
+    Layer { source_name: &'static str, layer: String, problem: String },
+    #[error(
+        "--keep-experts {wanted}: it must be from 1 to {most}, since the loaders need a kept expert in every layer"
+    )]
+    KeepOutOfRange { wanted: usize, most: usize },
+    #[error(
+        "nothing fits in {wanted} bytes: the smallest possible size, with one expert kept a layer, is {smallest} bytes"
+    )]
+    TooSmall { wanted: u64, smallest: u64 },
+    #[error("the donor cannot give {}: {why}", some_of(names))]
+    Donor { why: &'static str, names: Vec<String> },
+    #[error("there is no module for the tier")]
+    EmptyTier,
+}
