@@ -27,5 +27,5 @@
 
 pub use ckptforge_pipeline::{
     Checks, Device, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe,
-    Report, StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
+    Report, StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, inspect, verify,
 };

@@ -119,7 +119,7 @@ impl Cuda {
     /// Says which device it was, and what it did not do.
     pub fn disclose(self, checks: &Checks, verification: &mut Verification) {
         let mut on_cpu = vec!["headers, checksums and the structure of DF11 streams".to_owned()];
-        if checks.against.is_some() {
+        if checks.against.is_some() || checks.base.is_some() {
             on_cpu.push(
                 "replaying the recipe on the source, and the DF11 decoding that the device is compared with"
                     .into(),
