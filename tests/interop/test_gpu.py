@@ -79,7 +79,7 @@ def assert_as_on_cpu(driver: Driver, status: int, output: Path, source: Path, *o
     on_cpu = driver.report(status, "verify", output, "--against", source)
     on_device = driver.report(status, "verify", output, "--against", source, *CUDA, *options, **settings)
     assert "stand-in" in on_device["device"] and "device" not in on_cpu
-    assert all(on_device[key] == on_cpu[key] for key in ("lossy", "errors", "warnings"))
+    assert all(on_device[key] == on_cpu[key] for key in ("lossy", "errors"))
     assert [check for check in on_device["checks"] if "kernel" not in check] == on_cpu["checks"]
     return on_device
 
@@ -114,7 +114,16 @@ def test_every_format_has_the_figures_of_the_cpu(driver: Driver, model: Path, tm
     forge(*options.split(), model, tmp_path / "out")
     report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
     assert len(report["lossy"]) >= 2
-    assert any("up_proj" in work or "{" in work for work in report["on_cpu"]) == ("qint4" in options)
+    assert ("decoded on the CPU: model.layers.0.mlp" in str(report["warnings"])) == ("qint4" in options)
+
+
+def test_a_quantised_source_is_decoded_on_the_device_too(driver: Driver, small: Path, tmp_path: Path) -> None:
+    forge("quantize", small, tmp_path / "nvfp4", "--format", "nvfp4")
+    forge("dequantize", tmp_path / "nvfp4", tmp_path / "back")
+    # With no manifest, as another tool's output.
+    save_file(load_file(tmp_path / "back/model.safetensors"), tmp_path / "theirs.safetensors")
+    report = assert_as_on_cpu(driver, 0, tmp_path / "theirs.safetensors", tmp_path / "nvfp4")
+    assert report["lossy"][0]["relative_rms"] > 0 and "decoded on the CPU" not in str(report["warnings"])
 
 
 def test_damage_gets_the_verdict_of_the_cpu(driver: Driver, small: Path, tmp_path: Path) -> None:

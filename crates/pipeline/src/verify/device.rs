@@ -130,7 +130,8 @@ impl Cuda {
                 .push("without --against, only DF11 groups are decoded on the device".into());
         }
         let names = self.decoded_on_cpu.into_inner().unwrap_or_else(PoisonError::into_inner);
-        on_cpu.extend(about("decoding what no kernel reads (packed quanto, unscaled FP8, F64)", names));
+        let why = "no kernel reads packed quanto, unscaled FP8 or F64, so these were decoded on the CPU";
+        verification.warnings.extend(about(why, names));
         (verification.device, verification.on_cpu) = (Some(self.gpu.name().into()), on_cpu);
     }
 }
