@@ -112,7 +112,7 @@ fn scales_are_stacked_and_respelt_and_mtp_is_carried() {
 
 /// Sparse files with the tensors of DeepSeek-V4-Flash.
 #[cfg(unix)]
-pub fn flash() -> Sandbox {
+fn flash() -> Sandbox {
     let mut list = String::new();
     flate2::read::GzDecoder::new(std::fs::File::open(fixture("dsv4-flash.tensors.tsv.gz")).unwrap())
         .read_to_string(&mut list)
@@ -147,4 +147,18 @@ fn a_dry_run_accounts_for_every_byte_of_flash() {
         1285
     );
     assert_eq!(names().filter(|name| name.starts_with("mtp.")).count(), 1575);
+}
+
+#[cfg(unix)]
+#[test]
+fn flash_as_released_plans_as_a_hybrid() {
+    let report = flash().ok("hybrid src out --keep-experts 64 --dry-run");
+    let weights = |format: &str| {
+        report["tiers"].as_array().unwrap().iter().find(|tier| tier["format"] == format).unwrap()["weights"]
+            .clone()
+    };
+    assert_eq!(
+        (weights("nf3"), weights("nvfp4/modelopt")),
+        (json!(43 * 192 * 3), json!((43 * 64 + 256) * 3))
+    );
 }

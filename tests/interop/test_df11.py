@@ -6,14 +6,13 @@ import dfloat11_on_cpu
 import pytest
 import torch
 from safetensors import safe_open
-from support import LLAMA_MEMBERS, assert_same_bits, download, forge, load, logits, raw, read_json, write_json
+from support import GRANITE, LLAMA_MEMBERS, assert_same_bits, download, forge, load, logits, raw, read_json, write_json
 from transformers import AutoConfig, AutoModelForCausalLM
 
 dfloat11 = dfloat11_on_cpu.install()
 
 LAYERS = {r"model\.layers\.\d+": LLAMA_MEMBERS}
 ENDS = {"lm_head": [], r"model\.embed_tokens": []}
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def tiny(family, folder, **options):

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 from llmcompressor import model_free_ptq
-from support import assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
+from support import TOKENS, assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
@@ -17,12 +17,18 @@ E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "timm/resnet18.a1_in1k"])
+@pytest.fixture(
+    scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "timm/resnet18.a1_in1k"]
+)
 def real(request, tmp_path_factory):
     """A real model's first layers, or with `-m slow` all of it, and the options that select its matrices."""
     name, folder = request.param, tmp_path_factory.mktemp("real") / "source"
     is_whole = "not slow" not in request.config.getoption("-m")
-    later = [] if is_whole or "resnet" in name else ["--drop", r"re:.*(layers|block)\.([2-9]|\d\d)\..*|shared|model\.embed_tokens"]
+    later = (
+        []
+        if is_whole or "resnet" in name
+        else ["--drop", r"re:.*(layers|block)\.([2-9]|\d\d)\..*|shared|model\.embed_tokens"]
+    )
     forge("rename", download(name), folder, *later)
     return SimpleNamespace(folder=folder, options=["--include", "fc"] if "resnet" in name else [])
 
@@ -59,7 +65,10 @@ def test_equals_llm_compressor(real, extent, scheme, options, tmp_path):
 
     (tmp_path / "theirs/ckptforge.json").unlink(missing_ok=True)
     assert forge("verify", tmp_path / "theirs", "--against", real.folder)["lossy"]
-    [mine], [other] = (read_json(tmp_path / side / "config.json")["quantization_config"]["config_groups"].values() for side in ("ours", "theirs"))
+    [mine], [other] = (
+        read_json(tmp_path / side / "config.json")["quantization_config"]["config_groups"].values()
+        for side in ("ours", "theirs")
+    )
     for kind in ("weights", "input_activations"):
         assert (mine[kind] is None) == (other[kind] is None)
         assert all(other[kind][key] == value for key, value in (mine[kind] or {}).items())
@@ -70,7 +79,9 @@ def quantiser(scale_format):
 
 
 @both
-@pytest.mark.parametrize(("layout", "scale_format", "part"), [("deepseek", "float", "weight_scale_inv"), ("deepseek-v4", "ue8m0", "scale")])
+@pytest.mark.parametrize(
+    ("layout", "scale_format", "part"), [("deepseek", "float", "weight_scale_inv"), ("deepseek-v4", "ue8m0", "scale")]
+)
 def test_blocks_equal_transformers(real, extent, layout, scale_format, part, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", "fp8-block", "--layout", layout)
     for name, weight in taken.items():
@@ -99,7 +110,9 @@ def test_comfy_follows_comfyuis_arithmetic(real, extent, layout, tmp_path):
 
 @both
 @pytest.mark.parametrize(("element", "format"), [(E4M3, "mxfp8"), (torch.float4_e2m1fn_x2, "mxfp4")])
-@pytest.mark.parametrize(("rule", "mode"), [("ceil", ScaleCalculationMode.RCEIL), ("floor", ScaleCalculationMode.FLOOR)])
+@pytest.mark.parametrize(
+    ("rule", "mode"), [("ceil", ScaleCalculationMode.RCEIL), ("floor", ScaleCalculationMode.FLOOR)]
+)
 def test_mx_equals_torchao(real, extent, element, format, rule, mode, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", format, "--layout", "modelopt", "--scale-rule", rule)
     for name, weight in taken.items():
@@ -112,7 +125,14 @@ def test_mx_equals_torchao(real, extent, element, format, rule, mode, tmp_path):
 def test_nvfp4_follows_modelopts_formula(real, extent, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", "nvfp4", "--layout", "modelopt")
     for name, weight in taken.items():
-        fused = next((parts for parts in (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]) if name.split(".")[-2] in parts), None)
+        fused = next(
+            (
+                parts
+                for parts in (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
+                if name.split(".")[-2] in parts
+            ),
+            None,
+        )
         siblings = [taken[name.replace(name.split(".")[-2], part)] for part in fused] if fused else [weight]
         whole = max(sibling.abs().max().float() for sibling in siblings) / (6 * 448)
         blocks = weight.float().unflatten(1, (-1, 16))
@@ -120,17 +140,23 @@ def test_nvfp4_follows_modelopts_formula(real, extent, tmp_path):
         scales = torch.where(scales == 0, 1.0, scales).clamp(2**-9, 448).to(E4M3)
         scaled = (blocks / (scales.float() * whole)[..., None]).flatten(1)
         midpoints = (E2M1[1:] + E2M1[:-1]) / 2
-        codes = torch.bucketize(scaled.abs(), midpoints) + torch.isin(scaled.abs(), midpoints[1::2]) + 8 * scaled.signbit()
-        theirs |= {name: (codes[:, 0::2] | codes[:, 1::2] << 4).byte(), f"{name}_scale": scales, f"{name}_scale_2": whole}
+        codes = (
+            torch.bucketize(scaled.abs(), midpoints) + torch.isin(scaled.abs(), midpoints[1::2]) + 8 * scaled.signbit()
+        )
+        theirs |= {
+            name: (codes[:, 0::2] | codes[:, 1::2] << 4).byte(),
+            f"{name}_scale": scales,
+            f"{name}_scale_2": whole,
+        }
     assert_same_bits(ours, theirs)
 
 
-def assert_loads_with_the_logits_of_dequantize(source, options, tmp_path, tokens=tiny.LONG_TOKENS[:, 1:17], **loading):
+def assert_loads_with_the_logits_of_dequantize(source, options, tmp_path, tokens=TOKENS):
     report = forge("quantize", source, tmp_path / "ours", *options)
     forge("dequantize", tmp_path / "ours", tmp_path / "back")
     found, expected, original = (
-        load_strictly(AutoModelForCausalLM, folder, dtype=torch.bfloat16, **more)
-        for folder, more in [(tmp_path / "ours", loading), (tmp_path / "back", {}), (source, {})]
+        load_strictly(AutoModelForCausalLM, folder, dtype=torch.bfloat16)
+        for folder in (tmp_path / "ours", tmp_path / "back", source)
     )
     if "fp8-channel" in options or "compressed-tensors" in options:
         # These schemes also quantise activations, which no checkpoint holds.
@@ -144,7 +170,9 @@ def assert_loads_with_the_logits_of_dequantize(source, options, tmp_path, tokens
 
 @pytest.mark.parametrize("format", ["fp8-channel", "mxfp8", "mxfp4", "nvfp4"])
 def test_smollm_loads_in_transformers(smollm, format, tmp_path):
-    assert assert_loads_with_the_logits_of_dequantize(smollm, ["--format", format], tmp_path)["loaders"].startswith("transformers")
+    assert assert_loads_with_the_logits_of_dequantize(smollm, ["--format", format], tmp_path)["loaders"].startswith(
+        "transformers"
+    )
 
 
 def test_a_tier_and_a_mix_load_in_transformers(smollm, tmp_path):
@@ -154,13 +182,27 @@ def test_a_tier_and_a_mix_load_in_transformers(smollm, tmp_path):
     assert forge("inspect", tmp_path / "ours")["layouts"] == {"mxfp8": 92, "nvfp4": 30}
 
 
-def test_ragged_blocks_are_reported_as_beyond_plain_transformers(smollm, tmp_path):
-    options, config = ["--format", "fp8-block", "--layout", "compressed-tensors"], CompressedTensorsConfig(dequantize=True)
-    assert "dequantize=True" in assert_loads_with_the_logits_of_dequantize(smollm, options, tmp_path, quantization_config=config)["loaders"]
-    assert "not transformers" in forge("quantize", smollm, tmp_path / "other", "--format", "fp8-block", "--dry-run")["loaders"]
+def test_ragged_blocks_are_reported_as_beyond_transformers(smollm, tmp_path):
+    for layout in ("deepseek", "compressed-tensors"):
+        report = forge("quantize", smollm, tmp_path / layout, "--format", "fp8-block", "--layout", layout)
+        assert "not transformers" in report["loaders"]
+
+    # It cannot run this one either, but it can decode the weights.
+    config, folder = CompressedTensorsConfig(dequantize=True), tmp_path / "compressed-tensors"
+    theirs = load_strictly(AutoModelForCausalLM, folder, dtype=torch.bfloat16, quantization_config=config).state_dict()
+    forge("dequantize", folder, tmp_path / "back")
+    ours = load(tmp_path / "back")
+    assert_same_bits(ours, {name: theirs[name] for name in ours})
 
 
-WIDE = dict(vocab_size=90, hidden_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, intermediate_size=384)
+WIDE = dict(
+    vocab_size=90,
+    hidden_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    intermediate_size=384,
+)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +217,11 @@ WIDE = dict(vocab_size=90, hidden_size=256, num_hidden_layers=2, num_attention_h
     ],
 )
 def test_whole_blocks_and_stacked_experts_load_in_transformers(family, options, tmp_path):
-    experts = {} if family == "llama" else dict(num_local_experts=3, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128)
+    experts = (
+        {}
+        if family == "llama"
+        else dict(num_local_experts=3, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128)
+    )
     model = tiny.randomised(transformers.AutoConfig.for_model(family, **WIDE, **experts)).bfloat16()
     model.save_pretrained(tmp_path / "source", save_original_format=False)
     report = assert_loads_with_the_logits_of_dequantize(tmp_path / "source", ["--format", *options], tmp_path)
@@ -183,14 +229,27 @@ def test_whole_blocks_and_stacked_experts_load_in_transformers(family, options, 
 
 
 def test_deepseek_v4_in_release_form_dequantises_to_transformers_values(tmp_path):
-    model = tiny.deepseek_v4(hidden_size=256, moe_intermediate_size=128, num_attention_heads=8, q_lora_rank=128, o_lora_rank=64, n_routed_experts=4)
+    model = tiny.deepseek_v4(
+        hidden_size=256,
+        moe_intermediate_size=128,
+        num_attention_heads=8,
+        q_lora_rank=128,
+        o_lora_rank=64,
+        n_routed_experts=4,
+    )
     model.bfloat16().save_pretrained(tmp_path / "saved")
     forge("rename", tmp_path / "saved", tmp_path / "release", "--to", "native")
     tensors, expected = load(tmp_path / "release"), {}
-    for name, (rows, columns) in [(name, tensor.shape) for name, tensor in tensors.items() if name.endswith(".weight") and tensor.ndim == 2]:
+    for name, (rows, columns) in [
+        (name, tensor.shape) for name, tensor in tensors.items() if name.endswith(".weight") and tensor.ndim == 2
+    ]:
         if ".experts." in name:
             codes, grid = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8), (rows, columns // 32)
-        elif "shared_experts" in name or name.split(".")[-2] in ("wq_a", "wq_b", "wo_a", "wo_b") or name.endswith("attn.wkv.weight"):
+        elif (
+            "shared_experts" in name
+            or name.split(".")[-2] in ("wq_a", "wq_b", "wo_a", "wo_b")
+            or name.endswith("attn.wkv.weight")
+        ):
             codes, grid = (torch.randn(rows, columns) * 4).to(E4M3), (-(-rows // 128), -(-columns // 128))
         else:
             continue
@@ -199,8 +258,13 @@ def test_deepseek_v4_in_release_form_dequantises_to_transformers_values(tmp_path
         expected[name] = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.bfloat16)
     tiny.save(tensors, tmp_path / "release/model.safetensors")
     (tmp_path / "release/ckptforge.json").unlink()
-    block = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", scale_fmt="ue8m0", weight_block_size=[128, 128])
-    write_json(tmp_path / "release/config.json", read_json(tmp_path / "saved/config.json") | dict(quantization_config=block, expert_dtype="fp4"))
+    block = dict(
+        activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", scale_fmt="ue8m0", weight_block_size=[128, 128]
+    )
+    write_json(
+        tmp_path / "release/config.json",
+        read_json(tmp_path / "saved/config.json") | dict(quantization_config=block, expert_dtype="fp4"),
+    )
 
     forge("verify", tmp_path / "release")
     forge("dequantize", tmp_path / "release", tmp_path / "bf16")
@@ -214,5 +278,8 @@ def test_deepseek_v4_in_release_form_dequantises_to_transformers_values(tmp_path
     forge("dequantize", tmp_path / "stacked", tmp_path / "unpacked")
     assert_same_bits(load(tmp_path / "unpacked"), load(tmp_path / "hf"))
     folders = ["release", "hf", "apart"]
-    first, *others = (logits(load_strictly(AutoModelForCausalLM, tmp_path / name, dtype=torch.bfloat16), tiny.LONG_TOKENS) for name in folders)
+    first, *others = (
+        logits(load_strictly(AutoModelForCausalLM, tmp_path / name, dtype=torch.bfloat16), tiny.LONG_TOKENS)
+        for name in folders
+    )
     assert [torch.equal(first, other) for other in others] == [True, True]

@@ -6,7 +6,7 @@ import tiny
 import torch
 import transformers
 from diffusers.loaders import single_file_utils
-from support import assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
+from support import GRANITE, assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
 from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 COMMON = dict(vocab_size=90, hidden_size=48, num_hidden_layers=2, num_attention_heads=6, intermediate_size=56)
@@ -42,7 +42,7 @@ def test_stacking_equals_transformers(family, tmp_path):
 
 @pytest.mark.slow
 def test_granite_unstacks_and_restacks_to_the_same_bits(tmp_path):
-    granite = download("ibm-granite/granite-3.1-1b-a400m-instruct")
+    granite = download(GRANITE)
     forge("rename", granite, tmp_path / "apart", "--to", "per-expert")
     forge("rename", tmp_path / "apart", tmp_path / "again", "--to", "granite")
     source = load(granite)

@@ -49,7 +49,12 @@ def test_every_source_dtype_equals_quanto(dtype, tmp_path):
 
 def assert_equals_quanto(weights, qtype, tmp_path):
     """Quantises and dequantises `weights`, each as a Linear or a Conv2d, both here and in quanto."""
-    theirs = torch.nn.Sequential(*(torch.nn.Linear(1, 1, False) if weight.ndim == 2 else torch.nn.Conv2d(1, 1, 1, bias=False) for weight in weights))
+    theirs = torch.nn.Sequential(
+        *(
+            torch.nn.Linear(1, 1, False) if weight.ndim == 2 else torch.nn.Conv2d(1, 1, 1, bias=False)
+            for weight in weights
+        )
+    )
     for module, weight in zip(theirs, weights, strict=True):
         module.weight = torch.nn.Parameter(weight.clone())
         module.out_features = module.out_channels = len(weight)
@@ -74,7 +79,15 @@ def assert_equals_quanto(weights, qtype, tmp_path):
     save_file({name: tensor.contiguous() for name, tensor in expected.items()}, tmp_path / "theirs.safetensors")
     write_json(tmp_path / "theirs_map.json", quantization_map(theirs))
     dtype = str(weights[0].dtype).removeprefix("torch.")
-    forge("dequantize", tmp_path / "theirs.safetensors", tmp_path / "back", "--dtype", dtype, "--shapes", tmp_path / "source.safetensors")
+    forge(
+        "dequantize",
+        tmp_path / "theirs.safetensors",
+        tmp_path / "back",
+        "--dtype",
+        dtype,
+        "--shapes",
+        tmp_path / "source.safetensors",
+    )
     back = load(tmp_path / "back")
     for index, module in enumerate(theirs):
         assert torch.equal(back[f"{index}.weight"], module.weight.dequantize().nan_to_num(0)), index
@@ -84,23 +97,48 @@ def assert_equals_quanto(weights, qtype, tmp_path):
 @pytest.mark.parametrize("qtype", QTYPES)
 def test_every_qtype_equals_quanto_on_odd_shapes(qtype, dtype, tmp_path):
     torch.manual_seed(0)
-    shapes = [(32, 256), (7, 192), (5, 320), (3, 160), (9, 131), (2, 64), (1, 70), (1, 192), (6, 3, 3, 3), (3, 32, 3, 3)]
+    shapes = [
+        (32, 256),
+        (7, 192),
+        (5, 320),
+        (3, 160),
+        (9, 131),
+        (2, 64),
+        (1, 70),
+        (1, 192),
+        (6, 3, 3, 3),
+        (3, 32, 3, 3),
+    ]
     assert_equals_quanto([torch.randn(shape).to(dtype) for shape in shapes], qtype, tmp_path)
 
 
 @pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("model", "dtype"),
-    [(SMOLLM, torch.bfloat16), ("google-t5/t5-small", torch.float32), ("timm/resnet18.a1_in1k", torch.float32), ("timm/resnet18.a1_in1k", torch.float16)],
+    [
+        (SMOLLM, torch.bfloat16),
+        ("google-t5/t5-small", torch.float32),
+        ("timm/resnet18.a1_in1k", torch.float32),
+        ("timm/resnet18.a1_in1k", torch.float16),
+    ],
 )
 @pytest.mark.parametrize("qtype", QTYPES)
 def test_every_qtype_equals_quanto_on_real_weights(qtype, model, dtype, step, tmp_path):
-    weights = [weight for _, weight in sorted(load(download(model)).items()) if weight.ndim in (2, 4) and len(weight) < 10_000]
+    weights = [
+        weight for _, weight in sorted(load(download(model)).items()) if weight.ndim in (2, 4) and len(weight) < 10_000
+    ]
     assert_equals_quanto([weight.to(dtype) for weight in weights[::step]], qtype, tmp_path)
 
 
 def test_a_tied_head_equals_quantos(tmp_path):
-    config = transformers.LlamaConfig(vocab_size=90, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=96, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(
+        vocab_size=90,
+        hidden_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=96,
+        tie_word_embeddings=True,
+    )
     model = tiny.randomised(config)
     model.save_pretrained(tmp_path / "source")
     QuantizedModelForCausalLM.quantize(model, weights=qfloat8_e4m3fn).save_pretrained(tmp_path / "theirs")

@@ -138,7 +138,7 @@ fn compare_tiles(found: (Float, &[u8]), original: (Float, &[u8]), limit: Limit) 
 
 /// Of the values up to `most`, in one fixed order whatever the instruction set.
 #[inline(always)]
-pub(crate) fn sum_of_squares(values: &[f32], most: f32) -> f64 {
+fn sum_of_squares(values: &[f32], most: f32) -> f64 {
     let square = |value: &f32| if value.abs() <= most { f64::from(*value) * f64::from(*value) } else { 0.0 };
     let ((rows, tail), mut lanes) = (values.as_chunks::<32>(), [0f64; 32]);
     for row in rows {

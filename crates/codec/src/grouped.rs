@@ -1,9 +1,11 @@
 //! Formats with a one-byte scale for every 16 or 32 values: MXFP8, MXFP4, NVFP4 and NF3.
 
-use crate::compare::sum_of_squares;
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+
 use crate::isa::vectorised;
 use crate::number::{Code, E2m1, E4m3, Nf3, pack, with_code};
-use crate::tile::{TILE, Tile};
+use crate::tile::{LANES, TILE, Tile};
 use crate::{Float, Isa, NotFinite, Number};
 
 /// A format, with how its scales are chosen.
@@ -77,7 +79,7 @@ impl Grouped {
         codes: &mut [u8],
         scales: &mut [u8],
     ) -> Result<(), Unencodable> {
-        vectorised!(isa, self.tiles(float, values, codes, scales, None))
+        vectorised!(isa, simd => self.tiles(simd, float, values, codes, scales, None))
     }
 
     /// As [`Grouped::encode`]. Returns the sum of the squared errors, and that of the squared values.
@@ -90,20 +92,21 @@ impl Grouped {
         scales: &mut [u8],
     ) -> Result<[f64; 2], Unencodable> {
         let mut sums = [0.0; 2];
-        vectorised!(isa, self.tiles(float, values, codes, scales, Some(&mut sums))).map(|()| sums)
+        vectorised!(isa, simd => self.tiles(simd, float, values, codes, scales, Some(&mut sums)))
+            .map(|()| sums)
     }
 
-    /// Adds to `sums`. `factors` are those that the values were scaled by, and are used up.
+    /// One tile's sums. `factors` are those that the values were scaled by, and are used up.
     #[inline(always)]
-    fn measure(
+    fn measure<S: Simd>(
         self,
+        simd: S,
         values: &[f32],
         codes: &[u8],
         scales: &[u8],
         factors: &mut [f32],
         scratch: &mut Tile<f32>,
-        sums: &mut [f64; 2],
-    ) {
+    ) -> [f64; 2] {
         for (factor, scale) in factors.iter_mut().zip(scales) {
             *factor = match self {
                 Grouped::Mxfp8(_) | Grouped::Mxfp4(_) => 1.0 / *factor,
@@ -121,13 +124,19 @@ impl Grouped {
                 *error = value - C::decode(*code) * *error;
             }
         });
-        sums[0] += sum_of_squares(&scratch.0[..values.len()], f32::INFINITY);
-        sums[1] += sum_of_squares(values, f32::INFINITY);
+        let (mut errors, mut sizes) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, 0.0));
+        for (error, value) in scratch.0.chunks_exact(LANES).zip(values.chunks_exact(LANES)) {
+            let (error, value) = (f32x16::from_slice(simd, error), f32x16::from_slice(simd, value));
+            (errors, sizes) = (errors + error * error, sizes + value * value);
+        }
+        // Lane by lane, so that scores do not depend on the instruction set.
+        [errors, sizes].map(|lanes| lanes.as_slice().iter().map(|lane| f64::from(*lane)).sum())
     }
 
     #[inline(always)]
-    fn tiles(
+    fn tiles<S: Simd>(
         self,
+        simd: S,
         float: Float,
         values: &[u8],
         packed: &mut [u8],
@@ -136,11 +145,13 @@ impl Grouped {
     ) -> Result<(), Unencodable> {
         let (mut loaded, mut scratch, mut codes, mut factors) =
             (Tile::new(), Tile::new(), Tile::new(), [0.0; TILE / 16]);
+        let mut errors = Tile::new();
         let (group, bits) = (self.group(), self.number().bits());
         let outputs = packed.chunks_mut(TILE * bits / 8).zip(scales.chunks_mut(TILE / group));
         for (bytes, (packed, scales)) in values.chunks(TILE * float.size()).zip(outputs) {
-            let (values, factors) = (loaded.load(float, bytes), &mut factors[..scales.len()]);
-            let maxima = scratch.maxima(values, group)?;
+            let (count, factors) = (loaded.load(float, bytes).len(), &mut factors[..scales.len()]);
+            let values = &loaded.0[..count];
+            let maxima = scratch.maxima(simd, &loaded, count, group)?;
             match self {
                 Grouped::Mxfp8(rule) => {
                     power_scales::<E4m3>(rule, maxima, scales, factors);
@@ -157,7 +168,7 @@ impl Grouped {
                 Grouped::Nf3(rule) => {
                     nf3_absmax(maxima, scales)?;
                     if rule == Nf3Rule::Weighted {
-                        nf3_search(values, scales, &mut scratch);
+                        nf3_search(simd, values, scales, &mut errors, &mut scratch);
                     }
                     for (factor, scale) in factors.iter_mut().zip(&*scales) {
                         *factor = if *scale == 0 { 1.0 } else { E4m3::decode(*scale) };
@@ -167,7 +178,8 @@ impl Grouped {
             }
             pack(&codes.0, bits, packed);
             if let Some(sums) = &mut sums {
-                self.measure(values, &codes.0, scales, factors, &mut scratch, sums);
+                let [error, size] = self.measure(simd, values, &codes.0, scales, factors, &mut scratch);
+                **sums = [sums[0] + error, sums[1] + size];
             }
         }
         Ok(())
@@ -225,26 +237,42 @@ fn nf3_absmax(maxima: &[f32], scales: &mut [u8]) -> Result<(), Unencodable> {
 /// Tries the bytes from four below each of `scales` to one above. Of equals the lowest wins, so a
 /// group of zeros keeps scale 0, which is the only way to store zeros.
 #[inline(always)]
-fn nf3_search(values: &[f32], scales: &mut [u8], scratch: &mut Tile<f32>) {
+fn nf3_search<S: Simd>(
+    simd: S,
+    values: &[f32],
+    scales: &mut [u8],
+    errors: &mut Tile<f32>,
+    scratch: &mut Tile<f32>,
+) {
     const GROUPS: usize = TILE / 32;
-    let (mut absmax, mut tried, mut least, mut errors) =
-        ([0; GROUPS], [0.0; GROUPS], [f32::INFINITY; GROUPS], Tile::new());
+    let (mut absmax, mut tried, mut least) = ([0; GROUPS], [0.0; GROUPS], [f32::INFINITY; GROUPS]);
     absmax[..scales.len()].copy_from_slice(scales);
+    let mut best = absmax;
     for step in 0..6 {
         let candidate = |absmax: u8| (absmax + step).saturating_sub(4).min(NF3_MAX_SCALE);
         for (scale, absmax) in tried.iter_mut().zip(absmax) {
             *scale = E4m3::decode(candidate(absmax));
         }
-        for ((error, value), scale) in errors.0.iter_mut().zip(values).zip(scratch.spread::<32>(&tried)) {
-            let [a, b, c, d] = Nf3::LEVELS;
-            let squared = |level: f32| (value.abs() - level * scale) * (value.abs() - level * scale);
-            let lesser = |a: f32, b: f32| if a < b { a } else { b };
-            *error = value.abs() * lesser(lesser(squared(a), squared(b)), lesser(squared(c), squared(d)));
-        }
-        let sums = scratch.sums(&errors.0[..values.len()], 32);
-        for (((sum, least), scale), absmax) in sums.iter().zip(&mut least).zip(scales.iter_mut()).zip(absmax)
+        for ((errors, values), scale) in
+            errors.0.as_chunks_mut::<32>().0.iter_mut().zip(values.as_chunks::<32>().0).zip(tried)
         {
-            (*least, *scale) = if sum < least { (*sum, candidate(absmax)) } else { (*least, *scale) };
+            let ([a, b, c, d], scale) = (Nf3::LEVELS, f32x16::splat(simd, scale));
+            for half in [0..LANES, LANES..32] {
+                let size = f32x16::from_slice(simd, &values[half.clone()]).abs();
+                let (low, high) = (
+                    (size - scale * a).abs().min((size - scale * b).abs()),
+                    (size - scale * c).abs().min((size - scale * d).abs()),
+                );
+                (size * (low.min(high) * low.min(high))).store_slice(&mut errors[half]);
+            }
+        }
+        let mut sums = [f32::INFINITY; GROUPS];
+        sums[..scales.len()].copy_from_slice(scratch.sums(simd, errors, values.len(), 32));
+        for group in 0..GROUPS {
+            let is_better = sums[group] < least[group];
+            least[group] = if is_better { sums[group] } else { least[group] };
+            best[group] = if is_better { candidate(absmax[group]) } else { best[group] };
         }
     }
+    scales.copy_from_slice(&best[..scales.len()]);
 }

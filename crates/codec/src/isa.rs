@@ -48,6 +48,9 @@ impl Isa {
 /// Compiles `$body` for every instruction set and runs the one for `$isa`.
 /// Whatever it calls must be `#[inline(always)]` to be compiled with it.
 macro_rules! vectorised {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        fearless_simd::dispatch!($isa.level, $simd => $body)
+    };
     ($isa:expr, $body:expr) => {
         fearless_simd::dispatch!($isa.level, _simd => $body)
     };

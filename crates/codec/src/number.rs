@@ -211,7 +211,13 @@ impl Code for Nf3 {
     /// Ties go up.
     #[inline(always)]
     fn encode(value: f32) -> u8 {
-        Self::MIDPOINTS.iter().map(|midpoint| u32::from(*midpoint <= value)).sum::<u32>() as u8
+        // By halving, which takes three comparisons and not seven.
+        let [m0, m1, m2, m3, m4, m5, m6] = Self::MIDPOINTS;
+        let is_high = m3 <= value;
+        let (below, middle, above) = if is_high { (m4, m5, m6) } else { (m0, m1, m2) };
+        let is_upper = middle <= value;
+        let is_odd = if is_upper { above } else { below } <= value;
+        u8::from(is_high) << 2 | u8::from(is_upper) << 1 | u8::from(is_odd)
     }
 
     #[inline(always)]

@@ -106,7 +106,7 @@ fn transformers_objection(checkpoint: &Checkpoint, weights: &[Quantised]) -> Opt
             Family::CompressedTensors if weight.shape.len() > 2 || (is_expert && *weight.layout != FP8_CHANNEL) => {
                 Some("reads routed experts only one by one, as fp8-channel or as fp8-block in its default layout")
             }
-            Family::CompressedTensors if is_ragged => Some("runs blocks that are cut short only with CompressedTensorsConfig(dequantize=True)"),
+            Family::CompressedTensors if is_ragged => Some("cannot run blocks that are cut short at a matrix's edge"),
             _ => None,
         }
     })

@@ -12,8 +12,9 @@ pub fn normalise(checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
     if !weights.is_empty() || !layout::unscaled(&checkpoint.tensors, &weights).is_empty() {
         run::<Dequantize>(json!({"dtype": "bf16"}), checkpoint, notes)?;
     }
-    let is_native =
-        checkpoint.tensors.keys().any(|name| name.starts_with("layers.") || name.contains(".ffn."));
+    let is_native = checkpoint.tensors.keys().any(|name| {
+        name.starts_with("layers.") || name.contains(".ffn.") || name.contains(".mlp.experts.0.w1.")
+    });
     if let Some(family) =
         is_native.then(|| identify(checkpoint)).flatten().filter(|family| family.map != "experts")
     {

@@ -25,16 +25,16 @@ use crate::report::Totals;
 #[non_exhaustive]
 pub struct Checks {
     /// Compare values with this source, through the recorded recipe
-    #[arg(long, value_name = "SRC")]
+    #[arg(long, value_name = "SRC", group = "source")]
     pub against: Option<PathBuf>,
     /// For another tool's output: the key map from the source's names to its
     #[arg(long, value_name = "NAME|FILE", requires = "against")]
     pub map: Option<String>,
     /// For an overlay: the checkpoint that it was made from
-    #[arg(long, value_name = "BASE")]
+    #[arg(long, value_name = "BASE", group = "source")]
     pub base: Option<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget
-    #[arg(long, value_name = "RELATIVE_RMS", value_parser = parse_error)]
+    #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_error)]
     pub max_error: Option<f64>,
     /// Also write the findings as one self-contained page
     #[arg(long, value_name = "FILE.html")]
