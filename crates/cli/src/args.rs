@@ -36,6 +36,7 @@ pub struct Global {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "a process has one")]
 pub enum Command {
     /// Show a checkpoint's tensors, dtypes, sizes and quantised layouts
     #[command(after_help = "Example:\n  ckptforge inspect model/")]

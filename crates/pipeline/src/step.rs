@@ -14,6 +14,7 @@ macro_rules! steps {
         /// A stage with its options.
         #[derive(Clone, Debug, Serialize)]
         #[serde(tag = "kind")]
+        #[allow(clippy::large_enum_variant, reason = "a recipe has a few")]
         pub enum Step {
             $(#[serde(rename = $kind)] $stage($stage)),*
         }

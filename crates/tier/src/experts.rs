@@ -6,6 +6,9 @@ use ckptforge_engine::{Checkpoint, Error, Result, roles};
 
 use crate::error::HybridError;
 
+/// The names of the weights of each expert.
+type ByNumber = BTreeMap<u32, Vec<String>>;
+
 pub struct Layer {
     /// Its key in a bit map; `None` for an MTP layer, which is all kept and is in no map.
     pub number: Option<u32>,
@@ -15,7 +18,7 @@ pub struct Layer {
 
 /// In the order of their numbers.
 pub fn layers(checkpoint: &Checkpoint) -> Result<Vec<Layer>> {
-    let mut found: BTreeMap<(Option<u32>, &str), BTreeMap<u32, Vec<String>>> = BTreeMap::new();
+    let mut found: BTreeMap<(Option<u32>, &str), ByNumber> = BTreeMap::new();
     for (name, _) in checkpoint.tensors.iter().filter(|(_, tensor)| tensor.spec.shape.len() == 2) {
         if let Some(expert) = name.strip_suffix(".weight").and_then(roles::expert) {
             found
@@ -44,7 +47,7 @@ pub fn layers(checkpoint: &Checkpoint) -> Result<Vec<Layer>> {
     let is_main =
         |number: &u32| !marked.contains(number) && depth.is_none_or(|depth| u64::from(*number) < depth);
 
-    let layer = |((number, scope), experts): ((Option<u32>, &str), BTreeMap<u32, Vec<String>>)| {
+    let layer = |((number, scope), experts): ((Option<u32>, &str), ByNumber)| {
         let is_whole = experts
             .iter()
             .zip(0..)
