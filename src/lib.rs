@@ -26,6 +26,6 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe, Report,
-    StageReport, Tally, TensorInfo, Totals, Verification, convert, inspect, verify,
+    Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Part, Progress, Recipe, Report,
+    Share, StageReport, Tally, TensorInfo, Totals, Verification, convert, finish, inspect, verify,
 };

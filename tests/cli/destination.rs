@@ -140,11 +140,15 @@ mod unix {
         sandbox.refuses("rename snapshot src/model.safetensors --force", &["replace or change the input"]);
     }
 
-    /// Starts on a sparse source that is too large to finish, and waits until it is writing.
-    fn start_endless_run(sandbox: &Sandbox) -> Child {
+    fn send(signal: &str, child: &Child) {
+        Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap();
+    }
+
+    /// Starts on a large sparse source, and pauses the run once it is writing.
+    fn start_and_pause(sandbox: &Sandbox) -> Child {
         sandbox.save_sparse(
             "huge.safetensors",
-            &[("m.weight".into(), safetensors::Dtype::BF16, vec![1, 1 << 36])],
+            &[("m.weight".into(), safetensors::Dtype::BF16, vec![1, 1 << 31])],
         );
         let mut command = sandbox.command("quantize huge.safetensors out --threads 1");
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
@@ -152,6 +156,7 @@ mod unix {
             assert!(child.try_wait().unwrap().is_none());
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
+        send("-STOP", &child);
         child
     }
 
@@ -159,11 +164,15 @@ mod unix {
     fn a_run_that_is_stopped_leaves_no_destination_and_the_next_one_succeeds() {
         for (signal, status) in [("-INT", Some(130)), ("-KILL", None)] {
             let sandbox = Sandbox::with(&llama());
-            let mut child = start_endless_run(&sandbox);
-            let second = sandbox.command("rename src out").output().unwrap();
-            Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap();
+            let mut child = start_and_pause(&sandbox);
+            let others = ["rename src out", "quantize huge.safetensors out --part 0/2", "finish out"]
+                .map(|line| sandbox.command(line).output().unwrap());
+            send(signal, &child);
+            send("-CONT", &child);
             assert_eq!(child.wait().unwrap().code(), status);
-            assert_says(&String::from_utf8_lossy(&second.stderr), &["another run is writing here"]);
+            for other in others {
+                assert_says(&String::from_utf8_lossy(&other.stderr), &["another run is writing here"]);
+            }
             assert_eq!(sandbox.list(""), ["huge.safetensors", "out.partial", "src"]);
             sandbox.ok("rename src out");
             assert_eq!((sandbox.load("out"), sandbox.path("out.partial").exists()), (llama(), false));
@@ -171,10 +180,21 @@ mod unix {
     }
 
     #[test]
+    fn free_space_is_checked_before_anything_is_written() {
+        let sandbox = Sandbox::new();
+        sandbox
+            .save_sparse("huge.safetensors", &[("m.weight".into(), safetensors::Dtype::U8, vec![15 << 40])]);
+        let report = sandbox.run("rename huge.safetensors out", 3);
+        assert_says(&report["errors"], &["16492675 MB are needed", "make room"]);
+        assert!(sandbox.list("out.partial/new").is_empty());
+    }
+
+    #[test]
     fn a_source_that_shrinks_is_an_io_failure() {
         let sandbox = Sandbox::new();
-        let mut child = start_endless_run(&sandbox);
+        let mut child = start_and_pause(&sandbox);
         sandbox.resize("huge.safetensors", 100);
+        send("-CONT", &child);
         assert_eq!((child.wait().unwrap().code(), sandbox.path("out").exists()), (Some(3), false));
     }
 }

@@ -1,6 +1,7 @@
 //! Drives the binary as a user would. Output is read with the safetensors crate, not with our reader.
 
 mod bad_input;
+mod batch;
 mod cast;
 mod destination;
 mod df11;
@@ -8,12 +9,18 @@ mod df11_foreign;
 mod df11_grouping;
 mod dsv4;
 mod formats;
+mod hub;
+mod hub_mock;
 mod inspect;
 mod key_maps;
+mod parts;
+mod pytorch;
 mod quantize;
 mod recipe;
 mod rename;
 mod restructure;
+#[cfg(target_os = "linux")]
+mod resume;
 mod samples;
 mod support;
 mod verify;

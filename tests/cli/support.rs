@@ -204,15 +204,20 @@ impl Sandbox {
     pub fn command(&self, line: &str) -> std::process::Command {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ckptforge"));
         command.args(line.split(' ')).current_dir(self.0.path());
+        // No test may see the user's token or cache, reach the real Hub, or write to CI's own summary.
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_uppercase();
+            if upper.starts_with("HF_") || upper.ends_with("_PROXY") || upper == "GITHUB_STEP_SUMMARY" {
+                command.env_remove(name);
+            }
+        }
+        command.env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
         command
     }
 
-    fn run(&self, line: &str, status: i32) -> Value {
-        let asserted = assert_cmd::Command::from_std(self.command(line)).arg("--json").assert().code(status);
-        let report: Value = serde_json::from_slice(&asserted.get_output().stdout).unwrap();
-        assert_eq!((&report["schema"], &report["ok"]), (&json!(1), &json!(status == 0)));
-        assert_eq!(report["errors"].as_array().unwrap().is_empty(), status == 0);
-        report
+    /// Runs a command that must end with `status`, and returns its JSON.
+    pub fn run(&self, line: &str, status: i32) -> Value {
+        report_of(self.command(line), status)
     }
 
     /// Runs a command that must succeed, and returns its JSON.
@@ -238,6 +243,15 @@ impl Sandbox {
     pub fn refuses(&self, line: &str, words: &[&str]) {
         self.fails(2, line, words);
     }
+}
+
+#[track_caller]
+pub fn report_of(command: std::process::Command, status: i32) -> Value {
+    let asserted = assert_cmd::Command::from_std(command).arg("--json").assert().code(status);
+    let report: Value = serde_json::from_slice(&asserted.get_output().stdout).unwrap();
+    assert_eq!((&report["schema"], &report["ok"]), (&json!(1), &json!(status == 0)));
+    assert_eq!(report["errors"].as_array().unwrap().is_empty(), status == 0);
+    report
 }
 
 #[track_caller]

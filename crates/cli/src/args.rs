@@ -4,9 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    Cast, Checks, Compress, Decompress, Dequantize, Options, Quantize, Rename, Settings,
+    Cast, Checks, Compress, Decompress, Dequantize, Options, Part, Quantize, Rename, Settings,
 };
 use clap::{Args, Parser, Subcommand};
+
+use crate::batch::BatchArgs;
 
 const COMMON: &str = "Common options";
 
@@ -39,7 +41,7 @@ pub enum Command {
     /// Show a checkpoint's tensors, dtypes, sizes and quantised layouts
     #[command(after_help = "Example:\n  ckptforge inspect model/")]
     Inspect {
-        /// A .safetensors file, an index or a model folder
+        /// A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]
         src: PathBuf,
     },
     /// Rename, split, stack or drop tensors
@@ -118,6 +120,19 @@ pub enum Command {
         #[command(flatten)]
         checks: Checks,
     },
+    /// Run the conversions in a jobs file, and skip those that have not changed
+    #[command(after_help = "Example:\n  ckptforge batch jobs.toml --keep-going --junit results.xml")]
+    Batch(BatchArgs),
+    /// Commit an output that was written with --part, or name the parts that are missing
+    #[command(after_help = "Example:\n  ckptforge compress model/ out/ --part 0/2\n  \
+                            ckptforge compress model/ out/ --part 1/2\n  ckptforge finish out/")]
+    Finish {
+        /// The DST that the parts were given
+        dst: PathBuf,
+    },
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(ckptforge completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// List the built-in key maps and their dialects, or print one to copy and edit
     #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
     Maps { name: Option<String> },
@@ -133,10 +148,13 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Conversion {
-    /// A .safetensors file, an index or a model folder
+    /// A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]
     pub src: PathBuf,
     /// A new folder, or one file if it ends in .safetensors
     pub dst: PathBuf,
+    /// Write only share I (from 0) of N of the files; `finish DST` then commits
+    #[arg(long, value_name = "I/N", help_heading = COMMON, display_order = 99)]
+    pub part: Option<Part>,
     #[command(flatten)]
     pub writing: Writing,
 }

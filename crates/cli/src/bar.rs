@@ -7,7 +7,10 @@ use std::time::Duration;
 use ckptforge_pipeline::Progress;
 use indicatif::{ProgressBar, ProgressStyle};
 
-const TEMPLATE: &str = "{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";
+use crate::output::harmless;
+
+const TEMPLATE: &str =
+    "{prefix}{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";
 const REDRAW: Duration = Duration::from_millis(100);
 
 /// Shows `progress` while `work` runs.
@@ -23,6 +26,8 @@ pub fn shown<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
                 .with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
             while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
                 if progress.total() > 0 {
+                    let job = harmless(&progress.job());
+                    bar.set_prefix(if job.is_empty() { job } else { job + "  " });
                     bar.set_length(progress.total());
                     bar.set_position(progress.done());
                 }

@@ -4,6 +4,7 @@
 
 mod args;
 mod bar;
+mod batch;
 mod output;
 mod summary;
 
@@ -11,8 +12,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, inspect, maps, verify};
-use clap::Parser;
+use ckptforge_pipeline::{Error, Progress, Recipe, Step, convert, demo, finish, inspect, maps, verify};
+use clap::{CommandFactory, Parser};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -63,6 +64,19 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
                 global,
             ));
         }
+        Command::Batch(args) => return batch::run(args, global),
+        Command::Finish { dst } => {
+            let output = finish(&dst)?;
+            let body = json!({"output": output, "warnings": []});
+            return Ok(Output::new(&body, summary::finished(output, &dst), &[], global));
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "ckptforge", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            let lines = script.lines().map(str::to_owned).collect();
+            return Ok(Output::new(&json!({"script": script, "warnings": []}), lines, &[], global));
+        }
         Command::Demo { dir, writing } => {
             let (settings, options) = writing.resolve(global);
             let demo = watched(global, |progress| demo(dir.as_deref(), settings, &options, progress))?;
@@ -76,8 +90,9 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
         Command::Decompress { conversion, stage } => (Recipe::of_one(Step::Decompress(stage)), conversion),
         Command::Run { conversion, recipe, set } => (Recipe::from_file(recipe, &set)?, conversion),
     };
-    let Conversion { src, dst, writing } = conversion;
-    let (settings, options) = writing.resolve(global);
+    let Conversion { src, dst, part, writing } = conversion;
+    let (settings, mut options) = writing.resolve(global);
+    options.part = part;
     let report = watched(global, |progress| convert(&src, &dst, &recipe.with(settings), &options, progress))?;
     Ok(Output::new(&report, summary::conversion(&report, Some(&dst)), &report.warnings, global))
 }

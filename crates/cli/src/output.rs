@@ -20,8 +20,8 @@ pub const INTERRUPTED: u8 = 130;
 pub struct Output {
     stdout: Vec<String>,
     warnings: Vec<String>,
-    /// What a check found wrong.
-    problems: Vec<String>,
+    errors: Vec<String>,
+    failure: Option<ErrorKind>,
 }
 
 #[derive(Serialize)]
@@ -52,25 +52,36 @@ impl Output {
         problems: &[String],
         global: &Global,
     ) -> Output {
+        let failure = (!problems.is_empty()).then_some(ErrorKind::Check);
+        Output::ending(body, summary, warnings, (failure, problems.to_vec()), global)
+    }
+
+    /// For a command that has a report to give even when it fails.
+    pub fn ending(
+        body: &impl Serialize,
+        summary: Vec<String>,
+        warnings: &[String],
+        (failure, errors): (Option<ErrorKind>, Vec<String>),
+        global: &Global,
+    ) -> Output {
         let stdout = match global {
-            Global { json: true, .. } => to_json(body, problems),
+            Global { json: true, .. } => to_json(body, &errors),
             Global { quiet: true, .. } => Vec::new(),
             _ => summary.iter().map(|line| harmless(line)).collect(),
         };
-        Output { stdout, warnings: warnings.to_vec(), problems: problems.to_vec() }
+        Output { stdout, warnings: warnings.to_vec(), errors, failure }
     }
 
     pub fn print(self) -> ExitCode {
         say("warning", &self.warnings);
-        say("error", &self.problems);
+        say("error", &self.errors);
         match print_lines(io::stdout(), &self.stdout) {
             // A reader that has seen enough, such as `head`, is no failure.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 say("error", &[format!("cannot write to stdout: {error}")]);
                 IO_FAILED.into()
             }
-            _ if self.problems.is_empty() => ExitCode::SUCCESS,
-            _ => CHECK_FAILED.into(),
+            _ => self.failure.map_or(ExitCode::SUCCESS, status),
         }
     }
 }
@@ -81,7 +92,11 @@ pub fn failure(error: &Error, global: &Global) -> ExitCode {
     if global.json {
         print_failure(error.warnings(), &error.messages());
     }
-    ExitCode::from(match error.kind() {
+    status(error.kind())
+}
+
+fn status(kind: ErrorKind) -> ExitCode {
+    ExitCode::from(match kind {
         ErrorKind::Check => CHECK_FAILED,
         ErrorKind::Io => IO_FAILED,
         ErrorKind::Interrupted => INTERRUPTED,
@@ -108,7 +123,7 @@ fn print_failure(warnings: &[String], errors: &[String]) {
     let _ = print_lines(io::stdout(), &to_json(json!({"warnings": warnings}), errors));
 }
 
-fn say(level: &str, messages: &[String]) {
+pub fn say(level: &str, messages: &[String]) {
     let lines: Vec<String> =
         messages.iter().map(|message| format!("{level}: {}", harmless(message))).collect();
     // There is nowhere left to report a failure of stderr.
@@ -122,7 +137,7 @@ fn print_lines(stream: impl Write, lines: &[String]) -> io::Result<()> {
 }
 
 /// Names come from files, and must not be able to drive the terminal.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     text.chars()
         .map(|character| {
             if character.is_control() {

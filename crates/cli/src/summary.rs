@@ -9,7 +9,7 @@ use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals, Verif
 const CHANGED_LINES: usize = 12;
 const LEFT_ALONE_LINES: usize = 3;
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
@@ -68,8 +68,15 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines.push(format!("opens in  {}", report.loaders));
     lines.extend(checked(&report.checks));
     let files = counted(report.files.len(), "file");
+    if report.resumed > 0 {
+        lines.push(format!("resumed   {} from an earlier run", counted(report.resumed, "finished file")));
+    }
     match destination {
         _ if report.dry_run => lines.push(format!("dry run   {files} planned, nothing written")),
+        Some(destination) if report.part.is_some() => lines.extend(report.part.iter().map(|share| {
+            let next = format!("when all parts are done: ckptforge finish {}", destination.display());
+            format!("wrote     part {} ({files}); {next}", share.part)
+        })),
         Some(destination) => lines.push(format!("wrote     {} ({files})", destination.display())),
         None => {}
     }
@@ -86,6 +93,10 @@ pub fn verification(verification: &Verification) -> Vec<String> {
         problems => format!("FAILED    {}", counted(problems, "problem")),
     };
     checked(&verification.checks).chain([verdict]).collect()
+}
+
+pub fn finished(output: Totals, destination: &Path) -> Vec<String> {
+    vec![format!("wrote     {} ({})", destination.display(), totals(output))]
 }
 
 pub fn demo(demo: &Demo) -> Vec<String> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::OnceLock;
 
-use ckptforge_store::document;
+use ckptforge_store::{document, relative_to};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -49,7 +49,7 @@ impl Input {
     }
 
     pub fn path(&self) -> Option<PathBuf> {
-        self.name.as_ref().map(|name| self.folder.join(name))
+        self.name.as_ref().map(|name| relative_to(&self.folder, name))
     }
 
     /// Makes a relative name count from `folder`.

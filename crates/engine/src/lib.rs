@@ -29,7 +29,7 @@ pub use checkpoint::{Checkpoint, Origin};
 pub use ckptforge_store::header::is_usable_name;
 pub use ckptforge_store::{Config, Dtype, Naming, document, some_of};
 pub use error::{Error, ErrorKind, Result};
-pub use execute::{Executor, Written};
+pub use execute::{Executor, Part, Written, digest, finish};
 pub use input::{Input, one_or_many, parse_value};
 pub use manifest::{Checksum, Manifest};
 pub use packer::{Outcome, Packer, Packing, Sink};

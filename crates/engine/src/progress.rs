@@ -1,8 +1,8 @@
 //! How far a run has come, and a way to stop it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::error::{Error, Result};
 
@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 pub struct Progress {
     total: AtomicU64,
     done: AtomicU64,
+    /// In a batch, the bytes of the jobs that have not started, and the name of the one that runs.
+    queued: AtomicU64,
+    job: Mutex<String>,
     cancelled: Arc<AtomicBool>,
 }
 
@@ -22,12 +25,32 @@ impl Progress {
 
     /// The bytes to work through; zero until the run has a plan.
     pub fn total(&self) -> u64 {
-        self.total.load(Relaxed)
+        self.total.load(Relaxed) + self.queued.load(Relaxed)
     }
 
     /// The bytes worked through so far.
     pub fn done(&self) -> u64 {
         self.done.load(Relaxed)
+    }
+
+    /// In a batch, the name of the job that is running.
+    pub fn job(&self) -> String {
+        self.job.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Moves on to the job `name`, after which `queued` bytes are still to come.
+    #[doc(hidden)]
+    pub fn start_job(&self, name: &str, queued: u64) {
+        // A job that failed has left some of its bytes undone.
+        self.done.store(self.total.load(Relaxed), Relaxed);
+        self.queued.store(queued, Relaxed);
+        *self.job.lock().unwrap_or_else(PoisonError::into_inner) = name.into();
+    }
+
+    /// Fails if the run is to stop.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        if self.cancelled.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     #[doc(hidden)]
@@ -38,6 +61,6 @@ impl Progress {
     /// Counts `bytes` as done, and fails if the run is to stop.
     pub(crate) fn advance(&self, bytes: u64) -> Result<()> {
         self.done.fetch_add(bytes, Relaxed);
-        if self.cancelled.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
+        self.check()
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use ckptforge_store::document;
+use ckptforge_store::{document, is_file};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -58,7 +58,7 @@ pub(crate) fn take_from_source(checkpoint: &mut Checkpoint, source: &Path) -> Re
         .and_then(|text| serde_json::from_slice(&BASE64_STANDARD.decode(text).ok()?).ok());
     let [usual, readme] = [FILE, README_FILE].map(|name| checkpoint.side_files.remove(name));
     let beside = || {
-        Some(source.with_file_name(file_beside(source.file_stem()?.to_str()?))).filter(|path| path.is_file())
+        Some(source.with_file_name(file_beside(source.file_stem()?.to_str()?))).filter(|path| is_file(path))
     };
     match (embedded, usual.or(readme).or_else(beside)) {
         (None, Some(path)) => {

@@ -4,12 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Checkpoint, Config, Executor, Input, Manifest, Notes, Plan, Progress, layout, names,
+    self as engine, Checkpoint, Config, Executor, Input, Manifest, Notes, Part, Plan, Progress, layout, names,
 };
 use ckptforge_store::Destination;
 use serde_json::Value;
 
 use crate::error::Error;
+use crate::parts::{PartCannotVerify, Share};
 use crate::recipe::Recipe;
 use crate::report::{Report, StageReport, TensorInfo, Totals};
 use crate::step::Step;
@@ -30,6 +31,10 @@ pub struct Options {
     pub verify: bool,
     /// By default, one for each core.
     pub threads: Option<NonZeroUsize>,
+    /// Write only this share of the files, and leave the commit to [`finish`](crate::finish).
+    pub part: Option<Part>,
+    /// For a batch's dry run: plan as if the destination could be replaced.
+    pub(crate) ignores_destination: bool,
 }
 
 impl Options {
@@ -45,7 +50,8 @@ impl Options {
 
     pub(crate) fn destination(&self, path: &Path, inputs: &[PathBuf]) -> engine::Result<Destination> {
         let ours = if self.force { Manifest::files_in(path) } else { Default::default() };
-        Ok(Destination::new(path, self.force, ours, inputs)?)
+        let new = if self.ignores_destination { Destination::unchecked } else { Destination::new };
+        Ok(new(path, self.force, ours, inputs)?)
     }
 }
 
@@ -78,6 +84,9 @@ fn run(
     progress: &Progress,
     notes: &mut Notes,
 ) -> engine::Result<Report> {
+    if options.verify && options.part.is_some() {
+        return Err(engine::Error::rejected(PartCannotVerify));
+    }
     let (mut checkpoint, origin) = Checkpoint::open(source)?;
     notes.warnings.extend(origin.warnings.iter().cloned());
     let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
@@ -102,14 +111,23 @@ fn run(
         }
         Ok(())
     };
+    let (mut fingerprint, mut cost, mut resumed) = (String::new(), 0, 0);
     let (output, tensors) = if options.dry_run {
+        (fingerprint, cost) = (plan.fingerprint(&origin)?, plan.cost());
         forecast(&plan)
     } else {
-        let written =
-            options.on_threads(|| Executor::new(progress).write(&plan, &origin, &destination, check))?;
+        let written = options.on_threads(|| match options.part {
+            Some(part) => Executor::new(progress).write_part(&plan, &origin, &destination, part),
+            None => Executor::new(progress).write(&plan, &origin, &destination, check),
+        })?;
+        if written.has_discarded {
+            notes.warn("the source or the recipe has changed, so the unfinished output was started afresh");
+        }
+        resumed = written.resumed;
         (Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }, None)
     };
-    let (files, not_copied) = (plan.files(), origin.left_out);
+    let (files, not_copied) =
+        (options.part.map_or_else(|| plan.files(), |part| part.files(&plan)), origin.left_out);
     Ok(Report {
         input,
         output,
@@ -120,7 +138,11 @@ fn run(
         loaders: plan.loaders,
         tensors,
         checks,
+        resumed,
+        part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
         warnings: Vec::new(),
+        fingerprint,
+        cost,
     })
 }
 

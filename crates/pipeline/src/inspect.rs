@@ -53,7 +53,7 @@ pub struct Folded {
     pub bytes: u64,
 }
 
-/// Describes a `.safetensors` file, an index or a model folder. Reads no tensor data.
+/// Describes a weights file, an index or a model folder, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (checkpoint, origin) = Checkpoint::open(source.as_ref()).map_err(Error::new)?;
     let (mut input, mut dtypes, mut tensors) =

@@ -178,7 +178,7 @@ fn given(mut options: Value) -> Value {
 }
 
 /// A table of options, in which `_` in a key means `-`.
-fn table(value: Value) -> Result<Table, String> {
+pub(crate) fn table(value: Value) -> Result<Table, String> {
     let Value::Object(options) = value else { return Err("expected a table of options".into()) };
     let mut table = Table::new();
     for (key, value) in options {

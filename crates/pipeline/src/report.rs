@@ -3,6 +3,8 @@
 use ckptforge_engine::{Spec, Tally};
 use serde::Serialize;
 
+use crate::parts::Share;
+
 /// The result of [`convert`](crate::convert).
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -26,8 +28,18 @@ pub struct Report {
     pub tensors: Option<Vec<TensorInfo>>,
     /// What [`Options::verify`](crate::Options::verify) found true.
     pub checks: Vec<String>,
+    /// How many weights files an earlier run had finished.
+    pub resumed: usize,
+    /// For a part, which one. `output` and `files` are then its share; in a dry run, only `files` is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<Share>,
     /// What the user should know.
     pub warnings: Vec<String>,
+    /// For a batch, from a dry run: what tells this conversion from any other, and the work in it.
+    #[serde(skip)]
+    pub(crate) fingerprint: String,
+    #[serde(skip)]
+    pub(crate) cost: u64,
 }
 
 /// The size of a checkpoint, or of a part of one.

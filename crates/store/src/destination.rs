@@ -5,9 +5,10 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Fault, Result, failed};
+use crate::location::is_on_hub;
 use crate::naming::EXTENSION;
 use crate::side_files::files_beneath;
-use crate::staging::PARTIAL_SUFFIX;
+use crate::staging::{PARTIAL_SUFFIX, was_committing};
 
 /// A file or folder that may be written. Making one changes nothing on disk.
 #[derive(Debug)]
@@ -25,6 +26,26 @@ pub struct Destination {
 impl Destination {
     /// Checks `path` against what is there, and against the files and folders in `inputs`.
     pub fn new(path: &Path, force: bool, ours: BTreeSet<String>, inputs: &[PathBuf]) -> Result<Destination> {
+        let destination = Destination::unchecked(path, force, ours, inputs)?;
+        if !was_committing(&destination.partial()) {
+            destination.check_is_free()?;
+        }
+        Ok(destination)
+    }
+
+    /// As [`new`](Self::new), but what is at `path` now is looked at only by a run that writes.
+    pub fn unchecked(
+        path: &Path,
+        force: bool,
+        ours: BTreeSet<String>,
+        inputs: &[PathBuf],
+    ) -> Result<Destination> {
+        if is_on_hub(path) {
+            return Err(Fault::Unsuitable(
+                "ckptforge only reads from the Hub; write a folder, and upload that",
+            )
+            .at(path));
+        }
         let is_single_file = path.to_string_lossy().ends_with(EXTENSION);
         // A link to a file is replaced itself: its target may be a blob that other models share.
         let resolved = if is_single_file { resolve_parent(path)? } else { resolve(path)? };
@@ -33,8 +54,9 @@ impl Destination {
             .ok_or_else(|| Fault::Unsuitable("cannot be a DST").at(path))?
             .to_string_lossy();
         let stem = name.strip_suffix(EXTENSION).filter(|_| is_single_file).map(str::to_owned);
+        let inputs = inputs.iter().filter(|input| !is_on_hub(input));
         let inputs =
-            inputs.iter().flat_map(|input| [resolve(input), resolve_parent(input)]).collect::<Result<_>>()?;
+            inputs.flat_map(|input| [resolve(input), resolve_parent(input)]).collect::<Result<_>>()?;
         let destination = Destination { path: resolved, stem, force, ours, inputs };
 
         destination.check_spares_inputs(&destination.path)?;
@@ -45,8 +67,16 @@ impl Destination {
             // A second weights file would change what that folder means as a source.
             return Err(Fault::OverlapsInput(folder.clone()).at(path));
         }
-        destination.check_is_free()?;
         Ok(destination)
+    }
+
+    /// Absolute, with links resolved.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_forced(&self) -> bool {
+        self.force
     }
 
     /// For a single file, its name without `.safetensors`; `None` for a folder.
@@ -82,7 +112,7 @@ impl Destination {
     }
 
     /// Nothing is there, or only what we may replace.
-    pub(crate) fn check_is_free(&self) -> Result<()> {
+    pub fn check_is_free(&self) -> Result<()> {
         let Ok(there) = fs::symlink_metadata(&self.path) else { return Ok(()) };
         let fault = match (self.stem.is_some(), there.is_dir()) {
             (true, true) => Fault::Unsuitable("is a folder, but its name asks for a single file"),

@@ -4,6 +4,9 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::hub::HubFault;
+use crate::torch::TorchFault;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -37,9 +40,13 @@ pub enum Fault {
     Tensor { tensor: String, problem: String },
     #[error("its header would take {0} bytes, more than loaders accept; write a folder with smaller shards")]
     HeaderTooLarge(u64),
+    #[error(transparent)]
+    Torch(TorchFault),
+    #[error(transparent)]
+    Hub(HubFault),
 
-    #[error("holds no .safetensors file{0}")]
-    NoWeights(&'static str),
+    #[error("holds no .safetensors file, and no PyTorch file")]
+    NoWeights,
     #[error(
         "pickles, such as DFloat11 0.1.0 wrote, are never opened; start from the original model, or a later release"
     )]
@@ -78,6 +85,8 @@ pub enum Fault {
     Unsuitable(&'static str),
     #[error("another run is writing here; wait for it, or choose another DST")]
     Busy,
+    #[error("no part has been written here; run the conversion with --part first")]
+    NothingToFinish,
 }
 
 impl Fault {

@@ -23,8 +23,8 @@ pub(crate) const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 
 /// What other kinds of file begin with, and what to say about them.
 const OTHER_FORMATS: [(&[u8], &str); 5] = [
-    (b"PK\x03\x04", "it is a zip archive, such as a PyTorch file; save it as safetensors first"),
-    (b"\x80\x02\x8a", "it is a PyTorch pickle; save it as safetensors first"),
+    (b"PK\x03\x04", "it is a zip archive, such as a PyTorch file; if it is one, end its name in .pth"),
+    (b"\x80\x02\x8a", "it is a PyTorch pickle; end its name in .pth"),
     (b"GGUF", "it is a GGUF file"),
     (b"<!DOCTYPE", "it is a web page; download the file itself"),
     (b"<!doctype", "it is a web page; download the file itself"),
@@ -54,9 +54,9 @@ impl Header {
     /// Reads and validates the header. Also returns where the data starts.
     pub fn read(file: &InputFile) -> Result<(Header, u64)> {
         let mut start = [0; 32];
-        file.read_at(0, &mut start[..file.size().min(32) as usize])?;
+        file.read_only(0, &mut start[..file.size().min(32) as usize])?;
         let length = announced_length(&start, file.size()).map_err(|fault| fault.at(file.path()))?;
-        let parsed = serde_json::from_slice::<Header>(&file.map(8, length as usize)?);
+        let parsed = file.view(8, length as usize, |json| serde_json::from_slice::<Header>(json))?;
         let mut header = parsed.map_err(|error| Fault::Header(error.to_string()).at(file.path()))?;
         header.tensors.sort_by_key(|(_, info)| info.data_offsets);
         header.validate(8 + length, file.size()).map_err(|fault| fault.at(file.path()))?;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::document;
 use crate::error::{Fault, Result};
+use crate::location::is_file;
 
 /// File names by tensor name. Every file is there, inside the index's folder.
 pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
@@ -23,7 +24,7 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
         return Err(Fault::ShardOutside(shard.to_string()).at(path));
     }
     let missing: Vec<String> =
-        shards.into_iter().filter(|shard| !path.with_file_name(shard).exists()).cloned().collect();
+        shards.into_iter().filter(|shard| !is_file(&path.with_file_name(shard))).cloned().collect();
     if missing.is_empty() { Ok(files) } else { Err(Fault::MissingShards(missing).at(path)) }
 }
 

@@ -1,4 +1,4 @@
-//! Files: safetensors headers, model folders, documents that users write, and atomic output.
+//! Files: safetensors and PyTorch files, model folders, the Hub, documents that users write, and atomic output.
 //!
 //! Internal to ckptforge: this API may change in any release.
 
@@ -8,18 +8,22 @@ pub mod document;
 mod error;
 mod file;
 pub mod header;
+mod hub;
 mod index;
+mod location;
 mod naming;
 mod side_files;
 mod source;
 mod staging;
+mod torch;
 
 pub use config::Config;
 pub use destination::Destination;
 pub use error::{Error, Fault, Result, some_of};
 pub use file::{InputFile, OutputFile, write_whole};
 pub use index::render_index;
+pub use location::{is_file, is_on_hub, relative_to};
 pub use naming::Naming;
 pub use safetensors::Dtype;
 pub use source::{Source, StoredTensor};
-pub use staging::Staging;
+pub use staging::{Earlier, Lock, Role, Staging};

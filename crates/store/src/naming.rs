@@ -4,8 +4,11 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::torch;
+
 pub(crate) const EXTENSION: &str = ".safetensors";
 const INDEX_MARK: &str = ".safetensors.index";
+const TORCH_INDEX_MARK: &str = ".bin.index";
 
 /// The names of a model's files, whatever their number.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +31,20 @@ pub(crate) fn is_index(file_name: &str) -> bool {
     file_name.contains(INDEX_MARK) && file_name.ends_with(".json")
 }
 
+pub(crate) fn is_torch_index(file_name: &str) -> bool {
+    file_name.contains(TORCH_INDEX_MARK) && file_name.ends_with(".json")
+}
+
+/// What a PyTorch file or its index would be called as safetensors. Other names stay.
+pub(crate) fn as_safetensors(file_name: &str) -> String {
+    let renamed = match torch::EXTENSIONS.iter().find_map(|extension| file_name.strip_suffix(extension)) {
+        Some(stem) => format!("{stem}{EXTENSION}"),
+        None if is_torch_index(file_name) => file_name.replace(TORCH_INDEX_MARK, INDEX_MARK),
+        None => return file_name.into(),
+    };
+    renamed.strip_prefix("pytorch_model").map_or(renamed.clone(), |rest| format!("model{rest}"))
+}
+
 impl Default for Naming {
     fn default() -> Naming {
         Naming { base: "model".into(), variant: String::new() }
@@ -37,6 +54,7 @@ impl Default for Naming {
 impl Naming {
     /// The naming that a weights file or an index follows.
     pub(crate) fn of(file_name: &str) -> Naming {
+        let file_name = &as_safetensors(file_name);
         if let Some((base, rest)) = file_name.split_once(INDEX_MARK) {
             return Naming { base: base.into(), variant: rest.trim_end_matches(".json").into() };
         }

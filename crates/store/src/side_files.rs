@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::error::{Result, failed};
+use crate::hub::HubPath;
+use crate::location::is_file;
 use crate::staging::PARTIAL_SUFFIX;
 
 const WEIGHT_EXTENSIONS: [&str; 18] = [
@@ -55,12 +57,16 @@ pub(crate) fn files_beneath(
 
 /// The files of a model folder, without hidden ones, caches and unfinished output.
 pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
-    files_beneath(folder, |entry| {
-        let name = entry.file_name().to_string_lossy();
+    let is_ignored = |name: &str| {
         name.starts_with('.')
             || name.ends_with(PARTIAL_SUFFIX)
-            || ["__pycache__", "lost+found"].contains(&&*name)
-    })
+            || ["__pycache__", "lost+found"].contains(&name)
+    };
+    let Some(remote) = HubPath::find(folder)? else {
+        return files_beneath(folder, |entry| is_ignored(&entry.file_name().to_string_lossy()));
+    };
+    let names = remote.files_beneath().filter(|name| !name.split('/').any(is_ignored));
+    Ok(names.map(|name| (name.to_owned(), folder.join(name))).collect())
 }
 
 /// Sorts `files` into those to copy and the names of those left out: weights, folders with
@@ -70,6 +76,6 @@ pub(crate) fn select(mut files: BTreeMap<String, PathBuf>) -> (BTreeMap<String, 
     let mut left_out: BTreeSet<String> =
         files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
     files.retain(|name, _| !left_out.contains(&top(name)));
-    left_out.extend(files.extract_if(.., |_, path| !path.is_file()).map(|(name, _)| name));
+    left_out.extend(files.extract_if(.., |_, path| !is_file(path)).map(|(name, _)| name));
     (files, left_out.into_iter().collect())
 }

@@ -1,19 +1,22 @@
 //! Finds the files of a checkpoint, and reads their headers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
 use crate::config::Config;
-use crate::error::{Fault, Result, some_of, unreadable};
+use crate::error::{Fault, Result, some_of};
 use crate::file::InputFile;
 use crate::header::{Header, Metadata};
+use crate::hub::HubPath;
 use crate::index::read_index;
-use crate::naming::{EXTENSION, Naming, is_index, shard_parts};
-use crate::side_files;
+use crate::naming::{EXTENSION, Naming, as_safetensors, is_index, is_torch_index, shard_parts};
+use crate::{location, side_files, torch};
+
+/// What the transformers Trainer saves beside the weights.
+const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
 
 /// A tensor in a file.
 #[derive(Debug)]
@@ -24,7 +27,7 @@ pub struct StoredTensor {
     pub offset: u64,
 }
 
-/// A checkpoint on disk, of which only the headers have been read.
+/// A checkpoint, of which only the headers have been read.
 #[derive(Debug, Default)]
 pub struct Source {
     /// Absent for a lone file.
@@ -49,10 +52,12 @@ struct Selection {
 }
 
 impl Source {
-    /// Opens a `.safetensors` file, an index or a model folder.
+    /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on the Hub.
     pub fn open(path: &Path) -> Result<Source> {
+        // Keeps the revision at one commit until the files are open, which then do so themselves.
+        let _pin = HubPath::find(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if fs::metadata(path).map_err(unreadable(path))?.is_dir() {
+        if location::is_folder(path)? {
             return Source::open_folder(path, None);
         }
         if name.ends_with(".json") {
@@ -64,7 +69,7 @@ impl Source {
         }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add_file(path, |_| true)?;
-        if let Some((_, _, count @ 2..)) = shard_parts(&name) {
+        if let Some((_, _, count @ 2..)) = shard_parts(&as_safetensors(&name)) {
             source
                 .warnings
                 .push(format!("{name} is one shard of {count}; name its folder to take the whole model"));
@@ -102,8 +107,12 @@ impl Source {
 
     fn add_file(&mut self, path: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
         let file = Arc::new(InputFile::open(path)?);
-        let (header, data_start) = Header::read(&file)?;
-        for (name, info) in header.tensors.into_iter().filter(|(name, _)| belongs(name)) {
+        let (tensors, metadata) = if torch::has_extension(&path.to_string_lossy()) {
+            (torch::read(&file, &mut self.warnings)?, [("format".into(), "pt".into())].into())
+        } else {
+            read_safetensors(&file)?
+        };
+        for (name, tensor) in tensors.into_iter().filter(|(name, _)| belongs(name)) {
             if let Some(first) = self.tensors.get(&name) {
                 return Err(Fault::InTwoFiles {
                     tensor: name,
@@ -111,13 +120,9 @@ impl Source {
                 }
                 .at(path));
             }
-            let offset = data_start + info.data_offsets.0 as u64;
-            self.tensors.insert(
-                name,
-                StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset },
-            );
+            self.tensors.insert(name, tensor);
         }
-        self.files.push((file, header.metadata));
+        self.files.push((file, metadata));
         Ok(())
     }
 
@@ -136,7 +141,16 @@ impl Source {
     }
 }
 
-/// Decides which of a folder's files hold the checkpoint.
+fn read_safetensors(file: &Arc<InputFile>) -> Result<(Vec<(String, StoredTensor)>, Metadata)> {
+    let (header, data_start) = Header::read(file)?;
+    let tensors = header.tensors.into_iter().map(|(name, info)| {
+        let offset = data_start + info.data_offsets.0 as u64;
+        (name, StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset })
+    });
+    Ok((tensors.collect(), header.metadata))
+}
+
+/// Decides which of a folder's files hold the checkpoint. PyTorch files count only where there are no others.
 fn select(
     present: &BTreeMap<String, PathBuf>,
     index: Option<String>,
@@ -149,8 +163,11 @@ fn select(
     if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
         return Err(Fault::Pickles);
     }
-    let weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
+    let mut weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
     let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
+    if indexes.is_empty() && weights.is_empty() {
+        indexes = named(is_torch_index).collect();
+    }
     if indexes.len() > 1 {
         return Err(Fault::SeveralCandidates(indexes));
     }
@@ -167,20 +184,32 @@ fn select(
         check_no_shard_is_missing(&weights)?;
         return Ok(Selection { index, files: weights });
     }
-    let beneath =
-        present.keys().filter(|name| name.ends_with(EXTENSION)).filter_map(|name| name.rsplit_once('/'));
+    if weights.is_empty() {
+        weights = named(is_torch_weights).collect();
+        let is_whole = |name: &String| shard_parts(&as_safetensors(name)).is_none_or(|parts| parts.2 == 1);
+        match weights.first() {
+            Some(only) if weights.len() == 1 && is_whole(only) && !is_pipeline => {
+                return Ok(Selection { index, files: weights });
+            }
+            _ if !weights.iter().all(is_whole) => {
+                return Err(Fault::Unsuitable("holds PyTorch shards without their index; download it too"));
+            }
+            _ => {}
+        }
+    }
+    let beneath = present.keys().filter_map(|name| name.rsplit_once('/'));
+    let beneath = beneath.filter(|(_, name)| name.ends_with(EXTENSION) || is_torch_weights(name));
     let candidates: BTreeSet<String> =
         beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
-    let holds =
-        |extensions: &[&str]| present.keys().any(|name| extensions.iter().any(|end| name.ends_with(end)));
     Err(match candidates.len() {
-        0 if holds(&[".pkl"]) => Fault::Pickles,
-        0 if holds(&[".bin", ".pt", ".pth", ".ckpt"]) => {
-            Fault::NoWeights(", only PyTorch files; save them as safetensors first")
-        }
-        0 => Fault::NoWeights(""),
+        0 if present.keys().any(|name| name.ends_with(".pkl")) => Fault::Pickles,
+        0 => Fault::NoWeights,
         _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
     })
+}
+
+fn is_torch_weights(name: &str) -> bool {
+    torch::has_extension(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
 }
 
 fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {

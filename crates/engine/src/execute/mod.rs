@@ -4,24 +4,25 @@
 //! largest share first, so they work on different files while there are several; that matters,
 //! because writes to one file take turns.
 
+mod fingerprint;
 mod jobs;
+mod ledger;
+mod output;
 mod packing;
+mod parts;
 mod shard;
 mod slot;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use ckptforge_store::{Destination, Staging, render_index};
 use rayon::prelude::*;
 
-use self::shard::Record;
-use crate::checkpoint::Origin;
-use crate::error::{ErrorKind, Result};
-use crate::manifest::{Checksum, Manifest};
-use crate::plan::Plan;
+pub use self::fingerprint::digest;
+pub use self::output::Written;
+pub use self::parts::{Part, finish};
+use crate::error::Result;
+use crate::manifest::Checksum;
 use crate::progress::Progress;
 use crate::tensor::{Data, Tensor};
 use crate::transform::BLOCK_BYTES;
@@ -34,62 +35,9 @@ pub struct Executor<'a> {
     pub block_bytes: u64,
 }
 
-/// The totals of a finished output.
-#[derive(Clone, Copy, Debug)]
-pub struct Written {
-    pub tensors: usize,
-    pub bytes: u64,
-}
-
 impl<'a> Executor<'a> {
     pub fn new(progress: &'a Progress) -> Executor<'a> {
         Executor { progress, block_bytes: BLOCK_BYTES }
-    }
-
-    /// Writes, lets `check` look at the output, and commits. After an error, the destination is as it was.
-    pub fn write(
-        self,
-        plan: &Plan,
-        origin: &Origin,
-        destination: &Destination,
-        check: impl FnOnce(&Path) -> Result<()>,
-    ) -> Result<Written> {
-        let staging = Staging::begin(destination)?;
-        let written =
-            self.write_files(plan, &staging).and_then(|written| check(&staging.output()).map(|()| written));
-        // A source that changed explains any other error, and spoils a success.
-        let unchanged = origin.files.iter().try_for_each(|file| file.check_unchanged());
-        match unchanged.map_err(Into::into).and(written) {
-            Ok(written) => Ok(staging.commit().map(|()| written)?),
-            Err(error) if error.kind() >= ErrorKind::Io => Err(error),
-            Err(error) => staging.discard().map_err(Into::into).and(Err(error)),
-        }
-    }
-
-    fn write_files(self, plan: &Plan, staging: &Staging) -> Result<Written> {
-        plan.shards.iter().for_each(|shard| self.progress.expect(shard::cost(shard)));
-        let shards = plan.shards.par_iter().with_max_len(1);
-        let records: Vec<Vec<Record>> =
-            shards.map(|shard| shard::write(self, plan, shard, staging)).collect::<Result<_>>()?;
-        let all = || records.iter().flatten();
-        let written = Written { tensors: all().count(), bytes: all().map(|record| record.bytes).sum() };
-
-        if let Some(index) = &plan.index {
-            let placed = plan.shards.iter().zip(&records);
-            let files: BTreeMap<&str, &str> = placed
-                .flat_map(|(shard, records)| records.iter().map(|record| (&*record.name, &*shard.name)))
-                .collect();
-            staging.write(index, &render_index(&files, written.bytes))?;
-        }
-        plan.texts.iter().try_for_each(|(name, text)| staging.write(name, text))?;
-        plan.copies.iter().try_for_each(|(name, path)| staging.copy(name, path))?;
-        if !plan.is_single_file {
-            let files = plan.files().into_iter().filter(|name| name != Manifest::FILE).collect();
-            let crc32 = records.into_iter().flatten().map(|record| (record.name, record.checksum)).collect();
-            staging
-                .write(Manifest::FILE, &Manifest { files, crc32, ..plan.manifest.clone() }.render(true))?;
-        }
-        self.progress.advance(0).map(|()| written)
     }
 
     /// Runs every scan that reading `tensor` depends on.

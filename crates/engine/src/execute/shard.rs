@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use ckptforge_store::Staging;
 use ckptforge_store::header::Header;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::jobs::jobs;
@@ -21,6 +22,7 @@ use crate::manifest::{Checksum, Manifest};
 use crate::plan::{Plan, Shard};
 
 /// What the index and the manifest need to know of a tensor that was written.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     pub name: String,
     pub bytes: u64,
@@ -32,6 +34,12 @@ pub(super) fn cost(shard: &Shard) -> u64 {
     let jobs = jobs(shard.tensors.iter().map(|(_, tensor)| (tensor, ())));
     let plain = jobs.iter().map(|job| job.units()).map(|units| units.count * units.cost);
     plain.chain(shard.packers.iter().map(|packer| packing::input_bytes(&**packer))).sum()
+}
+
+/// The bytes of data that the file is likely to have.
+pub(super) fn likely_size(shard: &Shard) -> u64 {
+    let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs()).map(|(.., likely)| likely);
+    shard.fixed_specs().map(|(_, spec)| spec).chain(scanned).map(|spec| spec.bytes()).sum()
 }
 
 pub(super) fn write(

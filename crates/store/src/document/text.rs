@@ -7,7 +7,9 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::error::{Fault, Result, unreadable};
+use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
+use crate::location::is_on_hub;
 
 const MAX_BYTES: u64 = 100_000_000;
 
@@ -19,6 +21,11 @@ pub(crate) struct Text {
 
 impl Text {
     pub fn read(path: &Path) -> Result<Text> {
+        if is_on_hub(path) {
+            let file = InputFile::open(path)?;
+            let len = file.size().min(MAX_BYTES + 1) as usize;
+            return file.view(0, len, Text::decode)?.map_err(|fault| fault.at(path));
+        }
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))

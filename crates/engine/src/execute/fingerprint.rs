@@ -1,0 +1,81 @@
+//! Tells whether two runs would write the same bytes, without reading any tensor data.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use ckptforge_store::InputFile;
+use serde::Serialize;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::checkpoint::Origin;
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::tensor::{Data, Tensor};
+
+/// The SHA-256 of `value` as JSON, in hex.
+pub fn digest(value: &impl Serialize) -> String {
+    let json = serde_json::to_vec(value).expect("only string keys");
+    Sha256::digest(json).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Plan {
+    /// Changes with the source, the recipe, its maps and ckptforge's version. It depends on paths and
+    /// times, so it never goes into the output.
+    pub fn fingerprint(&self, origin: &Origin) -> Result<String> {
+        self.fingerprint_over(&self.inputs(origin))
+    }
+
+    pub(super) fn fingerprint_over(&self, inputs: &[Arc<InputFile>]) -> Result<String> {
+        let stamps: BTreeSet<String> = inputs.iter().map(|file| file.stamp()).collect();
+        let copies = self.copies.iter().map(|(name, path)| Ok((name, InputFile::open(path)?.stamp())));
+        // What goes beside a single file depends on what is there already, and is in its metadata too.
+        let texts = (!self.is_single_file).then_some(&self.texts);
+        // An index says which of two tensors of one name is taken, and has no stamp; so places count.
+        let places =
+            self.shards.iter().flat_map(|shard| &shard.tensors).map(|(name, tensor)| match &tensor.data {
+                Data::Stored { file, offset } => (name, file.size(), *offset),
+                _ => (name, 0, 0),
+            });
+        let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
+        let described = json!([stamps, copies.collect::<Result<Vec<_>>>()?, texts, names, self.metadata]);
+        Ok(digest(&(described, &self.manifest, places.collect::<Vec<_>>())))
+    }
+
+    /// The source's weights files, and any others that a stage takes tensors from.
+    pub(super) fn inputs(&self, origin: &Origin) -> Vec<Arc<InputFile>> {
+        let mut walk = Walk::default();
+        walk.files.extend(origin.files.iter().map(|file| (Arc::as_ptr(file), file.clone())));
+        for shard in &self.shards {
+            shard.tensors.iter().for_each(|(_, tensor)| walk.visit(tensor));
+            shard
+                .packers
+                .iter()
+                .flat_map(|packer| packer.inputs())
+                .for_each(|(_, tensor)| walk.visit(&tensor));
+        }
+        walk.files.into_values().collect()
+    }
+}
+
+#[derive(Default)]
+struct Walk {
+    files: HashMap<*const InputFile, Arc<InputFile>>,
+    computations: HashSet<usize>,
+}
+
+impl Walk {
+    fn visit(&mut self, tensor: &Tensor) {
+        match &tensor.data {
+            Data::Stored { file, .. } => drop(self.files.insert(Arc::as_ptr(file), file.clone())),
+            Data::Inline(_) => {}
+            Data::Part { whole, .. } => self.visit(whole),
+            Data::Joined(parts) => parts.iter().for_each(|(_, part)| self.visit(part)),
+            Data::Computed { computation, .. } => {
+                if self.computations.insert(Arc::as_ptr(computation).addr()) {
+                    computation.transform.inputs().into_iter().for_each(|input| self.visit(input));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! One output from many processes: each writes a share of the files, and `finish` commits.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use ckptforge_store::{Destination, Earlier, Fault, Lock, Role, Staging};
+use serde::{Deserialize, Serialize};
+
+use super::ledger::{self, Finished, Outline};
+use super::output::Writer;
+use super::{Executor, Written, shard};
+use crate::checkpoint::Origin;
+use crate::error::{Error, Result};
+use crate::manifest::Manifest;
+use crate::plan::Plan;
+
+/// The keys of records, beside the numbers of the weights files.
+const DIVISION: &str = "division";
+const SIDE_FILES: &str = "side-files";
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// One of `count` shares of an output's files. Written `I/N`, with `I` from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Part {
+    index: usize,
+    count: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected I/N with I from 0 to N - 1, such as 0/4")]
+pub struct BadPart;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: of {count} parts, these are missing: {parts}; run each with --part I/{count}, and finish again", path.display())]
+struct MissingParts {
+    path: PathBuf,
+    count: usize,
+    parts: String,
+}
+
+impl FromStr for Part {
+    type Err = BadPart;
+
+    fn from_str(text: &str) -> Result<Part, BadPart> {
+        let part = || {
+            let (index, count) = text.split_once('/')?;
+            Some(Part { index: index.parse().ok()?, count: count.parse().ok()? })
+        };
+        part().filter(|part| part.index < part.count).ok_or(BadPart)
+    }
+}
+
+impl std::fmt::Display for Part {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.index, self.count)
+    }
+}
+
+impl Part {
+    /// The names of the files that this part writes. The first part also has the side files.
+    pub fn files(self, plan: &Plan) -> Vec<String> {
+        let weights = self.numbers(plan).into_iter().map(|at| &plan.shards[at].name);
+        let side_files = plan.texts.keys().chain(plan.copies.keys()).filter(|_| self.index == 0);
+        weights.chain(side_files).cloned().collect()
+    }
+
+    fn numbers(self, plan: &Plan) -> Vec<usize> {
+        let owners = self.owners(plan);
+        (0..owners.len()).filter(|at| owners[*at] == self.index).collect()
+    }
+
+    fn owners(self, plan: &Plan) -> Vec<usize> {
+        divide(&plan.shards.iter().map(shard::likely_size).collect::<Vec<_>>(), self.count)
+    }
+}
+
+/// The part of each file: the largest file first, to the part that has the least so far.
+fn divide(sizes: &[u64], parts: usize) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..sizes.len());
+    order.sort_by_key(|at| Reverse(sizes[*at]));
+    let (mut owners, mut loads) = (vec![0; sizes.len()], vec![0; parts.min(sizes.len())]);
+    for at in order {
+        owners[at] = (0..loads.len()).min_by_key(|part| loads[*part]).unwrap_or_default();
+        loads[owners[at]] += sizes[at];
+    }
+    owners
+}
+
+/// What parts leave for `finish`.
+#[derive(Serialize, Deserialize)]
+struct Division {
+    outline: Outline,
+    count: usize,
+    owners: Vec<usize>,
+    force: bool,
+}
+
+impl Executor<'_> {
+    /// Writes the files of `part` in `DST.partial`. That stays after an error, since others write there too.
+    pub fn write_part(
+        self,
+        plan: &Plan,
+        origin: &Origin,
+        destination: &Destination,
+        part: Part,
+    ) -> Result<Written> {
+        let inputs = plan.inputs(origin);
+        let (staging, earlier) = Staging::begin(destination, Role::Part(&plan.fingerprint_over(&inputs)?))?;
+        if matches!(earlier, Earlier::Landed(_)) {
+            return Err(Fault::Unsuitable("is in place already; `finish` will tidy up")
+                .at(destination.path())
+                .into());
+        }
+        let division = Division {
+            outline: Outline::of(plan),
+            count: part.count,
+            owners: part.owners(plan),
+            force: destination.is_forced(),
+        };
+        self.claim(&staging, DIVISION).and_then(|_claim| ledger::keep(&staging, DIVISION, &division))?;
+
+        // All claims are taken at the start and in one order, so two parts cannot wait for each other.
+        let numbers = part.numbers(plan);
+        let keys = numbers.iter().map(usize::to_string).chain((part.index == 0).then(|| SIDE_FILES.into()));
+        let _claims = keys.map(|key| self.claim(&staging, &key)).collect::<Result<Vec<_>>>()?;
+
+        let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
+        let has_side_files = part.index == 0 && staging.record(SIDE_FILES).is_none();
+        let written = writer.weights(&numbers, has_side_files);
+        let (finished, resumed) = writer.check_inputs().and(written)?;
+        if has_side_files {
+            writer.side_files()?;
+            staging.keep_record(SIDE_FILES, "")?;
+        }
+        Ok(Written { resumed, has_discarded: earlier == Earlier::Discarded, ..Written::of(&finished) })
+    }
+
+    /// Waits while another process has `key`: a scheduler may retry a part whose first try still runs.
+    fn claim(self, staging: &Staging, key: &str) -> Result<Lock> {
+        loop {
+            if let Some(lock) = staging.claim(key)? {
+                return Ok(lock);
+            }
+            self.progress.check()?;
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+/// Commits what the parts wrote for `path`, or names those that are missing.
+pub fn finish(path: &Path) -> Result<Written> {
+    let place = Destination::unchecked(path, false, BTreeSet::new(), &[])?;
+    let (staging, earlier) = Staging::begin(&place, Role::Finish)?;
+    if let Earlier::Landed(receipt) = &earlier {
+        return Written::after_landing(staging, receipt, 0);
+    }
+    let Division { outline, count, owners, force } =
+        ledger::read(&staging, DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;
+
+    let (mut finished, mut missing) = (Vec::new(), BTreeSet::new());
+    for ((at, name), owner) in outline.shards.iter().enumerate().zip(owners) {
+        match Finished::find(&staging, at, name) {
+            Some(file) => finished.push(file),
+            None => drop(missing.insert(owner)),
+        }
+    }
+    missing.extend(staging.record(SIDE_FILES).is_none().then_some(0));
+    if !missing.is_empty() {
+        let parts = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        return Err(Error::rejected(MissingParts { path: path.into(), count, parts }));
+    }
+    let destination = Destination::unchecked(path, force, Manifest::files_in(path), &[])?;
+    // Asked here, since a commit that is refused throws the parts' work away.
+    destination.check_is_free()?;
+    let written = outline.conclude(&staging, finished)?;
+    staging.bound_for(&destination).commit(&ledger::to_text(&written))?;
+    Ok(written)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_are_balanced_by_bytes_and_not_by_count() {
+        assert_eq!(divide(&[1, 1, 1, 6, 1, 2], 2), [1, 1, 1, 0, 1, 1]);
+        assert_eq!(divide(&[5, 7], usize::MAX), [1, 0]);
+    }
+}

@@ -1,0 +1,34 @@
+//! The end of a conversion that ran in parts.
+
+use std::path::Path;
+
+use ckptforge_engine::{self as engine, Part};
+use serde::Serialize;
+
+use crate::error::Error;
+use crate::report::Totals;
+
+/// Which share of an output a run wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Share {
+    /// Its number from 0, and how many there are.
+    #[serde(flatten)]
+    pub part: Part,
+    /// The absolute path to give to [`finish`].
+    pub destination: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "--verify needs the whole output, and --part writes a share; run `verify DST --against SRC` after `finish`"
+)]
+pub(crate) struct PartCannotVerify;
+
+/// Commits the output that runs with [`Options::part`](crate::Options::part) wrote for `destination`.
+///
+/// If parts are missing, the error names them and nothing is lost. The source is not needed.
+pub fn finish(destination: impl AsRef<Path>) -> Result<Totals, Error> {
+    let written = engine::finish(destination.as_ref()).map_err(Error::new)?;
+    Ok(Totals { tensors: written.tensors, bytes: written.bytes, estimate: false })
+}

@@ -1,0 +1,102 @@
+//! One commit of a model: its files and their sizes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use serde::Deserialize;
+
+use super::address::{Address, escaped, stays_inside};
+use super::chunks::Chunks;
+use super::client::Client;
+use super::error::{Failure, HubFault};
+use super::settings::Settings;
+use crate::side_files::files_beneath;
+
+/// What is in use, by model and revision. So a branch that moves cannot give one run two commits.
+static PINNED: Mutex<BTreeMap<(String, String), Weak<Repository>>> = Mutex::new(BTreeMap::new());
+
+pub(super) struct Repository {
+    pub client: Client,
+    pub commit: String,
+    pub files: BTreeMap<String, u64>,
+    /// Where huggingface_hub keeps those files of this commit that it has downloaded.
+    pub snapshot: PathBuf,
+    pub chunks: Chunks,
+    files_url: String,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+}
+
+impl Repository {
+    pub fn open(address: &Address) -> Result<Arc<Repository>, Failure> {
+        let key = (address.model.clone(), address.revision.clone());
+        let mut pinned = PINNED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(repository) = pinned.get(&key).and_then(Weak::upgrade) {
+            return Ok(repository);
+        }
+        let repository = Arc::new(Repository::list(address)?);
+        pinned.insert(key, Arc::downgrade(&repository));
+        Ok(repository)
+    }
+
+    fn list(Address { model, revision, .. }: &Address) -> Result<Repository, Failure> {
+        let Settings { endpoint, token, cache, is_offline } = Settings::from_environment();
+        let client = Client::new(&endpoint, model, token);
+        let cache = cache.join(format!("models--{}", model.replace('/', "--")));
+        let (commit, files) = if is_offline {
+            list_cached(&cache, revision).ok_or(HubFault::NotCached)?
+        } else {
+            list_online(&client, &format!("{endpoint}/api/models/{model}"), revision)?
+        };
+        Ok(Repository {
+            client,
+            files,
+            snapshot: cache.join("snapshots").join(&commit),
+            chunks: Chunks::default(),
+            files_url: format!("{endpoint}/{model}/resolve/{commit}"),
+            commit,
+        })
+    }
+
+    pub fn url(&self, name: &str) -> String {
+        name.split('/').fold(self.files_url.clone(), |url, segment| url + "/" + &escaped(segment))
+    }
+}
+
+type Listing = (String, BTreeMap<String, u64>);
+
+fn list_online(client: &Client, api: &str, revision: &str) -> Result<Listing, Failure> {
+    let (Revision { sha }, _) = client.json(&format!("{api}/revision/{}", escaped(revision)))?;
+    if sha.is_empty() || !sha.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return Err(Failure::Broken("the server named no commit; check HF_ENDPOINT".into()));
+    }
+    let (mut files, mut page) = (BTreeMap::new(), Some(format!("{api}/tree/{sha}?recursive=true")));
+    while let Some(url) = page {
+        let entries: Vec<Entry>;
+        (entries, page) = client.json(&url)?;
+        let usable = entries.into_iter().filter(|entry| entry.r#type == "file" && stays_inside(&entry.path));
+        files.extend(usable.map(|entry| (entry.path, entry.size)));
+    }
+    Ok((sha, files))
+}
+
+fn list_cached(cache: &Path, revision: &str) -> Option<Listing> {
+    let named = fs::read_to_string(cache.join("refs").join(revision));
+    let commit = named.as_deref().unwrap_or(revision).trim().to_owned();
+    let files = files_beneath(&cache.join("snapshots").join(&commit), |_| false).ok()?;
+    let sizes = files.into_iter().filter_map(|(name, path)| Some((name, fs::metadata(path).ok()?.len())));
+    Some((commit, sizes.collect()))
+}

@@ -1,0 +1,32 @@
+//! The renames that put a finished output in place.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+/// Moves a single file's companions, and then the file, whose arrival says that all is there.
+pub(super) fn move_files(new: &Path, target: &Path) -> io::Result<()> {
+    let mut names = fs::read_dir(new)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort_by_key(|name| Some(name.as_os_str()) == target.file_name());
+    names.iter().try_for_each(|name| fs::rename(new.join(name), target.with_file_name(name)))
+}
+
+pub(super) fn replace_folder(new: &Path, target: &Path, aside: &Path) -> io::Result<()> {
+    if !target.exists() {
+        return fs::rename(new, target);
+    }
+    if aside.exists() {
+        fs::remove_dir_all(aside)?;
+    }
+    fs::rename(target, aside)?;
+    fs::rename(new, target).or_else(|error| fs::rename(aside, target).and(Err(error)))
+}
+
+/// Makes a folder's entries durable, where the system has a way to.
+pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if [InvalidInput, PermissionDenied, Unsupported].contains(&error.kind()) => Ok(()),
+        synced => synced,
+    }
+}

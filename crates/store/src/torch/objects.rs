@@ -1,0 +1,48 @@
+//! What a pickle describes.
+
+/// An object's number in its [`Pickle`]. Numbers let objects be shared, and contain themselves.
+pub(super) type Id = usize;
+
+pub(super) enum Object {
+    Int(i64),
+    Text(String),
+    /// `None`, a float, bytes and the like.
+    Other,
+    /// A tuple, a list or a set.
+    List(Vec<Id>),
+    /// Keys and values in turn.
+    Dict(Vec<Id>),
+    /// The dotted name of a class or a function.
+    Global(String),
+    /// A call that Python would have made: what is called, and the tuple of arguments.
+    Call(Id, Id),
+    /// A reference to data outside the pickle.
+    Persistent(Id),
+}
+
+pub(super) struct Pickle {
+    pub objects: Vec<Object>,
+    pub root: Id,
+}
+
+impl Pickle {
+    pub fn count(&self, id: Id) -> Option<u64> {
+        if let Object::Int(value) = self.objects[id] { value.try_into().ok() } else { None }
+    }
+
+    pub fn text(&self, id: Id) -> Option<&str> {
+        if let Object::Text(text) = &self.objects[id] { Some(text) } else { None }
+    }
+
+    pub fn global(&self, id: Id) -> Option<&str> {
+        if let Object::Global(name) = &self.objects[id] { Some(name) } else { None }
+    }
+
+    pub fn list(&self, id: Id) -> Option<&[Id]> {
+        if let Object::List(items) = &self.objects[id] { Some(items) } else { None }
+    }
+
+    pub fn counts(&self, id: Id) -> Option<Vec<u64>> {
+        self.list(id)?.iter().map(|item| self.count(*item)).collect()
+    }
+}

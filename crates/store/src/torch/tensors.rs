@@ -1,0 +1,198 @@
+//! Finds the tensors among a pickle's objects, and names them.
+
+use safetensors::Dtype;
+
+use super::objects::{Id, Object, Pickle};
+use super::{TorchFault, damaged};
+
+/// Keys under which a training checkpoint keeps the weights.
+const WRAPPERS: [&str; 4] = ["state_dict", "model", "module", "model_state_dict"];
+
+/// Containers may hold themselves, or each other many times over.
+const MAX_DEPTH: usize = 32;
+const MAX_NAME_BYTES: usize = 256 << 20;
+
+/// The names in `torch` of storage classes, and of the dtypes that have none.
+const DTYPES: [(&str, Dtype); 20] = [
+    ("BFloat16Storage", Dtype::BF16),
+    ("HalfStorage", Dtype::F16),
+    ("FloatStorage", Dtype::F32),
+    ("DoubleStorage", Dtype::F64),
+    ("ComplexFloatStorage", Dtype::C64),
+    ("BoolStorage", Dtype::BOOL),
+    ("ByteStorage", Dtype::U8),
+    ("CharStorage", Dtype::I8),
+    ("ShortStorage", Dtype::I16),
+    ("IntStorage", Dtype::I32),
+    ("LongStorage", Dtype::I64),
+    ("UntypedStorage", Dtype::U8),
+    ("uint16", Dtype::U16),
+    ("uint32", Dtype::U32),
+    ("uint64", Dtype::U64),
+    ("float8_e4m3fn", Dtype::F8_E4M3),
+    ("float8_e5m2", Dtype::F8_E5M2),
+    ("float8_e4m3fnuz", Dtype::F8_E4M3FNUZ),
+    ("float8_e5m2fnuz", Dtype::F8_E5M2FNUZ),
+    ("float8_e8m0fnu", Dtype::F8_E8M0),
+];
+
+/// A tensor as a view of a storage. The offset and the strides count values.
+pub(super) struct View {
+    pub storage: String,
+    pub dtype: Dtype,
+    pub offset: u64,
+    pub shape: Vec<usize>,
+    pub strides: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Found {
+    pub tensors: Vec<(String, View)>,
+    /// The names of what is not a tensor and holds none.
+    pub others: Vec<String>,
+    /// The key that seems to hold the weights, where other keys hold tensors too.
+    pub beside_others: Option<&'static str>,
+    name_bytes: usize,
+}
+
+/// Nested keys are joined by dots. A wrapper such as `state_dict` is dropped if it holds every tensor.
+pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
+    let mut found = Found::default();
+    found.visit(pickle, pickle.root, String::new(), 0)?;
+    if found.tensors.iter().all(|(name, _)| name.is_empty()) {
+        return Err(TorchFault::NoTensors);
+    }
+    // In a flat state dict, `model.` is a part of the names and no wrapper.
+    let Object::Dict(top) = &pickle.objects[pickle.root] else { return Ok(found) };
+    let is_wrapper = |key: &&str| {
+        let is_it = |[name, value]: &[Id; 2]| {
+            pickle.text(*name) == Some(key) && matches!(pickle.objects[*value], Object::Dict(_))
+        };
+        top.as_chunks().0.iter().any(is_it)
+    };
+    for key in WRAPPERS.into_iter().filter(is_wrapper) {
+        let prefix = format!("{key}.");
+        match found.tensors.iter().filter(|(name, _)| name.starts_with(&prefix)).count() {
+            0 => continue,
+            count if count < found.tensors.len() => found.beside_others = Some(key),
+            _ => found.tensors.iter_mut().for_each(|(name, _)| name.replace_range(..prefix.len(), "")),
+        }
+        break;
+    }
+    Ok(found)
+}
+
+impl Found {
+    fn visit(&mut self, pickle: &Pickle, id: Id, name: String, depth: usize) -> Result<(), TorchFault> {
+        self.name_bytes += name.len() + size_of::<String>();
+        if depth > MAX_DEPTH || self.name_bytes > MAX_NAME_BYTES {
+            return Err(damaged("its containers are nested without end"));
+        }
+        let (tensors, others) = (self.tensors.len(), self.others.len());
+        let inner = |key: String| if name.is_empty() { key } else { format!("{name}.{key}") };
+        match &pickle.objects[id] {
+            Object::Dict(items) => {
+                for [key, value] in items.as_chunks().0 {
+                    let key = match &pickle.objects[*key] {
+                        Object::Text(text) => text.clone(),
+                        Object::Int(number) => number.to_string(),
+                        _ => "?".into(),
+                    };
+                    self.visit(pickle, *value, inner(key), depth + 1)?;
+                }
+            }
+            Object::List(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.visit(pickle, *item, inner(index.to_string()), depth + 1)?;
+                }
+            }
+            Object::Call(function, arguments) => {
+                let unsupported = |what| TorchFault::Unsupported(format!("tensor `{name}` {what}"));
+                let view = rebuild(pickle, *function, *arguments, 0).map_err(unsupported)?;
+                self.tensors.extend(view.map(|view| (name.clone(), view)));
+            }
+            _ => {}
+        }
+        if self.tensors.len() == tensors {
+            self.others.truncate(others);
+            self.others.push(name);
+        }
+        Ok(())
+    }
+}
+
+/// The tensor that a call makes; `None` if it makes something else.
+fn rebuild(pickle: &Pickle, function: Id, arguments: Id, depth: usize) -> Result<Option<View>, String> {
+    let Some(function) = pickle.global(function).filter(|name| name.starts_with("torch.")) else {
+        return Ok(None);
+    };
+    let Some((_, kind)) = function.rsplit_once("._rebuild_") else { return Ok(None) };
+    let unknown = || format!("is made by {function}");
+    let is_plain =
+        |class: &Id| matches!(pickle.global(*class), Some("torch.Tensor" | "torch.nn.parameter.Parameter"));
+    let (function, arguments) =
+        match (kind, pickle.list(arguments).filter(|_| depth < 4).ok_or_else(unknown)?) {
+            ("tensor" | "tensor_v2" | "tensor_v3", arguments) => {
+                return view(pickle, kind, arguments).map(Some);
+            }
+            ("parameter" | "parameter_with_state", [tensor, ..]) => match pickle.objects[*tensor] {
+                Object::Call(function, arguments) => (function, arguments),
+                _ => return Err(unknown()),
+            },
+            ("from_type_v2", [function, class, arguments, ..]) if is_plain(class) => (*function, *arguments),
+            _ => return Err(unknown()),
+        };
+    rebuild(pickle, function, arguments, depth + 1)?.map(Some).ok_or_else(unknown)
+}
+
+/// The arguments are storage, offset, shape, strides, gradient flag and hooks; then a dtype in `v3`; then flags.
+fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, String> {
+    let odd = || "is described in an unknown way".to_owned();
+    let [storage, offset, shape, strides, rest @ ..] = arguments else { return Err(odd()) };
+    let storage = Storage::read(pickle, *storage).ok_or_else(odd)?;
+    let (type_name, flags) = match (kind, rest) {
+        ("tensor_v3", [_, _, dtype, flags @ ..]) => (pickle.global(*dtype).ok_or_else(odd)?, flags.first()),
+        _ => (storage.class, rest.get(2)),
+    };
+    if flags.is_some_and(|flags| matches!(&pickle.objects[*flags], Object::Dict(set) if !set.is_empty())) {
+        return Err("is a negated or conjugated view".into());
+    }
+    let (shape, strides) = pickle.counts(*shape).zip(pickle.counts(*strides)).ok_or_else(odd)?;
+    Ok(View {
+        storage: storage.key.into(),
+        dtype: dtype(type_name).ok_or_else(|| format!("has the type {type_name}"))?,
+        offset: pickle.count(*offset).filter(|_| shape.len() == strides.len()).ok_or_else(odd)?,
+        shape: shape.into_iter().map(|size| size as usize).collect(),
+        strides,
+    })
+}
+
+fn dtype(name: &str) -> Option<Dtype> {
+    let name = name.strip_prefix("torch.")?.rsplit('.').next()?;
+    DTYPES.iter().find(|(known, _)| *known == name).map(|(_, dtype)| *dtype)
+}
+
+/// A reference to a run of bytes outside the pickle.
+pub(super) struct Storage<'a> {
+    pub key: &'a str,
+    class: &'a str,
+    values: u64,
+}
+
+impl Storage<'_> {
+    /// From `("storage", class, key, device, values)`. Very old files add a view, which must be `None`.
+    pub fn read(pickle: &Pickle, id: Id) -> Option<Storage<'_>> {
+        let Object::Persistent(reference) = pickle.objects[id] else { return None };
+        let [_, class, key, _, values, view @ ..] = pickle.list(reference)? else { return None };
+        let storage = Storage {
+            key: pickle.text(*key)?,
+            class: pickle.global(*class)?,
+            values: pickle.count(*values)?,
+        };
+        view.iter().all(|view| matches!(pickle.objects[*view], Object::Other)).then_some(storage)
+    }
+
+    pub fn bytes(&self) -> Option<u64> {
+        self.values.checked_mul(dtype(self.class)?.bitsize() as u64 / 8)
+    }
+}
