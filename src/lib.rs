@@ -27,5 +27,6 @@
 
 pub use ckptforge_pipeline::{
     Checks, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Part, Progress, Recipe, Report,
-    Share, StageReport, Tally, TensorInfo, Totals, Verification, convert, finish, inspect, verify,
+    Share, StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, finish, inspect,
+    verify,
 };

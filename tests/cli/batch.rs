@@ -2,6 +2,7 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::hybrid::mixture;
 use crate::support::*;
 
 const JOBS: &str = r#"
@@ -119,6 +120,26 @@ fn a_job_that_fails_on_its_data_stops_those_after_it() {
     assert_eq!(statuses(&sandbox.run("batch ci/jobs.toml --verify", 2)), "done failed not_run");
     assert_eq!(sandbox.list("ci/out"), [".a.ckptforge", "a"]);
     assert_eq!(statuses(&sandbox.run("batch ci/jobs.toml --keep-going", 2)), "skipped failed done");
+}
+
+#[test]
+fn an_overlay_is_skipped_until_its_donor_changes_and_a_recipe_may_be_built_in() {
+    let sandbox = mixture();
+    let make_donor = "quantize src donor --format nvfp4 --layout modelopt --include experts --force";
+    sandbox.ok(make_donor);
+    let job = "[[job]]\nsrc = '../src'\ndst = 'out'\noverlay = true\n";
+    let stage = "[[job.recipe.stage]]\nkind = 'hybrid'\nkeep-experts = 1\ndonor = '../donor'";
+    sandbox.write("ci/jobs.toml", format!("{job}{stage}"));
+    let run = || statuses(&sandbox.ok("batch ci/jobs.toml"));
+    assert_eq!([run(), run()], ["done", "skipped"]);
+    sandbox.ok(make_donor);
+    assert_eq!([run(), run()], ["done", "skipped"]);
+    assert!(sandbox.path("ci/out/ckptforge-overlay.json").exists());
+
+    // It is for another model, so the batch must fail as the command does.
+    sandbox.write("ci/jobs.toml", format!("{job}recipe = 'glm52'"));
+    let errors = sandbox.run("run ci/../src other --recipe glm52", 2)["errors"].clone();
+    assert_eq!(sandbox.run("batch ci/jobs.toml", 2)["jobs"][0]["errors"], errors);
 }
 
 #[test]

@@ -72,6 +72,16 @@ fn a_subfolder_serves_as_source_as_shapes_and_to_verify_against() {
 }
 
 #[test]
+fn an_overlay_can_have_its_base_on_the_hub_and_an_output_there_can_be_verified() {
+    let (sandbox, hub) = small();
+    sandbox.ok("quantize src direct");
+    hub.run(&sandbox, "quantize hf://org/model overlay --overlay --verify", 0);
+    hub.run(&sandbox, "apply hf://org/model overlay applied", 0);
+    assert_eq!(sandbox.contents("applied"), sandbox.contents("direct"));
+    Hub::serving(&sandbox, "direct").run(&sandbox, "verify hf://org/model --against src", 0);
+}
+
+#[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
     let (sandbox, hub) = small();
     sandbox.write("hf/token", "saved\n");

@@ -1,6 +1,7 @@
 use std::fs;
 use std::process::Stdio;
 
+use crate::hybrid::mixture;
 use crate::support::*;
 
 const OPTIONS: &str = "--max-shard-size 30kB";
@@ -46,6 +47,20 @@ fn parts_that_run_at_once_each_twice_equal_one_run() {
     }
     sandbox.ok("finish out");
     assert_equals_one_run(&sandbox, "quantize");
+}
+
+#[test]
+fn parts_of_a_hybrid_or_of_an_overlay_equal_one_run() {
+    for command in
+        ["hybrid --keep-experts 2", "hybrid --keep-experts 2 --overlay", "rename --drop lm_head --overlay"]
+    {
+        let sandbox = mixture();
+        for share in ["1/2", "0/2"] {
+            sandbox.ok(&part(command, share));
+        }
+        sandbox.ok("finish out");
+        assert_equals_one_run(&sandbox, command);
+    }
 }
 
 #[test]

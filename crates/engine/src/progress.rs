@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::error::{Error, Result};
 
 /// Shared between a run and whoever watches it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Progress {
-    total: AtomicU64,
-    done: AtomicU64,
+    total: Arc<AtomicU64>,
+    done: Arc<AtomicU64>,
     /// In a batch, the bytes of the jobs that have not started, and the name of the one that runs.
-    queued: AtomicU64,
-    job: Mutex<String>,
+    queued: Arc<AtomicU64>,
+    job: Arc<Mutex<String>>,
     cancelled: Arc<AtomicBool>,
 }
 

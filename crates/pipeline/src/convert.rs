@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Checkpoint, Config, Executor, Input, Manifest, Notes, Part, Plan, Progress, layout, names,
+    self as engine, Base, Checkpoint, Config, Executor, Input, Manifest, Notes, Part, Plan, Progress, layout,
+    names,
 };
 use ckptforge_store::Destination;
 use serde_json::Value;
@@ -91,7 +92,9 @@ fn run(
     notes.warnings.extend(origin.warnings.iter().cloned());
     let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
 
-    let stages = apply(&mut recipe, &mut checkpoint, notes);
+    let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
+    (notes.is_dry_run, notes.progress) = (options.dry_run, progress.clone());
+    let stages = options.on_threads(|| apply(&mut recipe, &mut checkpoint, notes));
     let stages = notes.keep(stages);
     let destination =
         notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
@@ -99,15 +102,29 @@ fn run(
     let (Some(stages), Some(destination)) = (stages, destination) else {
         unreachable!("each is there or was a problem")
     };
-    let plan = Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+    let mut plan =
+        Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+
+    if let Some(base) = &base {
+        options.on_threads(|| {
+            base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))
+        })?;
+    }
 
     let mut checks = Vec::new();
     let check = |output: &Path| {
         if options.verify {
-            checks =
-                verify::run(output, &Checks { against: Some(source.into()), ..Checks::default() }, progress)?
-                    .into_result()?
-                    .checks;
+            checks = verify::run(
+                output,
+                &Checks {
+                    against: Some(source.into()),
+                    base: base.is_some().then(|| source.into()),
+                    ..Checks::default()
+                },
+                progress,
+            )?
+            .into_result()?
+            .checks;
         }
         Ok(())
     };
@@ -126,6 +143,11 @@ fn run(
         resumed = written.resumed;
         (Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }, None)
     };
+    let mut tiers: Vec<_> = notes.tiers.iter().map(|tier| notes.remarks.report(tier)).collect();
+    // A run that wrote only some of the files has measured only those.
+    if resumed > 0 || options.part.is_some() {
+        tiers.iter_mut().for_each(|tier| tier.relative_rms = None);
+    }
     let (files, not_copied) =
         (options.part.map_or_else(|| plan.files(), |part| part.files(&plan)), origin.left_out);
     Ok(Report {
@@ -138,6 +160,7 @@ fn run(
         loaders: plan.loaders,
         tensors,
         checks,
+        tiers,
         resumed,
         part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
         warnings: Vec::new(),
@@ -191,7 +214,7 @@ fn read_config(input: &Input) -> engine::Result<Config> {
     input.parse(contents, "a model's config").map(Config::new)
 }
 
-fn forecast(plan: &Plan) -> (Totals, Option<Vec<TensorInfo>>) {
+pub(crate) fn forecast(plan: &Plan) -> (Totals, Option<Vec<TensorInfo>>) {
     let (mut totals, mut tensors) = (Totals::default(), Vec::new());
     for (name, spec, is_estimate) in plan.tensors() {
         totals.add(&spec);

@@ -2,6 +2,7 @@
 //!
 //! Internal to ckptforge: only what the `ckptforge` crate re-exports is stable.
 
+mod apply;
 mod batch;
 mod convert;
 mod demo;
@@ -10,15 +11,17 @@ mod inspect;
 mod parts;
 mod recipe;
 mod report;
-mod size;
 mod step;
+mod survey;
 mod verify;
 
+pub use apply::apply;
 pub use batch::{Batch, JobReport, Status, batch};
 pub use ckptforge_df11::{Compress, Decompress};
-pub use ckptforge_engine::{ErrorKind, Input, Part, Progress, Tally};
+pub use ckptforge_engine::{ErrorKind, Input, Part, Progress, Size, Tally, TierReport};
 pub use ckptforge_quant::{Cast, Dequantize, Quantize};
 pub use ckptforge_rename::{Family, MapInfo, Rename};
+pub use ckptforge_tier::{Hybrid, TierOptions};
 pub use convert::{Options, convert};
 pub use demo::{Demo, demo};
 pub use error::Error;
@@ -26,6 +29,6 @@ pub use inspect::{Folded, Inspection, inspect, maps};
 pub use parts::{Share, finish};
 pub use recipe::{Recipe, Settings};
 pub use report::{Report, StageReport, TensorInfo, Totals};
-pub use size::Size;
 pub use step::Step;
+pub use survey::{Survey, score, tier};
 pub use verify::{Checks, Measured, Verification, verify};

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::Error;
-use crate::recipe::{Recipe, Settings, table};
+use crate::recipe::{Recipe, Settings, built_in, table};
 
 /// Stands for the source's name, in `dst` and `name`.
 const PLACEHOLDER: &str = "{name}";
@@ -114,6 +114,7 @@ impl Entry {
     fn recipe(&self, settings: &Settings, file: &Path) -> Result<Recipe, Error> {
         let folder = file.parent().unwrap_or(Path::new(""));
         let recipe = match &self.recipe {
+            Value::String(name) if built_in(name.as_ref()).is_some() => Recipe::from_file(name, &self.set)?,
             Value::String(name) => Recipe::from_file(folder.join(name), &self.set)?,
             inline => Recipe::from_value(inline.clone(), Some(file), &self.set, &mut Notes::default())
                 .map_err(Error::new)?,

@@ -7,7 +7,7 @@ mod report;
 use std::path::Path;
 use std::time::Instant;
 
-use ckptforge_engine::{ErrorKind, Notes, Progress};
+use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Notes, Progress, digest};
 
 use self::jobs::Job;
 use self::receipt::Receipt;
@@ -77,7 +77,9 @@ fn plan<'a>(job: &'a Job, options: &Options, report: &mut JobReport) -> Option<P
     let options = Options { force: options.force || receipt.is_some(), ..options.clone() };
     let rehearse = |ignores_destination| {
         let options = Options { dry_run: true, ignores_destination, ..options.clone() };
-        convert(&job.source, &job.destination, recipe, &options, &Progress::default())
+        let plan = convert(&job.source, &job.destination, recipe, &options, &Progress::default())?;
+        let fingerprint = digest(&(&plan.fingerprint, donor_stamps(recipe).map_err(Error::new)?));
+        Ok::<_, Error>(Report { fingerprint, ..plan })
     };
     // Files that the user has added to an output matter only if it has to be replaced.
     if let Some(receipt) = receipt
@@ -94,6 +96,16 @@ fn plan<'a>(job: &'a Job, options: &Options, report: &mut JobReport) -> Option<P
             (Status::Planned, Some(plan.output), plan.warnings.clone());
     }
     Some(Pending { job, recipe, options, plan: Report { tensors: None, stages: Vec::new(), ..plan } })
+}
+
+/// A dry run does not know which experts will be kept, so its plan may miss files of a donor.
+fn donor_stamps(recipe: &Recipe) -> engine::Result<Vec<String>> {
+    let (mut recipe, mut stamps) = (recipe.clone(), Vec::new());
+    let inputs = recipe.steps.iter_mut().flat_map(|step| step.stage().inputs());
+    for donor in inputs.filter(|(key, _)| *key == "donor").filter_map(|(_, input)| input.path()) {
+        stamps.extend(Checkpoint::open(&donor)?.1.files.iter().map(|file| file.stamp()));
+    }
+    Ok(stamps)
 }
 
 impl Pending<'_> {

@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, digest};
+use ckptforge_engine::{self as engine, Checkpoint, Manifest, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::report::{Report, Totals};
@@ -38,8 +38,7 @@ impl Receipt {
     pub fn vouches_for(&self, plan: &Report, destination: &Path) -> Option<Totals> {
         let is_same = self.fingerprint == plan.fingerprint
             && self.output.is_some()
-            && self.output == output_digest(destination)
-            && plan.files.iter().all(|name| destination.is_file() || destination.join(name).is_file());
+            && self.output == output_digest(destination);
         // A single file's plan lists a companion only when that is missing or wrong.
         let is_whole = destination.is_dir() || plan.files.len() == 1;
         (is_same && is_whole).then_some(Totals { tensors: self.tensors, bytes: self.bytes, estimate: false })
@@ -65,8 +64,10 @@ fn path_beside(destination: &Path) -> PathBuf {
 
 /// Of the manifest and the files' sizes, so no tensor data is read. `None` for what we did not write.
 fn output_digest(destination: &Path) -> Option<String> {
-    let (_, origin) = Checkpoint::open(destination).ok()?;
-    let manifest = origin.manifest?;
+    if !destination.is_dir() {
+        return Some(digest(&Checkpoint::open(destination).ok()?.1.manifest?));
+    }
     let size = |name: &String| fs::metadata(destination.join(name)).ok().map(|file| file.len());
-    Some(digest(&(&manifest, manifest.files.iter().map(size).collect::<Vec<_>>())))
+    let sizes: Vec<_> = Manifest::files_in(destination).iter().map(size).collect();
+    Some(digest(&(fs::read_to_string(destination.join(Manifest::FILE)).ok()?, sizes)))
 }
