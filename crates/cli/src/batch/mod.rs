@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use ckptforge_pipeline::{Batch, Error, ErrorKind, JobReport, batch};
 use clap::Args;
 
-use crate::args::Global;
+use crate::args::{Global, Manner};
 use crate::output::{Output, say};
 
 /// Names the file whose Markdown GitHub Actions shows on a run's page.
@@ -27,20 +27,12 @@ pub struct BatchArgs {
     /// Also write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Plan every job and say which would run, but convert nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Also replace output of ckptforge that no batch wrote
-    #[arg(long)]
-    force: bool,
-    /// Check each output against its source before it is committed
-    #[arg(long)]
-    verify: bool,
+    #[command(flatten)]
+    manner: Manner,
 }
 
 pub fn run(args: BatchArgs, global: &Global) -> Result<Output, Error> {
-    let mut options = global.options();
-    (options.dry_run, options.force, options.verify) = (args.dry_run, args.force, args.verify);
+    let options = args.manner.options(global);
     // A log has no bar, so it gets a line for each job.
     let ended = |job: &JobReport| {
         if !global.quiet && !io::stderr().is_terminal() {

@@ -1,6 +1,6 @@
 //! The closing table of a batch.
 
-use ckptforge_pipeline::{Batch, Error, JobReport, Status, Totals};
+use ckptforge_pipeline::{Batch, Error, ErrorKind, JobReport, Status, Totals};
 
 use crate::output::harmless;
 use crate::summary::size;
@@ -38,7 +38,8 @@ pub fn plain(batch: &Batch) -> Vec<String> {
     let lines = rows.iter().map(|[name, status, before, after, time]| {
         format!("{name:a$}  {status:b$}  {before:>c$}  {after:>d$}  {time:>e$}")
     });
-    let is_cut_short = batch.jobs.iter().any(|job| job.status == Status::NotRun);
+    let is_cut_short = batch.failure() != Some(ErrorKind::Interrupted)
+        && batch.jobs.iter().any(|job| job.status == Status::NotRun);
     let advice = if is_cut_short { "; --keep-going runs the other jobs when one fails" } else { "" };
     lines.chain([String::new(), tally(batch) + advice]).collect()
 }
