@@ -26,6 +26,7 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Checks, Device, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Progress, Recipe,
-    Report, StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, inspect, verify,
+    Checks, Device, Error, ErrorKind, Family, Folded, Inspection, Measured, Options, Part, Progress, Recipe,
+    Report, Share, StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, finish,
+    inspect, verify,
 };

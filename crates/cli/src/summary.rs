@@ -10,7 +10,7 @@ const CHANGED_LINES: usize = 12;
 const WIDEST_NAME: usize = 110;
 const LEFT_ALONE_LINES: usize = 3;
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
@@ -88,8 +88,15 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines.push(format!("opens in  {}", report.loaders));
     lines.extend(checked(&report.checks));
     let files = counted(report.files.len(), "file");
+    if report.resumed > 0 {
+        lines.push(format!("resumed   {} from an earlier run", counted(report.resumed, "finished file")));
+    }
     match destination {
         _ if report.dry_run => lines.push(format!("dry run   {files} planned, nothing written")),
+        Some(destination) if report.part.is_some() => lines.extend(report.part.iter().map(|share| {
+            let next = format!("when all parts are done: ckptforge finish {}", destination.display());
+            format!("wrote     part {} ({files}); {next}", share.part)
+        })),
         Some(destination) => lines.push(format!("wrote     {} ({files})", destination.display())),
         None => {}
     }
@@ -108,6 +115,10 @@ pub fn verification(verification: &Verification) -> Vec<String> {
     let device = verification.device.iter().map(|device| format!("device    {device}"));
     let on_cpu = verification.on_cpu.iter().map(|work| format!("on CPU    {work}"));
     device.chain(on_cpu).chain(checked(&verification.checks)).chain([verdict]).collect()
+}
+
+pub fn finished(output: Totals, destination: &Path) -> Vec<String> {
+    vec![format!("wrote     {} ({})", destination.display(), totals(output))]
 }
 
 pub fn demo(demo: &Demo) -> Vec<String> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::{Metadata, data_size};
-use ckptforge_store::{Config, Destination, Dtype, Naming, document, some_of};
+use ckptforge_store::{Config, Destination, Dtype, InputFile, Naming, document, some_of};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -158,11 +158,9 @@ fn checksums(tensors: &[(&String, &Tensor)], executor: Executor) -> Result<Vec<C
 }
 
 fn checksum_of_file(path: &Path) -> Result<Checksum> {
-    let bytes = std::fs::read(path).map_err(|source| ckptforge_store::Error::Io {
-        action: "read",
-        path: path.into(),
-        source,
-    })?;
+    let file = InputFile::open(path)?;
+    let mut bytes = vec![0; file.size() as usize];
+    file.read_at(0, &mut bytes)?;
     Ok(Checksum(Checksum::share(&bytes, 0)))
 }
 

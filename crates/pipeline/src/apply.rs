@@ -29,9 +29,9 @@ pub fn apply(
         let plan = applied.plan(&destination, max_shard_size.map(|size| size.0), &mut notes)?;
         applied.origin.files.extend(base_origin.files);
 
-        let ((output, tensors), mut checks) = (forecast(&plan), Vec::new());
+        let ((output, tensors), mut checks, mut resumed) = (forecast(&plan), Vec::new(), 0);
         if !options.dry_run {
-            executor.write(&plan, &applied.origin, &destination, |output| {
+            let written = executor.write(&plan, &applied.origin, &destination, |output| {
                 if options.verify {
                     checks = verify::run(
                         output,
@@ -43,6 +43,7 @@ pub fn apply(
                 }
                 Ok(())
             })?;
+            resumed = written.resumed;
         }
         let (files, tensors) = (plan.files(), tensors.filter(|_| options.dry_run));
         Ok(Report {
@@ -53,6 +54,7 @@ pub fn apply(
             loaders: plan.loaders,
             tensors,
             checks,
+            resumed,
             warnings: notes.warnings,
             ..Report::default()
         })

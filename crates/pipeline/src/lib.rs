@@ -3,10 +3,12 @@
 //! Internal to ckptforge: only what the `ckptforge` crate re-exports is stable.
 
 mod apply;
+mod batch;
 mod convert;
 mod demo;
 mod error;
 mod inspect;
+mod parts;
 mod recipe;
 mod report;
 mod step;
@@ -14,8 +16,9 @@ mod survey;
 mod verify;
 
 pub use apply::apply;
+pub use batch::{Batch, JobReport, Status, batch};
 pub use ckptforge_df11::{Compress, Decompress};
-pub use ckptforge_engine::{ErrorKind, Input, Progress, Size, Tally, TierReport};
+pub use ckptforge_engine::{ErrorKind, Input, Part, Progress, Size, Tally, TierReport};
 pub use ckptforge_gpu::{GpuCheck, KernelCheck, KernelSpeed};
 pub use ckptforge_quant::{Cast, Dequantize, Quantize};
 pub use ckptforge_rename::{Family, MapInfo, Rename};
@@ -24,6 +27,7 @@ pub use convert::{Options, convert};
 pub use demo::{Demo, demo};
 pub use error::Error;
 pub use inspect::{Folded, Inspection, inspect, maps};
+pub use parts::{Share, finish};
 pub use recipe::{Recipe, Settings};
 pub use report::{Report, StageReport, TensorInfo, Totals};
 pub use step::Step;

@@ -68,11 +68,7 @@ impl Recipe {
     /// Each of `overrides` is `STAGE.KEY=VALUE`, where `STAGE` is a kind or a number from 1.
     pub fn from_file(path: impl AsRef<Path>, overrides: &[String]) -> Result<Recipe, Error> {
         let (path, mut notes) = (path.as_ref(), Notes::default());
-        let built_in = BUILT_IN
-            .get_file(format!("{}.toml", path.display()))
-            .filter(|_| !path.starts_with("."))
-            .and_then(|file| file.contents_utf8());
-        let document = built_in
+        let document = built_in(path)
             .map_or_else(
                 || document::read_toml(path),
                 |text| document::toml_from_str(text).map_err(|fault| fault.at(path)),
@@ -184,6 +180,11 @@ impl Recipe {
     }
 }
 
+/// The text of the built-in recipe called `name`.
+pub(crate) fn built_in(name: &Path) -> Option<&'static str> {
+    BUILT_IN.get_file(format!("{}.toml", name.display())).filter(|_| !name.starts_with("."))?.contents_utf8()
+}
+
 /// The options that are not at their defaults.
 fn given(mut options: Value) -> Value {
     if let Some(options) = options.as_object_mut() {
@@ -193,7 +194,7 @@ fn given(mut options: Value) -> Value {
 }
 
 /// A table of options, in which `_` in a key means `-`.
-fn table(value: Value) -> Result<Table, String> {
+pub(crate) fn table(value: Value) -> Result<Table, String> {
     let Value::Object(options) = value else { return Err("expected a table of options".into()) };
     let mut table = Table::new();
     for (key, value) in options {

@@ -6,6 +6,7 @@ use ckptforge_codec::Float;
 use ckptforge_engine::layout::{self, Code, Quantised};
 use ckptforge_engine::{Checkpoint, Error, Executor, Manifest, Origin, Remarks, Result, names, some_of};
 use ckptforge_quant::Decoder;
+use ckptforge_store::is_file;
 use rayon::prelude::*;
 
 use super::Verification;
@@ -92,7 +93,8 @@ fn check_manifest(
     let differing = listed
         .par_iter()
         .map(|(name, tensor, recorded)| Ok((executor.checksum(tensor)? != **recorded).then_some(name)));
-    let is_absent = |file: &&String| origin.folder.as_ref().is_some_and(|folder| !folder.join(file).exists());
+    let is_absent =
+        |file: &&String| origin.folder.as_ref().is_some_and(|folder| !is_file(&folder.join(file)));
     let problems = [
         about(
             "tensors differ from their checksums",
