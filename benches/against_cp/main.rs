@@ -6,7 +6,7 @@ mod model;
 use std::error::Error;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
 use clap::Parser;
@@ -144,7 +144,7 @@ fn measure(job: &Job, folder: &Path, arguments: &Arguments) -> Result<bool> {
 
 fn time(command: &mut Command) -> Result<Timing> {
     let start = Instant::now();
-    let finished = command.spawn()?.wait4()?;
+    let finished = command.stderr(Stdio::null()).spawn()?.wait4()?;
     let timing = Timing {
         seconds: start.elapsed().as_secs_f64(),
         rss_mib: finished.rusage.maxrss as f64 / f64::from(1 << 20),
