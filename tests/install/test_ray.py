@@ -55,7 +55,13 @@ def test_a_run_that_loses_a_node_equals_a_single_run(cluster, tmp_path):
     subprocess.run([BINARY, *command, tmp_path / "single", "--quiet"], check=True)
     log, logged = tmp_path / "log", tmp_path / "logged"
     log.touch()
-    logged.write_text(f'#!/bin/sh\necho "$NODE $$ $*" >> "{log}"\nexec "{BINARY}" "$@"\n')
+    # A part takes milliseconds. So the head waits until the worker has one, and the worker's writes are slowed.
+    logged.write_text(f"""#!/bin/sh
+echo "$NODE $$ $*" >> "{log}"
+[ "$NODE" = worker ] && exec strace -D -f -o /dev/null -e inject=pwrite64:delay_enter=50000 "{BINARY}" "$@"
+for _ in $(seq 600); do grep -q ^worker "{log}" && break; sleep 0.1; done
+exec "{BINARY}" "$@"
+""")
     logged.chmod(0o755)
 
     driver = start_driver(cluster, tmp_path, "--parts=6", "--binary", logged, "--", *command, "out")
