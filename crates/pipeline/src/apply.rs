@@ -7,7 +7,7 @@ use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Notes, Pro
 use crate::convert::{Options, forecast};
 use crate::error::Error;
 use crate::report::{Report, Totals};
-use crate::verify::{self, Checks};
+use crate::verify;
 
 /// Writes what the conversion that made `overlay` would have written directly. Refuses any base
 /// but the one that it was made from, which costs one more read of the base.
@@ -33,13 +33,7 @@ pub fn apply(
         if !options.dry_run {
             let written = executor.write(&plan, &applied.origin, &destination, |output| {
                 if options.verify {
-                    checks = verify::run(
-                        output,
-                        &Checks { against: Some(base.into()), ..Checks::default() },
-                        progress,
-                    )?
-                    .into_result()?
-                    .checks;
+                    checks = verify::before_commit(output, base, false, progress)?;
                 }
                 Ok(())
             })?;

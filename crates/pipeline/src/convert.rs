@@ -15,7 +15,7 @@ use crate::parts::{PartCannotVerify, Share};
 use crate::recipe::Recipe;
 use crate::report::{Report, StageReport, TensorInfo, Totals};
 use crate::step::Step;
-use crate::verify::{self, Checks};
+use crate::verify;
 
 /// More threads than any machine has cores; it keeps a slip of the finger from exhausting memory.
 const MAX_THREADS: usize = 1024;
@@ -114,17 +114,7 @@ fn run(
     let mut checks = Vec::new();
     let check = |output: &Path| {
         if options.verify {
-            checks = verify::run(
-                output,
-                &Checks {
-                    against: Some(source.into()),
-                    base: base.is_some().then(|| source.into()),
-                    ..Checks::default()
-                },
-                progress,
-            )?
-            .into_result()?
-            .checks;
+            checks = verify::before_commit(output, source, base.is_some(), progress)?;
         }
         Ok(())
     };

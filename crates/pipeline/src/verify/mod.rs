@@ -137,6 +137,18 @@ pub fn verify(
     Ok(verification)
 }
 
+/// What `--verify` does with output that is not yet in place. Returns what was found true.
+pub(crate) fn before_commit(
+    output: &Path,
+    source: &Path,
+    is_overlay: bool,
+    progress: &Progress,
+) -> engine::Result<Vec<String>> {
+    let checks =
+        Checks { against: Some(source.into()), base: is_overlay.then(|| source.into()), ..Checks::default() };
+    Ok(run(output, &checks, progress)?.into_result()?.checks)
+}
+
 /// As [`verify`], on the current pool.
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let (mut verification, executor, mut notes) =
