@@ -1,14 +1,22 @@
 //! Tensors that are computed from others, a block at a time.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 
 use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-/// Small enough that a block's input and output stay in the L2 cache.
-pub(crate) const BLOCK_BYTES: u64 = 256 << 10;
+/// The input that a thread takes at a time: small enough that it stays in the L2 cache with its output.
+/// `CKPTFORGE_BLOCK_BYTES` sets another size, for tuning and for tests.
+pub(crate) fn block_bytes() -> u64 {
+    static BYTES: LazyLock<u64> = LazyLock::new(|| {
+        let wanted = std::env::var("CKPTFORGE_BLOCK_BYTES").ok().and_then(|bytes| bytes.parse().ok());
+        wanted.unwrap_or(256u64 << 10).clamp(64, 16 << 20).next_multiple_of(64)
+    });
+    *BYTES
+}
 
 /// A codec over tensors, whose outputs have sizes known in advance.
 ///
@@ -92,7 +100,7 @@ impl Computation {
         let (unit_bytes, end) = (self.sizes[output].0, offset + out.len() as u64);
         // A few bytes of scales stand for much input, so even one read goes in blocks.
         for units in
-            pieces(offset / unit_bytes..end.div_ceil(unit_bytes), self.units.per_block(4 * BLOCK_BYTES))
+            pieces(offset / unit_bytes..end.div_ceil(unit_bytes), self.units.per_block(4 * block_bytes()))
         {
             let span = self.span(output, &units);
             let (from, to) = (span.start.max(offset), span.end.min(end));

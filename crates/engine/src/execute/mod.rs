@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::manifest::Checksum;
 use crate::progress::Progress;
 use crate::tensor::{Data, Tensor};
-use crate::transform::BLOCK_BYTES;
+use crate::transform::block_bytes;
 
 /// Runs on the current rayon pool. Output depends neither on its size nor on `block_bytes`.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ pub struct Executor<'a> {
 
 impl<'a> Executor<'a> {
     pub fn new(progress: &'a Progress) -> Executor<'a> {
-        Executor { progress, block_bytes: BLOCK_BYTES }
+        Executor { progress, block_bytes: block_bytes() }
     }
 
     /// Runs every scan that reading `tensor` depends on.
