@@ -12,6 +12,9 @@ use clap::{Args, Parser, Subcommand};
 use crate::batch::BatchArgs;
 
 const COMMON: &str = "Common options";
+const CHECKPOINT: &str =
+    "A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]";
+const DESTINATION: &str = "A new folder, or one file if it ends in .safetensors";
 
 /// Renames, quantises and compresses model checkpoints in one streaming pass.
 #[derive(Parser)]
@@ -43,7 +46,7 @@ pub enum Command {
     /// Show a checkpoint's tensors, dtypes, sizes and quantised layouts
     #[command(after_help = "Example:\n  ckptforge inspect model/")]
     Inspect {
-        /// A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]
+        #[arg(help = CHECKPOINT)]
         src: PathBuf,
     },
     /// Rename, split, stack or drop tensors
@@ -111,7 +114,7 @@ pub enum Command {
         base: PathBuf,
         /// A folder written with --overlay
         overlay: PathBuf,
-        /// A new folder, or one file if it ends in .safetensors
+        #[arg(help = DESTINATION)]
         dst: PathBuf,
         /// The most tensor data in one file of a folder [default: as the overlay's recipe says]
         #[arg(long, value_name = "SIZE")]
@@ -154,7 +157,7 @@ pub enum Command {
     /// Check a checkpoint's structure, config and checksums, and its values against its source
     #[command(after_help = "Example:\n  ckptforge verify fp8/ --against model/ --report errors.html")]
     Verify {
-        /// A .safetensors file, an index or a model folder
+        #[arg(help = CHECKPOINT)]
         dst: PathBuf,
         #[command(flatten)]
         checks: Checks,
@@ -181,14 +184,20 @@ pub enum Command {
     },
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Example:\n  source <(ckptforge completions bash)")]
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
     /// List the built-in key maps and their dialects, or print one to copy and edit
     #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
-    Maps { name: Option<String> },
+    Maps {
+        /// The map to print [default: list them all]
+        name: Option<String>,
+    },
     /// Make a small model, run all four stages on it, and check the result
-    #[command(after_help = "Example:\n  ckptforge demo ckptforge-demo/")]
+    #[command(after_help = "Example:\n  ckptforge demo try/")]
     Demo {
-        /// Where to keep the model, the recipe and the output [default: nowhere]
+        /// Where to keep the model, the recipe and the output, with three more models to try commands on [default: nowhere]
         dir: Option<PathBuf>,
         #[command(flatten)]
         writing: Writing,
@@ -197,9 +206,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Conversion {
-    /// A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]
+    #[arg(help = CHECKPOINT)]
     pub src: PathBuf,
-    /// A new folder, or one file if it ends in .safetensors
+    #[arg(help = DESTINATION)]
     pub dst: PathBuf,
     /// Write only share I (from 0) of N of the files; `finish DST` then commits
     #[arg(long, value_name = "I/N", help_heading = COMMON, display_order = 99)]
@@ -255,7 +264,7 @@ impl Writing {
 
 #[derive(Args)]
 pub struct Surveying {
-    /// A .safetensors file, an index or a model folder
+    #[arg(help = CHECKPOINT)]
     pub src: PathBuf,
     /// Where to write [default: stdout]
     #[arg(long, short, value_name = "FILE")]

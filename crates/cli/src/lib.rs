@@ -24,6 +24,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use crate::args::{Cli, Command, Conversion, Global};
 use crate::output::{INTERRUPTED, Output};
 
+/// The definition of the command line, for what reads it without running it.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let Cli { command, global } = match Cli::try_parse() {
@@ -102,7 +107,7 @@ fn run(command: Command, global: &Global) -> Result<Output, Error> {
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "ckptforge", &mut script);
+            clap_complete::generate(shell, &mut self::command(), "ckptforge", &mut script);
             let script = String::from_utf8_lossy(&script);
             let lines = script.lines().map(str::to_owned).collect();
             return Ok(Output::new(&json!({"script": script, "warnings": []}), lines, &[], global));

@@ -125,8 +125,8 @@ pub fn demo(demo: &Demo) -> Vec<String> {
     let mut lines = conversion(&demo.report, None);
     lines.push(String::new());
     lines.push(match &demo.folder {
-        Some(folder) => format!("The source, the recipe and the output are in {folder}."),
-        None => "To keep the source, the recipe and the output: ckptforge demo DIR".into(),
+        Some(folder) => format!("{folder} has the source, the recipe and the output, and three models to try commands on: llama, moe and deepseek-v4."),
+        None => "To keep these files, and get small models to try commands on: ckptforge demo DIR".into(),
     });
     lines
 }

@@ -1,7 +1,9 @@
 //! A small model with DeepSeek-V4's tensors and random weights.
 
-use ckptforge_codec::Float;
-use ckptforge_engine::{Checkpoint, Spec, Tensor, dtype_of};
+use ckptforge_engine::Checkpoint;
+use serde_json::json;
+
+use super::random::{RandomModel, Row};
 
 const VOCABULARY: usize = 2048;
 const HIDDEN: usize = 256;
@@ -15,10 +17,7 @@ const RANK: usize = 128;
 const STREAMS: usize = 4;
 const MIXES: usize = (2 + STREAMS) * STREAMS;
 
-/// A tensor's name and shape.
-type Row = (&'static str, &'static [usize]);
-
-const TOP: [Row; 6] = [
+const TOP: [Row<'static>; 6] = [
     ("model.embed_tokens.weight", &[VOCABULARY, HIDDEN]),
     ("model.norm.weight", &[HIDDEN]),
     ("lm_head.weight", &[VOCABULARY, HIDDEN]),
@@ -27,7 +26,7 @@ const TOP: [Row; 6] = [
     ("model.hc_head.hc_scale", &[1]),
 ];
 
-const LAYER: [Row; 21] = [
+const LAYER: [Row<'static>; 21] = [
     ("input_layernorm.weight", &[HIDDEN]),
     ("post_attention_layernorm.weight", &[HIDDEN]),
     ("attn_hc.fn", &[MIXES, STREAMS * HIDDEN]),
@@ -51,32 +50,21 @@ const LAYER: [Row; 21] = [
     ("mlp.shared_experts.down_proj.weight", &[HIDDEN, EXPERT_WIDTH]),
 ];
 
-const EXPERT: [Row; 3] = [
+const EXPERT: [Row<'static>; 3] = [
     ("w1.weight", &[EXPERT_WIDTH, HIDDEN]),
     ("w3.weight", &[EXPERT_WIDTH, HIDDEN]),
     ("w2.weight", &[HIDDEN, EXPERT_WIDTH]),
 ];
 
-/// The model under Hugging Face names, the same every time.
+/// The model under Hugging Face names.
 pub fn generate() -> Checkpoint {
-    let (mut checkpoint, mut random) = (Checkpoint::default(), fastrand::Rng::with_seed(4));
-    let mut add = |prefix: &str, rows: &[Row]| {
-        for (name, shape) in rows {
-            let float = if name.ends_with(".weight") { Float::Bf16 } else { Float::F32 };
-            let bell = |_| (random.f32() + random.f32() + random.f32() - 1.5) * 0.04;
-            let values: Vec<f32> = (0..shape.iter().product::<usize>()).map(bell).collect();
-            checkpoint.tensors.insert(
-                format!("{prefix}{name}"),
-                Tensor::inline(Spec::new(dtype_of(float), *shape), float.store(&values)),
-            );
-        }
-    };
-    add("", &TOP);
+    let mut model = RandomModel::new(json!({"model_type": "deepseek_v4"}));
+    model.add("", &TOP);
     for layer in 0..LAYERS {
-        add(&format!("model.layers.{layer}."), &LAYER);
-        (0..EXPERTS).for_each(|expert| add(&format!("model.layers.{layer}.mlp.experts.{expert}."), &EXPERT));
+        model.add(&format!("model.layers.{layer}."), &LAYER);
+        for expert in 0..EXPERTS {
+            model.add(&format!("model.layers.{layer}.mlp.experts.{expert}."), &EXPERT);
+        }
     }
-    checkpoint.config.values.insert("model_type".into(), "deepseek_v4".into());
-    checkpoint.metadata.insert("format".into(), "pt".into());
-    checkpoint
+    model.checkpoint
 }
