@@ -222,3 +222,16 @@ fn another_tools_packed_quanto_weight_needs_its_shape() {
     sandbox.ok("dequantize theirs.safetensors back --shapes src");
     assert_eq!(sandbox.load("back")["odd.weight"], sandbox.load("expected")["p.odd.weight"]);
 }
+
+#[test]
+fn a_quantised_head_is_not_ignored_under_its_old_name() {
+    let sandbox = Sandbox::with(&llama());
+    let quantize = json!({"kind": "quantize", "format": "fp8-block", "include": "lm_head"});
+    sandbox.write_json(
+        "recipe.json",
+        json!({"stage": [quantize, {"kind": "rename", "sub": ["lm_head", "head"]}]}),
+    );
+    sandbox.ok("run src out --recipe recipe.json");
+    let ignored = &sandbox.json("out/config.json")["quantization_config"]["modules_to_not_convert"];
+    assert_eq!(ignored, &json!(["model.embed_tokens"]));
+}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source};
+use ckptforge_store::{Config, InputFile, Naming, Source, format};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
@@ -58,6 +58,11 @@ pub struct Origin {
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
+        // A later format explains whatever else is wrong.
+        Checkpoint::read(path).or_else(|error| Manifest::check_version_in(path).and(Err(error)))
+    }
+
+    fn read(path: &Path) -> Result<(Checkpoint, Origin)> {
         if path.join(overlay::FILE).exists() {
             return Err(Error::rejected(OverlayError::NotAModel(path.into())));
         }
@@ -69,6 +74,7 @@ impl Checkpoint {
         for (file, mut metadata) in files {
             let records =
                 metadata.remove(GROUPS_KEY).and_then(|text| serde_json::from_str::<Map<_, _>>(&text).ok());
+            records.iter().flat_map(Map::values).try_for_each(|record| format::check(record, file.path()))?;
             checkpoint.group_records.extend(records.unwrap_or_default());
             if let Some(text) = metadata.remove(Manifest::KEY) {
                 origin.manifest = Some(Manifest::parse(&text, file.path())?);

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::checkpoint::Checkpoint;
 use crate::layout::{self, BLOCK_KEY, Quantised};
-use crate::{names, roles};
+use crate::names;
+use crate::roles::{self, Role};
 
 /// Renders the config's quantisation block anew, if a stage has outdated it.
 pub(crate) fn update_config(checkpoint: &mut Checkpoint, weights: &[Quantised]) {
@@ -46,8 +47,9 @@ fn unquantised_modules(checkpoint: &Checkpoint, weights: &[Quantised]) -> Vec<St
         .into_iter()
         .filter(|(name, tensor)| roles::stack(name, &tensor.spec.shape, &checkpoint.config).is_some());
     modules.extend(stacks.filter_map(|(name, _)| names::parent(name).map(str::to_owned)));
-    // A tied head is in the model though not in the files.
-    if !weights.iter().any(|weight| weight.module() == roles::head_module()) {
+    // A tied head is in the model though not in the files, and a loader may rename another to this.
+    let is_head = |weight: &Quantised| Role::of(weight.module(), &checkpoint.config) == Role::Head;
+    if roles::tied_embedding(checkpoint).is_some() || !weights.iter().any(is_head) {
         modules.push(roles::head_module().into());
     }
     modules.sort_by(|a, b| names::natural_order(a, b));

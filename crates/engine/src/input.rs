@@ -79,6 +79,11 @@ impl Input {
         parse_value(value).map_err(|problem| self.wrong(problem, expected))
     }
 
+    /// Refuses `contents`, of one of our own formats, if they name a later version of it.
+    pub fn check_version(&self, contents: &Value) -> Result<()> {
+        Ok(ckptforge_store::format::check(contents, &self.path().unwrap_or("the recipe".into()))?)
+    }
+
     /// The error for contents that are not what was expected.
     pub fn wrong(&self, problem: String, expected: &'static str) -> Error {
         let origin = self.path().map_or("the recipe".into(), |path| path.display().to_string());

@@ -30,7 +30,7 @@ mod transform;
 pub use buffer::Buffer;
 pub use checkpoint::{Checkpoint, Origin};
 pub use ckptforge_store::header::is_usable_name;
-pub use ckptforge_store::{Config, Dtype, Naming, document, some_of};
+pub use ckptforge_store::{Config, Dtype, Naming, document, format, some_of};
 pub use error::{Error, ErrorKind, Result};
 pub use execute::{Executor, Part, Written, digest, finish};
 pub use input::{Input, Recorded, one_or_many, parse_value};

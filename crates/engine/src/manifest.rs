@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use ckptforge_store::format;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -65,11 +66,10 @@ pub struct Manifest {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum BadManifest {
-    #[error("{}: written by a later ckptforge, in format version {version}; upgrade ckptforge", path.display())]
-    FromTheFuture { path: PathBuf, version: u64 },
-    #[error("{}: damaged ckptforge manifest: {problem}", path.display())]
-    Damaged { path: PathBuf, problem: String },
+#[error("{}: damaged ckptforge manifest: {problem}", path.display())]
+struct Damaged {
+    path: PathBuf,
+    problem: String,
 }
 
 impl Manifest {
@@ -78,11 +78,9 @@ impl Manifest {
     /// Its key in a single file's metadata.
     pub const KEY: &str = "ckptforge";
 
-    const FORMAT_VERSION: u64 = 1;
-
     pub(crate) fn new(recipe: Value) -> Manifest {
         Manifest {
-            format_version: Manifest::FORMAT_VERSION,
+            format_version: format::VERSION,
             tool_version: env!("CARGO_PKG_VERSION").into(),
             recipe,
             layouts: BTreeMap::new(),
@@ -97,14 +95,15 @@ impl Manifest {
     }
 
     pub(crate) fn parse(text: &str, path: &Path) -> Result<Manifest> {
-        let damaged = |problem: String| Error::rejected(BadManifest::Damaged { path: path.into(), problem });
+        let damaged = |problem: String| Error::rejected(Damaged { path: path.into(), problem });
         let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
-        match value["format_version"].as_u64() {
-            Some(version) if version > Manifest::FORMAT_VERSION => {
-                Err(Error::rejected(BadManifest::FromTheFuture { path: path.into(), version }))
-            }
-            _ => parse_value(&value).map_err(damaged),
-        }
+        format::check(&value, path)?;
+        parse_value(&value).map_err(damaged)
+    }
+
+    /// Refuses a folder in a later format, of which nothing but the manifest's version can be relied on.
+    pub fn check_version_in(folder: &Path) -> Result<()> {
+        Ok(format::check_file(&folder.join(Manifest::FILE))?)
     }
 
     /// The files that ckptforge wrote in `folder`; none if it has no manifest that can be read.

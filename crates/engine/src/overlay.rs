@@ -177,6 +177,7 @@ impl Applied {
     pub fn open(base: Checkpoint, folder: &Path, executor: Option<Executor>) -> Result<Applied> {
         let damaged =
             |problem: String| Error::rejected(OverlayError::Damaged { path: folder.into(), problem });
+        Manifest::check_version_in(folder)?;
         let text = document::read_text(&folder.join(FILE))?;
         let mut manifest = Manifest::read(&folder.join(Manifest::FILE))?;
         let description: Description =

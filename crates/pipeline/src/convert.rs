@@ -50,6 +50,9 @@ impl Options {
     }
 
     pub(crate) fn destination(&self, path: &Path, inputs: &[PathBuf]) -> engine::Result<Destination> {
+        if self.force {
+            Manifest::check_version_in(path)?;
+        }
         let ours = if self.force { Manifest::files_in(path) } else { Default::default() };
         let new = if self.ignores_destination { Destination::unchecked } else { Destination::new };
         Ok(new(path, self.force, ours, inputs)?)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ckptforge_engine::{Checkpoint, Dtype, Spec, layout, names};
-use ckptforge_rename::{Family, MapInfo};
+use ckptforge_rename::Family;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -96,11 +96,6 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
         metadata: checkpoint.metadata,
         warnings: origin.warnings,
     })
-}
-
-/// Every built-in key map, or the one called `name` with its text.
-pub fn maps(name: Option<&str>) -> Result<Vec<MapInfo>, Error> {
-    ckptforge_rename::maps(name).map_err(Error::new)
 }
 
 fn fold(checkpoint: &Checkpoint, df11_groups: &[&str]) -> Vec<Folded> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, Notes, Size, document, parse_value};
+use ckptforge_engine::{self as engine, Input, Notes, Size, document, format, parse_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -115,7 +115,11 @@ impl Recipe {
             |problem: String| engine::Error::rejected(BadRecipe::Whole { origin: origin.clone(), problem });
         let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
 
+        format::check(&value, origin.as_ref())?;
         let mut top = table(value).map_err(whole)?;
+        if top.shift_remove("format-version").is_some_and(|version| !version.is_u64()) {
+            notes.keep::<()>(Err(whole("`format-version` must be a whole number".into())));
+        }
         let stages = top.shift_remove("stage");
         let settings = parse_value::<Settings>(&Value::Object(top))
             .map_err(|problem| whole(format!("{problem}, or `stage`")));
@@ -158,15 +162,16 @@ impl Recipe {
         })
     }
 
+    /// Every option that may name a file, with its key.
+    pub(crate) fn inputs(&mut self) -> impl Iterator<Item = (&'static str, &mut Input)> {
+        let config = self.settings.config.as_mut().map(|config| ("config", config));
+        self.steps.iter_mut().flat_map(|step| step.stage().inputs()).chain(config)
+    }
+
     /// The files that the recipe reads, which no output may touch.
     pub(crate) fn paths(&mut self) -> Vec<PathBuf> {
-        let inputs = self.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
-        inputs
-            .chain(&mut self.settings.config)
-            .filter_map(|input| input.path())
-            .chain(self.path.clone())
-            .filter(|path| path.exists())
-            .collect()
+        let own = self.path.clone();
+        self.inputs().filter_map(|(_, input)| input.path()).chain(own).filter(|path| path.exists()).collect()
     }
 
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.

@@ -139,6 +139,7 @@ fn read(input: &Input, is_reversed: bool, notes: &mut Notes) -> Result<Map> {
         }
         None => input.contents(notes)?,
     };
+    input.check_version(contents)?;
     if !KeyMap::is_table(contents) {
         return LiteralMap::read(input, is_reversed, notes).map(Map::Literal);
     }

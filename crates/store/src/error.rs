@@ -74,6 +74,8 @@ pub enum Fault {
     Empty,
     #[error("expected a JSON object")]
     NotAnObject,
+    #[error("written for a later ckptforge, in format version {0}; upgrade ckptforge")]
+    FromTheFuture(u64),
 
     #[error("already exists; choose another DST, or replace it with --force")]
     Exists,

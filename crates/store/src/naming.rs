@@ -27,6 +27,11 @@ pub(crate) fn shard_parts(file_name: &str) -> Option<(&str, usize, usize)> {
     Some((stem, number.parse().ok()?, count.parse().ok()?))
 }
 
+/// The name of a safetensors or PyTorch file without its suffix.
+pub fn weights_stem(file_name: &str) -> Option<&str> {
+    [EXTENSION].iter().chain(&torch::EXTENSIONS).find_map(|extension| file_name.strip_suffix(extension))
+}
+
 pub(crate) fn is_index(file_name: &str) -> bool {
     file_name.contains(INDEX_MARK) && file_name.ends_with(".json")
 }

@@ -101,6 +101,7 @@ impl Hybrid {
         let sizes = layers.iter().filter_map(|layer| Some((layer.number?, layer.experts.len())));
         if let Some(input) = &self.scores {
             let contents = input.contents(notes)?;
+            input.check_version(contents)?;
             if contents.get("heuristic").is_some() {
                 notes.warn(format!("the kept experts were chosen by {HEURISTIC}"));
             }

@@ -13,6 +13,9 @@ use crate::experts::{Layer, layers};
 /// What the scores are, for wherever they show.
 pub const HEURISTIC: &str = "a heuristic from the weights alone, not a calibrated ranking: the error that NF3 would add to each expert's output";
 
+/// Sums round differently in blocks of another size, and scores reach the output, so their blocks are fixed.
+const BLOCK_BYTES: u64 = 256 << 10;
+
 /// For each layer, a number for each expert. The highest are kept.
 pub type Scores = BTreeMap<u32, Vec<f64>>;
 
@@ -51,6 +54,7 @@ fn loss(name: &str, tensor: &Tensor, executor: Executor) -> Result<[f64; 2]> {
     };
     let (group, size) = (format.group() as u64, float.size() as u64);
     executor.prepare(tensor)?;
+    let executor = Executor { block_bytes: BLOCK_BYTES, ..executor };
     let blocks = executor.survey(tensor.spec.values() / group * group, size, |values| {
         let count = (values.end - values.start) as usize;
         let (bytes, mut codes, mut scales) = (

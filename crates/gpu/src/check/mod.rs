@@ -8,7 +8,7 @@ mod speed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Executor, Progress, Result};
+use ckptforge_engine::{Progress, Result};
 use serde::Serialize;
 
 pub use self::speed::KernelSpeed;
@@ -44,7 +44,7 @@ pub struct KernelCheck {
 
 struct Suite<'a> {
     lane: &'a mut Lane,
-    executor: Executor<'a>,
+    progress: &'a Progress,
     df11_kernels: Vec<Df11Kernel>,
     checks: BTreeMap<String, KernelCheck>,
     /// While this is `Some`, cases are timed too.
@@ -59,8 +59,7 @@ impl Suite<'_> {
         case: String,
         agrees: impl FnOnce(&mut Lane) -> Result<bool>,
     ) -> Result<()> {
-        // Only to hear of Ctrl-C.
-        self.executor.survey(1, 0, |_| Ok(()))?;
+        self.progress.check()?;
         self.lane.release()?;
         let is_right = agrees(self.lane)?;
         let check = self.checks.entry(name.into()).or_default();
@@ -90,8 +89,8 @@ impl Gpu {
     /// compares and times them on a large tensor too.
     pub fn check(&self, is_timed: bool, progress: &Progress) -> Result<GpuCheck> {
         self.on_lane(|lane| {
-            let (executor, df11_kernels) = (Executor::new(progress), self.df11_kernels());
-            let mut suite = Suite { lane, executor, df11_kernels, checks: BTreeMap::new(), speeds: None };
+            let df11_kernels = self.df11_kernels();
+            let mut suite = Suite { lane, progress, df11_kernels, checks: BTreeMap::new(), speeds: None };
             let mut report = GpuCheck { device: self.name().into(), ..GpuCheck::default() };
             suite.scaled_edges()?;
             suite.grouped_edges()?;

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Notes, document, one_or_many, parse_value};
-use ckptforge_store::{Destination, is_on_hub, relative_to};
+use ckptforge_engine::{self as engine, Notes, document, format, one_or_many, parse_value};
+use ckptforge_store::{Destination, is_on_hub, relative_to, weights_stem};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -12,7 +12,6 @@ use crate::recipe::{Recipe, Settings, built_in, table};
 
 /// Stands for the source's name, in `dst` and `name`.
 const PLACEHOLDER: &str = "{name}";
-const WEIGHTS_SUFFIXES: [&str; 5] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt"];
 const OWN_KEYS: [&str; 5] = ["src", "dst", "recipe", "name", "set"];
 
 /// One conversion.
@@ -27,6 +26,9 @@ pub(super) struct Job {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    /// Checked before the file is parsed.
+    #[serde(default, rename = "format-version", alias = "format_version")]
+    _format_version: u64,
     #[serde(default)]
     defaults: Map<String, Value>,
     #[serde(default)]
@@ -61,7 +63,8 @@ fn bad(path: &Path, problem: String) -> engine::Error {
 pub(super) fn read(path: &Path, notes: &mut Notes) -> engine::Result<Vec<Job>> {
     let document = document::read_toml(path)?;
     notes.read_past(path, &document.liberties);
-    let File { defaults, job: tables } =
+    format::check(&document.value, path)?;
+    let File { defaults, job: tables, .. } =
         parse_value(&document.value).map_err(|problem| bad(path, problem))?;
     if tables.is_empty() {
         return Err(bad(path, "it needs at least one [[job]], with `src`, `dst` and `recipe`".into()));
@@ -121,8 +124,7 @@ impl Entry {
         };
         let mut recipe = recipe.with(settings.clone());
         // What `set` and `config` name has no folder yet, as if it came from the command line.
-        let inputs = recipe.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
-        for input in inputs.chain(&mut recipe.settings.config) {
+        for (_, input) in recipe.inputs() {
             if input.path().as_deref() == input.name().map(Path::new) {
                 input.set_folder(folder);
             }
@@ -150,7 +152,7 @@ fn expand(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
 fn name_of(source: &Path) -> String {
     let name = source.file_name().unwrap_or_default().to_string_lossy();
     let name = if is_on_hub(source) { name.split('@').next().unwrap_or_default() } else { &name };
-    WEIGHTS_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name).into()
+    weights_stem(name).unwrap_or(name).into()
 }
 
 /// Where one job would write what another writes or reads, however the paths are spelled.

@@ -101,8 +101,7 @@ fn plan<'a>(job: &'a Job, options: &Options, report: &mut JobReport) -> Option<P
 /// A dry run does not know which experts will be kept, so its plan may miss files of a donor.
 fn donor_stamps(recipe: &Recipe) -> engine::Result<Vec<String>> {
     let (mut recipe, mut stamps) = (recipe.clone(), Vec::new());
-    let inputs = recipe.steps.iter_mut().flat_map(|step| step.stage().inputs());
-    for donor in inputs.filter(|(key, _)| *key == "donor").filter_map(|(_, input)| input.path()) {
+    for donor in recipe.inputs().filter(|(key, _)| *key == "donor").filter_map(|(_, input)| input.path()) {
         stamps.extend(Checkpoint::open(&donor)?.1.files.iter().map(|file| file.stamp()));
     }
     Ok(stamps)

@@ -156,6 +156,10 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
     let cuda = Cuda::open(checks)?;
     let source = checks.against.as_deref().or(checks.base.as_deref()).map(Checkpoint::open).transpose()?;
     let base = checks.base.as_deref().map(Checkpoint::open).transpose()?;
+    if base.is_some() {
+        // An overlay in a later format is not at fault, as one that cannot be opened otherwise is.
+        engine::Manifest::check_version_in(path)?;
+    }
     let opened = match base {
         Some((base, _)) => match verification.blame(open_overlay(base, path, executor))? {
             Some(opened) => Ok(opened),

@@ -68,6 +68,10 @@ fn apply(stage: &dyn Stage, checkpoint: &mut Checkpoint, allow_unmatched: bool) 
 
 fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
     prepare(&mut recipe, &mut planned, &mut Notes::default())?;
+    if layout::df11_groups(&planned.tensors).is_empty() {
+        // After a round trip, the source to compare with is the model that was compressed.
+        recipe.steps.retain(|step| !matches!(step, Step::Decompress(_)));
+    }
     let (mut original, mut casts) = (planned.clone(), Vec::new());
     for step in recipe.steps.iter_mut().filter(|step| !matches!(step, Step::Compress(_))) {
         let quantised = layout::recognise(&planned.tensors);

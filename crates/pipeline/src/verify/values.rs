@@ -169,7 +169,7 @@ fn compare_lists<T: PartialEq>(found: &BTreeMap<&String, T>, wanted: &BTreeMap<&
         .map(|(name, _)| name);
     let problems = [
         about(
-            "tensors are missing (for another tool's names, pass --map)",
+            "tensors are missing (--against takes the direct source; for another tool's names, pass --map)",
             wanted.keys().filter(|name| !found.contains_key(*name)),
         ),
         about(

@@ -1,4 +1,4 @@
-//! A key map as its TOML file spells it. `docs/key-maps.md` is the reference.
+//! A key map as its TOML file spells it. `docs/recipes-and-maps.md` is the reference.
 
 use indexmap::IndexMap;
 use serde::de::Error as _;
@@ -8,6 +8,9 @@ use serde_json::{Map, Value};
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Definition {
+    /// Checked before the map is parsed.
+    #[serde(rename = "format-version", alias = "format_version")]
+    _format_version: u64,
     pub about: String,
     pub extends: Option<String>,
     pub model_types: Vec<String>,

@@ -25,6 +25,8 @@ const LOCK: &str = "ckptforge.lock";
 const DOOR: &str = "door.lock";
 /// Of the source and the recipe that the files are from.
 const FINGERPRINT: &str = "fingerprint";
+/// Where a later format of this folder names its version, so that its work is not taken for stale and cleared.
+const FORMAT: &str = "format.json";
 const NEW: &str = "new";
 const RECORDS: &str = "records";
 const REPLACED: &str = "replaced";
@@ -65,6 +67,7 @@ impl<'a> Staging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
     pub fn begin(destination: &'a Destination, role: Role) -> Result<(Staging<'a>, Earlier)> {
         let partial = destination.partial();
+        crate::format::check_file(&partial.join(FORMAT))?;
         let is_empty = || fs::read_dir(&partial).is_ok_and(|mut entries| entries.next().is_none());
         if partial.is_symlink() || (partial.exists() && !is_empty() && !partial.join(LOCK).is_file()) {
             return Err(
