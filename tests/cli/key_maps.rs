@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::manual::{Page, in_repository};
 use crate::support::*;
 
 #[test]
@@ -168,11 +169,11 @@ fn a_map_that_could_not_run_both_ways_is_refused() {
 
 #[test]
 fn the_guides_own_map_works() {
-    let guide = std::fs::read_to_string(fixture("../../docs/key-maps.md")).unwrap();
+    let blocks = Page::read(&in_repository("docs/recipes-and-maps.md")).blocks;
     let mut model = model_of(["wte.weight", "h.0.ln.weight", "h.0.attn.qkv.weight"], &[32, 4]);
     model.extend(model_of(["h.0.moe.0.weight", "h.0.moe.1.weight"], &[3, 4]));
     let sandbox = Sandbox::with(&model);
-    sandbox.write("mine.toml", guide.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    sandbox.write("mine.toml", &blocks.iter().find(|(info, _)| info == "toml file=mine.toml").unwrap().1);
     sandbox.ok("rename src out --map mine.toml --to hf --param heads=4 --param kv_heads=2");
     let output = sandbox.load("out");
     assert_eq!(

@@ -1,5 +1,6 @@
 //! Drives the binary as a user would. Output is read with the safetensors crate, not with our reader.
 
+mod api;
 mod bad_input;
 mod batch;
 mod cast;
@@ -15,8 +16,11 @@ mod hub_mock;
 mod hybrid;
 mod inspect;
 mod key_maps;
+mod layers;
+mod manual;
 mod overlay;
 mod parts;
+mod properties;
 mod pytorch;
 mod quantize;
 mod recipe;
@@ -25,5 +29,7 @@ mod restructure;
 #[cfg(target_os = "linux")]
 mod resume;
 mod samples;
+mod snapshots;
+mod stored_formats;
 mod support;
 mod verify;

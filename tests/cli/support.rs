@@ -202,7 +202,12 @@ impl Sandbox {
 
     /// The binary, with arguments that are split at spaces.
     pub fn command(&self, line: &str) -> std::process::Command {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ckptforge"));
+        self.program(env!("CARGO_BIN_EXE_ckptforge"), line)
+    }
+
+    /// As [`Sandbox::command`], for a program that runs the binary.
+    pub fn program(&self, program: &str, line: &str) -> std::process::Command {
+        let mut command = std::process::Command::new(program);
         command.args(line.split(' ')).current_dir(self.0.path());
         // No test may see the user's token or cache, reach the real Hub, or write to CI's own summary.
         for (name, _) in std::env::vars_os() {
