@@ -2,6 +2,8 @@
 
 use ckptforge_engine::some_of;
 
+use crate::obstacle::Obstacle;
+
 #[derive(Debug, thiserror::Error)]
 pub enum RenameError {
     #[error("{option} needs {needs}")]
@@ -36,7 +38,7 @@ pub enum RenameError {
     #[error("there is a gap in the experts; missing: {}", some_of(.0))]
     Gap(Vec<String>),
     #[error("cannot convert {}: {why}", some_of(names))]
-    Impossible { names: Vec<String>, why: String },
+    Impossible { names: Vec<String>, why: Obstacle },
     #[error("--param {0}: expected NAME=N")]
     BadParam(String),
     #[error("--param {name}: {map} has no such param; it has {known:?}")]

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use ckptforge_engine::layout::{self, Layout, Quantised};
 use ckptforge_engine::{Result, Tensor, names};
 
+use crate::obstacle::Obstacle;
+
 #[derive(Clone)]
 pub struct Item {
     /// For a quantised weight, the name that it would have unquantised.
@@ -69,12 +71,12 @@ impl Item {
     }
 
     /// Takes `name`, and names the pieces as the layout spells them.
-    pub fn spell(mut self, name: String) -> Result<Item, String> {
+    pub fn spell(mut self, name: String) -> Result<Item, Obstacle> {
         for piece in &mut self.pieces {
             let spelt = self
                 .layout
                 .map_or(Some(name.clone()), |layout| layout.parts.get(piece.part)?.spelling.name_for(&name));
-            piece.name = spelt.ok_or("its scales have no spelling under the new name; dequantize first")?;
+            piece.name = spelt.ok_or(Obstacle::NoSpelling)?;
         }
         Ok(Item { name, ..self })
     }

@@ -9,6 +9,7 @@ mod follow;
 mod item;
 mod keymap;
 mod literal;
+mod obstacle;
 mod options;
 mod rearrange;
 mod restructure;

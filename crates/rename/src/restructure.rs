@@ -6,9 +6,8 @@ use ckptforge_engine::layout::{self, Code, Tile};
 use ckptforge_engine::{Checkpoint, Spec, Tensor};
 
 use crate::item::{Item, Piece};
+use crate::obstacle::Obstacle;
 use crate::rearrange;
-
-const ADVICE: &str = "dequantize first, or quantize after the rename";
 
 /// More than any model has. An empty tensor can claim any length, and each expert costs memory.
 const MAX_STACK: usize = 1 << 16;
@@ -32,20 +31,18 @@ impl Restructure {
         Restructure { block: layout::block_size(&checkpoint.config) }
     }
 
-    fn grain(&self, item: &Item, piece: &Piece, axis: usize) -> Result<Grain, String> {
+    fn grain(&self, item: &Item, piece: &Piece, axis: usize) -> Result<Grain, Obstacle> {
         let (rank, stored) = (item.shape.len(), &piece.tensor.spec);
         if axis >= rank {
-            return Err(format!("it has {rank} dimensions, too few for this rule"));
+            return Err(Obstacle::TooFewDimensions(rank));
         }
         if !stored.dtype.bitsize().is_multiple_of(8) {
-            return Err(format!("{} packs several values in a byte", stored.dtype));
+            return Err(Obstacle::PackedDtype(stored.dtype.to_string()));
         }
         let Some(layout) = item.layout else { return Ok(Grain::Each(1, 1)) };
         let is_last = axis + 1 == rank;
         let grain = match (piece.part, layout.tile) {
-            _ if layout.code == Code::Opaque => {
-                return Err(format!("the layout {} packs its rows together; {ADVICE}", layout.name));
-            }
+            _ if layout.code == Code::Opaque => return Err(Obstacle::PackedRows(layout.name)),
             (0, _) if is_last => Grain::Each(layout.code.packing().0, layout.code.packing().1),
             (0, _) => Grain::Each(1, 1),
             (1, Tile::Row) if stored.shape.get(axis) == Some(&item.shape[axis]) && !is_last => {
@@ -61,10 +58,7 @@ impl Restructure {
             Grain::Each(values, elements)
                 if stored.shape[axis] != item.shape[axis].div_ceil(values) * elements =>
             {
-                Err(format!(
-                    "its scales {:?} do not fit blocks of {:?}; the config must give their size",
-                    stored.shape, self.block
-                ))
+                Err(Obstacle::UnknownBlock { scales: stored.shape.clone(), block: self.block })
             }
             grain => Ok(grain),
         }
@@ -76,15 +70,15 @@ impl Restructure {
         item: &Item,
         shape: Vec<usize>,
         axis: usize,
-        change: impl Fn(usize, &Tensor, Grain) -> Result<Tensor, String>,
-    ) -> Result<Item, String> {
+        change: impl Fn(usize, &Tensor, Grain) -> Result<Tensor, Obstacle>,
+    ) -> Result<Item, Obstacle> {
         let piece = |(index, piece): (usize, &Piece)| {
             Ok(Piece {
                 tensor: change(index, &piece.tensor, self.grain(item, piece, axis)?)?,
                 ..piece.clone()
             })
         };
-        let pieces = item.pieces.iter().enumerate().map(piece).collect::<Result<_, String>>()?;
+        let pieces = item.pieces.iter().enumerate().map(piece).collect::<Result<_, Obstacle>>()?;
         Ok(Item {
             name: item.name.clone(),
             origins: item.origins.clone(),
@@ -94,7 +88,7 @@ impl Restructure {
         })
     }
 
-    fn slice(&self, item: &Item, axis: usize, range: Range<usize>) -> Result<Item, String> {
+    fn slice(&self, item: &Item, axis: usize, range: Range<usize>) -> Result<Item, Obstacle> {
         let mut shape = item.shape.clone();
         let size = std::mem::replace(&mut shape[axis], range.len());
         self.rebuild(item, shape, axis, |_, tensor, grain| {
@@ -102,7 +96,7 @@ impl Restructure {
             if let Some(cut) =
                 [range.start, range.end].into_iter().find(|cut| cut % values != 0 && *cut != size)
             {
-                return Err(cuts_a_block(cut, values));
+                return Err(Obstacle::SeamCutsBlock { at: cut, block: values });
             }
             Ok(rearrange::slice(
                 tensor,
@@ -112,7 +106,7 @@ impl Restructure {
         })
     }
 
-    fn concatenate(&self, items: &[Item], axis: usize) -> Result<Item, String> {
+    fn concatenate(&self, items: &[Item], axis: usize) -> Result<Item, Obstacle> {
         let first = &items[0];
         let kind = |item: &Item| {
             (
@@ -128,33 +122,29 @@ impl Restructure {
         if let Some(odd) =
             items.iter().find(|item| kind(item) != kind(first) || others(item) != others(first))
         {
-            return Err(format!(
-                "its parts differ in shape, dtype or format: {} and {}",
-                first.describe(),
-                odd.describe()
-            ));
+            return Err(Obstacle::UnlikeParts(first.describe(), odd.describe()));
         }
         let mut shape = first.shape.clone();
-        *shape.get_mut(axis).ok_or("it has too few dimensions for this rule")? =
+        *shape.get_mut(axis).ok_or(Obstacle::TooFewDimensions(first.shape.len()))? =
             items.iter().map(|item| item.shape[axis]).sum();
         let mut joined = self.rebuild(first, shape, axis, |index, tensor, grain| {
             if items.iter().any(|item| self.grain(item, &item.pieces[index], axis) != Ok(grain)) {
-                return Err("its parts have scales of different kinds".into());
+                return Err(Obstacle::UnlikeScales);
             }
             let tensors: Vec<&Tensor> = items.iter().map(|item| &item.pieces[index].tensor).collect();
             match grain {
                 Grain::Each(values, _) => {
                     match items[..items.len() - 1].iter().find(|item| item.shape[axis] % values != 0) {
-                        Some(ragged) => Err(cuts_a_block(ragged.shape[axis], values)),
+                        Some(ragged) => {
+                            Err(Obstacle::SeamCutsBlock { at: ragged.shape[axis], block: values })
+                        }
                         None => Ok(rearrange::concatenate(&tensors, axis)),
                     }
                 }
                 Grain::Shared if tensors.iter().all(|other| other.is_known_to_equal(tensor)) => {
                     Ok(tensor.clone())
                 }
-                Grain::Shared => Err(format!(
-                    "its parts each have a scale of their own, where the whole can have only one; {ADVICE}"
-                )),
+                Grain::Shared => Err(Obstacle::SeveralScales),
             }
         })?;
         joined.origins = items.iter().flat_map(|item| item.origins.iter().cloned()).collect();
@@ -162,8 +152,8 @@ impl Restructure {
     }
 
     /// Cuts in proportion to `shares`.
-    pub fn split(&self, item: &Item, axis: usize, shares: &[usize]) -> Result<Vec<Item>, String> {
-        let size = *item.shape.get(axis).ok_or("it has too few dimensions for this rule")?;
+    pub fn split(&self, item: &Item, axis: usize, shares: &[usize]) -> Result<Vec<Item>, Obstacle> {
+        let size = *item.shape.get(axis).ok_or(Obstacle::TooFewDimensions(item.shape.len()))?;
         let mut start = 0;
         let slice = |len: usize| {
             start += len;
@@ -173,33 +163,30 @@ impl Restructure {
     }
 
     /// The inverse of [`Restructure::split`], which must be able to undo it.
-    pub fn join(&self, items: &[Item], axis: usize, shares: &[usize]) -> Result<Item, String> {
+    pub fn join(&self, items: &[Item], axis: usize, shares: &[usize]) -> Result<Item, Obstacle> {
         let joined = self.concatenate(items, axis)?;
         let sizes: Vec<usize> = items.iter().map(|item| item.shape[axis]).collect();
         if divide(joined.shape[axis], shares).is_ok_and(|expected| expected == sizes) {
             return Ok(joined);
         }
-        Err(format!("its parts have the sizes {sizes:?}, which are not as {shares:?}"))
+        Err(Obstacle::OutOfProportion { sizes, shares: shares.into() })
     }
 
-    pub fn swap_halves(&self, item: &Item) -> Result<Item, String> {
+    pub fn swap_halves(&self, item: &Item) -> Result<Item, Obstacle> {
         let mut halves = self.split(item, 0, &[1, 1])?;
         halves.reverse();
         Ok(Item { origins: item.origins.clone(), ..self.concatenate(&halves, 0)? })
     }
 
     /// On a new first axis, or if `is_flat` along the rows.
-    pub fn stack(&self, items: &[Item], is_flat: bool) -> Result<Item, String> {
+    pub fn stack(&self, items: &[Item], is_flat: bool) -> Result<Item, Obstacle> {
         if is_flat {
             return self.join(items, 0, &vec![1; items.len()]);
         }
         if let Some(layout) =
             items[0].layout.filter(|layout| items[0].pieces.len() > 2 || layout.tile == Tile::Whole)
         {
-            return Err(format!(
-                "the layout {} has a scale for each tensor, and no stacked form; {ADVICE}",
-                layout.name
-            ));
+            return Err(Obstacle::NoStackedForm(layout.name));
         }
         let lift = |item: &Item| {
             self.rebuild(item, [&[1], &item.shape[..]].concat(), 0, |_, tensor, _| {
@@ -210,19 +197,19 @@ impl Restructure {
     }
 
     /// Along the first axis, or into `flat_count` runs of rows.
-    pub fn unstack(&self, item: &Item, flat_count: Option<usize>) -> Result<Vec<Item>, String> {
+    pub fn unstack(&self, item: &Item, flat_count: Option<usize>) -> Result<Vec<Item>, Obstacle> {
         let count =
             flat_count.or(item.shape.first().copied()).filter(|count| (1..=MAX_STACK).contains(count));
         let least_rank = if item.layout.is_some() && flat_count.is_none() { 3 } else { 2 };
         let count = count
             .filter(|_| item.shape.len() >= least_rank)
-            .ok_or_else(|| format!("{} is no stack", item.describe()))?;
+            .ok_or_else(|| Obstacle::NoStack(item.describe()))?;
         let members = self.split(item, 0, &vec![1; count])?;
         let lower = |member: &Item| {
             self.rebuild(member, member.shape[1..].to_vec(), 0, |_, tensor, grain| match grain {
                 Grain::Each(..) => Ok(reshaped(tensor, tensor.spec.shape[1..].to_vec())),
                 Grain::Shared if tensor.spec.values() == 1 => Ok(tensor.clone()),
-                Grain::Shared => Err(format!("it has scales in a shape that is not known; {ADVICE}")),
+                Grain::Shared => Err(Obstacle::UnknownScales),
             })
         };
         if flat_count.is_some() { Ok(members) } else { members.iter().map(lower).collect() }
@@ -235,17 +222,14 @@ impl Restructure {
         head: usize,
         heads: Option<usize>,
         is_inverse: bool,
-    ) -> Result<Item, String> {
+    ) -> Result<Item, Obstacle> {
         let rows = item.shape.first().copied().unwrap_or(0);
         if !(2..=rows.min(MAX_STACK)).contains(&head)
             || !head.is_multiple_of(2)
             || !rows.is_multiple_of(head)
             || heads.is_some_and(|heads| heads != rows / head)
         {
-            let heads = heads.map_or(String::new(), |heads| format!("{heads} "));
-            return Err(format!(
-                "its {rows} rows are not {heads}heads of an even size {head}; check the config, or pass --param"
-            ));
+            return Err(Obstacle::NotHeads { rows, head, heads });
         }
         let half = head / 2;
         let order: Vec<usize> = (0..head)
@@ -253,27 +237,23 @@ impl Restructure {
             .collect();
         self.rebuild(item, item.shape.clone(), 0, |_, tensor, grain| match grain {
             Grain::Each(1, _) => Ok(rearrange::permute_rows(tensor, &order)),
-            Grain::Each(block, _) if block % head != 0 => Err(format!(
-                "the rope permute of heads of {head} rows would cut through its blocks of {block}; {ADVICE}"
-            )),
+            Grain::Each(block, _) if block % head != 0 => Err(Obstacle::RopeCutsBlock { head, block }),
             // Rows move only within a head, and so within their block.
             _ => Ok(tensor.clone()),
         })
     }
 
     /// A vector, such as a bias, has no other way round.
-    pub fn transpose(&self, item: &Item) -> Result<Item, String> {
+    pub fn transpose(&self, item: &Item) -> Result<Item, Obstacle> {
         let [rows, columns] = match item.shape[..] {
             [_] => return Ok(item.clone()),
             [rows, columns] => [rows, columns],
-            _ => return Err(format!("{} is no matrix, and cannot be transposed", item.describe())),
+            _ => return Err(Obstacle::NoMatrix(item.describe())),
         };
         let is_symmetric =
             |tile| tile == Tile::Whole || (tile == Tile::Block && self.block[0] == self.block[1]);
         if item.layout.is_some_and(|layout| !is_symmetric(layout.tile)) {
-            return Err(format!(
-                "its scales run along its rows, and a transpose would cut through them; {ADVICE}"
-            ));
+            return Err(Obstacle::TransposeCutsScales);
         }
         self.rebuild(item, vec![columns, rows], 0, |_, tensor, grain| {
             Ok(if grain == Grain::Shared { tensor.clone() } else { rearrange::transpose(tensor) })
@@ -285,29 +265,16 @@ fn reshaped(tensor: &Tensor, shape: Vec<usize>) -> Tensor {
     tensor.clone().viewed_as(Spec::new(tensor.spec.dtype, shape))
 }
 
-fn cuts_a_block(at: usize, block: usize) -> String {
-    format!(
-        "a seam at index {at} would cut through a block of {block} values that are stored together; {ADVICE}"
-    )
-}
-
-fn divide(size: usize, shares: &[usize]) -> Result<Vec<usize>, String> {
+fn divide(size: usize, shares: &[usize]) -> Result<Vec<usize>, Obstacle> {
     let total: u128 = shares.iter().map(|share| *share as u128).sum();
     let part = |share: &usize| {
         Some(size as u128 * *share as u128)
             .filter(|scaled| *share > 0 && scaled.is_multiple_of(total))
             .map(|scaled| (scaled / total) as usize)
     };
-    let wanted = || {
-        if shares.iter().all(|share| *share == shares[0]) {
-            format!("into {} equal parts", shares.len())
-        } else {
-            format!("as {shares:?}")
-        }
-    };
     shares
         .iter()
         .map(part)
         .collect::<Option<_>>()
-        .ok_or_else(|| format!("a size of {size} does not divide {}", wanted()))
+        .ok_or_else(|| Obstacle::Indivisible { size, shares: shares.into() })
 }

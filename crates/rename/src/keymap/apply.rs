@@ -9,6 +9,7 @@ use super::template::Captures;
 use super::{Cell, Facts, Form, KeyMap, Reading, Rule};
 use crate::error::RenameError;
 use crate::item::Item;
+use crate::obstacle::Obstacle;
 use crate::restructure::Restructure;
 
 pub struct Translation<'a> {
@@ -50,7 +51,7 @@ impl Translation<'_> {
         for (Reading { rule, captures, part }, item) in read {
             by_rule.entry(rule).or_default().entry(captures).or_default().insert(part, item);
         }
-        let mut refusals: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        let mut refusals: BTreeMap<Obstacle, Vec<String>> = BTreeMap::new();
         for (rule, bundles) in by_rule {
             done.extend(self.translate(&self.map.rules[rule], bundles, &mut |name, why| {
                 refusals.entry(why).or_default().push(name)
@@ -70,11 +71,16 @@ impl Translation<'_> {
         self.map.make_config(self.to, self.facts, checkpoint, notes);
     }
 
-    fn translate(&self, rule: &Rule, bundles: Bundles, refuse: &mut impl FnMut(String, String)) -> Vec<Item> {
+    fn translate(
+        &self,
+        rule: &Rule,
+        bundles: Bundles,
+        refuse: &mut impl FnMut(String, Obstacle),
+    ) -> Vec<Item> {
         let (Some(from), Some(to)) = (&rule.cells[self.from], &rule.cells[self.to]) else {
             return Vec::new();
         };
-        let mut attempt = |name: String, result: Result<Vec<Item>, String>| {
+        let mut attempt = |name: String, result: Result<Vec<Item>, Obstacle>| {
             result.map_err(|why| refuse(name, why)).unwrap_or_default()
         };
         let mut done = Vec::new();
@@ -118,11 +124,11 @@ impl Translation<'_> {
         to: &Cell,
         mut captures: Captures,
         members: Vec<BTreeMap<usize, Item>>,
-    ) -> Result<Vec<Item>, String> {
+    ) -> Result<Vec<Item>, Obstacle> {
         if let Some(absent) =
             (0..from.spellings[0].len()).find(|part| members.iter().any(|items| !items.contains_key(part)))
         {
-            return Err(format!("it goes with `{}`, which is missing", from.spellings[0][absent].text));
+            return Err(Obstacle::MissingPart(from.spellings[0][absent].text.clone()));
         }
         let mut members: Vec<Vec<Item>> =
             members.into_iter().map(|items| items.into_values().collect()).collect();
@@ -138,7 +144,7 @@ impl Translation<'_> {
                 .iter()
                 .map(|stack| self.restructure.unstack(stack, count))
                 .collect::<Result<_, _>>()?;
-            members = flip(unstacked).ok_or("its stacks differ in length")?;
+            members = flip(unstacked).ok_or(Obstacle::UnevenStacks)?;
         }
         let convert =
             |items: Vec<Item>| self.arrange(rule, &to.form, self.take_apart(rule, &from.form, items)?);
@@ -162,7 +168,7 @@ impl Translation<'_> {
     }
 
     /// From what a dialect stores for one expert, to the rule's parts.
-    fn take_apart(&self, rule: &Rule, form: &Form, mut items: Vec<Item>) -> Result<Vec<Item>, String> {
+    fn take_apart(&self, rule: &Rule, form: &Form, mut items: Vec<Item>) -> Result<Vec<Item>, Obstacle> {
         if form.is_transposed {
             items = each(items, |item| self.restructure.transpose(item))?;
         }
@@ -176,7 +182,7 @@ impl Translation<'_> {
     }
 
     /// The inverse of [`Translation::take_apart`].
-    fn arrange(&self, rule: &Rule, form: &Form, items: Vec<Item>) -> Result<Vec<Item>, String> {
+    fn arrange(&self, rule: &Rule, form: &Form, items: Vec<Item>) -> Result<Vec<Item>, Obstacle> {
         let mut items = self.rope(form, items, false)?;
         if form.swaps_halves {
             items = each(items, |item| self.restructure.swap_halves(item))?;
@@ -187,22 +193,22 @@ impl Translation<'_> {
         if form.is_transposed { each(items, |item| self.restructure.transpose(item)) } else { Ok(items) }
     }
 
-    fn rope(&self, form: &Form, items: Vec<Item>, is_inverse: bool) -> Result<Vec<Item>, String> {
+    fn rope(&self, form: &Form, items: Vec<Item>, is_inverse: bool) -> Result<Vec<Item>, Obstacle> {
         let Some((size, heads)) = &form.rope else { return Ok(items) };
         let (size, heads) = (self.number(size)?, heads.as_ref().and_then(|heads| self.number(heads).ok()));
         each(items, |item| self.restructure.permute_for_rope(item, size, heads, is_inverse))
     }
 
-    fn number(&self, number: &Number) -> Result<usize, String> {
+    fn number(&self, number: &Number) -> Result<usize, Obstacle> {
         self.map.number(number, self.facts)
     }
 
-    fn sizes(&self, rule: &Rule) -> Result<Vec<usize>, String> {
+    fn sizes(&self, rule: &Rule) -> Result<Vec<usize>, Obstacle> {
         rule.sizes.iter().map(|size| self.number(size)).collect()
     }
 
     /// Gives `item` its new name, and its scales the target dialect's spelling.
-    fn name(&self, mut item: Item, name: String) -> Result<Item, String> {
+    fn name(&self, mut item: Item, name: String) -> Result<Item, Obstacle> {
         // `X.scale` needs an `X.weight`, which a stack is not.
         let is_stack = names::module_of_weight(&name).is_none();
         let spelling = is_stack.then_some(ScaleSpelling::WeightScaleInv).or(self.map.dialects[self.to].scale);
@@ -215,7 +221,7 @@ impl Translation<'_> {
     }
 }
 
-fn each(items: Vec<Item>, change: impl Fn(&Item) -> Result<Item, String>) -> Result<Vec<Item>, String> {
+fn each(items: Vec<Item>, change: impl Fn(&Item) -> Result<Item, Obstacle>) -> Result<Vec<Item>, Obstacle> {
     items.iter().map(change).collect()
 }
 

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::KeyMap;
 use super::definition::Number;
+use crate::obstacle::Obstacle;
 
 const PARAMS_FILE: &str = "params.json";
 
@@ -59,7 +60,7 @@ impl Facts {
 }
 
 impl KeyMap {
-    pub(super) fn number(&self, number: &Number, facts: &Facts) -> Result<usize, String> {
+    pub(super) fn number(&self, number: &Number, facts: &Facts) -> Result<usize, Obstacle> {
         let name = match number {
             Number::Given(number) => return Ok(*number),
             Number::Param(name) => name,
@@ -67,7 +68,7 @@ impl KeyMap {
         let ways = self.params.get(name).map_or(std::slice::from_ref(name), Vec::as_slice);
         let found =
             facts.given.get(name).copied().or_else(|| ways.iter().find_map(|way| facts.evaluate(way)));
-        found.ok_or_else(|| format!("`{name}` cannot be told from shapes, and no config.json or params.json gives it; pass --param {name}=N, or --config"))
+        found.ok_or_else(|| Obstacle::MissingParam(name.clone()))
     }
 
     /// The names that `--param` can usefully set.
