@@ -22,4 +22,4 @@ mod tied;
 pub use check::check_groups;
 pub use compress::Compress;
 pub use decompress::Decompress;
-pub use parts::GroupParts;
+pub use parts::group_parts;

@@ -1,30 +1,18 @@
 //! A stored group, for a decoder other than this crate's.
 
-use ckptforge_engine::{Checkpoint, Result, Tensor};
+use ckptforge_engine::{Checkpoint, Df11Group, Result};
 
 use crate::group::Member;
 use crate::reader::StoredGroup;
 
-pub struct GroupParts {
-    pub luts: Vec<u8>,
-    pub positions: Vec<u32>,
-    pub stream: Tensor,
-    pub gaps: Tensor,
-    pub sign_mantissa: Tensor,
-    /// Its members end to end, as the CPU decodes them.
-    pub values: Tensor,
-}
-
-impl GroupParts {
-    pub fn of(name: &str, checkpoint: &Checkpoint) -> Result<GroupParts> {
-        let group = StoredGroup::find(name, &checkpoint.tensors)?;
-        Ok(GroupParts {
-            luts: group.luts.to_vec()?,
-            positions: group.tables()?.positions,
-            stream: group.stream.clone(),
-            gaps: group.gaps.clone(),
-            sign_mantissa: group.sign_mantissa.clone(),
-            values: group.member(0, &Member::new("", vec![group.count() as usize])),
-        })
-    }
+pub fn group_parts(name: &str, checkpoint: &Checkpoint) -> Result<Df11Group> {
+    let group = StoredGroup::find(name, &checkpoint.tensors)?;
+    Ok(Df11Group {
+        luts: group.luts.to_vec()?,
+        positions: group.tables()?.positions,
+        stream: group.stream.clone(),
+        gaps: group.gaps.clone(),
+        sign_mantissa: group.sign_mantissa.clone(),
+        values: group.member(0, &Member::new("", vec![group.count() as usize])),
+    })
 }

@@ -5,6 +5,7 @@
 mod buffer;
 mod checkpoint;
 mod describe;
+mod df11_group;
 mod error;
 mod execute;
 mod input;
@@ -31,6 +32,7 @@ pub use buffer::Buffer;
 pub use checkpoint::{Checkpoint, Origin};
 pub use ckptforge_store::header::is_usable_name;
 pub use ckptforge_store::{Config, Dtype, Naming, document, format, some_of};
+pub use df11_group::Df11Group;
 pub use error::{Error, ErrorKind, Result};
 pub use execute::{Executor, Part, Written, digest, finish};
 pub use input::{Input, Recorded, one_or_many, parse_value};

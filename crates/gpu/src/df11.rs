@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ckptforge_codec::df11::{BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Codebook, MAX_LUT_ROWS, Stream};
-use ckptforge_engine::{Result, Tensor};
+use ckptforge_engine::{Df11Group, Result};
 
 use crate::compare::Mismatches;
 use crate::driver::OFFICIAL;
@@ -17,17 +17,6 @@ const RESIDENT_BLOCKS: u64 = 4;
 
 /// What the official kernel needs in shared memory besides its values.
 const OFFICIAL_SHARED_BYTES: u32 = 2052;
-
-/// A stored group, whose tables and stream the CPU has found sound.
-pub struct Df11Group {
-    pub luts: Vec<u8>,
-    pub positions: Vec<u32>,
-    pub stream: Tensor,
-    pub gaps: Tensor,
-    pub sign_mantissa: Tensor,
-    /// What it should decode to.
-    pub values: Tensor,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Df11Kernel {
@@ -46,6 +35,7 @@ pub(crate) struct Packed {
 
 impl Lane {
     /// Decodes the blocks that begin in `values`, as a group of their own, and compares them.
+    /// The CPU must have found its tables and stream sound.
     pub fn check_df11(
         &mut self,
         group: &Df11Group,

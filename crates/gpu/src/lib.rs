@@ -19,6 +19,6 @@ mod verify;
 pub use check::{GpuCheck, KernelCheck, KernelSpeed};
 pub use compare::Mismatches;
 pub use decode::{Coded, Global};
-pub use df11::{Df11Group, Df11Kernel};
+pub use df11::Df11Kernel;
 pub use types::Tiles;
 pub use verify::{Gpu, Operand};

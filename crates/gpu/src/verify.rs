@@ -11,11 +11,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ckptforge_codec::Float;
 use ckptforge_codec::compare::{Difference, Limit};
-use ckptforge_engine::{Executor, Result, Tensor};
+use ckptforge_engine::{Df11Group, Executor, Result, Tensor};
 
 use crate::compare::Mismatches;
 use crate::decode::Coded;
-use crate::df11::{Df11Group, Df11Kernel};
+use crate::df11::Df11Kernel;
 use crate::driver::Context;
 use crate::error::GpuError;
 use crate::lane::{Buffer, Lane};

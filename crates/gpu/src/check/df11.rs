@@ -2,12 +2,12 @@
 
 use ckptforge_codec::df11::{Codebook, Encoder, MAX_BLOCK_VALUES, Span, Stream, scan};
 use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::{Dtype, Error, Result};
+use ckptforge_engine::{Df11Group, Dtype, Error, Result};
 
 use super::Suite;
 use super::data::{noise, tensor, weights};
 use crate::compare::Mismatches;
-use crate::df11::{Df11Group, Df11Kernel, Packed};
+use crate::df11::{Df11Kernel, Packed};
 
 pub(super) const OURS: &str = "decode df11";
 pub(super) const OFFICIAL: &str = "decode df11, official";

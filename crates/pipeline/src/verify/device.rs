@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use ckptforge_df11::GroupParts;
+use ckptforge_df11::group_parts;
 use ckptforge_engine::{self as engine, Checkpoint, Executor, Progress, Result, Tensor, layout, some_of};
-use ckptforge_gpu::{Coded, Df11Group, Df11Kernel, Global, Gpu, GpuCheck, Operand, Tiles};
+use ckptforge_gpu::{Coded, Df11Kernel, Global, Gpu, GpuCheck, Operand, Tiles};
 use ckptforge_quant::{Decoded, Grid};
 use rayon::prelude::*;
 
@@ -69,10 +69,8 @@ impl Cuda {
                 continue;
             }
             let fault = |name: &&str| -> Result<Option<String>> {
-                let GroupParts { luts, positions, stream, gaps, sign_mantissa, values } =
-                    GroupParts::of(name, checkpoint)?;
-                executor.progress.expect(values.spec.bytes());
-                let group = Df11Group { luts, positions, stream, gaps, sign_mantissa, values };
+                let group = group_parts(name, checkpoint)?;
+                executor.progress.expect(group.values.spec.bytes());
                 let found = self.gpu.df11_mismatches(&group, kernel, executor)?;
                 Ok(found
                     .first
