@@ -14,9 +14,7 @@ fn as_theirs(sandbox: &Sandbox, patterns: &str) -> Model {
 }
 
 fn set_in_config(sandbox: &Sandbox, key: &str, value: Value) {
-    let mut config = sandbox.json("theirs/config.json");
-    config[key] = value;
-    sandbox.write_json("theirs/config.json", config);
+    sandbox.edit_json("theirs/config.json", |config| config[key] = value);
 }
 
 fn add(model: &mut Model, prefix: &str, names: &str, shape: &[usize]) {
@@ -67,7 +65,7 @@ fn a_role_that_does_not_tell_the_shape_is_refused() {
 
     sandbox.ok("decompress theirs back --shapes src");
     assert_eq!(sandbox.load("back"), model);
-    sandbox.write_json("recipe.json", sandbox.json("back/ckptforge.json")["recipe"].clone());
+    sandbox.extract_recipe("back", "recipe.json");
     std::fs::remove_dir_all(sandbox.path("src")).unwrap();
     sandbox.ok("run theirs again --recipe recipe.json");
     assert_eq!(sandbox.contents("again"), sandbox.contents("back"));

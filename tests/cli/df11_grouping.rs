@@ -15,7 +15,7 @@ fn there_and_back(sandbox: &Sandbox, options: &str) -> Value {
     sandbox.ok("decompress out back");
     assert_eq!(sandbox.load("back"), sandbox.load("src"));
     assert_eq!(sandbox.json("back/config.json"), sandbox.json("src/config.json"));
-    sandbox.write_json("elsewhere/recipe.json", sandbox.json("out/ckptforge.json")["recipe"].clone());
+    sandbox.extract_recipe("out", "elsewhere/recipe.json");
     sandbox.ok("run src again --recipe elsewhere/recipe.json");
     assert_eq!(sandbox.contents("again"), sandbox.contents("out"));
     report

@@ -125,7 +125,7 @@ fn scores_bit_maps_and_the_recorded_recipe_all_give_the_same_choice() {
     assert_says(&sandbox.ok("score src -o scores.json")["heuristic"], &["heuristic"]);
     sandbox.refuses("score src -o scores.json", &["--force"]);
     sandbox.refuses("tier src -o src/config.json --force", &["replace or change the input"]);
-    sandbox.write_json("recipe.json", sandbox.json("direct/ckptforge.json")["recipe"].clone());
+    sandbox.extract_recipe("direct", "recipe.json");
     assert_eq!(sandbox.json("recipe.json")["stage"][0]["scores"], sandbox.json("scores.json"));
     for command in [
         "hybrid src out --keep-experts 2 --scores scores.json",

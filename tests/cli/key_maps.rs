@@ -27,7 +27,7 @@ fn a_copy_of_a_built_in_map_does_what_it_does_and_the_manifest_keeps_it() {
     sandbox.ok("rename src picked --to native --param head_dim=16");
     sandbox.ok("rename src copied --map mine.toml --param head_dim=16");
     assert_eq!(sandbox.load("copied"), sandbox.load("picked"));
-    sandbox.write_json("recorded.json", sandbox.json("picked/ckptforge.json")["recipe"].clone());
+    sandbox.extract_recipe("picked", "recorded.json");
     assert_eq!(sandbox.json("recorded.json")["stage"][0]["map"]["about"], "Llama");
     sandbox.ok("run src again --recipe recorded.json");
     assert_eq!(sandbox.load("again"), sandbox.load("picked"));

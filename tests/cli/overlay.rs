@@ -72,8 +72,8 @@ fn an_overlay_is_no_model_and_its_damage_is_found() {
     sandbox.fails(1, "apply src overlay out", &["checksum"]);
     sandbox.fails(1, "verify overlay --base src", &["checksums"]);
 
-    let mut description = sandbox.json("overlay/ckptforge-overlay.json");
-    description["texts"]["../escaped"] = json!("text");
-    sandbox.write_json("overlay/ckptforge-overlay.json", description);
+    sandbox.edit_json("overlay/ckptforge-overlay.json", |overlay| {
+        overlay["texts"]["../escaped"] = json!("text")
+    });
     sandbox.refuses("apply src overlay out", &["not a plain file name"]);
 }

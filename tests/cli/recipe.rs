@@ -163,6 +163,7 @@ fn the_demo_runs_all_four_stages_and_checks_them() {
     assert!(["df11", "mxfp8", "quanto"].iter().all(|layout| layouts[layout].as_u64() > Some(0)));
     sandbox.ok("run kept/source again --recipe kept/recipe.toml");
     assert_eq!(sandbox.contents("again"), sandbox.contents("kept/output"));
+    assert_eq!(sandbox.ok("rename kept/deepseek-v4 hf --to hf-per-expert --dry-run")["warnings"], json!([]));
     sandbox.refuses("demo kept", &["--force"]);
     sandbox.ok("demo planned --dry-run");
     assert_eq!(sandbox.list(""), ["again", "kept"]);

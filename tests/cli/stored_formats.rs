@@ -61,8 +61,7 @@ fn recorded_recipes_still_make_the_same_tensors() {
     let outputs =
         quantised.map(|(name, about)| (format!("quantised/{name}"), about["source"].as_str().unwrap()));
     for (output, source) in outputs.chain([("df11-loader".into(), "dense")]) {
-        sandbox
-            .write_json("recorded.json", sandbox.json(&format!("{output}/ckptforge.json"))["recipe"].take());
+        sandbox.extract_recipe(&output, "recorded.json");
         sandbox.ok(&format!("run {source} again --recipe recorded.json --force"));
         assert_eq!(sandbox.load("again"), sandbox.load(&output), "{output}");
     }

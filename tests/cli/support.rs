@@ -136,6 +136,17 @@ impl Sandbox {
         serde_json::from_slice(&self.read(name)).unwrap()
     }
 
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        edit(&mut value);
+        self.write_json(name, value);
+    }
+
+    /// Saves the recipe in the manifest of `output` as a file.
+    pub fn extract_recipe(&self, output: &str, name: &str) {
+        self.write_json(name, self.json(&format!("{output}/ckptforge.json"))["recipe"].take());
+    }
+
     pub fn save(&self, name: &str, model: &Model) {
         let views = model.iter().map(|(name, tensor)| {
             (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.data).unwrap())

@@ -1,6 +1,6 @@
 //! `verify` must be able to fail. Each fault is planted with the checksums taken away.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::formats::FORMATS;
 use crate::support::*;
@@ -11,15 +11,9 @@ const GATE: &str = "model.layers.1.mlp.gate_proj";
 fn converted(command: &str) -> Sandbox {
     let sandbox = Sandbox::with(&llama());
     sandbox.ok(command);
-    edit_json(&sandbox, "out/ckptforge.json", |manifest| manifest["crc32"] = json!({}));
+    sandbox.edit_json("out/ckptforge.json", |manifest| manifest["crc32"] = json!({}));
     assert_says(&sandbox.ok("verify out --against src")["warnings"], &["no checksums"]);
     sandbox
-}
-
-fn edit_json(sandbox: &Sandbox, name: &str, edit: impl FnOnce(&mut Value)) {
-    let mut value = sandbox.json(name);
-    edit(&mut value);
-    sandbox.write_json(name, value);
 }
 
 /// Checks that `harm` is caught with these `words`, then undoes it.
@@ -96,7 +90,7 @@ fn a_config_that_names_the_wrong_modules_is_caught() {
         [("mxfp8", "ignore"), ("nvfp4 --layout modelopt", "ignore"), ("fp8-block", "modules_to_not_convert")]
     {
         let sandbox = converted(&format!("quantize src out --format {options} --exclude layers.0"));
-        edit_json(&sandbox, "out/config.json", |config| {
+        sandbox.edit_json("out/config.json", |config| {
             let list = &mut config["quantization_config"][list];
             *list = list.to_string().replace("layers.0", "layers.1").parse().unwrap();
         });
@@ -114,7 +108,7 @@ fn a_config_that_names_the_wrong_modules_is_caught() {
         sandbox.fails(1, "verify out", &["config.json leaves out modules"]);
     }
     let sandbox = converted("quantize src out");
-    edit_json(&sandbox, "out/quanto_qmap.json", |map| {
+    sandbox.edit_json("out/quanto_qmap.json", |map| {
         (map[UP]["weights"], map["lm_head"]) = (json!("qint8"), map[GATE].clone())
     });
     sandbox.fails(1, "verify out", &["gives another format", UP, "that are not: lm_head"]);

@@ -58,7 +58,7 @@ pub(crate) fn loaders(
         (Some(weight), None) => weight.layout.loaders.to_owned(),
     };
     if checkpoint.is_renamed {
-        format!("{loaders}, given model code that expects the new names")
+        format!("{loaders}; the model's code must expect the new names")
     } else {
         loaders
     }

@@ -25,7 +25,8 @@ const SCALE: Spelling = Suffix("_scale");
 const INPUT_SCALE: Part = optional(Sibling("input_scale"));
 const OUTPUT_SCALE: Part = optional(Sibling("output_scale"));
 
-const QUANTO_LOADERS: &str = "optimum-quanto (requantize, or its Quantized* model classes) and mmgp; \
+const QUANTO_LOADERS: &str = "optimum-quanto (requantize, or its Quantized* model classes); \
+    mmgp reads this layout too, but has not been run on it; \
                               plain from_pretrained would leave these layers random";
 const CT_LOADERS: &str =
     "transformers with compressed-tensors; vLLM reads this layout too, but has not been run on it";

@@ -9,9 +9,10 @@ const VOCABULARY: usize = 2048;
 const HIDDEN: usize = 256;
 const LAYERS: usize = 3;
 const EXPERTS: usize = 8;
-const EXPERT_WIDTH: usize = 192;
-const HEADS: usize = 4;
-const HEAD_WIDTH: usize = 64;
+const HEADS: usize = 2;
+/// Whole blocks of FP8, as in the release, since transformers reads no others.
+const EXPERT_WIDTH: usize = 128;
+const HEAD_WIDTH: usize = 128;
 const RANK: usize = 128;
 /// The residual streams of its hyper-connections, and the weights that mix them.
 const STREAMS: usize = 4;
