@@ -2,7 +2,7 @@
 
 use crate::float::{Element, with_element};
 use crate::isa::vectorised;
-use crate::number::nearest_integer;
+use crate::number::INTEGER_ROUNDER;
 use crate::{Float, Isa, NotFinite};
 
 /// One of the slabs whose codes share bytes: quanto packs far-apart rows, not neighbours.
@@ -63,7 +63,10 @@ impl Slab {
         {
             for (packed, raw) in packed.iter_mut().zip(values) {
                 let scaled = E::round(E::round(E::widen(*raw) + shift) / scale);
-                *packed |= nearest_integer(scaled, 0.0, top) << (self.index * self.bits);
+                // NaN, from a scale of zero, gives code 0.
+                let raised = if scaled > 0.0 { scaled } else { 0.0 };
+                let code = (if raised < top { raised } else { top } + INTEGER_ROUNDER).to_bits() as u8;
+                *packed |= code << (self.index * self.bits);
             }
         }
         Ok(stored)

@@ -1,5 +1,10 @@
 //! How far decoded values are from the originals, and how far each format may be.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, f64x8};
+
+use crate::columns::Floats;
+use crate::decode::{Coded, Tiles};
 use crate::isa::vectorised;
 use crate::tile::{TILE, Tile};
 use crate::{Float, Isa, Number};
@@ -80,71 +85,140 @@ impl Difference {
     }
 }
 
+/// A BF16 scale is off by up to this share, and so is whatever was computed with it.
+const ROUNDING: f32 = 1.0 / 128.0;
+
 /// Each side is values of some type, as bytes.
 pub fn compare(isa: Isa, found: (Float, &[u8]), original: (Float, &[u8]), limit: Limit) -> Difference {
-    vectorised!(isa, compare_tiles(found, original, limit))
+    vectorised!(isa, simd => {
+        let ([mut founds, mut originals, mut ceilings, mut errors], mut total) =
+            ([const { Tile([0.0; TILE]) }; 4], Difference::default());
+        let tiles = found.1.chunks(TILE * found.0.size()).zip(original.1.chunks(TILE * original.0.size()));
+        for (index, (found_bytes, original_bytes)) in tiles.enumerate() {
+            let (found, original) = (founds.load(found.0, found_bytes), originals.load(original.0, original_bytes));
+            let (scales, slack) = match limit.ceilings {
+                Some(bytes) => (ceilings.load(Float::F32, &bytes[4 * TILE * index..][..4 * found.len()]), 2.0 * ROUNDING),
+                None => (original, 0.0),
+            };
+            total = total.merge(Sides { found, original, scales, reach: 1.0, slack, limit }.compare(simd, &mut errors));
+        }
+        total
+    })
 }
 
-#[inline(always)]
-fn compare_tiles(found: (Float, &[u8]), original: (Float, &[u8]), limit: Limit) -> Difference {
-    /// A BF16 scale is off by up to this share, and so is whatever was computed with it.
-    const ROUNDING: f32 = 1.0 / 128.0;
-    let [mut founds, mut originals, mut ceilings, mut errors] = [(); 4].map(|()| Tile::new());
-    let mut total = Difference::default();
-    let tiles = found.1.chunks(TILE * found.0.size()).zip(original.1.chunks(TILE * original.0.size()));
-    for (index, (found_bytes, original_bytes)) in tiles.enumerate() {
-        let (found, original) =
-            (founds.load(found.0, found_bytes), originals.load(original.0, original_bytes));
-        let (ceilings, slack) = match limit.ceilings {
-            Some(bytes) => {
-                (ceilings.load(Float::F32, &bytes[4 * TILE * index..][..4 * found.len()]), 2.0 * ROUNDING)
-            }
-            None => (original, 0.0),
+/// As [`compare`] of the decoded values, under the ceilings that their scales give.
+pub fn compare_coded(isa: Isa, found: Coded, original: (Float, &[u8]), limit: Limit) -> Difference {
+    vectorised!(isa, simd => {
+        let (mut tiles, reach) = (Tiles::new(found), found.number.max());
+        let (mut originals, mut errors, mut total) = (Tile::new(), Tile::new(), Difference::default());
+        for bytes in original.1.chunks(TILE * original.0.size()) {
+            let ([found, scales], original) = (tiles.next(simd), originals.load(original.0, bytes));
+            let sides = Sides { found, original, scales, reach, slack: 2.0 * ROUNDING, limit };
+            total = total.merge(sides.compare(simd, &mut errors));
+        }
+        total
+    })
+}
+
+/// One tile of a comparison. A value's ceiling is its scale times `reach`.
+struct Sides<'a> {
+    found: &'a [f32],
+    original: &'a [f32],
+    scales: &'a [f32],
+    reach: f32,
+    /// The share of a value that its error may have besides.
+    slack: f32,
+    limit: Limit<'a>,
+}
+
+impl Sides<'_> {
+    #[inline(always)]
+    fn compare<S: Simd>(&self, simd: S, errors: &mut Tile<f32>) -> Difference {
+        let errors = &mut errors.0[..self.found.len()];
+        match self.if_plainly_sound(simd, errors) {
+            Some(difference) => difference,
+            None => self.in_general(simd, errors),
+        }
+    }
+
+    /// The same as [`Sides::in_general`] where all is finite, and no error needs clipping to explain it.
+    #[inline(always)]
+    fn if_plainly_sound<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Option<Difference> {
+        let (lanes, zeros) = (Floats::<S>::LEN, Floats::<S>::splat(simd, 0.0));
+        let (mut largest, mut saturated, mut within) =
+            (zeros, S::i32s::splat(simd, 0), S::i32s::splat(simd, 0));
+        let sides = self.found.chunks_exact(lanes).zip(self.original.chunks_exact(lanes));
+        for ((errors, scales), (found, original)) in
+            errors.chunks_exact_mut(lanes).zip(self.scales.chunks_exact(lanes)).zip(sides)
+        {
+            let original = Floats::<S>::from_slice(simd, original);
+            let error = (Floats::<S>::from_slice(simd, found) - original).abs();
+            let (size, ceiling) =
+                (original.abs(), (Floats::<S>::from_slice(simd, scales) * self.reach).abs());
+            within -=
+                error.simd_le(ceiling * self.limit.step + size * self.slack + self.limit.floor).to_vector();
+            saturated -= size.simd_gt(ceiling * (1.0 + ROUNDING)).to_vector();
+            largest = largest.max(error);
+            error.store_slice(errors);
+        }
+        if within.reduce_sum() as usize != errors.len() {
+            return None;
+        }
+        let difference = Difference {
+            squared_error: sum_of_squares(simd, errors),
+            squared_original: sum_of_squares(simd, self.original),
+            largest_error: largest.reduce_max(),
+            saturated: if self.limit.clips { saturated.reduce_sum() as u64 } else { 0 },
+            strays: 0,
         };
-        let (mut largest, mut saturated, mut strays) = (0, 0u32, 0u32);
-        for (((error, found), original), ceiling) in
-            errors.0.iter_mut().zip(found).zip(original).zip(ceilings)
+        difference.squared_original.is_finite().then_some(difference)
+    }
+
+    #[inline(always)]
+    fn in_general<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Difference {
+        let (limit, mut largest, mut saturated, mut strays) = (self.limit, 0, 0u32, 0u32);
+        for (((error, found), original), scale) in
+            errors.iter_mut().zip(self.found).zip(self.original).zip(self.scales)
         {
             let is_same = (found == original) | (found.is_nan() & original.is_nan());
-            let distance = (found - original).abs();
-            *error = if is_same {
-                0.0
-            } else if distance.is_nan() {
-                f32::INFINITY
-            } else {
-                distance
-            };
-            let (size, ceiling) = (original.abs(), ceiling.abs());
+            let distance = if is_same { 0.0 } else { (found - original).abs() };
+            *error = if distance.is_nan() { f32::INFINITY } else { distance };
+            let (size, ceiling) = (original.abs(), (scale * self.reach).abs());
             let is_clipped = limit.clips & (size > ceiling * (1.0 + ROUNDING));
             // No scale rule clips a value to less than half.
             let clipped = if is_clipped & (size <= 2.0 * ceiling) { size - ceiling } else { 0.0 };
-            let is_within = is_same | (*error <= limit.step * ceiling + clipped + slack * size + limit.floor);
-            (largest, saturated, strays) = (
-                largest.max(error.to_bits()),
-                saturated + u32::from(is_clipped),
-                strays + u32::from(!is_within),
-            );
+            let is_within =
+                is_same | (*error <= limit.step * ceiling + clipped + self.slack * size + limit.floor);
+            largest = largest.max(error.to_bits());
+            saturated += u32::from(is_clipped);
+            strays += u32::from(!is_within);
         }
-        total = total.merge(Difference {
-            squared_error: sum_of_squares(&errors.0[..found.len()], f32::INFINITY),
-            squared_original: sum_of_squares(original, f32::MAX),
+        let squared_error = sum_of_squares(simd, errors);
+        for (finite, original) in errors.iter_mut().zip(self.original) {
+            *finite = if original.is_finite() { *original } else { 0.0 };
+        }
+        Difference {
+            squared_error,
+            squared_original: sum_of_squares(simd, errors),
             largest_error: f32::from_bits(largest),
             saturated: saturated.into(),
             strays: strays.into(),
-        });
-    }
-    total
-}
-
-/// Of the values up to `most`, in one fixed order whatever the instruction set.
-#[inline(always)]
-fn sum_of_squares(values: &[f32], most: f32) -> f64 {
-    let square = |value: &f32| if value.abs() <= most { f64::from(*value) * f64::from(*value) } else { 0.0 };
-    let ((rows, tail), mut lanes) = (values.as_chunks::<32>(), [0f64; 32]);
-    for row in rows {
-        for (lane, value) in lanes.iter_mut().zip(row) {
-            *lane += square(value);
         }
     }
-    lanes.into_iter().chain(tail.iter().map(square)).sum()
+}
+
+/// In 32 lanes and then across them, whatever the instruction set. The CUDA kernel has the same order.
+#[inline(always)]
+fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f64 {
+    let ((rows, tail), mut lanes) = (values.as_chunks::<32>(), [f64x8::splat(simd, 0.0); 4]);
+    for row in rows {
+        let ((a, b), (c, d)) =
+            (f32x16::from_slice(simd, &row[..16]).widen(), f32x16::from_slice(simd, &row[16..]).widen());
+        for (lanes, values) in lanes.iter_mut().zip([a, b, c, d]) {
+            // An f32's square is exact in f64, so it does not matter whether this is fused.
+            *lanes = values.mul_add(values, *lanes);
+        }
+    }
+    let squares = tail.iter().map(|value| f64::from(*value) * f64::from(*value));
+    lanes.iter().flat_map(|lanes| lanes.to_array()).chain(squares).sum()
 }

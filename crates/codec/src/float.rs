@@ -1,7 +1,9 @@
 //! The float types that weights come in, with conversions that vectorise.
 
+use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
+use crate::columns::{Floats, Words};
 use crate::isa::{Isa, vectorised};
 
 /// A float type that a weight can be quantised from.
@@ -91,10 +93,12 @@ impl Float {
 }
 
 pub(crate) const SIGN: u32 = 1 << 31;
+pub(crate) const EXPONENT: u32 = 0xff << 23;
 
 /// One [`Float`] as a type, so that each gets its own loops.
 pub(crate) trait Element {
     type Raw: bytemuck::Pod;
+    const FLOAT: Float;
 
     fn widen(raw: Self::Raw) -> f32;
 
@@ -102,6 +106,15 @@ pub(crate) trait Element {
 
     /// Rounds to this type's precision, ties to even. A value beyond its range stays beyond it.
     fn round(value: f32) -> f32;
+
+    /// [`Element::round`] on each lane.
+    fn round_lanes<S: Simd>(values: Floats<S>) -> Floats<S>;
+
+    /// [`Element::narrow`] for a value that is not NaN.
+    #[inline(always)]
+    fn narrow_number(value: f32) -> Self::Raw {
+        Self::narrow(value)
+    }
 
     /// The largest absolute value; NaN if there is one.
     fn largest(values: &[Self::Raw]) -> f32;
@@ -130,6 +143,31 @@ pub(crate) trait Element {
     }
 }
 
+/// An [`Element`] of 16 bits.
+pub(crate) trait Half {
+    /// [`Element::widen`] on words whose low halves are zero.
+    fn widen_high_halves<S: Simd>(words: Words<S>) -> Floats<S>;
+}
+
+impl Half for F16 {
+    #[inline(always)]
+    fn widen_high_halves<S: Simd>(words: Words<S>) -> Floats<S> {
+        let magnitudes = (words & !SIGN) >> 3;
+        let as_normal = Floats::<S>::from_bits(magnitudes + (112 << 23));
+        let finite = as_normal.min(as_normal + as_normal - F16_LEAST_NORMAL).to_bits();
+        Floats::<S>::from_bits(
+            as_normal.simd_lt(65536.0).select(finite, magnitudes | EXPONENT) | (words & SIGN),
+        )
+    }
+}
+
+impl Half for Bf16 {
+    #[inline(always)]
+    fn widen_high_halves<S: Simd>(words: Words<S>) -> Floats<S> {
+        words.bitcast()
+    }
+}
+
 /// Without the sign, floats order as their bits do, and NaN comes last.
 #[inline(always)]
 fn largest_16_bit(values: &[[u8; 2]]) -> [u8; 2] {
@@ -147,10 +185,16 @@ fn round_mantissa(bits: u32, dropped: u32) -> u32 {
     bits.wrapping_add((1 << (dropped - 1)) - 1 + odd) & (u32::MAX << dropped)
 }
 
+#[inline(always)]
+fn round_mantissas<S: Simd>(bits: Words<S>, dropped: u32) -> Words<S> {
+    (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) & (u32::MAX << dropped)
+}
+
 pub(crate) struct Bf16;
 
 impl Element for Bf16 {
     type Raw = [u8; 2];
+    const FLOAT: Float = Float::Bf16;
 
     #[inline(always)]
     fn widen(raw: [u8; 2]) -> f32 {
@@ -169,6 +213,16 @@ impl Element for Bf16 {
     }
 
     #[inline(always)]
+    fn round_lanes<S: Simd>(values: Floats<S>) -> Floats<S> {
+        round_mantissas::<S>(values.to_bits(), 16).bitcast()
+    }
+
+    #[inline(always)]
+    fn narrow_number(value: f32) -> [u8; 2] {
+        ((Self::round(value).to_bits() >> 16) as u16).to_le_bytes()
+    }
+
+    #[inline(always)]
     fn largest(values: &[[u8; 2]]) -> f32 {
         Self::widen(largest_16_bit(values))
     }
@@ -180,6 +234,7 @@ const F16_LEAST_NORMAL: f32 = 1.0 / 16384.0;
 
 impl Element for F16 {
     type Raw = [u8; 2];
+    const FLOAT: Float = Float::F16;
 
     #[inline(always)]
     fn widen(raw: [u8; 2]) -> f32 {
@@ -212,6 +267,13 @@ impl Element for F16 {
     }
 
     #[inline(always)]
+    fn round_lanes<S: Simd>(values: Floats<S>) -> Floats<S> {
+        let magnitudes = values.abs();
+        let normal = round_mantissas::<S>(magnitudes.to_bits(), 13).bitcast();
+        magnitudes.simd_lt(F16_LEAST_NORMAL).select((magnitudes + 0.5) - 0.5, normal).copysign(values)
+    }
+
+    #[inline(always)]
     fn largest(values: &[[u8; 2]]) -> f32 {
         Self::widen(largest_16_bit(values))
     }
@@ -221,6 +283,7 @@ pub(crate) struct F32;
 
 impl Element for F32 {
     type Raw = [u8; 4];
+    const FLOAT: Float = Float::F32;
 
     #[inline(always)]
     fn widen(raw: [u8; 4]) -> f32 {
@@ -235,6 +298,11 @@ impl Element for F32 {
     #[inline(always)]
     fn round(value: f32) -> f32 {
         value
+    }
+
+    #[inline(always)]
+    fn round_lanes<S: Simd>(values: Floats<S>) -> Floats<S> {
+        values
     }
 
     #[inline(always)]

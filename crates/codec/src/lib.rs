@@ -2,10 +2,11 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 //!
-//! Slices of bytes hold little-endian values and need no alignment. The fast paths are plain loops,
+//! Slices of bytes hold little-endian values and need no alignment. The fast paths are written once and
 //! compiled once for each instruction set; each is tested against a plain twin.
 
 pub mod affine;
+mod columns;
 pub mod compare;
 pub mod decode;
 pub mod df11;

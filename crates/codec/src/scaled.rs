@@ -1,5 +1,8 @@
 //! Eight-bit codes with one float scale for each row, block or tensor.
 
+use fearless_simd::prelude::*;
+
+use crate::columns::{self, Floats, MAX_LANES, Words};
 use crate::float::{Element, with_element};
 use crate::isa::vectorised;
 use crate::number::{Code, E4m3, E4m3Fnuz, E5m2, Int8};
@@ -69,17 +72,17 @@ pub fn encode(
     values: &[u8],
     codes: &mut [u8],
 ) -> Result<Vec<f32>, NotFinite> {
-    with_element!(float, E => vectorised!(isa, tiles::<E>(float, rule, width, tile, E::view(values), codes)))
+    with_element!(float, E => vectorised!(isa, simd => tiles::<_, E>(simd, rule, width, tile, E::view(values), codes)))
 }
 
 /// Encodes values whose scale is known.
 pub fn encode_part(isa: Isa, float: Float, rule: Rule, scale: Scale, values: &[u8], codes: &mut [u8]) {
-    with_element!(float, E => vectorised!(isa, part::<E>(rule, scale.factor, E::view(values), codes)))
+    with_element!(float, E => vectorised!(isa, simd => part::<_, E>(simd, rule, scale.factor, E::view(values), codes)))
 }
 
 #[inline(always)]
-fn tiles<E: Element>(
-    float: Float,
+fn tiles<S: Simd, E: Element>(
+    simd: S,
     rule: Rule,
     width: usize,
     [rows, columns]: [usize; 2],
@@ -95,14 +98,14 @@ fn tiles<E: Element>(
             }
         }
         for (largest, factor) in largest.iter_mut().zip(&mut factors) {
-            let scale = rule.scale(float, std::mem::take(largest));
+            let scale = rule.scale(E::FLOAT, std::mem::take(largest));
             stored.push(scale.stored);
             *factor = scale.factor;
         }
         for (row, codes) in values.chunks(width).zip(codes.chunks_mut(width)) {
             for ((values, codes), factor) in row.chunks(columns).zip(codes.chunks_mut(columns)).zip(&factors)
             {
-                part::<E>(rule, *factor, values, codes);
+                part::<S, E>(simd, rule, *factor, values, codes);
             }
         }
     }
@@ -110,37 +113,71 @@ fn tiles<E: Element>(
 }
 
 #[inline(always)]
-fn part<E: Element>(rule: Rule, factor: f32, values: &[E::Raw], codes: &mut [u8]) {
-    let pairs = codes.iter_mut().zip(values);
+fn part<S: Simd, E: Element>(simd: S, rule: Rule, factor: f32, values: &[E::Raw], codes: &mut [u8]) {
+    macro_rules! encode {
+        ($code:ty, $values:ident => $scaled:expr) => {
+            in_fours::<S, E, $code>(
+                simd,
+                values,
+                codes,
+                #[inline(always)]
+                |$values| $scaled,
+            )
+        };
+    }
+    macro_rules! divide {
+        // quanto writes NaN for 0/0 here, which poisons that output channel.
+        ($code:ty) => {
+            if factor == 0.0 {
+                encode!($code, values => values.simd_eq(0.0).select(values.abs(), values / factor))
+            } else {
+                encode!($code, values => E::round_lanes::<S>(values / factor))
+            }
+        };
+    }
     match rule {
-        Rule::Quanto(Number::E5m2) => divide::<E, E5m2>(factor, values, codes),
-        Rule::Quanto(Number::E4m3Fnuz) => divide::<E, E4m3Fnuz>(factor, values, codes),
-        Rule::Quanto(Number::Int8) => divide::<E, Int8>(factor, values, codes),
-        Rule::Quanto(_) | Rule::CompressedTensors => divide::<E, E4m3>(factor, values, codes),
-        Rule::Transformers | Rule::PowerOfTwo => {
-            for (code, raw) in pairs {
-                *code = E4m3::encode(E::widen(*raw) * factor);
-            }
-        }
-        Rule::Comfy => {
-            for (code, raw) in pairs {
-                *code = E4m3::encode(E::round(E::widen(*raw) * factor));
-            }
-        }
+        Rule::Quanto(Number::E5m2) => divide!(E5m2),
+        Rule::Quanto(Number::E4m3Fnuz) => divide!(E4m3Fnuz),
+        Rule::Quanto(Number::Int8) => divide!(Int8),
+        Rule::Quanto(_) | Rule::CompressedTensors => divide!(E4m3),
+        Rule::Transformers | Rule::PowerOfTwo => encode!(E4m3, values => values * factor),
+        Rule::Comfy => encode!(E4m3, values => E::round_lanes::<S>(values * factor)),
+    }
+}
+
+/// Takes four values in each lane, whose codes make one word.
+#[inline(always)]
+fn in_fours<S: Simd, E: Element, C: Code>(
+    simd: S,
+    values: &[E::Raw],
+    codes: &mut [u8],
+    scale: impl Fn(Floats<S>) -> Floats<S> + Copy,
+) {
+    let (count, bytes): (_, &[u8]) = (S::u8s::LEN, bytemuck::cast_slice(values));
+    let mut steps = bytes.chunks_exact(count * size_of::<E::Raw>());
+    let mut places = codes[..values.len()].chunks_exact_mut(count);
+    for (bytes, codes) in (&mut steps).zip(&mut places) {
+        encode_fours::<S, C>(simd, E::FLOAT, bytes, scale).store_slice(codes);
+    }
+    if let (rest @ [_, ..], codes) = (steps.remainder(), places.into_remainder()) {
+        let mut padded = [0; 16 * MAX_LANES];
+        padded[..rest.len()].copy_from_slice(rest);
+        codes
+            .copy_from_slice(&encode_fours::<S, C>(simd, E::FLOAT, &padded, scale).as_slice()[..codes.len()]);
     }
 }
 
 #[inline(always)]
-fn divide<E: Element, C: Code>(scale: f32, values: &[E::Raw], codes: &mut [u8]) {
-    if scale == 0.0 {
-        // quanto writes NaN for 0/0 here, which poisons that output channel.
-        for (code, raw) in codes.iter_mut().zip(values) {
-            let value = E::widen(*raw);
-            *code = if value == 0.0 { 0 } else { C::encode(value / scale) };
-        }
-        return;
+fn encode_fours<S: Simd, C: Code>(
+    simd: S,
+    float: Float,
+    bytes: &[u8],
+    scale: impl Fn(Floats<S>) -> Floats<S>,
+) -> S::u8s {
+    let (mut four, mut words) = ([Floats::<S>::splat(simd, 0.0); 4], Words::<S>::splat(simd, 0));
+    columns::load::<S, 4, 2>(simd, float, bytes, &mut four);
+    for (place, values) in (0..).zip(four) {
+        words |= C::encode(simd, scale(values)) << (8 * place);
     }
-    for (code, raw) in codes.iter_mut().zip(values) {
-        *code = C::encode(E::round(E::widen(*raw) / scale));
-    }
+    words.to_bytes()
 }

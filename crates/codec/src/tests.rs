@@ -1,12 +1,14 @@
 //! Every fast path against a plain twin, on every instruction set, and against other libraries' bytes.
 
+use fearless_simd::prelude::*;
 use float8::{F8E4M3, F8E5M2};
 
 use crate::affine::Slab;
-use crate::compare::{Limit, compare};
-use crate::decode::{Findings, Run, cast, decode};
+use crate::columns::Floats;
+use crate::compare::{Budget, Limit, compare, compare_coded};
+use crate::decode::{Coded, Findings, Run, cast, decode, spread};
 use crate::float::sample;
-use crate::grouped::{Grouped, Nf3Rule, PowerRule, Unencodable, nvfp4_global_scale};
+use crate::grouped::{Grouped, Nf3Rule, PowerRule, Unencodable, nf3_loss, nvfp4_global_scale};
 use crate::isa::vectorised;
 use crate::number::{Code, with_code};
 use crate::scaled::{self, Rule};
@@ -76,16 +78,21 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+#[inline(always)]
+fn encode_all<S: Simd, C: Code>(simd: S, values: &[f32], codes: &mut Vec<u8>) {
+    for values in values.chunks(Floats::<S>::LEN) {
+        let mut vector = Floats::<S>::splat(simd, 0.0);
+        vector.as_mut_slice()[..values.len()].copy_from_slice(values);
+        codes.extend(C::encode(simd, vector).as_slice()[..values.len()].iter().map(|code| *code as u8));
+    }
+}
+
 fn assert_encodes_as_the_twin(number: Number, bits: impl Iterator<Item = u32>) {
     let values: Vec<f32> = bits.map(f32::from_bits).filter(|value| !value.is_nan()).collect();
     let expected: Vec<u8> = values.iter().map(|value| plain_encode(number, *value)).collect();
     for isa in Isa::available() {
-        let mut codes = vec![0; values.len()];
-        with_code!(number, C => vectorised!(isa, {
-            for (code, value) in codes.iter_mut().zip(&values) {
-                *code = C::encode(*value);
-            }
-        }));
+        let mut codes = Vec::with_capacity(values.len());
+        with_code!(number, C => vectorised!(isa, simd => encode_all::<_, C>(simd, &values, &mut codes)));
         let wrong = codes.iter().zip(&expected).position(|(ours, theirs)| ours != theirs);
         assert_eq!(wrong.map(|at| values[at]), None, "{number:?} {}", isa.name());
     }
@@ -293,6 +300,38 @@ fn groups_equal_the_plain_twin() {
 }
 
 #[test]
+fn measured_errors_equal_plain_sums_and_are_the_same_on_every_instruction_set() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let values: Vec<f32> = (0..32 * 203).map(|_| round(Float::Bf16, random.f32() - random.f32())).collect();
+    let (bytes, absmax) = (Float::Bf16.store(&values), Grouped::Nf3(Nf3Rule::Absmax));
+    let formats = [Grouped::Mxfp8(PowerRule::Ceil), Grouped::Mxfp4(PowerRule::Floor), Grouped::Nvfp4(0.001)];
+    for format in formats.into_iter().chain([absmax, Grouped::Nf3(Nf3Rule::Weighted)]) {
+        let mut expected = [0.0; 2];
+        for group in values.chunks(format.group()) {
+            let (divisor, number) = (plain_scale(format, group).1, format.number());
+            for value in group.iter().map(|value| f64::from(*value)) {
+                let face = plain_decode(number, plain_encode(number, (value / divisor) as f32));
+                expected =
+                    [expected[0] + (value - f64::from(face) * divisor).powi(2), expected[1] + value * value];
+            }
+        }
+        let measure = |isa| {
+            let (mut codes, mut scales) = encode_grouped(isa, format, Float::Bf16, &bytes).unwrap();
+            format.encode_measured(isa, Float::Bf16, &bytes, &mut codes, &mut scales).unwrap()
+        };
+        let sums = measure(Isa::current());
+        assert!(
+            sums.iter().zip(expected).all(|(ours, plain)| (ours / plain - 1.0).abs() < 1e-5),
+            "{format:?}"
+        );
+        for isa in Isa::available() {
+            assert_eq!(measure(isa), sums, "{format:?} {isa:?}");
+            assert!(format != absmax || nf3_loss(isa, Float::Bf16, &bytes) == Ok(sums));
+        }
+    }
+}
+
+#[test]
 fn every_bf16_value_can_be_the_largest_of_its_group() {
     let values: Vec<u8> = (0..0x7f80u16)
         .flat_map(|largest| (0..32).flat_map(move |below| largest.saturating_sub(below * 83).to_le_bytes()))
@@ -380,7 +419,8 @@ fn decoding_equals_the_plain_twin() {
             .unzip();
         for isa in Isa::available() {
             let mut out = vec![0; codes.len() * to.size()];
-            let findings = decode(isa, number, &plain_pack(&codes, number.bits()), &runs, to, &mut out);
+            let coded = Coded { number, packed: &plain_pack(&codes, number.bits()), runs: &runs };
+            let findings = decode(isa, coded, to, &mut out);
             assert_eq!(
                 findings,
                 Findings { not_finite: expected.iter().any(|value| !value.is_finite()), overflow: false }
@@ -443,5 +483,37 @@ fn comparing_counts_errors_clipping_and_strays() {
             [error(&nan, &nan), error(&nan, &one), error(&one, &nan)],
             [0.0, f64::INFINITY, f64::INFINITY]
         );
+    }
+}
+
+#[test]
+fn comparing_codes_equals_decoding_them_first() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for (number, is_damaged) in NUMBERS.into_iter().flat_map(|number| [(number, false), (number, true)]) {
+        let runs = [16, 32, 8, 5000, 128, 32, 16].map(|values| Run { values, scale: random.f32() / 64.0 });
+        let scales = runs.iter().flat_map(|run| vec![run.scale; run.values as usize]);
+        let (mut codes, originals): (Vec<u8>, Vec<f32>) = scales
+            .map(|scale| ((random.f32() - 0.5) * 2.1 * number.max(), scale))
+            .map(|(value, scale)| (plain_encode(number, value), value * scale))
+            .unzip();
+        if is_damaged {
+            codes[3000..3100].fill(0xff >> (8 - number.bits()));
+        }
+        let coded = Coded { number, packed: &plain_pack(&codes, number.bits()), runs: &runs };
+        let original = (Float::Bf16, &*Float::Bf16.store(&originals));
+        let [mut found, mut ceilings] = [(); 2].map(|()| vec![0; 4 * codes.len()]);
+        decode(Isa::current(), coded, Float::F32, &mut found);
+        spread(Isa::current(), &runs, number.max(), &mut ceilings);
+        let limit = Limit { ceilings: None, step: Budget::of_number(number).step, floor: 0.0, clips: true };
+        let expected = compare(
+            Isa::current(),
+            (Float::F32, &found),
+            original,
+            Limit { ceilings: Some(&ceilings), ..limit },
+        );
+        assert!(expected.saturated > 0 && (expected.strays > 0) == is_damaged, "{number:?} {expected:?}");
+        for isa in Isa::available() {
+            assert_eq!(compare_coded(isa, coded, original, limit), expected, "{number:?} {isa:?}");
+        }
     }
 }

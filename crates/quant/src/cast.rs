@@ -11,9 +11,10 @@ use ckptforge_engine::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::decode::{Target, unscaled};
+use crate::decode::unscaled;
 use crate::error::QuantError;
 use crate::options::FloatName;
+use crate::target::Target;
 
 /// The key of transformers 5, and that of earlier versions.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];

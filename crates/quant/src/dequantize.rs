@@ -10,9 +10,10 @@ use ckptforge_engine::{
 use serde::{Deserialize, Serialize};
 
 use crate::cast::stated_dtype;
-use crate::decode::{self, Decoder, Target};
+use crate::decode::{self, Decoder};
 use crate::error::QuantError;
 use crate::options::FloatName;
+use crate::target::Target;
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]

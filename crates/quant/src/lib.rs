@@ -8,17 +8,18 @@ mod dequantize;
 mod encode;
 mod error;
 mod options;
-mod parts;
+
 mod quantize;
 mod scheme;
 mod select;
 mod stacks;
+mod target;
 
 pub use cast::{Cast, as_floats};
-pub use decode::{Decoded, Decoder};
+pub use decode::{Decoded, Decoder, Grid, Parts};
 pub use dequantize::Dequantize;
 pub use encode::{Choice, quantise, refuse_to_encode};
 pub use options::{Quantize, ScaleRule};
-pub use parts::{Grid, Parts};
+
 pub use scheme::Scheme;
 pub use stacks::mirror;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ckptforge_codec::Isa;
-use ckptforge_codec::grouped::{Grouped, Nf3Rule};
-use ckptforge_engine::{Buffer, Checkpoint, Executor, Result, Tensor};
+use ckptforge_codec::grouped::{Grouped, Nf3Rule, nf3_loss};
+use ckptforge_engine::{Checkpoint, Executor, Result, Tensor};
 use ckptforge_quant::refuse_to_encode;
 use rayon::prelude::*;
 
@@ -52,15 +52,8 @@ fn loss(name: &str, tensor: &Tensor, executor: Executor) -> Result<[f64; 2]> {
     let (group, size) = (format.group() as u64, float.size() as u64);
     executor.prepare(tensor)?;
     let blocks = executor.survey(tensor.spec.values() / group * group, size, |values| {
-        let count = (values.end - values.start) as usize;
-        let (bytes, mut codes, mut scales) = (
-            tensor.read(values.start * size..values.end * size)?,
-            Buffer::new(count * 3 / 8),
-            Buffer::new(count / format.group()),
-        );
-        format
-            .encode_measured(Isa::current(), float, &bytes, &mut codes, &mut scales)
-            .map_err(|why| refuse_to_encode(name, why))
+        let bytes = tensor.read(values.start * size..values.end * size)?;
+        nf3_loss(Isa::current(), float, &bytes).map_err(|why| refuse_to_encode(name, why))
     })?;
     Ok(blocks.into_iter().fold([0.0; 2], |[error, size], block| [error + block[0], size + block[1]]))
 }

@@ -4,18 +4,34 @@ use std::collections::BTreeSet;
 
 use super::decode::window_at;
 use super::{BLOCK_CHUNKS, CHUNK_BITS, Damage, Decoder, FIRST_POINTER, MAX_CODE_BITS};
+use crate::Isa;
+use crate::isa::vectorised;
 
 const CHUNK: usize = CHUNK_BITS as usize;
 
+const TABLE_BITS: u32 = 12;
+
+/// Lanes that are followed at once.
+const TOGETHER: usize = 2;
+
 /// The bit at which the lane of `chunk` starts.
+#[inline(always)]
 fn lane_start(gaps: &[u8], chunk: usize) -> usize {
     let byte = |at: usize| gaps.get(5 * chunk / 8 + at).copied().unwrap_or(0);
     chunk * CHUNK + usize::from(u16::from_be_bytes([byte(0), byte(1)]) >> (11 - 5 * chunk % 8) & 31)
 }
 
+/// Checks the blocks of one group.
+pub struct Checker<'a> {
+    decoder: &'a Decoder,
+    /// By the next bits, for the codes that lie whole in them: the bits used and their number, a byte
+    /// each, and then a 1 where each starts.
+    table: Box<[u32; 1 << TABLE_BITS]>,
+}
+
 impl Decoder {
     /// Checks every cell that any bits could lead to, since the last lanes run on past the stream.
-    pub fn check_luts(&self) -> Result<(), Damage> {
+    fn check_luts(&self) -> Result<(), Damage> {
         let (rows, lengths) = self.luts.split_at(self.luts.len() - 256);
         let mut reached = BTreeSet::from([0]);
         for _ in 0..MAX_CODE_BITS / 8 {
@@ -31,32 +47,99 @@ impl Decoder {
         }
         Ok(())
     }
+}
+
+impl<'a> Checker<'a> {
+    /// Fails unless any bits lead to a code.
+    pub fn new(decoder: &'a Decoder) -> Result<Checker<'a>, Damage> {
+        decoder.check_luts()?;
+        let entry = |index: usize| {
+            let (mut used, mut count, mut starts) = (0, 0, 0);
+            for (_, end) in decoder.whole_codes(index as u64, TABLE_BITS) {
+                (used, count, starts) = (end, count + 1, (starts << 1 | 1) << (end - used - 1));
+            }
+            starts << 16 | count << 8 | used
+        };
+        Ok(Checker { decoder, table: Box::new(std::array::from_fn(entry)) })
+    }
 
     /// Checks a block of so many `values`: each lane must start where the one before stopped.
     /// Returns the bit after its last code.
     ///
     /// `stream` and `gaps` begin at the block. `stream` holds it, a chunk more, and the padding.
-    pub fn check_block(&self, stream: &[u8], gaps: &[u8], values: usize) -> Result<u64, Damage> {
-        let (mut bit, mut left) = (lane_start(gaps, 0), values);
-        for chunk in 0..BLOCK_CHUNKS as usize {
+    pub fn check_block(&self, isa: Isa, stream: &[u8], gaps: &[u8], values: usize) -> Result<u64, Damage> {
+        vectorised!(isa, self.check_chunks(stream, gaps, values))
+    }
+
+    #[inline(always)]
+    fn check_chunks(&self, stream: &[u8], gaps: &[u8], values: usize) -> Result<u64, Damage> {
+        let (mut bit, mut left, mut first) = (lane_start(gaps, 0), values, 0);
+        // While there are values enough, every lane decodes its whole chunk.
+        while left > TOGETHER * CHUNK && first < BLOCK_CHUNKS as usize {
+            let mut starts = [0; TOGETHER];
+            for (lane, start) in starts.iter_mut().enumerate() {
+                *start = lane_start(gaps, first + lane);
+            }
+            for (start, (sum, marks)) in starts.into_iter().zip(self.look_ahead(stream, starts)?) {
+                if start != bit {
+                    return Err(Damage::Stream);
+                }
+                first += 1;
+                let mut count = usize::from((sum >> 8) as u8);
+                bit += usize::from(sum as u8);
+                if let Some(excess) = bit.checked_sub(first * CHUNK) {
+                    let beyond = marks & ((1 << excess) - 1);
+                    bit -= (u64::BITS - beyond.leading_zeros()) as usize;
+                    count -= beyond.count_ones() as usize;
+                } else {
+                    while bit < first * CHUNK {
+                        (bit, count) = (bit + self.code_bits(stream, bit)?, count + 1);
+                    }
+                }
+                left -= count;
+            }
+        }
+        for chunk in first..BLOCK_CHUNKS as usize {
             let (start, end) = (lane_start(gaps, chunk), (chunk + 1) * CHUNK);
             if left > 0 && start != bit {
                 return Err(Damage::Stream);
             }
             while left > 0 && bit < end {
-                let window = window_at(stream, bit)?;
-                let (bits, count) = match self.short_codes(window) {
-                    (bits, count @ 1..) if bit + bits <= end && count <= left => (bits, count),
-                    _ => (self.lookup(window)?.1 as usize, 1),
-                };
-                (bit, left) = (bit + bits, left - count);
+                (bit, left) = (bit + self.code_bits(stream, bit)?, left - 1);
             }
             // What a lane reads after the last value is thrown away, but it must come to an end.
             let mut idle = if left == 0 { start } else { end };
             while idle < end {
-                idle += self.lookup(window_at(stream, idle)?)?.1 as usize;
+                idle += self.code_bits(stream, idle)?;
             }
         }
         if left == 0 { Ok(bit as u64) } else { Err(Damage::Stream) }
+    }
+
+    /// For each lane, the sum of some table entries, and the marks of the last codes' starts.
+    ///
+    /// The number of lookups is fixed, and nearly always passes the chunk's end. So there is no branch
+    /// to mispredict, and the lanes hide each other's latency.
+    #[inline(always)]
+    fn look_ahead(&self, stream: &[u8], starts: [usize; TOGETHER]) -> Result<[(u32, u64); TOGETHER], Damage> {
+        let (mut lanes, mut windows) = ([(0u32, 0u64); TOGETHER], [0; TOGETHER]);
+        for lookups in [4, 3] {
+            for ((window, start), (sum, _)) in windows.iter_mut().zip(starts).zip(lanes) {
+                *window = window_at(stream, start + usize::from(sum as u8))?;
+            }
+            for _ in 0..lookups {
+                for (window, (sum, marks)) in windows.iter_mut().zip(&mut lanes) {
+                    let entry = self.table[(*window >> (64 - TABLE_BITS)) as usize];
+                    (*window, *sum) = (window.wrapping_shl(entry), sum.wrapping_add(entry));
+                    *marks = marks.wrapping_shl(entry) | u64::from(entry >> 16);
+                }
+            }
+        }
+        Ok(lanes)
+    }
+
+    #[inline(always)]
+    fn code_bits(&self, stream: &[u8], bit: usize) -> Result<usize, Damage> {
+        Ok(self.decoder.lookup(window_at(stream, bit)?)?.1 as usize)
     }
 }

@@ -36,7 +36,9 @@ const LOOKUPS: usize = 5;
 const PER_LOOKUP: usize = 6;
 
 /// Room for one round of lookups, each of which stores eight bytes.
-const ROUND_ROOM: usize = LOOKUPS * PER_LOOKUP + 2;
+const ROUND_ROOM: usize = 32 + 8;
+
+const _: () = assert!(LOOKUPS * PER_LOOKUP < ROUND_ROOM - 8);
 
 const LANES: usize = 4;
 
@@ -75,19 +77,22 @@ impl Decoder {
     }
 
     fn table_entry(&self, index: u64) -> u64 {
-        let (mut entry, mut used) = ([0; 8], 0);
-        for count in 0..PER_LOOKUP {
-            // Unknown bits are ones. The end mark ends in a zero, and its cells hold a wrong answer.
-            let window = !(!index << (64 - TABLE_BITS) << used);
-            match self.lookup(window) {
-                Ok((exponent, len)) if used + len <= TABLE_BITS => {
-                    used += len;
-                    (entry[0], entry[1], entry[2 + count]) = (used as u8, count as u8 + 1, exponent);
-                }
-                _ => break,
-            }
+        let mut entry = [0; 8];
+        for (count, (exponent, end)) in self.whole_codes(index, TABLE_BITS).take(PER_LOOKUP).enumerate() {
+            (entry[0], entry[1], entry[2 + count]) = (end as u8, count as u8 + 1, exponent);
         }
         u64::from_le_bytes(entry)
+    }
+
+    /// The codes that lie whole in the `bits` of `index`: each one's exponent, and where it ends.
+    pub(super) fn whole_codes(&self, index: u64, bits: u32) -> impl Iterator<Item = (u8, u32)> {
+        let mut used = 0;
+        std::iter::from_fn(move || {
+            // Unknown bits are ones. The end mark ends in a zero, and its cells hold a wrong answer.
+            let (exponent, len) = self.lookup(!(!index << (64 - bits) << used)).ok()?;
+            used += len;
+            (used <= bits).then_some((exponent, used))
+        })
     }
 
     /// The exponent and the length of the code at the top of `window`, as the kernel finds them.
@@ -104,13 +109,6 @@ impl Decoder {
         }
         let len = u32::from(lengths[usize::from(cell)]);
         if (1..=MAX_CODE_BITS).contains(&len) { Ok((cell, len)) } else { Err(Damage::Table) }
-    }
-
-    /// The bits and the number of the short codes at the top of `window`. Zeros if the first is long.
-    #[inline(always)]
-    pub(super) fn short_codes(&self, window: u64) -> (usize, usize) {
-        let [bits, count, ..] = self.table[(window >> (64 - TABLE_BITS)) as usize].to_le_bytes();
-        (bits.into(), count.into())
     }
 
     /// Decodes `blocks` one after another into `exponents`, and checks that each ends where the
@@ -156,27 +154,38 @@ impl Decoder {
     fn rounds<const N: usize>(&self, stream: &[u8], lanes: &mut [Lane; N]) -> Result<(), Damage> {
         let table = &*self.table;
         loop {
-            for lane in lanes.iter_mut() {
-                let Some(out) = lane.out[lane.done..].first_chunk_mut::<ROUND_ROOM>() else {
-                    return Ok(());
-                };
-                let mut window = window_at(stream, lane.bit)?;
+            // A round gives fewer values than this, so that many rounds need no look at the ends.
+            let room = lanes.iter().map(|lane| lane.out.len() - lane.done).min().unwrap_or(0);
+            if room < ROUND_ROOM {
+                return Ok(());
+            }
+            for _ in 0..room / ROUND_ROOM {
+                let (mut windows, mut sums) = ([0; N], [0u64; N]);
+                for (window, lane) in windows.iter_mut().zip(&*lanes) {
+                    *window = window_at(stream, lane.bit)?;
+                }
+                let mut outs = lanes.each_mut().map(
+                    #[inline(always)]
+                    |lane| &mut lane.out[lane.done..][..ROUND_ROOM],
+                );
                 // Entries add up in their two low bytes: the bits used, and the exponents written.
-                let mut sum = 0u64;
                 for _ in 0..LOOKUPS {
-                    let entry = table[(window >> (64 - TABLE_BITS)) as usize];
-                    let written = usize::from((sum >> 8) as u8).min(ROUND_ROOM - 8);
-                    out[written..written + 8].copy_from_slice(&(entry >> 16).to_le_bytes());
-                    window = window.wrapping_shl(entry as u32);
-                    sum = sum.wrapping_add(entry);
+                    for ((window, sum), out) in windows.iter_mut().zip(&mut sums).zip(&mut outs) {
+                        let entry = table[(*window >> (64 - TABLE_BITS)) as usize];
+                        let written = (*sum >> 8) as usize % (ROUND_ROOM - 8);
+                        out[written..written + 8].copy_from_slice(&(entry >> 16).to_le_bytes());
+                        (*window, *sum) = (window.wrapping_shl(entry as u32), sum.wrapping_add(entry));
+                    }
                 }
-                if sum == 0 {
-                    let (exponent, len) = self.lookup(window)?;
-                    out[0] = exponent;
-                    sum = 1 << 8 | u64::from(len);
+                for (lane, mut sum) in lanes.iter_mut().zip(sums) {
+                    if sum == 0 {
+                        let (exponent, len) = self.lookup(window_at(stream, lane.bit)?)?;
+                        lane.out[lane.done] = exponent;
+                        sum = 1 << 8 | u64::from(len);
+                    }
+                    lane.bit += usize::from(sum as u8);
+                    lane.done += usize::from((sum >> 8) as u8);
                 }
-                lane.bit += usize::from(sum as u8);
-                lane.done += usize::from((sum >> 8) as u8);
             }
         }
     }

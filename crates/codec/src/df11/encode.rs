@@ -69,12 +69,32 @@ const RANKS: u8 = 31;
 /// The most that one write can add to the seven bits that may be waiting.
 const WRITE_BITS: u32 = 56;
 
-#[derive(Clone, Copy)]
-#[repr(align(16))]
-struct Pair {
-    bits: u32,
-    starts: u32,
+/// The codes of several values: their bits in the low half, and a 1 where each starts in the high
+/// half. One shift then moves both, while they take no more than [`RUN_BITS`].
+#[derive(Clone, Copy, Default)]
+struct Codes {
+    both: u64,
     len: u32,
+}
+
+const RUN_BITS: u32 = 32;
+
+/// The codes of two values, by their ranks.
+struct Pairs {
+    both: [u64; 1024],
+    /// More than [`RUN_BITS`] for a pair that the table lacks.
+    lens: [u8; 1024],
+}
+
+impl Pairs {
+    #[inline(always)]
+    fn join(&self, indices: &[u16]) -> Codes {
+        indices.iter().fold(Codes::default(), |codes, index| {
+            let index = usize::from(*index) % self.lens.len();
+            let len = u32::from(self.lens[index]);
+            Codes { both: codes.both.wrapping_shl(len) | self.both[index], len: codes.len + len }
+        })
+    }
 }
 
 /// Encodes the pieces of one group.
@@ -82,7 +102,7 @@ pub struct Encoder {
     book: Codebook,
     /// The exponent of rank 0.
     lowest: u8,
-    pairs: Box<[Pair; 1024]>,
+    pairs: Box<Pairs>,
 }
 
 impl Encoder {
@@ -92,14 +112,18 @@ impl Encoder {
             book.codes.windows(usize::from(RANKS)).map(|codes| codes.iter().map(share).sum::<u64>());
         let lowest = windows.zip(0..=u8::MAX).max().map_or(0, |(_, lowest)| lowest);
         let code = |rank: usize| book.codes[usize::from(lowest)..][..usize::from(RANKS)].get(rank);
-        let pairs = Box::new(std::array::from_fn(|index| match (code(index >> 5), code(index & 31)) {
-            (Some(a), Some(b)) if a.len > 0 && b.len > 0 && a.len + b.len <= 32 => Pair {
-                bits: (a.bits << b.len | b.bits) as u32,
-                starts: 1 << (a.len + b.len - 1) | 1 << (b.len - 1),
-                len: a.len + b.len,
-            },
-            _ => Pair { bits: 0, starts: 0, len: WRITE_BITS + 1 },
-        }));
+        let mut pairs = Box::new(Pairs { both: [0; 1024], lens: [RUN_BITS as u8 + 1; 1024] });
+        for index in 0..pairs.lens.len() {
+            if let (Some(a), Some(b)) = (code(index >> 5), code(index & 31))
+                && a.len > 0
+                && b.len > 0
+                && a.len + b.len <= RUN_BITS
+            {
+                let starts = 1 << (a.len + b.len - 1) | 1 << (b.len - 1);
+                pairs.both[index] = starts << RUN_BITS | a.bits << b.len | b.bits;
+                pairs.lens[index] = (a.len + b.len) as u8;
+            }
+        }
         Encoder { book, lowest, pairs }
     }
 
@@ -157,27 +181,31 @@ impl Encoder {
     #[inline(always)]
     fn write_values(&self, values: &[[u8; 2]], out: &mut Writer) {
         // A local copy stays in registers.
-        let mut writer = Writer { codes: out.codes, starts: out.starts, ..*out };
+        let mut writer = Writer { starts: &mut out.starts[..out.codes.len()], codes: out.codes, ..*out };
         let (pairs, lowest) = (&*self.pairs, self.lowest);
-        let rank = |value: [u8; 2]| u16::from(exponent_of(value).wrapping_sub(lowest).min(RANKS));
+        let rank = |exponent: u32| (exponent.wrapping_sub(lowest.into()) & 0xff).min(RANKS.into());
         let mut indices = [0u16; 1024];
         for tile in values.chunks(2 * indices.len()) {
-            for (index, [a, b]) in indices.iter_mut().zip(tile.as_chunks::<2>().0) {
-                *index = rank(*a) << 5 | rank(*b);
+            for (index, pair) in indices.iter_mut().zip(tile.as_flattened().as_chunks().0) {
+                let pair = u32::from_le_bytes(*pair);
+                *index = (rank(pair >> 7) << 5 | rank(pair >> 23)) as u16;
             }
-            let (eights, tail) = tile.as_chunks::<8>();
-            for (eight, indices) in eights.iter().zip(indices.as_chunks::<4>().0) {
-                let (mut bits, mut starts, mut len) = (0u64, 0u64, 0);
-                for index in indices {
-                    let pair = &pairs[usize::from(*index) % pairs.len()];
-                    bits = bits.wrapping_shl(pair.len) | u64::from(pair.bits);
-                    starts = starts.wrapping_shl(pair.len) | u64::from(pair.starts);
-                    len += pair.len;
+            let (runs, tail) = tile.as_chunks::<16>();
+            for (values, indices) in runs.iter().zip(indices.as_chunks::<8>().0) {
+                let (first, second) = (pairs.join(&indices[..4]), pairs.join(&indices[4..]));
+                let len = first.len + second.len;
+                if (first.len <= RUN_BITS) & (second.len <= RUN_BITS) & (len <= WRITE_BITS) {
+                    let bits = u64::from(first.both as u32) << second.len | u64::from(second.both as u32);
+                    writer.write(bits, first.both >> RUN_BITS << second.len | second.both >> RUN_BITS, len);
+                    continue;
                 }
-                if len <= WRITE_BITS {
-                    writer.write(bits, starts, len);
-                } else {
-                    self.write_singly(eight, &mut writer);
+                for (four, indices) in values.chunks(4).zip(indices.chunks(2)) {
+                    match pairs.join(indices) {
+                        Codes { both, len: len @ ..=RUN_BITS } => {
+                            writer.write((both as u32).into(), both >> RUN_BITS, len)
+                        }
+                        _ => self.write_singly(four, &mut writer),
+                    }
                 }
             }
             self.write_singly(tail, &mut writer);

@@ -13,6 +13,7 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
+pub use check::Checker;
 pub use codebook::{Codebook, Unfit};
 pub use decode::{Block, Damage, Decoder, first_gap, merge};
 pub use encode::{Encoder, LOOKAHEAD, Span, Stream};

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Damage};
+use ckptforge_codec::Isa;
+use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Checker, Damage};
 use ckptforge_engine::{Checkpoint, Error, Result, layout};
 use rayon::prelude::*;
 
@@ -25,12 +26,14 @@ fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
     let group = StoredGroup::find(name, &checkpoint.tensors)?;
     group.member_ranges(group.member_count())?;
     let tables = group.tables()?;
-    tables.decoder.check_luts().map_err(|damage| damaged(name, damage))?;
+    let checker = Checker::new(&tables.decoder).map_err(|damage| damaged(name, damage))?;
 
     let blocks = tables.positions.len() - 1;
     let runs = (0..blocks).into_par_iter().step_by(BLOCKS_AT_ONCE);
-    runs.find_map_first(|first| check_blocks(&tables, first..blocks.min(first + BLOCKS_AT_ONCE)).err())
-        .map_or(Ok(()), Err)?;
+    runs.find_map_first(|first| {
+        check_blocks(&tables, &checker, first..blocks.min(first + BLOCKS_AT_ONCE)).err()
+    })
+    .map_or(Ok(()), Err)?;
 
     let fullest = tables.positions.windows(2).map(|block| block[1] - block[0]).max().unwrap_or(0);
     let problem = if fullest > df11::MAX_BLOCK_VALUES {
@@ -43,8 +46,8 @@ fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
     Err(Error::rejected(Df11Error::BeyondKernel { group: name.into(), problem }))
 }
 
-fn check_blocks(tables: &Tables, blocks: Range<usize>) -> Result<()> {
-    let Tables { group, decoder, positions } = tables;
+fn check_blocks(tables: &Tables, checker: &Checker, blocks: Range<usize>) -> Result<()> {
+    let Tables { group, positions, .. } = tables;
     let stream = tables.read_stream(blocks.clone())?;
     // A byte more, for the gap of the block that follows.
     let gaps_end = group.gaps.spec.bytes().min(blocks.end as u64 * BLOCK_GAP_BYTES + 1);
@@ -53,7 +56,9 @@ fn check_blocks(tables: &Tables, blocks: Range<usize>) -> Result<()> {
         let (stream, gaps) =
             (&stream[index * BLOCK_BYTES as usize..], &gaps[index * BLOCK_GAP_BYTES as usize..]);
         let values = (positions[block + 1] - positions[block]) as usize;
-        let end = decoder.check_block(stream, gaps, values).map_err(|damage| damaged(&group.name, damage))?;
+        let end = checker
+            .check_block(Isa::current(), stream, gaps, values)
+            .map_err(|damage| damaged(&group.name, damage))?;
         if u64::from(positions[block + 1]) < group.count() {
             if end != BLOCK_BITS + df11::first_gap(gaps[BLOCK_GAP_BYTES as usize]) {
                 return Err(damaged(&group.name, Damage::Stream));

@@ -187,7 +187,7 @@ impl Suite<'_> {
         let (tiles, scales) = (shape.tiles(), tensor(stored.scales, &bytes));
         let mut widened = match (scales.spec.float(), stored.scales) {
             (Some(float), _) => float.load(&bytes),
-            (None, Dtype::F8_E4M3) => Number::E4m3.decode_all(&bytes),
+            (None, Dtype::F8_E4M3) => decode::face_values(Isa::current(), Number::E4m3, &bytes),
             _ => bytes.into_iter().map(power_of_two).collect(),
         };
         widened.iter_mut().for_each(|scale| match global {
@@ -197,7 +197,12 @@ impl Suite<'_> {
         let runs = shape.runs(&widened);
         let (mut expected, mut ceilings) =
             (vec![0; stored.count() * float.size()], vec![0; stored.count() * 4]);
-        decode::decode(Isa::current(), number, &codes, &runs, float, &mut expected);
+        decode::decode(
+            Isa::current(),
+            decode::Coded { number, packed: &codes, runs: &runs },
+            float,
+            &mut expected,
+        );
         decode::spread(Isa::current(), &runs, number.max(), &mut ceilings);
 
         let coded = Coded { number, codes: tensor(Dtype::U8, &codes), scales, tiles, global };

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ckptforge_codec::compare::{Budget, Difference, Limit, compare as compare_values};
+use ckptforge_codec::compare::{Budget, Difference, Limit, compare as compare_values, compare_coded};
+use ckptforge_codec::decode::Coded;
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::layout::{self, COMFY_MARKER, Quantised};
 use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Remarks, Result, Spec, Tensor, some_of};
@@ -297,6 +298,12 @@ impl Comparison<'_> {
             let original =
                 cuda.operand(name, self.original.stored(name)[0], original, original_decoded.as_ref())?;
             cuda.gpu.differences([&found, &original], count, value_bytes, limit, self.executor)?
+        } else if let Some(parts) = decoded.as_ref().and_then(|decoded| decoded.parts.as_ref()) {
+            self.executor.survey(count, value_bytes, |values| {
+                let (packed, runs) = (parts.read_codes(values.clone())?, parts.runs(values.clone())?);
+                let coded = Coded { number: parts.number, packed: &packed, runs: &runs };
+                Ok(compare_coded(Isa::current(), coded, (original_float, &read(original, &values)?), limit))
+            })?
         } else {
             self.executor.survey(count, value_bytes, |values| {
                 let ceilings = ceilings.map(|ceilings| read(ceilings, &values)).transpose()?;
