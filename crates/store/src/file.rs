@@ -1,4 +1,4 @@
-//! Files that many threads read or write at once, each at its own offset.
+//! Files that many threads read at once, each at its own offset.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -138,36 +138,6 @@ impl InputFile {
     }
 }
 
-/// A new, empty file.
-pub struct OutputFile {
-    path: PathBuf,
-    file: File,
-}
-
-impl OutputFile {
-    pub(crate) fn create(path: PathBuf) -> Result<OutputFile> {
-        let file = File::create(&path).map_err(failed("create", &path))?;
-        Ok(OutputFile { path, file })
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn set_size(&self, size: u64) -> Result<()> {
-        self.file.set_len(size).map_err(failed("write", &self.path))
-    }
-
-    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        positioned::write(&self.file, offset, bytes).map_err(failed("write", &self.path))
-    }
-
-    /// Waits until the data is on the disk.
-    pub fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(failed("write", &self.path))
-    }
-}
-
 /// Writes a small file that is whole or absent, in place of any that is there.
 pub fn write_whole(path: &Path, text: &str) -> Result<()> {
     let mut partial = path.as_os_str().to_owned();
@@ -177,7 +147,7 @@ pub fn write_whole(path: &Path, text: &str) -> Result<()> {
 }
 
 #[cfg(unix)]
-mod positioned {
+pub(crate) mod positioned {
     use std::os::unix::fs::FileExt;
 
     use super::{File, io};
@@ -192,7 +162,7 @@ mod positioned {
 }
 
 #[cfg(windows)]
-mod positioned {
+pub(crate) mod positioned {
     use std::os::windows::fs::FileExt;
 
     use super::{File, io};

@@ -14,7 +14,8 @@ use self::commit::{move_files, replace_folder, sync_folder};
 pub use self::lock::Lock;
 use crate::destination::Destination;
 use crate::error::{Fault, Result, failed};
-use crate::file::{InputFile, OutputFile};
+use crate::file::InputFile;
+use crate::output::OutputFile;
 
 pub(crate) const PARTIAL_SUFFIX: &str = ".partial";
 

@@ -1,0 +1,149 @@
+//! A file that many threads write at once, each at its own offset.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::error::{Result, failed};
+use crate::file::positioned;
+
+/// Less than this is not worth a mapping.
+const LEAST_MAPPED_BYTES: usize = 48 << 10;
+
+const STREAM_BYTES: usize = 256 << 10;
+
+/// A new, empty file.
+pub struct OutputFile {
+    path: PathBuf,
+    file: File,
+    size: AtomicU64,
+    is_in_memory: bool,
+    is_being_written: AtomicBool,
+}
+
+impl OutputFile {
+    pub(crate) fn create(path: PathBuf) -> Result<OutputFile> {
+        let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
+        let file = file.map_err(failed("create", &path))?;
+        let is_in_memory = mapped::is_in_memory(&file);
+        Ok(OutputFile { path, file, size: 0.into(), is_in_memory, is_being_written: false.into() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Not while anything is being written.
+    pub fn set_size(&self, size: u64) -> Result<()> {
+        self.file.set_len(size).map_err(failed("write", &self.path))?;
+        self.size.store(size, Relaxed);
+        Ok(())
+    }
+
+    /// The system lets one thread at a time write to a file. On tmpfs the others go through a mapping,
+    /// which costs more than a write, and less than the wait.
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let write = || positioned::write(&self.file, offset, bytes).map_err(failed("write", &self.path));
+        let is_inside = offset + bytes.len() as u64 <= self.size.load(Relaxed);
+        if !self.is_in_memory || !is_inside || bytes.len() < LEAST_MAPPED_BYTES {
+            return write();
+        }
+        if self.is_being_written.swap(true, Relaxed) {
+            // If the mapping fails, as on a full disk, the write says why.
+            return mapped::write(&self.file, offset, bytes).or_else(|_| write());
+        }
+        let written = write();
+        self.is_being_written.store(false, Relaxed);
+        written
+    }
+
+    /// Lets `write` fill the file from its start, without holding all of that in memory.
+    pub fn stream(&self, write: impl FnOnce(&mut Stream) -> io::Result<()>) -> Result<()> {
+        let mut stream = BufWriter::with_capacity(STREAM_BYTES, Cursor { file: &self.file, offset: 0 });
+        write(&mut stream).and_then(|()| stream.flush()).map_err(failed("write", &self.path))
+    }
+
+    /// Waits until the data is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().map_err(failed("write", &self.path))
+    }
+}
+
+pub type Stream<'a> = BufWriter<Cursor<'a>>;
+
+pub struct Cursor<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl Write for Cursor<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        positioned::write(self.file, self.offset, bytes)?;
+        self.offset += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod mapped {
+    use memmap2::{Advice, MmapOptions};
+
+    use super::{File, io};
+
+    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+
+    /// Elsewhere a page may need new room each time that it is written back, and to lack it is SIGBUS.
+    pub fn is_in_memory(file: &File) -> bool {
+        rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == TMPFS_MAGIC)
+    }
+
+    #[allow(unsafe_code)]
+    pub fn write(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        // SAFETY: the range is inside the file, which is in a locked folder, and no other thread has it.
+        let mut pages = unsafe { MmapOptions::new().offset(offset).len(bytes.len()).map_mut(file) }?;
+        // Takes the room first, so that a lack of it is an error here and no signal in the copy.
+        pages.advise(Advice::PopulateWrite)?;
+        pages.copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod mapped {
+    use super::{File, io};
+
+    pub fn is_in_memory(_: &File) -> bool {
+        false
+    }
+
+    pub fn write(_: &File, _: u64, _: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_beside_another_lands_at_any_offset_and_past_the_end() {
+        let Ok(folder) = tempfile::tempdir_in("/dev/shm") else {
+            return eprintln!("SKIPPED: mapped writes need the tmpfs /dev/shm");
+        };
+        let file = OutputFile::create(folder.path().join("file")).unwrap();
+        let mut expected = vec![0; 5 * LEAST_MAPPED_BYTES + 15];
+        fastrand::Rng::with_seed(1).fill(&mut expected);
+        file.set_size(expected.len() as u64 - 9).unwrap();
+        file.is_being_written.store(true, Relaxed);
+        for (index, piece) in expected.chunks(LEAST_MAPPED_BYTES + 3).enumerate().rev() {
+            file.write_at((index * piece.len()) as u64, piece).unwrap();
+        }
+        assert!(std::fs::read(file.path()).unwrap() == expected);
+    }
+}
