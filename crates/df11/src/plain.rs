@@ -82,7 +82,7 @@ impl Judge<'_> {
 /// Whether the loader would surely fail on this member: it reshapes each as a Linear, and only a
 /// group of one may be an Embedding.
 pub fn breaks_loader(weight: &str, is_alone: bool, checkpoint: &Checkpoint) -> bool {
-    let role = Role::of(names::module_of_weight(weight).unwrap_or(weight), &checkpoint.config);
+    let role = Role::of(names::module_of(weight), &checkpoint.config);
     checkpoint.tensors[weight].spec.shape.len() != 2
         || role == Role::Conv1d
         || (role == Role::Embedding && !is_alone)
@@ -95,7 +95,7 @@ pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, n
     let plain = layout::plain(&checkpoint.tensors, &weights).into_iter();
     let plain = plain.map(|(name, tensor)| (reason(name, &tensor.spec), name, tensor.spec.bytes()));
     let quantised = weights.iter().map(|weight| {
-        let bytes = weight.tensor_names().map(|name| checkpoint.tensors[name].spec.bytes()).sum();
+        let bytes = weight.bytes(checkpoint);
         (Reason::Quantised, &weight.name, bytes)
     });
     for (reason, name, bytes) in plain.chain(quantised) {

@@ -120,7 +120,7 @@ fn warn_of_split_siblings(checkpoint: &Checkpoint, weights: &[Quantised], notes:
         Code::Opaque if weight.layout.family == Family::Quanto => {
             layout::quanto_qtype(weight, checkpoint).into()
         }
-        _ => checkpoint.tensors[&weight.parts[0].1].spec.dtype.to_string(),
+        _ => weight.tensor(0, checkpoint).spec.dtype.to_string(),
     };
     let formats = plain.chain(
         weights.iter().map(|weight| (weight.name.as_str(), Some((weight.layout.name, dtype(weight))))),

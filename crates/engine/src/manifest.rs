@@ -60,7 +60,8 @@ pub struct Manifest {
     pub shapes: BTreeMap<String, Vec<usize>>,
     /// The other files of a folder. Empty for a single file.
     pub files: BTreeSet<String>,
-    #[serde(default)]
+    /// Written by [`Manifest::with_checksums`].
+    #[serde(default, skip_serializing)]
     pub crc32: BTreeMap<String, Checksum>,
 }
 
@@ -115,12 +116,17 @@ impl Manifest {
             .unwrap_or_default()
     }
 
-    pub(crate) fn render(&self, is_indented: bool) -> String {
-        let text = if is_indented {
-            serde_json::to_string_pretty(self).map(|text| text + "\n")
-        } else {
-            serde_json::to_string(self)
-        };
-        text.expect("a manifest has only string keys")
+    /// The manifest as it is written. It borrows the names, of which there may be a million.
+    pub(crate) fn with_checksums<'a>(
+        &'a self,
+        sums: impl Iterator<Item = (&'a str, Checksum)>,
+    ) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            #[serde(flatten)]
+            manifest: &'a Manifest,
+            crc32: BTreeMap<&'a str, Checksum>,
+        }
+        Whole { manifest: self, crc32: sums.collect() }
     }
 }

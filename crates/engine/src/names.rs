@@ -8,8 +8,13 @@ pub fn module_of_weight(name: &str) -> Option<&str> {
     name.strip_suffix(".weight")
 }
 
+/// As [`module_of_weight`]; a stack of experts with no `.weight` is its own module.
+pub fn module_of(name: &str) -> &str {
+    module_of_weight(name).unwrap_or(name)
+}
+
 pub fn weight_of(module: &str) -> String {
-    format!("{module}.weight")
+    [module, ".weight"].concat()
 }
 
 /// `name` without its last segment.

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::layout::{self, Quantised};
 use crate::manifest::Manifest;
 use crate::packer::Packer;
+use crate::quanto_map::Listing;
 use crate::stage::Notes;
 use crate::tensor::{Spec, Tensor};
 use crate::{describe, loaders, names, quanto_map, tier};
@@ -41,19 +42,19 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    /// Every tensor, at the largest size that it can have.
-    pub fn largest_specs(&self) -> impl Iterator<Item = (String, Spec)> {
-        let scanned = self.packers.iter().flat_map(|packer| packer.scanned_outputs());
-        self.fixed_specs().chain(scanned.map(|(name, largest, _)| (name, largest)))
-    }
-
-    pub fn fixed_specs(&self) -> impl Iterator<Item = (String, Spec)> {
-        let plain = self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.spec.clone()));
-        plain.chain(self.packers.iter().flat_map(|packer| packer.fixed_outputs()))
+    /// The bytes of the tensors whose size is known.
+    pub fn fixed_bytes(&self) -> u64 {
+        let packed = self.packers.iter().flat_map(|packer| packer.fixed_outputs());
+        self.tensors
+            .iter()
+            .map(|(_, tensor)| tensor.spec.bytes())
+            .chain(packed.map(|(_, spec)| spec.bytes()))
+            .sum()
     }
 
     fn largest_size(&self) -> u64 {
-        self.largest_specs().map(|(_, spec)| spec.bytes()).sum()
+        let scanned = self.packers.iter().flat_map(|packer| packer.scanned_outputs());
+        self.fixed_bytes() + scanned.map(|(_, largest, _)| largest.bytes()).sum::<u64>()
     }
 }
 
@@ -83,7 +84,7 @@ impl Plan {
             is_single_file: stem.is_some(),
             loaders: loaders::loaders(&checkpoint, &weights, stem.is_some(), notes),
         };
-        let map = quanto_map::render(&checkpoint, &weights);
+        let map = Listing::of(&checkpoint, &weights);
         match stem {
             Some(stem) => plan.add_beside_single_file(destination, stem, map)?,
             None => plan.add_side_files(&checkpoint, map),
@@ -105,21 +106,21 @@ impl Plan {
         &mut self,
         destination: &Destination,
         stem: &str,
-        quanto_map: Option<Value>,
+        quanto_map: Option<Listing>,
     ) -> Result<()> {
         let Some(map) = quanto_map else { return Ok(()) };
-        let (name, text) = (quanto_map::file_beside(stem), format!("{map:#}\n"));
+        let (name, text) = (quanto_map::file_beside(stem), map.to_text());
         if destination.needs_beside(&name, &text)? {
             self.texts.insert(name, text);
         }
-        self.metadata.insert(quanto_map::KEY.into(), quanto_map::to_base64(&map));
+        self.metadata.insert(quanto_map::KEY.into(), map.to_base64());
         Ok(())
     }
 
-    fn add_side_files(&mut self, checkpoint: &Checkpoint, quanto_map: Option<Value>) {
+    fn add_side_files(&mut self, checkpoint: &Checkpoint, quanto_map: Option<Listing>) {
         let texts = [
             (Config::FILE, checkpoint.config.render()),
-            (quanto_map::FILE, quanto_map.map(|map| format!("{map:#}\n"))),
+            (quanto_map::FILE, quanto_map.map(|map| map.to_text())),
             (
                 tier::FILE,
                 checkpoint.tier.as_ref().map(|modules| tier::render_entries(&tier::entries(modules))),
@@ -135,8 +136,9 @@ impl Plan {
     pub fn tensors(&self) -> impl Iterator<Item = (String, Spec, bool)> {
         self.shards.iter().flat_map(|shard| {
             let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
-            shard
-                .fixed_specs()
+            let plain = shard.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.spec.clone()));
+            plain
+                .chain(shard.packers.iter().flat_map(|packer| packer.fixed_outputs()))
                 .map(|(name, spec)| (name, spec, false))
                 .chain(scanned.map(|(name, _, likely)| (name, likely, true)))
         })
@@ -150,26 +152,44 @@ impl Plan {
     }
 }
 
+/// What is never split between files.
+enum Unit {
+    Plain(String),
+    Weight(Quantised),
+    Group(Arc<dyn Packer>),
+}
+
+impl Unit {
+    fn name(&self) -> &str {
+        match self {
+            Unit::Plain(name) => name,
+            Unit::Weight(weight) => &weight.name,
+            Unit::Group(packer) => packer.name(),
+        }
+    }
+
+    fn take_from(self, tensors: &mut BTreeMap<String, Tensor>) -> Shard {
+        let names = match self {
+            Unit::Plain(name) => vec![name],
+            Unit::Weight(weight) => weight.tensor_names().collect(),
+            Unit::Group(packer) => return Shard { packers: vec![packer], ..Shard::default() },
+        };
+        Shard {
+            tensors: names.iter().filter_map(|name| tensors.remove_entry(name)).collect(),
+            ..Shard::default()
+        }
+    }
+}
+
 /// Each plain tensor, quantised weight and packed group, in the order of their names.
 fn units(checkpoint: Checkpoint, weights: Vec<Quantised>) -> impl Iterator<Item = Shard> {
     let Checkpoint { mut tensors, packers, .. } = checkpoint;
-    let mut units = Vec::with_capacity(tensors.len());
-    for weight in weights {
-        let parts = weight.tensor_names().filter_map(|name| tensors.remove_entry(name)).collect();
-        units.push(Shard { name: weight.name, tensors: parts, ..Shard::default() });
-    }
-    units.extend(tensors.into_iter().map(|entry| Shard {
-        name: entry.0.clone(),
-        tensors: vec![entry],
-        ..Shard::default()
-    }));
-    units.extend(packers.into_iter().map(|packer| Shard {
-        name: packer.name().into(),
-        packers: vec![packer],
-        ..Shard::default()
-    }));
-    units.sort_by(|a, b| names::natural_order(&a.name, &b.name));
-    units.into_iter()
+    let plain: Vec<String> =
+        layout::plain(&tensors, &weights).into_iter().map(|(name, _)| name.clone()).collect();
+    let mut units: Vec<Unit> = weights.into_iter().map(Unit::Weight).collect();
+    units.extend(plain.into_iter().map(Unit::Plain).chain(packers.into_iter().map(Unit::Group)));
+    units.sort_by(|a, b| names::natural_order(a.name(), b.name()));
+    units.into_iter().map(move |unit| unit.take_from(&mut tensors))
 }
 
 /// Fills shards in order. A unit larger than the limit gets a shard of its own.

@@ -6,8 +6,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ckptforge_store::{document, is_file};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -43,10 +42,6 @@ pub(crate) fn file_beside(stem: &str) -> String {
     format!("{stem}_map.json")
 }
 
-pub(crate) fn to_base64(map: &Value) -> String {
-    BASE64_STANDARD.encode(map.to_string())
-}
-
 /// Finds the map of a source with quanto weights, and removes it, since it is written anew.
 pub(crate) fn take_from_source(checkpoint: &mut Checkpoint, source: &Path) -> Result<QuantoMap> {
     if !checkpoint.tensors.keys().any(|name| name.ends_with("._data")) {
@@ -68,22 +63,45 @@ pub(crate) fn take_from_source(checkpoint: &mut Checkpoint, source: &Path) -> Re
     }
 }
 
-/// The map for the quanto modules of `checkpoint`; `None` if it has none.
-pub(crate) fn render(checkpoint: &Checkpoint, weights: &[Quantised]) -> Option<Value> {
-    let mut entries: QuantoMap = checkpoint.quanto_map.clone();
-    entries.retain(|module, entry| {
-        entry.weights == NONE && checkpoint.tensors.contains_key(&format!("{module}.input_scale"))
-    });
-    for weight in weights.iter().filter(|weight| weight.layout.family == Family::Quanto) {
-        let activations = checkpoint.quanto_map.get(weight.module()).map_or(NONE, |entry| &entry.activations);
-        let weights = layout::quanto_qtype(weight, checkpoint).into();
-        entries
-            .insert(weight.module().into(), Entry { weights, activations: activations.into(), shape: None });
+/// The map as it is written: each module, with the qtypes of its weights and its activations.
+pub(crate) struct Listing<'a>(Vec<(&'a str, [&'a str; 2])>);
+
+impl<'a> Listing<'a> {
+    /// `None` if `checkpoint` has no quanto modules.
+    pub fn of(checkpoint: &'a Checkpoint, weights: &'a [Quantised]) -> Option<Listing<'a>> {
+        let Checkpoint { quanto_map, tensors, .. } = checkpoint;
+        let quantised =
+            weights.iter().filter(|weight| weight.layout.family == Family::Quanto).map(|weight| {
+                let activations = quanto_map.get(weight.module()).map_or(NONE, |entry| &entry.activations);
+                (weight.module(), [layout::quanto_qtype(weight, checkpoint), activations])
+            });
+        let calibrated = quanto_map
+            .iter()
+            .filter(|(module, entry)| {
+                entry.weights == NONE && tensors.contains_key(&format!("{module}.input_scale"))
+            })
+            .map(|(module, entry)| (module.as_str(), [NONE, &entry.activations]));
+        let mut entries: Vec<_> = quantised.chain(calibrated).collect();
+        entries.sort_by(|a, b| names::natural_order(a.0, b.0));
+        entries.dedup_by_key(|(module, _)| *module);
+        (!entries.is_empty()).then_some(Listing(entries))
     }
-    let mut entries = Vec::from_iter(entries);
-    entries.sort_by(|a, b| names::natural_order(&a.0, &b.0));
-    let map: Map<String, Value> = entries.into_iter().map(|(module, entry)| (module, json!(entry))).collect();
-    (!map.is_empty()).then_some(Value::Object(map))
+
+    pub fn to_text(&self) -> String {
+        serde_json::to_string_pretty(self).expect("only string keys") + "\n"
+    }
+
+    pub fn to_base64(&self) -> String {
+        BASE64_STANDARD.encode(serde_json::to_vec(self).expect("only string keys"))
+    }
+}
+
+impl Serialize for Listing<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(module, [weights, activations])| {
+            (module, Entry { weights: (*weights).into(), activations: (*activations).into(), shape: None })
+        }))
+    }
 }
 
 /// The shapes of the packed weights, by module, as far as they are known.

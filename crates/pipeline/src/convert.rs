@@ -69,7 +69,9 @@ pub fn convert(
 ) -> Result<Report, Error> {
     let mut notes = Notes::default();
     notes.warnings = recipe.warnings.clone();
-    let report = run(source.as_ref(), destination.as_ref(), recipe.clone(), options, progress, &mut notes);
+    let (source, destination) = (source.as_ref(), destination.as_ref());
+    let report =
+        options.on_threads(|| run(source, destination, recipe.clone(), options, progress, &mut notes));
     let warnings = [notes.warnings, notes.remarks.take()].concat();
     match report {
         Ok(report) => Ok(Report { warnings, ..report }),
@@ -94,7 +96,7 @@ fn run(
 
     let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
     (notes.is_dry_run, notes.progress) = (options.dry_run, progress.clone());
-    let stages = options.on_threads(|| apply(&mut recipe, &mut checkpoint, notes));
+    let stages = apply(&mut recipe, &mut checkpoint, notes);
     let stages = notes.keep(stages);
     let destination =
         notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
@@ -106,9 +108,7 @@ fn run(
         Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
 
     if let Some(base) = &base {
-        options.on_threads(|| {
-            base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))
-        })?;
+        base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))?;
     }
 
     let mut checks = Vec::new();
@@ -123,10 +123,10 @@ fn run(
         (fingerprint, cost) = (plan.fingerprint(&origin)?, plan.cost());
         forecast(&plan)
     } else {
-        let written = options.on_threads(|| match options.part {
+        let written = match options.part {
             Some(part) => Executor::new(progress).write_part(&plan, &origin, &destination, part),
             None => Executor::new(progress).write(&plan, &origin, &destination, check),
-        })?;
+        }?;
         if written.has_discarded {
             notes.warn("the source or the recipe has changed, so the unfinished output was started afresh");
         }

@@ -72,7 +72,7 @@ impl Stage for Dequantize {
                 outcomes.push((
                     weight.name.clone(),
                     weight.layout.name,
-                    weight.tensor_names().cloned().collect(),
+                    weight.tensor_names().collect(),
                     decoded,
                 ));
             }
@@ -112,7 +112,7 @@ impl Stage for Dequantize {
                 Ok(tensor) => {
                     parts.iter().for_each(|part: &String| drop(checkpoint.tensors.remove(part)));
                     notes.changed(&format!("from {was} to {}", dtype_of(float)), &name);
-                    done.insert(names::module_of_weight(&name).unwrap_or(&name).to_owned());
+                    done.insert(names::module_of(&name).to_owned());
                     checkpoint.tensors.insert(name, tensor);
                 }
                 Err(why) => unfit.entry(why).or_default().push(name),

@@ -93,9 +93,7 @@ pub fn select(
         let is_excluded = exclude.matches(name)?;
         match why_not.or(is_excluded.then_some("excluded")) {
             None => {
-                let own = listed
-                    .as_ref()
-                    .and_then(|listed| listed.get(names::module_of_weight(name).unwrap_or(name)));
+                let own = listed.as_ref().and_then(|listed| listed.get(names::module_of(name)));
                 choices.push(Choice {
                     name: name.clone(),
                     scheme: own.copied().unwrap_or(scheme),
@@ -154,6 +152,6 @@ fn listed_by_tier(
     let stacks =
         candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &checkpoint.config).is_some());
     let mut modules = candidates.modules(|shape| shape.len() == 2);
-    modules.extend(stacks.map(|(name, _)| names::module_of_weight(name).unwrap_or(name)));
+    modules.extend(stacks.map(|(name, _)| names::module_of(name)));
     Ok(Tier::read(input, &modules, notes)?.into_iter().map(str::to_owned).collect())
 }

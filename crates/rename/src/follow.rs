@@ -27,7 +27,7 @@ pub struct Moves(BTreeMap<String, BTreeSet<String>>);
 
 impl Moves {
     pub fn new(items: &[Item]) -> Moves {
-        let module = |name: &str| names::module_of_weight(name).unwrap_or(name).to_owned();
+        let module = |name: &str| names::module_of(name).to_owned();
         let mut moves: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
         for item in items {
             for origin in item.origins.iter().filter(|origin| {

@@ -28,10 +28,11 @@ pub struct Piece {
 
 pub fn items(mut tensors: BTreeMap<String, Tensor>) -> Vec<Item> {
     let mut items = Vec::with_capacity(tensors.len());
-    for Quantised { name, layout, shape, parts } in layout::recognise(&tensors) {
+    for weight in layout::recognise(&tensors) {
         let piece =
             |(part, name): (usize, String)| Some(Piece { tensor: tensors.remove(&name)?, name, part });
-        let pieces = parts.into_iter().filter_map(piece).collect();
+        let pieces = weight.parts().filter_map(piece).collect();
+        let Quantised { name, layout, shape, .. } = weight;
         items.push(Item { origins: vec![name.clone()], name, layout: Some(layout), shape, pieces });
     }
     items.extend(tensors.into_iter().map(|(name, tensor)| Item {
@@ -104,10 +105,6 @@ impl Item {
 fn follow(piece: &str, old: &str, new: &str) -> Option<String> {
     match piece.strip_prefix(old) {
         Some(suffix) => Some(format!("{new}{suffix}")),
-        None => Some(format!(
-            "{}{}",
-            names::module_of_weight(new).unwrap_or(new),
-            piece.strip_prefix(names::parent(old)?)?
-        )),
+        None => Some(format!("{}{}", names::module_of(new), piece.strip_prefix(names::parent(old)?)?)),
     }
 }

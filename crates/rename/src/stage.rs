@@ -212,10 +212,10 @@ fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, n
         notes.problem(RenameError::NothingLeft);
     }
     let weights = layout::recognise(tensors);
-    let pairs: HashSet<[&String; 2]> =
-        weights.iter().map(|weight| [&weight.parts[0].1, &weight.parts[1].1]).collect();
+    let pairs: HashSet<Vec<String>> =
+        weights.iter().map(|weight| weight.tensor_names().take(2).collect()).collect();
     let unknown = items.iter().filter(|item| {
-        item.layout.is_some() && !pairs.contains(&[&item.pieces[0].name, &item.pieces[1].name])
+        item.layout.is_some() && !pairs.contains(&[0, 1].map(|piece| item.pieces[piece].name.clone())[..])
     });
     let is_together = |item: &&Item| {
         let module = names::parent(&item.name).map_or(String::new(), |module| format!("{module}."));

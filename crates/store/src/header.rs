@@ -9,7 +9,6 @@ use std::fmt;
 use safetensors::Dtype;
 pub use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
-use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use crate::error::{Fault, Result};
 use crate::file::InputFile;
@@ -17,7 +16,7 @@ use crate::file::InputFile;
 /// The most that the safetensors library reads.
 pub const MAX_BYTES: u64 = 100_000_000;
 
-const METADATA_KEY: &str = "__metadata__";
+pub const METADATA_KEY: &str = "__metadata__";
 
 pub(crate) const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 
@@ -92,16 +91,6 @@ impl Header {
             _ => Ok(()),
         }
     }
-
-    /// The start of a file: length, JSON, and spaces up to `room` bytes or a multiple of eight.
-    pub fn to_bytes(&self, room: u64) -> Result<Vec<u8>, Fault> {
-        let mut bytes = vec![0; 8];
-        serde_json::to_writer(&mut bytes, self).map_err(|error| Fault::Header(error.to_string()))?;
-        bytes.resize(bytes.len().next_multiple_of(8).max(room as usize), b' ');
-        let length = bytes.len() as u64 - 8;
-        bytes[..8].copy_from_slice(&length.to_le_bytes());
-        if length > MAX_BYTES { Err(Fault::HeaderTooLarge(length)) } else { Ok(bytes) }
-    }
 }
 
 /// The length of the JSON, from a file's first bytes.
@@ -118,19 +107,6 @@ fn announced_length(start: &[u8; 32], file_size: u64) -> Result<u64, Fault> {
         Err(Fault::Truncated { expected: 8 + length, found: file_size })
     } else {
         Ok(length)
-    }
-}
-
-impl Serialize for Header {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        if !self.metadata.is_empty() {
-            map.serialize_entry(METADATA_KEY, &self.metadata)?;
-        }
-        for (name, info) in &self.tensors {
-            map.serialize_entry(name, info)?;
-        }
-        map.end()
     }
 }
 

@@ -29,6 +29,14 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
 }
 
 /// An index as transformers writes it.
-pub fn render_index(files: &BTreeMap<&str, &str>, total_size: u64) -> String {
-    format!("{:#}\n", json!({"metadata": {"total_size": total_size}, "weight_map": files}))
+#[derive(serde::Serialize)]
+pub struct Index<'a> {
+    metadata: Value,
+    weight_map: BTreeMap<&'a str, &'a str>,
+}
+
+impl<'a> Index<'a> {
+    pub fn new(weight_map: BTreeMap<&'a str, &'a str>, total_size: u64) -> Index<'a> {
+        Index { metadata: json!({"total_size": total_size}), weight_map }
+    }
 }

@@ -43,7 +43,7 @@ impl Donor {
     /// The tensors that store the weight `name`, which has `shape`.
     pub fn tensors(&self, name: &str, shape: &[usize]) -> Result<Vec<(String, Tensor)>, &'static str> {
         let weight = self.weights.get(name).ok_or("it does not hold them as ModelOpt NVFP4")?;
-        let global = |weight: &Quantised| &self.checkpoint.tensors[&weight.parts[2].1];
+        let global = |weight: &Quantised| weight.tensor(2, &self.checkpoint);
         let mut siblings = roles::siblings(weight.module())
             .into_iter()
             .filter_map(|sibling| self.weights.get(&names::weight_of(&sibling)));
@@ -56,7 +56,7 @@ impl Donor {
         } else {
             Ok(weight
                 .tensor_names()
-                .map(|part| (part.clone(), self.checkpoint.tensors[part].clone()))
+                .map(|part| (part.clone(), self.checkpoint.tensors[&part].clone()))
                 .collect())
         }
     }

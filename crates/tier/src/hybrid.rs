@@ -171,7 +171,7 @@ fn plan_tiers(checkpoint: &Checkpoint, notes: &mut Notes) {
             ..TierPlan::default()
         });
         tier.values += weight.shape.iter().product::<usize>() as u64;
-        tier.bytes += weight.tensor_names().map(|part| checkpoint.tensors[part].spec.bytes()).sum::<u64>();
+        tier.bytes += weight.bytes(checkpoint);
         tier.weights.push(weight.name);
     }
     notes.tiers = tiers.into_values().collect();

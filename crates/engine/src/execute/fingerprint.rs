@@ -1,11 +1,12 @@
 //! Tells whether two runs would write the same bytes, without reading any tensor data.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 use ckptforge_store::InputFile;
 use serde::Serialize;
-use serde_json::json;
+
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::Origin;
@@ -15,8 +16,23 @@ use crate::tensor::{Data, Tensor};
 
 /// The SHA-256 of `value` as JSON, in hex.
 pub fn digest(value: &impl Serialize) -> String {
-    let json = serde_json::to_vec(value).expect("only string keys");
-    Sha256::digest(json).iter().map(|byte| format!("{byte:02x}")).collect()
+    let mut hasher = BufWriter::new(Hasher(Sha256::new()));
+    serde_json::to_writer(&mut hasher, value).expect("only string keys");
+    let Ok(Hasher(hasher)) = hasher.into_inner() else { unreachable!("hashing cannot fail") };
+    hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+struct Hasher(Sha256);
+
+impl Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Plan {
@@ -38,7 +54,7 @@ impl Plan {
                 _ => (name, 0, 0),
             });
         let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
-        let described = json!([stamps, copies.collect::<Result<Vec<_>>>()?, texts, names, self.metadata]);
+        let described = (stamps, copies.collect::<Result<Vec<_>>>()?, texts, names, &self.metadata);
         Ok(digest(&(described, &self.manifest, places.collect::<Vec<_>>())))
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_store::{Staging, render_index};
-use serde::de::DeserializeOwned;
+use ckptforge_store::{Index, Staging};
+
 use serde::{Deserialize, Serialize};
 
 use super::Written;
@@ -12,29 +12,23 @@ use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::plan::Plan;
 
-pub(super) fn read<T: DeserializeOwned>(staging: &Staging, key: &str) -> Option<T> {
-    serde_json::from_str(&staging.record(key)?).ok()
-}
-
-pub(super) fn keep(staging: &Staging, key: &str, value: &impl Serialize) -> Result<()> {
-    Ok(staging.keep_record(key, &to_text(value))?)
-}
-
 pub(super) fn to_text(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only string keys")
 }
 
 /// A weights file that is whole, and on the disk.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Finished {
+pub(super) struct Finished<'a> {
     pub size: u64,
-    pub tensors: Vec<Record>,
+    pub tensors: Vec<Record<'a>>,
 }
 
-impl Finished {
+impl Finished<'_> {
     /// `None` unless file number `index` was finished, and is still there.
-    pub fn find(staging: &Staging, index: usize, name: &str) -> Option<Finished> {
-        read(staging, &index.to_string()).filter(|found: &Finished| staging.size_of(name) == Some(found.size))
+    pub fn find(staging: &Staging, index: usize, name: &str) -> Option<Finished<'static>> {
+        staging
+            .record(&index.to_string())
+            .filter(|found: &Finished| staging.size_of(name) == Some(found.size))
     }
 }
 
@@ -66,12 +60,12 @@ impl Outline {
             let files: BTreeMap<&str, &str> = placed
                 .flat_map(|(shard, file)| file.tensors.iter().map(|record| (&*record.name, &**shard)))
                 .collect();
-            staging.write(index, &render_index(&files, written.bytes))?;
+            staging.write_json(index, &Index::new(files, written.bytes))?;
         }
         if let Some(manifest) = self.manifest {
-            let records = finished.into_iter().flat_map(|file| file.tensors);
-            let crc32 = records.map(|record| (record.name, record.checksum)).collect();
-            staging.write(Manifest::FILE, &Manifest { crc32, ..manifest }.render(true))?;
+            let records = finished.iter().flat_map(|file| &file.tensors);
+            let sums = records.map(|record| (&*record.name, record.checksum));
+            staging.write_json(Manifest::FILE, &manifest.with_checksums(sums))?;
         }
         Ok(written)
     }

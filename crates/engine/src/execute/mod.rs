@@ -12,6 +12,8 @@ mod packing;
 mod parts;
 mod shard;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};

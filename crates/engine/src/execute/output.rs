@@ -79,7 +79,7 @@ impl Executor<'_> {
     }
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
     fn everything(&self) -> Result<Written> {
         let (finished, resumed) = self.weights(&Vec::from_iter(0..self.plan.shards.len()), true)?;
         self.side_files()?;
@@ -88,7 +88,7 @@ impl Writer<'_> {
     }
 
     /// Finishes the weights files with these numbers. Also returns how many were finished already.
-    pub fn weights(&self, numbers: &[usize], has_side_files: bool) -> Result<(Vec<Finished>, usize)> {
+    pub fn weights(&self, numbers: &[usize], has_side_files: bool) -> Result<(Vec<Finished<'a>>, usize)> {
         let Writer { executor, plan, staging, .. } = *self;
         let found: Vec<(usize, Option<Finished>)> =
             numbers.iter().map(|at| (*at, Finished::find(staging, *at, &plan.shards[*at].name))).collect();
@@ -108,13 +108,14 @@ impl Writer<'_> {
         Ok((finished.collect::<Result<_>>()?, resumed))
     }
 
-    fn weights_file(&self, at: usize) -> Result<Finished> {
+    fn weights_file(&self, at: usize) -> Result<Finished<'a>> {
         let shard = &self.plan.shards[at];
         let tensors = shard::write(self.executor, self.plan, shard, self.staging)?;
         // `finish` trusts the record, and never sees the source.
         self.check_inputs()?;
         let finished = Finished { size: self.staging.size_of(&shard.name).unwrap_or_default(), tensors };
-        ledger::keep(self.staging, &at.to_string(), &finished).map(|()| finished)
+        self.staging.keep_record(&at.to_string(), &finished)?;
+        Ok(finished)
     }
 
     pub fn side_files(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A group's place follows from the sizes of those before it. So groups go in small batches: one is
 //! scanned while the one before is written, and what a scan read is still cached when it is encoded.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ const BATCH_BYTES_PER_THREAD: u64 = 16 << 20;
 #[derive(Default)]
 pub(super) struct Packed {
     /// The scanned outputs, in the order of their places.
-    pub slots: Vec<Slot>,
+    pub slots: Vec<Slot<'static>>,
     pub records: Map<String, Value>,
     /// The groups that cannot be packed. If there are any, the file is unfinished.
     pub declined: Vec<String>,
@@ -29,8 +30,8 @@ pub(super) struct Packed {
 struct Group<'a> {
     packer: &'a dyn Packer,
     packing: Box<dyn Packing + 'a>,
-    fixed: Vec<&'a Slot>,
-    scanned: Vec<Slot>,
+    fixed: Vec<&'a Slot<'a>>,
+    scanned: Vec<Slot<'static>>,
 }
 
 pub(super) fn input_bytes(packer: &dyn Packer) -> u64 {
@@ -72,8 +73,9 @@ pub(super) fn pack(
                 }
                 Outcome::Shapes(specs) => {
                     let outputs = group.packer.scanned_outputs().into_iter().zip(specs);
-                    group.scanned =
-                        outputs.map(|((name, ..), spec)| Slot::place(name, spec, &mut end)).collect();
+                    group.scanned = outputs
+                        .map(|((name, ..), spec)| Slot::place(name.into(), Cow::Owned(spec), &mut end))
+                        .collect();
                     ready.push(group);
                 }
             }

@@ -121,7 +121,7 @@ impl Executor<'_> {
             owners: part.owners(plan),
             force: destination.is_forced(),
         };
-        self.claim(&staging, DIVISION).and_then(|_claim| ledger::keep(&staging, DIVISION, &division))?;
+        self.claim(&staging, DIVISION).and_then(|_claim| Ok(staging.keep_record(DIVISION, &division)?))?;
 
         // All claims are taken at the start and in one order, so two parts cannot wait for each other.
         let numbers = part.numbers(plan);
@@ -129,12 +129,12 @@ impl Executor<'_> {
         let _claims = keys.map(|key| self.claim(&staging, &key)).collect::<Result<Vec<_>>>()?;
 
         let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
-        let has_side_files = part.index == 0 && staging.record(SIDE_FILES).is_none();
+        let has_side_files = part.index == 0 && staging.record::<()>(SIDE_FILES).is_none();
         let written = writer.weights(&numbers, has_side_files);
         let (finished, resumed) = writer.check_inputs().and(written)?;
         if has_side_files {
             writer.side_files()?;
-            staging.keep_record(SIDE_FILES, "")?;
+            staging.keep_record(SIDE_FILES, &())?;
         }
         Ok(Written { resumed, has_discarded: earlier == Earlier::Discarded, ..Written::of(&finished) })
     }
@@ -159,7 +159,7 @@ pub fn finish(path: &Path) -> Result<Written> {
         return Written::after_landing(staging, receipt, 0);
     }
     let Division { outline, count, owners, force } =
-        ledger::read(&staging, DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;
+        staging.record(DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;
 
     let (mut finished, mut missing) = (Vec::new(), BTreeSet::new());
     for ((at, name), owner) in outline.shards.iter().enumerate().zip(owners) {
@@ -168,7 +168,7 @@ pub fn finish(path: &Path) -> Result<Written> {
             None => drop(missing.insert(owner)),
         }
     }
-    missing.extend(staging.record(SIDE_FILES).is_none().then_some(0));
+    missing.extend(staging.record::<()>(SIDE_FILES).is_none().then_some(0));
     if !missing.is_empty() {
         let parts = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         return Err(Error::rejected(MissingParts { path: path.into(), count, parts }));

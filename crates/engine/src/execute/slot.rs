@@ -1,10 +1,10 @@
 //! A tensor's place in an output file.
 
+use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use ckptforge_store::OutputFile;
-use ckptforge_store::header::TensorInfo;
+use ckptforge_store::{HeaderEntry, OutputFile};
 
 use crate::error::{Error, Result};
 use crate::manifest::Checksum;
@@ -26,9 +26,9 @@ pub(super) struct Body {
     pub start: u64,
 }
 
-pub(super) struct Slot {
-    pub name: String,
-    pub spec: Spec,
+pub(super) struct Slot<'a> {
+    pub name: Cow<'a, str>,
+    pub spec: Cow<'a, Spec>,
     /// From the start of the data section.
     offset: u64,
     size: u64,
@@ -36,9 +36,9 @@ pub(super) struct Slot {
     sum: AtomicU32,
 }
 
-impl Slot {
+impl<'a> Slot<'a> {
     /// Places a tensor at `end`, and moves that past it.
-    pub fn place(name: String, spec: Spec, end: &mut u64) -> Slot {
+    pub fn place(name: Cow<'a, str>, spec: Cow<'a, Spec>, end: &mut u64) -> Slot<'a> {
         let size = spec.bytes();
         let offset = std::mem::replace(end, *end + size);
         Slot { name, spec, offset, size, written: AtomicU64::new(0), sum: AtomicU32::new(0) }
@@ -65,20 +65,17 @@ impl Slot {
         match self.checksum() {
             found if found == expected => Ok(()),
             found => {
-                Err(Error::check_failed(Mismatch::Checksum { name: self.name.clone(), expected, found }))
+                Err(Error::check_failed(Mismatch::Checksum { name: self.name.to_string(), expected, found }))
             }
         }
     }
 
     fn wrong_size(&self) -> Error {
-        Error::check_failed(Mismatch::Size { name: self.name.clone(), size: self.size })
+        Error::check_failed(Mismatch::Size { name: self.name.to_string(), size: self.size })
     }
 
-    pub fn header_entry(&self) -> (String, TensorInfo) {
-        let data_offsets = (self.offset as usize, (self.offset + self.size) as usize);
-        (
-            self.name.clone(),
-            TensorInfo { dtype: self.spec.dtype, shape: self.spec.shape.clone(), data_offsets },
-        )
+    pub fn header_entry(&self) -> (&str, HeaderEntry<'_>) {
+        let data_offsets = [self.offset, self.offset + self.size];
+        (&self.name, HeaderEntry { dtype: self.spec.dtype, shape: &self.spec.shape, data_offsets })
     }
 }

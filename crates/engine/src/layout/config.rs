@@ -63,10 +63,7 @@ pub(crate) fn render_block(
         Family::ModelOpt if groups.iter().all(|(layout, _)| **layout != NF3) => modelopt(&groups, ignore),
         Family::FineGrained => {
             let mut rendered = json!({"quant_method": FINE_GRAINED, "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block});
-            if weights
-                .iter()
-                .all(|weight| checkpoint.tensors[&weight.parts[1].1].spec.dtype == Dtype::F8_E8M0)
-            {
+            if weights.iter().all(|weight| weight.tensor(1, checkpoint).spec.dtype == Dtype::F8_E8M0) {
                 rendered["scale_fmt"] = "ue8m0".into();
             }
             rendered["modules_to_not_convert"] = ignore.into();

@@ -88,8 +88,8 @@ impl Spelling {
     /// `None` for a sibling of something that is not called `weight`.
     pub fn name_for(self, weight: &str) -> Option<String> {
         match self {
-            Spelling::Suffix(suffix) => Some(format!("{weight}{suffix}")),
-            Spelling::Sibling(sibling) => Some(format!("{}.{sibling}", names::module_of_weight(weight)?)),
+            Spelling::Suffix(suffix) => Some([weight, suffix].concat()),
+            Spelling::Sibling(sibling) => Some([names::module_of_weight(weight)?, ".", sibling].concat()),
         }
     }
 
@@ -118,17 +118,34 @@ pub struct Quantised {
     pub layout: &'static Layout,
     /// Its shape then; for opaque codes, theirs.
     pub shape: Vec<usize>,
-    /// Its tensors that are present, by their places among the layout's parts: the codes, their scales, then any others.
-    pub parts: Vec<(usize, String)>,
+    /// A bit for each of the layout's parts that is there.
+    present: u32,
 }
 
 impl Quantised {
     pub fn module(&self) -> &str {
-        names::module_of_weight(&self.name).unwrap_or(&self.name)
+        names::module_of(&self.name)
     }
 
-    pub fn tensor_names(&self) -> impl Iterator<Item = &String> {
-        self.parts.iter().map(|(_, name)| name)
+    /// The names of its tensors, with their places among the layout's parts: the codes, their scales, then any others.
+    pub fn parts(&self) -> impl Iterator<Item = (usize, String)> {
+        let present =
+            self.layout.parts.iter().enumerate().filter(|(place, _)| self.present >> place & 1 == 1);
+        present.filter_map(|(place, part)| Some((place, part.spelling.name_for(&self.name)?)))
+    }
+
+    pub fn tensor_names(&self) -> impl Iterator<Item = String> {
+        self.parts().map(|(_, name)| name)
+    }
+
+    /// The tensor at `place` among the layout's parts, which must be a required one.
+    pub fn tensor<'a>(&self, place: usize, checkpoint: &'a Checkpoint) -> &'a Tensor {
+        &checkpoint.tensors[&self.layout.parts[place].spelling.name_for(&self.name).unwrap_or_default()]
+    }
+
+    /// The bytes of all its tensors.
+    pub fn bytes(&self, checkpoint: &Checkpoint) -> u64 {
+        self.tensor_names().map(|name| checkpoint.tensors[&name].spec.bytes()).sum()
     }
 }
 
@@ -160,25 +177,18 @@ impl Layout {
         tensors: &BTreeMap<String, Tensor>,
     ) -> Option<Quantised> {
         let name = self.parts.first().filter(|part| part.admits(codes))?.spelling.weight_for(name)?;
-        let mut parts = Vec::new();
-        for (place, part) in self.parts.iter().enumerate() {
-            match part
-                .spelling
-                .name_for(&name)
-                .filter(|name| tensors.get(name).is_some_and(|tensor| part.admits(tensor)))
-            {
-                Some(name) => parts.push((place, name)),
+        let shape = self.code.weight_shape(&codes.spec.shape)?;
+        let mut present = 1;
+        for (place, part) in self.parts.iter().enumerate().skip(1) {
+            let tensor = part.spelling.name_for(&name).and_then(|name| tensors.get(&name));
+            match tensor.filter(|tensor| part.admits(tensor)) {
+                Some(scales) if place == 1 && !self.tile.fits(&shape, &scales.spec.shape) => return None,
+                Some(_) => present |= 1 << place,
                 None if part.is_required => return None,
                 None => {}
             }
         }
-        let shape = self.code.weight_shape(&codes.spec.shape)?;
-        self.tile.fits(&shape, &tensors[&parts[1].1].spec.shape).then_some(Quantised {
-            name,
-            layout: self,
-            shape,
-            parts,
-        })
+        Some(Quantised { name, layout: self, shape, present })
     }
 }
 
@@ -235,8 +245,10 @@ pub fn plain<'a>(
     tensors: &'a BTreeMap<String, Tensor>,
     weights: &[Quantised],
 ) -> Vec<(&'a String, &'a Tensor)> {
-    let parts: BTreeSet<&String> = weights.iter().flat_map(Quantised::tensor_names).collect();
-    tensors.iter().filter(|(name, _)| !parts.contains(name)).collect()
+    let stored = weights.iter().flat_map(Quantised::tensor_names).filter_map(|name| tensors.get(&name));
+    let mut parts: Vec<*const Tensor> = stored.map(std::ptr::from_ref).collect();
+    parts.sort_unstable();
+    tensors.iter().filter(|(_, tensor)| parts.binary_search(&std::ptr::from_ref(*tensor)).is_err()).collect()
 }
 
 /// Names and shapes as they would be with nothing quantised.
@@ -280,7 +292,7 @@ pub fn unscaled<'a>(tensors: &'a BTreeMap<String, Tensor>, weights: &[Quantised]
 
 /// The name that quanto's map gives to the codes of a quanto weight.
 pub fn quanto_qtype(weight: &Quantised, checkpoint: &Checkpoint) -> &'static str {
-    let [codes, scales] = [0, 1].map(|part| &checkpoint.tensors[&weight.parts[part].1].spec);
+    let [codes, scales] = [0, 1].map(|part| &weight.tensor(part, checkpoint).spec);
     match codes.dtype {
         Dtype::F8_E4M3 => "qfloat8_e4m3fn",
         Dtype::F8_E5M2 => "qfloat8_e5m2",

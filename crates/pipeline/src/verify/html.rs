@@ -67,7 +67,7 @@ fn sizes(verification: &Verification) -> Markup {
 
 /// A name's first number, and the name without its numbers.
 fn place(name: &str) -> (Option<u32>, String) {
-    let segments = || names::module_of_weight(name).unwrap_or(name).split('.');
+    let segments = || names::module_of(name).split('.');
     let general: Vec<&str> =
         segments().map(|segment| if names::number(segment).is_some() { "*" } else { segment }).collect();
     (segments().find_map(names::number), general.join("."))

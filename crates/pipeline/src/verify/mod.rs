@@ -221,7 +221,7 @@ fn sizes_by_format(checkpoint: &Checkpoint) -> BTreeMap<String, Totals> {
     for (weight, name) in
         weights.iter().flat_map(|weight| weight.tensor_names().map(move |name| (weight, name)))
     {
-        sizes.entry(weight.layout.name.into()).or_default().add(&checkpoint.tensors[name].spec);
+        sizes.entry(weight.layout.name.into()).or_default().add(&checkpoint.tensors[&name].spec);
     }
     for (name, tensor) in layout::plain(&checkpoint.tensors, &weights) {
         let is_packed = tensor.spec.float().is_none()

@@ -64,7 +64,7 @@ impl<'a> Side<'a> {
         let tensors = &self.checkpoint.tensors;
         self.weights.get(name).map_or_else(
             || vec![&tensors[name]],
-            |weight| weight.tensor_names().map(|part| &tensors[part]).collect(),
+            |weight| weight.tensor_names().map(|part| &tensors[&part]).collect(),
         )
     }
 

@@ -22,7 +22,7 @@ impl Decoder<'_> {
         codes: Tensor,
         scales: Tensor,
     ) -> Result<Decoded, String> {
-        let shifts = self.checkpoint.tensors[&weight.parts[2].1].clone();
+        let shifts = weight.tensor(2, self.checkpoint).clone();
         let float = scales
             .spec
             .float()

@@ -63,7 +63,7 @@ impl<'a> Decoder<'a> {
     /// The weight in `float`, or why it cannot be read.
     pub fn decode(&self, weight: &Quantised, float: Float) -> Result<Decoded, String> {
         let target = Target { name: weight.name.clone(), float, remarks: self.remarks.clone() };
-        let [codes, scales] = [0, 1].map(|part| self.checkpoint.tensors[&weight.parts[part].1].clone());
+        let [codes, scales] = [0, 1].map(|part| weight.tensor(part, self.checkpoint).clone());
         if codes.spec.values() == 0 || scales.spec.values() == 0 {
             return Err("it is empty".into());
         }
@@ -80,8 +80,8 @@ impl<'a> Decoder<'a> {
             .spec
             .float()
             .map_or(if number == Number::Nf3 { LEAST_NF3_SCALE } else { 0.0 }, Float::least);
-        let global = (weight.layout.tile == Tile::Group(16))
-            .then(|| self.checkpoint.tensors[&weight.parts[2].1].clone());
+        let global =
+            (weight.layout.tile == Tile::Group(16)).then(|| weight.tensor(2, self.checkpoint).clone());
         if global.as_ref().is_some_and(|global| global.spec.values() != 1) {
             return Err("its global scale is not one number".into());
         }

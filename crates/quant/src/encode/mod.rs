@@ -12,6 +12,7 @@ use std::sync::Arc;
 use ckptforge_codec::Float;
 use ckptforge_codec::grouped::Unencodable;
 use ckptforge_engine::layout::{self, Family, Tile};
+use ckptforge_engine::names::module_of;
 use ckptforge_engine::quanto_map::{Entry, NONE};
 use ckptforge_engine::roles::{self, Stack};
 use ckptforge_engine::{Buffer, Checkpoint, Dtype, Error, Notes, Remarks, Result, Spec, Tensor, names};
@@ -34,7 +35,7 @@ pub struct Choice {
 /// A weight on its way through a codec.
 #[derive(Clone)]
 struct Weight {
-    name: String,
+    name: Arc<str>,
     tensor: Tensor,
     float: Float,
     remarks: Remarks,
@@ -65,7 +66,7 @@ pub fn refuse_to_encode(name: &str, why: Unencodable) -> Error {
 pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut Notes) -> BTreeSet<String> {
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
-    let (mut accepted, mut unfit) = (BTreeMap::new(), BTreeMap::<String, Vec<String>>::new());
+    let (mut accepted, mut unfit) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
     for Choice { name, scheme, is_named } in choices {
         let is_fresh = if quantised.contains(&name) {
             Err("it is already quantised, so dequantize it first".into())
@@ -73,9 +74,7 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
             Ok(())
         };
         match is_fresh.and_then(|()| take(checkpoint, &name, scheme, notes)) {
-            Ok(weights) => {
-                accepted.extend(weights.into_iter().map(|weight| (weight.name.clone(), (weight, scheme))))
-            }
+            Ok(weights) => accepted.extend(weights.into_iter().map(|weight| (weight, scheme))),
             Err(why) if is_named => unfit.entry(why).or_default().push(module_of(&name).into()),
             Err(why) => notes.left_alone(&why, name),
         }
@@ -84,14 +83,19 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
         notes.problem(QuantError::Unfit { verb: "quantise", modules: names::fold(modules), why });
     }
 
-    let scanned = accepted.iter().filter(|(_, (_, scheme))| scheme.codec == Codec::Nvfp4);
-    let scans: BTreeMap<&str, Arc<Largest>> = scanned
-        .map(|(name, (weight, _))| {
-            (module_of(name), Arc::new(Largest::new(weight.clone(), weight.tensor.spec.values())))
+    let scanned = accepted.iter().filter(|(_, scheme)| scheme.codec == Codec::Nvfp4);
+    let scans: BTreeMap<String, Arc<Largest>> = scanned
+        .map(|(weight, _)| {
+            (
+                module_of(&weight.name).into(),
+                Arc::new(Largest::new(weight.clone(), weight.tensor.spec.values())),
+            )
         })
         .collect();
-    for (name, (weight, scheme)) in &accepted {
-        let (module, weight) = (module_of(name), weight.clone());
+    let mut done = BTreeSet::new();
+    for (weight, scheme) in accepted {
+        let name = weight.name.clone();
+        let module = module_of(&name);
         let parts = match scheme.codec {
             Codec::Scaled(rule) => scaled::encode(weight, rule, scheme.layout),
             Codec::Grouped(format) => grouped::encode(weight, format),
@@ -114,15 +118,12 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
                 affine::encode(weight, bits)
             }
         };
-        checkpoint.tensors.extend(scheme.layout.name_parts(name, parts).unwrap_or_default());
+        checkpoint.tensors.extend(scheme.layout.name_parts(&name, parts).unwrap_or_default());
         notes.changed(&format!("quantised to {}", scheme.name), module);
+        done.insert(module.to_owned());
     }
-    checkpoint.is_requantised |= !accepted.is_empty();
-    accepted.keys().map(|name| module_of(name).to_owned()).collect()
-}
-
-fn module_of(name: &str) -> &str {
-    names::module_of_weight(name).unwrap_or(name)
+    checkpoint.is_requantised |= !done.is_empty();
+    done
 }
 
 /// Takes the weight `name` out of the checkpoint, a stack as its experts if need be, or says why not.
@@ -171,7 +172,7 @@ fn take(
     checkpoint.tensors.remove(name);
     Ok(pieces
         .into_iter()
-        .map(|(name, tensor)| Weight { name, tensor, float, remarks: notes.remarks.clone() })
+        .map(|(name, tensor)| Weight { name: name.into(), tensor, float, remarks: notes.remarks.clone() })
         .collect())
 }
 

@@ -7,15 +7,18 @@ mod commit;
 mod lock;
 
 use std::fs;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use self::commit::{move_files, replace_folder, sync_folder};
 pub use self::lock::Lock;
 use crate::destination::Destination;
 use crate::error::{Fault, Result, failed};
 use crate::file::InputFile;
-use crate::output::OutputFile;
+use crate::output::{OutputFile, Stream};
 
 pub(crate) const PARTIAL_SUFFIX: &str = ".partial";
 
@@ -113,7 +116,9 @@ impl<'a> Staging<'a> {
         let is_other = stored != self.fingerprint;
         if is_other {
             self.clear()?;
-            write_atomically(&self.partial.join(FINGERPRINT), &self.fingerprint)?;
+            write_atomically(&self.partial.join(FINGERPRINT), |stream| {
+                stream.write_all(self.fingerprint.as_bytes())
+            })?;
         }
         for folder in [NEW, RECORDS] {
             fs::create_dir_all(self.partial.join(folder)).map_err(failed("create", &self.partial))?;
@@ -153,6 +158,16 @@ impl<'a> Staging<'a> {
         file.sync()
     }
 
+    /// Indented, and never whole in memory.
+    pub fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        let file = self.create(name)?;
+        file.stream(|stream| {
+            serde_json::to_writer_pretty(&mut *stream, value)?;
+            writeln!(stream)
+        })?;
+        file.sync()
+    }
+
     /// Copies contents only: a cache's read-only mode is not the output's.
     pub fn copy(&self, name: &str, from: &Path) -> Result<()> {
         let (input, output, mut bytes) = (InputFile::open(from)?, self.create(name)?, Vec::new());
@@ -169,14 +184,17 @@ impl<'a> Staging<'a> {
         fs::metadata(self.partial.join(NEW).join(name)).ok().map(|metadata| metadata.len())
     }
 
-    /// What was kept under `key`.
-    pub fn record(&self, key: &str) -> Option<String> {
-        fs::read_to_string(self.partial.join(RECORDS).join(key)).ok()
+    /// What was kept under `key`, if it is a `T`.
+    pub fn record<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        let file = fs::File::open(self.partial.join(RECORDS).join(key)).ok()?;
+        serde_json::from_reader(io::BufReader::new(file)).ok()
     }
 
-    /// Keeps `text` for later runs.
-    pub fn keep_record(&self, key: &str, text: &str) -> Result<()> {
-        write_atomically(&self.partial.join(RECORDS).join(key), text)
+    /// Keeps `value` for later runs.
+    pub fn keep_record(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        write_atomically(&self.partial.join(RECORDS).join(key), |stream| {
+            Ok(serde_json::to_writer(stream, value)?)
+        })
     }
 
     /// Removes a record, and the output file that it is about.
@@ -260,8 +278,9 @@ fn draft(path: &Path) -> PathBuf {
 }
 
 /// Not synced: after a power cut, a record that is missing or empty only costs its file being written again.
-fn write_atomically(path: &Path, text: &str) -> Result<()> {
-    fs::write(draft(path), text).and_then(|()| fs::rename(draft(path), path)).map_err(failed("write", path))
+fn write_atomically(path: &Path, write: impl FnOnce(&mut Stream) -> io::Result<()>) -> Result<()> {
+    OutputFile::create(draft(path))?.stream(write)?;
+    fs::rename(draft(path), path).map_err(failed("write", path))
 }
 
 fn remove(path: &Path) -> Result<()> {
