@@ -1,80 +1,125 @@
-//! What is timed, and the most that each job may take, in units of `cp`.
+//! Every job against `cp`, with the most that it may take.
 
 use std::fs;
-use std::path::Path;
 
 use serde_json::{Map, json};
 
 use crate::Result;
+use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 
 /// Folders, as the commands below name them.
 pub const SOURCE: &str = "source";
 pub const MOE: &str = "moe";
 pub const PREPARED: &str = "prepared";
-pub const OUTPUT: &str = "output";
 
-pub struct Job {
-    pub name: &'static str,
-    pub limit: f64,
+struct Job {
+    name: &'static str,
+    limit: f64,
     /// Makes the job's source, and is not timed.
-    pub setup: Option<&'static str>,
-    pub command: &'static str,
+    setup: Option<&'static str>,
+    command: &'static str,
+}
+
+pub struct Row {
+    pub name: &'static str,
+    pub ratio: f64,
+    pub limit: f64,
+    pub is_met: bool,
 }
 
 const fn job(name: &'static str, limit: f64, command: &'static str) -> Job {
     Job { name, limit, setup: None, command }
 }
 
-const fn after(setup: &'static str, job: Job) -> Job {
-    Job { setup: Some(setup), ..job }
+const fn after(setup: &'static str, name: &'static str, limit: f64, command: &'static str) -> Job {
+    Job { name, limit, setup: Some(setup), command }
 }
 
-pub const JOBS: &[Job] = &[
-    job("rename, one file", 1.05, "rename source output --map key_map.json"),
-    job("rename, four shards", 1.05, "rename source output --map key_map.json --max-shard-size 200MB"),
-    job("rename with the rope permute", 1.05, "rename source output --to native"),
-    job("unstack experts", 1.05, "rename moe output --to per-expert"),
+const QUANTO: &str = "quantize source prepared";
+const FP8_BLOCK: &str = "quantize source prepared --format fp8-block";
+const NVFP4: &str = "quantize source prepared --format nvfp4";
+const DF11: &str = "compress source prepared --patterns patterns.json";
+const VERIFY: &str = "verify prepared --against source";
+
+const JOBS: &[Job] = &[
+    job("rename, four shards", 0.75, "rename source output --map key_map.json --max-shard-size 200MB"),
+    job("rename, one file", 1.0, "rename source output --map key_map.json"),
+    job("rename, rope permute", 1.0, "rename source output --to native"),
+    job("rename, unstack experts", 1.0, "rename moe output --to per-expert"),
     after(
         "rename moe prepared --to per-expert",
-        job("stack experts", 1.05, "rename prepared output --to granite"),
+        "rename, stack experts",
+        1.0,
+        "rename prepared output --to granite",
     ),
-    job("quantize quanto", 0.9, "quantize source output"),
-    job("quantize quanto e5m2", 1.2, "quantize source output --qtype e5m2"),
-    job("quantize quanto e4m3fnuz", 1.2, "quantize source output --qtype e4m3fnuz"),
-    job("quantize quanto qint8", 1.2, "quantize source output --qtype qint8"),
-    job("quantize quanto qint4", 1.2, "quantize source output --qtype qint4"),
-    job("quantize quanto qint2", 1.2, "quantize source output --qtype qint2"),
-    job("quantize fp8-channel", 1.2, "quantize source output --format fp8-channel"),
-    job("quantize fp8-block", 1.2, "quantize source output --format fp8-block"),
-    job("quantize fp8-comfy", 1.2, "quantize source output --format fp8-comfy"),
-    job("quantize mxfp8", 0.9, "quantize source output --format mxfp8"),
-    job("quantize mxfp4", 1.2, "quantize source output --format mxfp4"),
-    job("quantize nvfp4", 1.2, "quantize source output --format nvfp4"),
-    job("quantize nf3", 1.8, "quantize source output --format nf3"),
-    after(
-        "quantize source prepared --format fp8-block",
-        job("dequantize fp8-block", 1.2, "dequantize prepared output"),
+    job("quanto e4m3", 0.75, "quantize source output"),
+    job("quanto e5m2", 0.75, "quantize source output --qtype e5m2"),
+    job("quanto e4m3fnuz", 0.75, "quantize source output --qtype e4m3fnuz"),
+    job("quanto qint8", 1.0, "quantize source output --qtype qint8"),
+    job("quanto qint4", 1.0, "quantize source output --qtype qint4"),
+    job("quanto qint2", 1.0, "quantize source output --qtype qint2"),
+    job("fp8-channel", 0.75, "quantize source output --format fp8-channel"),
+    job("fp8-block", 0.75, "quantize source output --format fp8-block"),
+    job(
+        "fp8-block, compressed-tensors",
+        0.75,
+        "quantize source output --format fp8-block --layout compressed-tensors",
     ),
-    after(
-        "quantize source prepared --format nvfp4",
-        job("dequantize nvfp4", 1.2, "dequantize prepared output"),
-    ),
-    job("cast to f16", 1.2, "cast source output --dtype f16"),
-    job("hybrid, with scoring", 1.8, "hybrid moe output --keep-experts 4"),
-    job("DF11 compress", 1.6, "compress source output --patterns patterns.json"),
-    after(
-        "compress source prepared --patterns patterns.json",
-        job("DF11 decompress", 1.6, "decompress prepared output"),
-    ),
+    job("fp8-block, deepseek-v4", 0.75, "quantize source output --format fp8-block --layout deepseek-v4"),
+    job("fp8-comfy", 0.75, "quantize source output --format fp8-comfy"),
+    job("mxfp8", 0.75, "quantize source output --format mxfp8"),
+    job("mxfp4", 0.75, "quantize source output --format mxfp4"),
+    job("nvfp4", 0.75, "quantize source output --format nvfp4"),
+    job("nf3", 1.3, "quantize source output --format nf3"),
+    job("hybrid, with scoring", 1.3, "hybrid moe output --keep-experts 4"),
+    job("cast to f16", 1.0, "cast source output --dtype f16"),
+    after(QUANTO, "dequantize quanto", 1.0, "dequantize prepared output"),
+    after(FP8_BLOCK, "dequantize fp8-block", 1.0, "dequantize prepared output"),
+    after(NVFP4, "dequantize nvfp4", 1.0, "dequantize prepared output"),
+    after("rename source prepared --map key_map.json", "verify a rename", 1.0, VERIFY),
+    after(QUANTO, "verify quanto", 1.0, VERIFY),
+    after(NVFP4, "verify nvfp4", 1.0, VERIFY),
+    after(DF11, "verify DF11", 1.0, VERIFY),
+    job("DF11 compress", 1.15, "compress source output --patterns patterns.json"),
+    after(DF11, "DF11 decompress", 1.15, "decompress prepared output"),
 ];
 
-pub fn write_maps(folder: &Path) -> Result<()> {
-    let tensors = ckptforge::inspect(folder.join(SOURCE))?.tensors;
+pub fn write_maps(bench: &Bench) -> Result<()> {
+    let tensors = ckptforge::inspect(bench.path(SOURCE))?.tensors;
     let key_map: Map<_, _> = tensors
         .iter()
         .map(|tensor| (tensor.name.clone(), json!(tensor.name.replace("self_attn", "attn"))))
         .collect();
-    fs::write(folder.join("key_map.json"), json!(key_map).to_string())?;
+    fs::write(bench.path("key_map.json"), json!(key_map).to_string())?;
     let members = crate::model::LINEARS.map(|(name, _)| name);
-    Ok(fs::write(folder.join("patterns.json"), json!({r"model\.layers\.\d+": members}).to_string())?)
+    Ok(fs::write(bench.path("patterns.json"), json!({r"model\.layers\.\d+": members}).to_string())?)
+}
+
+pub fn table(bench: &Bench) -> Result<Vec<Row>> {
+    print_head("job | time over cp | at most | best over best | seconds | cp seconds | peak RSS, MiB");
+    JOBS.iter().filter(|job| bench.wants(job.name)).map(|job| measure(bench, job)).collect()
+}
+
+fn measure(bench: &Bench, job: &Job) -> Result<Row> {
+    const LARGER: &str = "larger";
+    job.setup.map(|line| bench.forge(line)).transpose()?;
+
+    // cp copies the largest of what the job reads and writes.
+    bench.forge(job.command)?;
+    let folders = job.command.split(' ').filter(|word| [SOURCE, MOE, PREPARED, OUTPUT].contains(word));
+    let copied = match folders.max_by_key(|folder| bench.size_of(folder)).ok_or("a job needs a source")? {
+        OUTPUT => fs::rename(bench.path(OUTPUT), bench.path(LARGER)).map(|()| LARGER)?,
+        input => input,
+    };
+    let [copy, ours] = bench.interleave(bench.pairs, |which| {
+        if which == 0 { bench.copy(copied) } else { bench.forge(job.command) }
+    })?;
+    [PREPARED, LARGER].into_iter().for_each(|folder| bench.remove(folder));
+
+    let (Job { name, limit, .. }, ratio, rss) = (job, ours.over(&copy), ours.rss_mib());
+    // Noise only ever adds time, so this ratio shows whether it has flattered the other.
+    let best = ours.best() / copy.best();
+    let (ours, copy) = (ours.seconds(), copy.seconds());
+    let cells = format!("{name} | {ratio:.2} | {limit:.2} | {best:.2} | {ours:.2} | {copy:.2} | {rss:.0}");
+    Ok(Row { name, ratio, limit: *limit, is_met: print_row(&cells, ratio <= *limit && rss < MAX_RSS_MIB) })
 }

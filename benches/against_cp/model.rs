@@ -1,11 +1,10 @@
 //! The models to time: the user's, or generated ones with the layers of SmolLM2-360M and of Granite.
 
-use std::borrow::Cow;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufWriter, Seek, Write};
 use std::path::Path;
 
 use half::bf16;
-use safetensors::{Dtype, View};
 
 use crate::Result;
 
@@ -21,33 +20,6 @@ pub const LINEARS: [(&str, [usize; 2]); 7] = [
     ("mlp.down_proj", [WIDTH, 2560]),
 ];
 
-/// Made only when it is written. A child's peak RSS counts ours, which must stay small.
-struct Random {
-    shape: Vec<usize>,
-    seed: u64,
-}
-
-impl View for Random {
-    fn dtype(&self) -> Dtype {
-        Dtype::BF16
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        // A logistic distribution: bell-shaped, with the heavier tails of real weights.
-        let mut random = fastrand::Rng::with_seed(self.seed);
-        let mut value = || (1.0 / random.f32().clamp(1e-7, 0.999_999_9) - 1.0).ln() * 0.05;
-        (0..self.data_len() / 2).flat_map(|_| bf16::from_f32(value()).to_le_bytes()).collect()
-    }
-
-    fn data_len(&self) -> usize {
-        2 * self.shape.iter().product::<usize>()
-    }
-}
-
 /// Puts the weights and the config in `folder`.
 pub fn provide(model: Option<&Path>, shapes: Shapes, folder: &Path) -> Result<()> {
     fs::create_dir(folder)?;
@@ -61,7 +33,7 @@ pub fn provide(model: Option<&Path>, shapes: Shapes, folder: &Path) -> Result<()
     Ok(())
 }
 
-type Shapes = Vec<(String, Vec<usize>)>;
+pub type Shapes = Vec<(String, Vec<usize>)>;
 
 pub fn llama() -> Shapes {
     let mut shapes = vec![
@@ -90,8 +62,43 @@ pub fn granite() -> Shapes {
     (0..48).flat_map(layer).collect()
 }
 
+/// 8 GB at ten tenths.
+pub fn one_tensor(tenths: usize) -> Shapes {
+    vec![("model.layers.0.mlp.up_proj.weight".into(), vec![tenths * 25_000, 16_000])]
+}
+
+/// 150,000 at ten tenths.
+pub fn many_tensors(tenths: usize) -> Shapes {
+    let name = |index: usize| {
+        let (layer, expert, part) = (index / 750, index % 750 / 3, ["gate", "up", "down"][index % 3]);
+        format!("model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight")
+    };
+    (0..tenths * 15_000).map(|index| (name(index), vec![128, 128])).collect()
+}
+
+/// Streams the file, since a child's peak RSS counts ours, which must stay small.
 fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
-    let tensors = shapes.into_iter().zip(1..).map(|((name, shape), seed)| (name, Random { shape, seed }));
-    safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?;
+    let mut file = BufWriter::new(File::create(folder.join("model.safetensors"))?);
+    file.write_all(b"--------{\"__metadata__\":{\"format\":\"pt\"}")?;
+    let mut size = 0;
+    for (name, shape) in shapes {
+        let start = size;
+        size += 2 * shape.iter().product::<usize>();
+        write!(file, r#","{name}":{{"dtype":"BF16","shape":{shape:?},"data_offsets":[{start},{size}]}}"#)?;
+    }
+    let end = file.stream_position()? + 1;
+    write!(file, "}}{}", " ".repeat((end.next_multiple_of(8) - end) as usize))?;
+
+    // A logistic distribution: bell-shaped, with the heavier tails of real weights. Its length is a
+    // prime, so that no two rows are alike.
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut value = || (1.0 / random.f32().clamp(1e-7, 0.999_999_9) - 1.0).ln() * 0.05;
+    let values: Vec<u8> = (0..1_000_003).flat_map(|_| bf16::from_f32(value()).to_le_bytes()).collect();
+    (0..size)
+        .step_by(values.len())
+        .try_for_each(|at| file.write_all(&values[..values.len().min(size - at)]))?;
+    file.rewind()?;
+    file.write_all(&(end.next_multiple_of(8) - 8).to_le_bytes())?;
+    file.flush()?;
     Ok(fs::write(folder.join("config.json"), r#"{"model_type": "llama", "head_dim": 64}"#)?)
 }

@@ -1,0 +1,139 @@
+//! A scratch folder, and the timing of processes that run in it.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use wait4::Wait4;
+
+use crate::Result;
+
+/// The folder that every timed command writes.
+pub const OUTPUT: &str = "output";
+
+/// On two threads, without the plan.
+pub const MAX_RSS_MIB: f64 = 128.0;
+
+/// Memory that has lain free is slow to touch again, so the first rounds do not count.
+const WARM_UP_ROUNDS: usize = 2;
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub seconds: f64,
+    pub rss_mib: f64,
+}
+
+/// The timings of one command, a round each.
+#[derive(Clone, Default)]
+pub struct Series(pub Vec<Timing>);
+
+impl Series {
+    pub fn seconds(&self) -> f64 {
+        median(self.0.iter().map(|timing| timing.seconds))
+    }
+
+    pub fn best(&self) -> f64 {
+        self.0.iter().map(|timing| timing.seconds).fold(f64::INFINITY, f64::min)
+    }
+
+    pub fn rss_mib(&self) -> f64 {
+        self.0.iter().map(|timing| timing.rss_mib).fold(0.0, f64::max)
+    }
+
+    /// The median of the ratios within each round.
+    pub fn over(&self, other: &Series) -> f64 {
+        median(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours.seconds / theirs.seconds))
+    }
+}
+
+pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+pub struct Bench {
+    folder: tempfile::TempDir,
+    pub threads: usize,
+    pub pairs: usize,
+    filter: String,
+}
+
+impl Bench {
+    pub fn new(parent: &Path, threads: usize, pairs: usize, filter: &str) -> Result<Bench> {
+        Ok(Bench { folder: tempfile::tempdir_in(parent)?, threads, pairs, filter: filter.into() })
+    }
+
+    pub fn wants(&self, row: &str) -> bool {
+        row.contains(&self.filter)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn remove(&self, folder: &str) {
+        fs::remove_dir_all(self.path(folder)).ok();
+    }
+
+    /// Zero for a folder that is not there.
+    pub fn size_of(&self, folder: &str) -> u64 {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+        entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
+    }
+
+    /// Runs ckptforge with arguments that are split at spaces.
+    pub fn forge(&self, line: &str) -> Result<Timing> {
+        self.time(env!("CARGO_BIN_EXE_ckptforge"), &format!("{line} --quiet --threads {}", self.threads))
+    }
+
+    pub fn copy(&self, folder: &str) -> Result<Timing> {
+        self.time("cp", &format!("-r {folder} {OUTPUT}"))
+    }
+
+    pub fn time(&self, program: impl AsRef<OsStr>, line: &str) -> Result<Timing> {
+        self.time_command(Command::new(program).args(line.split(' ')))
+    }
+
+    pub fn time_command(&self, command: &mut Command) -> Result<Timing> {
+        let log = self.path("stderr");
+        command.current_dir(self.path("")).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
+        let start = Instant::now();
+        let finished = command.spawn()?.wait4()?;
+        let seconds = start.elapsed().as_secs_f64();
+        if !finished.status.success() {
+            return Err(format!("{command:?} failed: {}", fs::read_to_string(log)?).into());
+        }
+        Ok(Timing { seconds, rss_mib: finished.rusage.maxrss as f64 / f64::from(1 << 20) })
+    }
+
+    /// Runs `N` commands in turn, round after round, so that a slow spell falls on all alike.
+    pub fn interleave<const N: usize>(
+        &self,
+        rounds: usize,
+        mut run: impl FnMut(usize) -> Result<Timing>,
+    ) -> Result<[Series; N]> {
+        let mut all = std::array::from_fn(|_| Series::default());
+        for round in 0..WARM_UP_ROUNDS + rounds {
+            for (which, series) in all.iter_mut().enumerate() {
+                self.remove(OUTPUT);
+                series.0.extend(Some(run(which)?).filter(|_| round >= WARM_UP_ROUNDS));
+            }
+        }
+        self.remove(OUTPUT);
+        Ok(all)
+    }
+}
+
+/// Starts a table in Markdown; `columns` are separated by bars.
+pub fn print_head(columns: &str) {
+    println!("\n| {columns} |\n|{}", "---|".repeat(columns.split('|').count()));
+}
+
+/// Returns `is_met`.
+pub fn print_row(cells: &str, is_met: bool) -> bool {
+    println!("| {cells} |{}", if is_met { "" } else { " MISSED" });
+    is_met
+}
