@@ -73,7 +73,8 @@ fn a_header_that_lies_is_refused() {
         (format!(r#"{{"a":{},"a":{}}}"#, tensor("[2]", 0, 2), tensor("[2]", 2, 4)), "`a` is listed twice"),
         (format!(r#"{{"a":{},"b":{}}}"#, tensor("[3]", 0, 3), tensor("[2]", 2, 4)), "`b` starts at byte 2"),
         (format!(r#"{{"a":{}}}"#, tensor("[5]", 0, 4)), "`a` needs 5 bytes"),
-        (format!(r#"{{"a":{}}}"#, tensor("[4294967296,4294967296]", 0, 4)), "impossible shape"),
+        (format!(r#"{{"a":{}}}"#, tensor("[4294967296,4294967296]", 0, 4)), "`a` has more than"),
+        (format!(r#"{{"a":{}}}"#, tensor("[3]", 0, 4).replace("U8", "F4")), "impossible shape"),
         (format!(r#"{{"a":{}}}"#, tensor("[4]", 0, 4).replace("U8", "U9")), "`a`: unknown variant `U9`"),
     ] {
         sandbox.write(

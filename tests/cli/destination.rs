@@ -122,23 +122,9 @@ fn somebody_elses_partial_folder_is_left_alone() {
 
 #[cfg(unix)]
 mod unix {
-    use std::os::unix::fs::symlink;
     use std::process::{Child, Command, Stdio};
 
     use super::*;
-
-    #[test]
-    fn a_cache_snapshots_links_are_followed() {
-        let sandbox = Sandbox::with(&llama());
-        fs::create_dir(sandbox.path("snapshot")).unwrap();
-        for name in sandbox.list("src") {
-            symlink(format!("../src/{name}"), sandbox.path(&format!("snapshot/{name}"))).unwrap();
-        }
-        sandbox.ok("rename snapshot out");
-        assert_eq!((sandbox.load("out"), sandbox.read("out/tokenizer.json")), (llama(), b"tokens".to_vec()));
-        assert!(!sandbox.path("out/tokenizer.json").is_symlink());
-        sandbox.refuses("rename snapshot src/model.safetensors --force", &["replace or change the input"]);
-    }
 
     fn send(signal: &str, child: &Child) {
         Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap();

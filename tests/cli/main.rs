@@ -2,12 +2,16 @@
 
 mod bad_input;
 mod batch;
+#[cfg(unix)]
+mod boundaries;
 mod cast;
 mod destination;
 mod df11;
 mod df11_foreign;
 mod df11_grouping;
 mod dsv4;
+#[cfg(target_os = "linux")]
+mod faults;
 mod formats;
 mod gpu;
 mod hub;
@@ -15,6 +19,10 @@ mod hub_mock;
 mod hybrid;
 mod inspect;
 mod key_maps;
+#[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
+mod oddities;
 mod overlay;
 mod parts;
 mod pytorch;
@@ -26,4 +34,5 @@ mod restructure;
 mod resume;
 mod samples;
 mod support;
+mod terminal;
 mod verify;

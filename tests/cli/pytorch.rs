@@ -9,7 +9,7 @@ use zip::write::{SimpleFileOptions, ZipWriter};
 use crate::hub_mock::Hub;
 use crate::support::*;
 
-fn text(text: &str) -> Vec<u8> {
+pub fn text(text: &str) -> Vec<u8> {
     [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
 }
 
@@ -18,7 +18,7 @@ fn numbers(numbers: &[i32]) -> Vec<u8> {
 }
 
 /// A view of the one storage, which holds the floats 0 to 11.
-fn view(offset: i32, shape: &[i32], strides: &[i32]) -> Vec<u8> {
+pub fn view(offset: i32, shape: &[i32], strides: &[i32]) -> Vec<u8> {
     let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), text("0"), text("cpu"), numbers(&[12])];
     let call = b"ctorch._utils\n_rebuild_tensor_v2\n((";
     [
@@ -35,12 +35,12 @@ fn view(offset: i32, shape: &[i32], strides: &[i32]) -> Vec<u8> {
     .concat()
 }
 
-fn dict(items: &[(&str, Vec<u8>)]) -> Vec<u8> {
+pub fn dict(items: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let items = items.iter().flat_map(|(key, value)| [text(key), value.clone()].concat());
     [b"}(".to_vec(), items.collect(), b"u".into()].concat()
 }
 
-fn archive(object: &[u8]) -> Vec<u8> {
+pub fn archive(object: &[u8]) -> Vec<u8> {
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
     let storage = floats(&[12], &Vec::from_iter(0..12)).data;
     for (name, bytes) in
@@ -102,7 +102,7 @@ fn files_that_are_damaged_or_beyond_the_reader_are_refused() {
         (b"version https://git-lfs.github.com/spec/v1".into(), &["Git LFS pointer"]),
         (sound[..sound.len() - 30].into(), &["cut short"]),
         (archive(&dict(&[("w", view(1, &[12], &[1]))])), &["`w` reaches beyond its storage"]),
-        (archive(&dict(&[("w", view(0, &[i32::MAX; 3], &[0; 3]))])), &["`w` has an impossible shape"]),
+        (archive(&dict(&[("w", view(0, &[i32::MAX; 3], &[0; 3]))])), &["`w` has more than"]),
         (archive(&dict(&[("w", view(0, &[2], &[-1]))])), &["`w` is described in an unknown way"]),
         (archive(&dict(&[("w", sparse)])), &["`w` is made by torch._utils._rebuild_sparse_tensor"]),
         (archive(b"cmy\nModel\n)\x81"), &["state_dict()"]),

@@ -1,6 +1,5 @@
 //! Real processes, killed or failed by strace at each system call that changes the disk.
 
-use std::fs;
 use std::process::{Command, Output};
 
 use crate::support::*;
@@ -9,7 +8,7 @@ const SHARDED: &str = "compress src out --max-shard-size 90kB --threads 1";
 const CHANGES: [&str; 5] =
     ["?mkdir,?mkdirat", "fsync", "write", "?rename,?renameat,?renameat2", "?unlink,?rmdir"];
 
-fn has_strace() -> bool {
+pub fn has_strace() -> bool {
     let traced = Command::new("strace").args(["-o", "/dev/null", "true"]).output();
     let works = traced.is_ok_and(|output| output.status.success());
     if !works {
@@ -46,14 +45,15 @@ fn kill_everywhere(prepare: impl Fn() -> Sandbox, line: &str, then: impl Fn(&San
     kills
 }
 
-/// Runs `line` again, unless the kill came so late that only an empty folder was left to remove.
+/// Runs `line` again, unless the kill came after its last change. Nothing unfinished may be left.
 fn go_on(sandbox: &Sandbox, line: &str, partial: &str) -> u64 {
-    let is_there = sandbox.path(partial.trim_end_matches(".partial")).exists();
-    if is_there && fs::remove_dir(sandbox.path(partial)).is_ok() && !line.contains("--force") {
+    let folder = partial.rsplit_once('/').map_or("", |(folder, _)| folder);
+    let is_tidy = || sandbox.list(folder).iter().all(|name| !name.ends_with(".partial"));
+    if sandbox.path(partial.trim_end_matches(".partial")).exists() && is_tidy() && !line.contains("--force") {
         return 0;
     }
     let resumed = sandbox.ok(line)["resumed"].as_u64().unwrap_or(0);
-    assert!(!sandbox.path(partial).exists());
+    assert!(is_tidy());
     resumed
 }
 

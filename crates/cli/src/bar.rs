@@ -7,7 +7,7 @@ use std::time::Duration;
 use ckptforge_pipeline::Progress;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::output::harmless;
+use crate::escape::harmless;
 
 const TEMPLATE: &str =
     "{prefix}{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";

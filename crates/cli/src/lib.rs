@@ -5,6 +5,7 @@
 mod args;
 mod bar;
 mod batch;
+mod escape;
 mod gpu_summary;
 mod output;
 mod summary;

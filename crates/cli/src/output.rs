@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::args::Global;
+use crate::escape::{harmless, harmless_json, is_harmful};
 
 const SCHEMA: u32 = 1;
 
@@ -35,10 +36,8 @@ struct Envelope<'a, T> {
 }
 
 fn to_json(body: impl Serialize, errors: &[String]) -> Vec<String> {
-    vec![
-        serde_json::to_string(&Envelope { schema: SCHEMA, ok: errors.is_empty(), body, errors })
-            .expect("reports have only string keys"),
-    ]
+    let envelope = Envelope { schema: SCHEMA, ok: errors.is_empty(), body, errors };
+    vec![harmless_json(&serde_json::to_string(&envelope).expect("reports have only string keys"))]
 }
 
 impl Output {
@@ -80,7 +79,7 @@ impl Output {
         if written.is_some() || global.json {
             output
         } else {
-            Output { stdout: survey.text.lines().map(str::to_owned).collect(), ..output }
+            Output { stdout: survey.text.lines().map(harmless_json).collect(), ..output }
         }
     }
 
@@ -118,7 +117,13 @@ fn status(kind: ErrorKind) -> ExitCode {
 
 /// Prints help, the version, or a mistake in the arguments.
 pub fn usage(error: &clap::Error) -> ExitCode {
-    let _ = error.print();
+    // clap quotes arguments as they are.
+    let is_quotable = || std::env::args_os().all(|argument| !argument.to_string_lossy().contains(is_harmful));
+    let _ = if error.use_stderr() && !is_quotable() {
+        print_lines(io::stderr(), &Vec::from_iter(error.to_string().lines().map(harmless)))
+    } else {
+        error.print()
+    };
     if !error.use_stderr() {
         return ExitCode::SUCCESS;
     }
@@ -146,17 +151,4 @@ fn print_lines(stream: impl Write, lines: &[String]) -> io::Result<()> {
     let mut stream = BufWriter::new(stream);
     lines.iter().try_for_each(|line| writeln!(stream, "{line}"))?;
     stream.flush()
-}
-
-/// Names come from files, and must not be able to drive the terminal.
-pub fn harmless(text: &str) -> String {
-    text.chars()
-        .map(|character| {
-            if character.is_control() {
-                character.escape_default().to_string()
-            } else {
-                character.to_string()
-            }
-        })
-        .collect()
 }

@@ -9,6 +9,8 @@ use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals, Verif
 const CHANGED_LINES: usize = 12;
 const WIDEST_NAME: usize = 110;
 const LEFT_ALONE_LINES: usize = 3;
+/// One long cell must not push every other row off the screen.
+pub const WIDEST_COLUMN: usize = 72;
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -138,9 +140,12 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
             [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
         })
         .collect();
-    // One long list of layers must not push every other row off the screen.
     let [a, b, c, d, e] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).filter(|width| *width <= 72).max().unwrap_or(0)
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .filter(|width| *width <= WIDEST_COLUMN)
+            .max()
+            .unwrap_or(0)
     });
     let mut lines: Vec<String> = rows
         .iter()

@@ -81,7 +81,8 @@ impl Foreign<'_> {
         let blocks = counts
             .iter()
             .flat_map(|(list, count)| (0..MAX_BLOCKS.min(*count)).map(move |at| format!("{list}.{at}")));
-        let absent: Vec<String> = blocks.filter(|block| !modules.contains(block.as_str())).collect();
+        let absent: Vec<String> =
+            blocks.filter(|block| !modules.contains(block.as_str())).take(MAX_BLOCKS as usize).collect();
         let missing = names::fold(dict.assign(absent.iter().map(String::as_str))?.into_keys());
         notes.mismatch((!missing.is_empty()).then(|| {
             format!("no file holds these groups, so the download is not whole: {}", some_of(&missing))

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Error, Input, Notes, Pattern, Result, full_match};
+use ckptforge_engine::{Error, Input, Notes, Pattern, RegexBudget, Result};
 use fancy_regex::Regex;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
@@ -56,13 +56,14 @@ impl PatternDict {
     }
 
     pub fn new(dict: IndexMap<String, Vec<String>>) -> Result<PatternDict> {
+        let mut budget = RegexBudget::default();
         let entry = |(pattern, members): (String, Vec<String>)| {
             let mut seen = BTreeSet::new();
             match members.iter().find(|member| !seen.insert(*member)) {
                 Some(member) => {
                     Err(Error::rejected(Df11Error::RepeatedMember { pattern, member: member.clone() }))
                 }
-                None => Ok(Entry { pattern: full_match(&pattern)?, members }),
+                None => Ok(Entry { pattern: Pattern::full_match(&pattern, &mut budget)?, members }),
             }
         };
         dict.into_iter().map(entry).collect::<Result<_>>().map(PatternDict)

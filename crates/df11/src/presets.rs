@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Checkpoint, Input, Spec, full_match};
+use ckptforge_engine::{Checkpoint, Input, Pattern, RegexBudget, Spec};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
@@ -98,7 +98,7 @@ impl Preset {
         let ends = untied.iter().filter(move |_| is_untied).map(|regex| (regex, ""));
         let groups = inherited.chain(groups).map(|(regex, members)| (regex, members.as_str()));
         ends.chain(groups).map(|(regex, members)| Entry {
-            pattern: full_match(regex).expect("a valid built-in regex"),
+            pattern: Pattern::full_match(regex, &mut RegexBudget::default()).expect("a valid built-in regex"),
             members: expand(members),
         })
     }

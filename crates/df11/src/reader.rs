@@ -7,13 +7,10 @@ use std::sync::Arc;
 
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Block, Damage, Decoder};
-use ckptforge_engine::{Buffer, Dtype, Error, Result, Spec, Tensor, Transform, Units};
+use ckptforge_engine::{Buffer, Dtype, Error, Result, Spec, Tensor, Transform, Units, limits};
 
 use crate::error::Df11Error;
 use crate::group::{self, Member, part_name};
-
-/// More members than any real group has; it bounds what is read before planning.
-const MAX_MEMBERS: u64 = 1 << 20;
 
 pub struct StoredGroup {
     pub name: String,
@@ -79,7 +76,7 @@ impl StoredGroup {
                 "luts has more rows than can be pointed to",
             ),
             (group.luts.spec.shape.last() != Some(&256), "the rows of luts are not 256 cells long"),
-            (group.splits.spec.values() > MAX_MEMBERS, "split_positions is too long"),
+            (limits::TENSORS.check(group.splits.spec.values()).is_err(), "split_positions is too long"),
         ];
         match faults.iter().find(|(is_faulty, _)| *is_faulty) {
             Some((_, problem)) => Err(damaged(name, problem)),

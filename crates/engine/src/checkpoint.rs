@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source};
+use ckptforge_store::{Config, InputFile, Naming, Source, clipped, limits};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
@@ -85,6 +85,15 @@ impl Checkpoint {
             entry.shape = origin.manifest.as_ref().and_then(|manifest| manifest.shapes.get(module).cloned());
         }
         Ok((checkpoint, origin))
+    }
+
+    /// Fails for what a stage or an overlay has made, and ckptforge would refuse to read.
+    pub fn check_limits(&self) -> Result<()> {
+        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Error::beyond("the output", limit))?;
+        self.tensors.iter().try_for_each(|(name, tensor)| {
+            limits::check_tensor(name, &tensor.spec.shape)
+                .map_err(|limit| Error::beyond(format!("tensor `{}`", clipped(name)), limit))
+        })
     }
 
     /// The bytes of tensor data, without the groups to be packed.

@@ -1,5 +1,7 @@
 //! The errors of a conversion, sorted by what the user should do next.
 
+use ckptforge_store::limits::Exceeded;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
@@ -23,6 +25,13 @@ pub enum Error {
     Interrupted,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{subject}: {limit}")]
+struct Beyond {
+    subject: String,
+    limit: Exceeded,
+}
+
 /// The kind of an error. Each has its own exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -40,6 +49,11 @@ pub enum ErrorKind {
 impl Error {
     pub fn rejected(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
         Error::Rejected(Box::new(cause))
+    }
+
+    /// For a `subject`, such as a flag, that passes a limit.
+    pub fn beyond(subject: impl Into<String>, limit: Exceeded) -> Error {
+        Error::rejected(Beyond { subject: subject.into(), limit })
     }
 
     pub fn check_failed(cause: impl std::error::Error + Send + Sync + 'static) -> Error {

@@ -1,8 +1,7 @@
 //! Option types that read alike from a flag and from a recipe.
 
-use std::convert::Infallible;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::OnceLock;
 
 use ckptforge_store::{document, relative_to};
@@ -18,7 +17,7 @@ use crate::stage::Notes;
 /// Once read, it serialises as its contents, so a recorded recipe holds no paths and runs anywhere.
 #[derive(Clone, Debug, Default)]
 pub struct Input {
-    name: Option<String>,
+    name: Option<PathBuf>,
     folder: PathBuf,
     contents: OnceLock<Value>,
 }
@@ -32,7 +31,7 @@ struct WrongContents {
 }
 
 impl Input {
-    pub fn named(name: impl Into<String>) -> Input {
+    pub fn named(name: impl Into<PathBuf>) -> Input {
         Input { name: Some(name.into()), ..Input::default() }
     }
 
@@ -43,9 +42,9 @@ impl Input {
         options.into_iter().filter_map(|(key, input)| Some((key, input.as_mut()?))).collect()
     }
 
-    /// The name as the user gave it.
+    /// The name as the user gave it, if that is UTF-8.
     pub fn name(&self) -> Option<&str> {
-        self.name.as_deref()
+        self.name.as_deref()?.to_str()
     }
 
     pub fn path(&self) -> Option<PathBuf> {
@@ -120,11 +119,10 @@ impl From<Value> for Input {
     }
 }
 
-impl FromStr for Input {
-    type Err = Infallible;
-
-    fn from_str(name: &str) -> Result<Input, Infallible> {
-        Ok(Input::named(name))
+/// From a flag's value.
+impl From<OsString> for Input {
+    fn from(name: OsString) -> Input {
+        Input::named(name)
     }
 }
 
@@ -132,7 +130,7 @@ impl Serialize for Input {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.contents.get() {
             Some(contents) => contents.serialize(serializer),
-            None => self.name.serialize(serializer),
+            None => self.name.as_deref().map(Path::to_string_lossy).serialize(serializer),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use ckptforge_store::{Boundary, clipped, document, stays_inside};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -93,24 +94,31 @@ impl Manifest {
     }
 
     pub(crate) fn read(path: &Path) -> Result<Manifest> {
-        Manifest::parse(&ckptforge_store::document::read_text(path)?, path)
+        Manifest::parse(&document::read_text(path)?, path)
+    }
+
+    pub(crate) fn read_in(folder: &Path) -> Result<Manifest> {
+        Manifest::read(&Boundary::file_in(folder, Manifest::FILE)?)
     }
 
     pub(crate) fn parse(text: &str, path: &Path) -> Result<Manifest> {
         let damaged = |problem: String| Error::rejected(BadManifest::Damaged { path: path.into(), problem });
         let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
-        match value["format_version"].as_u64() {
+        let manifest: Manifest = match value["format_version"].as_u64() {
             Some(version) if version > Manifest::FORMAT_VERSION => {
                 Err(Error::rejected(BadManifest::FromTheFuture { path: path.into(), version }))
             }
             _ => parse_value(&value).map_err(damaged),
+        }?;
+        match manifest.files.iter().find(|name| !stays_inside(name)) {
+            Some(name) => Err(damaged(format!("the file `{}` lies outside its folder", clipped(name)))),
+            None => Ok(manifest),
         }
     }
 
     /// The files that ckptforge wrote in `folder`; none if it has no manifest that can be read.
     pub fn files_in(folder: &Path) -> BTreeSet<String> {
-        let manifest = Manifest::read(&folder.join(Manifest::FILE));
-        manifest
+        Manifest::read_in(folder)
             .map(|manifest| manifest.files.into_iter().chain([Manifest::FILE.into()]).collect())
             .unwrap_or_default()
     }

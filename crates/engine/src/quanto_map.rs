@@ -61,9 +61,7 @@ pub(crate) fn take_from_source(checkpoint: &mut Checkpoint, source: &Path) -> Re
         Some(source.with_file_name(file_beside(source.file_stem()?.to_str()?))).filter(|path| is_file(path))
     };
     match (embedded, usual.or(readme).or_else(beside)) {
-        (None, Some(path)) => {
-            Input::named(path.to_string_lossy()).parse(&document::read(&path)?.value, "a quanto map")
-        }
+        (None, Some(path)) => Input::named(&path).parse(&document::read(&path)?.value, "a quanto map"),
         (embedded, _) => Ok(embedded.unwrap_or_default()),
     }
 }

@@ -191,7 +191,7 @@ fn apply(
     prepare(recipe, checkpoint, notes)?;
     let apply = |step: &mut Step| {
         let applied = step.stage().apply(checkpoint, notes);
-        notes.keep(applied);
+        notes.keep(applied.and_then(|()| checkpoint.check_limits()));
         notes.check()?;
         let [changed, left_alone] = notes.take_tallies();
         Ok(StageReport { kind: step.kind(), changed, left_alone })

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, Notes, Size, document, parse_value};
+use ckptforge_engine::{self as engine, Input, Notes, Size, document, limits, parse_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -129,6 +129,9 @@ impl Recipe {
             .ok_or_else(|| "it needs at least one [[stage]]".to_owned())
             .and_then(|stages| stages.into_iter().map(table).collect());
         let mut stages: Vec<Table> = notes.keep(stages.map_err(whole)).unwrap_or_default();
+        // A recorded recipe may have a decompress stage that its author did not write.
+        let written = stages.iter().filter(|stage| stage.get("kind").is_none_or(|kind| kind != "decompress"));
+        limits::STAGES.check(written.count()).map_err(|limit| whole(limit.to_string()))?;
         let overridden: Vec<(usize, String)> =
             overrides.iter().filter_map(|assignment| notes.keep(set(&mut stages, assignment))).collect();
 
@@ -158,15 +161,26 @@ impl Recipe {
         })
     }
 
+    /// The recipe in a manifest. It holds its maps, so one that names a file is not ckptforge's.
+    pub(crate) fn from_record(record: &Value, notes: &mut Notes) -> engine::Result<Recipe> {
+        let mut recipe = Recipe::from_value(record.clone(), None, &[], notes)?;
+        let named = recipe.inputs().find_map(|input| input.path());
+        named.map_or(Ok(recipe), |path| {
+            let problem = format!("it names the file {}, where it should hold its contents", path.display());
+            Err(engine::Error::rejected(BadRecipe::Whole { origin: "the manifest's recipe".into(), problem }))
+        })
+    }
+
+    /// Every option that can name a file.
+    pub(crate) fn inputs(&mut self) -> impl Iterator<Item = &mut Input> {
+        let inputs = self.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
+        inputs.chain(&mut self.settings.config)
+    }
+
     /// The files that the recipe reads, which no output may touch.
     pub(crate) fn paths(&mut self) -> Vec<PathBuf> {
-        let inputs = self.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
-        inputs
-            .chain(&mut self.settings.config)
-            .filter_map(|input| input.path())
-            .chain(self.path.clone())
-            .filter(|path| path.exists())
-            .collect()
+        let own = self.path.clone();
+        self.inputs().filter_map(|input| input.path()).chain(own).filter(|path| path.exists()).collect()
     }
 
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.

@@ -8,7 +8,9 @@ use ckptforge_codec::decode::{self, Findings, Run};
 use ckptforge_codec::{Float, Isa, Number};
 use ckptforge_engine::layout::{self, Code, Family, Quantised, Tile};
 use ckptforge_engine::shapes::{Deducer, Shapes};
-use ckptforge_engine::{Checkpoint, Dtype, Error, Remarks, Result, Spec, Tensor, Transform, Units, dtype_of};
+use ckptforge_engine::{
+    Checkpoint, Dtype, Error, Remarks, Result, Spec, Tensor, Transform, Units, dtype_of, limits,
+};
 
 use crate::encode::{group_size, split_at_spans};
 use crate::error::QuantError;
@@ -162,6 +164,9 @@ impl<'a> Decoder<'a> {
         let block = block.ok_or_else(|| {
             format!("its scales do not fit blocks of {stated:?}, and no config gives another size")
         })?;
+        limits::ROW_VALUES
+            .check(width.div_ceil(block[1]))
+            .map_err(|limit| format!("its scales have {limit}"))?;
         Ok(Grid::Blocks { rows: rows as u64, width: width as u64, block: block.map(|size| size as u64) })
     }
 
@@ -190,6 +195,7 @@ impl<'a> Decoder<'a> {
             return Err("its codes and its scales do not fit each other".into());
         }
         let group = (codes.spec.values() / stored_rows) as usize;
+        limits::ROW_VALUES.check(group).map_err(|limit| format!("it has {limit}"))?;
         let shape = if is_by_columns {
             codes.spec.shape.clone()
         } else {

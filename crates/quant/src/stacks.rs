@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ckptforge_engine::roles::{self, Stack};
-use ckptforge_engine::{Checkpoint, Spec, Tensor, names};
+use ckptforge_engine::{Checkpoint, Spec, Tensor, limits, names};
 
 /// The weights of each expert in the stack `name`, whose rows divide into `parts`.
 pub fn experts(name: &str, stack: &Tensor, parts: &[&str]) -> Option<Vec<(String, Tensor)>> {
@@ -16,7 +16,7 @@ pub fn experts(name: &str, stack: &Tensor, parts: &[&str]) -> Option<Vec<(String
             bytes.viewed_as(spec.clone()),
         )
     };
-    (rows.is_multiple_of(parts.len()) && spec.values() > 0)
+    (rows.is_multiple_of(parts.len()) && spec.values() > 0 && limits::EXPERTS.check(count).is_ok())
         .then(|| (0..count * parts.len()).map(weight).collect())
 }
 

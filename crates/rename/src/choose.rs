@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Input, Notes, Result, layout, names};
+use ckptforge_engine::{Checkpoint, Error, Input, Notes, Result, layout, limits, names};
 use serde::Serialize;
 
 use crate::error::RenameError;
@@ -63,10 +63,13 @@ impl Rename {
             text.split_once('=')
                 .and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)))
         };
-        self.param
-            .iter()
-            .map(|text| parse(text).ok_or_else(|| Error::rejected(RenameError::BadParam(text.clone()))))
-            .collect()
+        let checked = |text: &String| {
+            let (name, value) =
+                parse(text).ok_or_else(|| Error::rejected(RenameError::BadParam(text.clone())))?;
+            limits::PARAM.check(value).map_err(|limit| Error::beyond(format!("--param {text}"), limit))?;
+            Ok((name, value))
+        };
+        self.param.iter().map(checked).collect()
     }
 
     /// The built-in map that has the dialects asked for, and accounts for `keys`.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::layout::{COMFY_KEY, MODELOPT_FILE};
-use ckptforge_engine::{Checkpoint, Pattern, Result, document, layout, names, tier};
+use ckptforge_engine::{Checkpoint, Pattern, RegexBudget, Result, document, layout, names, tier};
 use serde_json::{Map, Value};
 
 use crate::item::Item;
@@ -48,7 +48,9 @@ impl Moves {
         if self.0.contains_key(entry) {
             return Ok(self.of(entry).cloned().collect());
         }
-        let Ok(pattern) = Pattern::from_config(entry) else { return Ok(vec![entry.into()]) };
+        let Ok(pattern) = Pattern::from_config(entry, &mut RegexBudget::default()) else {
+            return Ok(vec![entry.into()]);
+        };
         let (mut before, mut after) = (BTreeSet::new(), BTreeSet::new());
         for (old, news) in &self.0 {
             before.extend(pattern.matches(old)?.then_some(news).into_iter().flatten());

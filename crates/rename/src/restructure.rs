@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use ckptforge_engine::layout::{self, Code, Tile};
-use ckptforge_engine::{Checkpoint, Spec, Tensor};
+use ckptforge_engine::{Checkpoint, Spec, Tensor, limits};
 
 use crate::item::{Item, Piece};
 use crate::rearrange;
 
 const ADVICE: &str = "dequantize first, or quantize after the rename";
 
-/// More than any model has. An empty tensor can claim any length, and each expert costs memory.
-const MAX_STACK: usize = 1 << 16;
+/// An empty tensor can claim any length, and each expert costs memory.
+const MAX_STACK: usize = limits::EXPERTS.most as usize;
 
 pub struct Restructure {
     /// The rows and columns that share a scale, in a layout with blocks.

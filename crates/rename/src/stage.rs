@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ckptforge_engine::{
-    Checkpoint, Error, Input, Notes, Patterns, Result, Stage, Tensor, is_usable_name, layout, names, some_of,
-    tier,
+    Checkpoint, Error, Input, Notes, Patterns, RegexBudget, Result, Stage, Tensor, is_usable_name, layout,
+    limits, names, some_of, tier,
 };
 
 use crate::choose::Map;
@@ -23,8 +23,12 @@ impl Stage for Rename {
 
     fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
         let drop = notes.keep(Patterns::new(&self.drop));
-        let substitutions: Vec<_> =
-            self.sub.chunks(2).filter_map(|pair| notes.keep(Substitution::new(&pair[0], &pair[1]))).collect();
+        let budget = &mut RegexBudget::default();
+        let substitutions: Vec<_> = self
+            .sub
+            .chunks(2)
+            .filter_map(|pair| notes.keep(Substitution::new(&pair[0], &pair[1], budget)))
+            .collect();
         let map = self.read_map(notes);
         let (map, params) = (notes.keep(map), notes.keep(self.given_params()));
         let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return notes.check() };
@@ -66,6 +70,7 @@ impl Stage for Rename {
             rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), notes)?;
         }
         if let Some(prefix) = self.add_prefix.as_deref().map(separated) {
+            limits::NAME_BYTES.check(prefix.len()).map_err(|limit| Error::beyond("--add-prefix", limit))?;
             rename_all(
                 &mut items,
                 "--add-prefix",

@@ -1,6 +1,7 @@
 //! `--sub REGEX TEMPLATE`.
 
-use ckptforge_engine::{Error, Result};
+use ckptforge_engine::limits::NAME_BYTES;
+use ckptforge_engine::{Error, RegexBudget, Result, clipped};
 use fancy_regex::{Captures, Expander, Regex};
 
 use crate::error::RenameError;
@@ -14,15 +15,16 @@ pub struct Substitution<'a> {
 
 fn bad(regex: &str, template: &str, problem: impl ToString) -> Error {
     Error::rejected(RenameError::BadSubstitution {
-        regex: regex.into(),
-        template: template.into(),
+        regex: clipped(regex),
+        template: clipped(template),
         problem: problem.to_string(),
     })
 }
 
 impl<'a> Substitution<'a> {
-    pub fn new(pattern: &'a str, template: &'a str) -> Result<Substitution<'a>> {
-        let regex = Regex::new(pattern).map_err(|error| bad(pattern, template, error))?;
+    pub fn new(pattern: &'a str, template: &'a str, budget: &mut RegexBudget) -> Result<Substitution<'a>> {
+        let regex = budget.compile(pattern).map_err(|error| bad(pattern, template, error))?;
+        NAME_BYTES.check(template.len()).map_err(|limit| bad(pattern, template, limit))?;
         let expander = match (template.contains('$'), template.contains('\\')) {
             (true, true) => return Err(bad(pattern, template, r"write groups as \1 or as $1, not both")),
             (true, false) => Expander::default(),
@@ -36,12 +38,16 @@ impl<'a> Substitution<'a> {
 
     /// The new name, or `None` if the regex does not match.
     pub fn apply(&self, name: &str) -> Result<Option<String>> {
-        let mut has_matched = false;
+        let (mut has_matched, mut added) = (false, 0);
         let replaced = self.regex.try_replacen(name, 0, |found: &Captures<str>| {
             has_matched = true;
-            self.expander.expansion(self.template, found)
+            // Once the name is too long, the other matches need not make it longer.
+            let within_limit =
+                NAME_BYTES.check(added).map(|()| self.expander.expansion(self.template, found));
+            within_limit.inspect(|text| added += text.len()).unwrap_or_default()
         });
         let replaced = replaced.map_err(|error| bad(self.pattern, self.template, error))?;
+        NAME_BYTES.check(replaced.len()).map_err(|limit| bad(self.pattern, self.template, limit))?;
         Ok(has_matched.then(|| replaced.into_owned()))
     }
 }

@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::document::{self, Text};
+use crate::document::{self, STRING, Text};
 use crate::error::{Fault, Result};
 
 /// Python writes these words, which are not JSON. They pass through as strings with this mark.
 static NON_FINITE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#""(?:[^"\\\n]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid regex"));
+    LazyLock::new(|| Regex::new(&format!("{STRING}|(-?Infinity|NaN)")).expect("a valid regex"));
 static MARKED: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid regex"));
 

@@ -1,9 +1,11 @@
 //! Where output goes, and whether it may go there.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use crate::document;
 use crate::error::{Fault, Result, failed};
 use crate::location::is_on_hub;
 use crate::naming::EXTENSION;
@@ -90,14 +92,23 @@ impl Destination {
         path.into()
     }
 
+    /// What the output file `name` is called on disk: a stem that is not UTF-8 gets its own bytes back.
+    pub(crate) fn name_on_disk(&self, name: &str) -> OsString {
+        let stem = self.stem.as_ref().filter(|stem| stem.contains(char::REPLACEMENT_CHARACTER));
+        match stem.and_then(|stem| name.strip_prefix(stem)).zip(self.path.file_stem()) {
+            Some((rest, stem)) => [stem, rest.as_ref()].into_iter().collect(),
+            None => name.into(),
+        }
+    }
+
     /// Whether the file `name` has to be written beside a single file, to hold `text` as JSON.
     pub fn needs_beside(&self, name: &str, text: &str) -> Result<bool> {
-        let path = self.path.with_file_name(name);
+        let path = self.path.with_file_name(self.name_on_disk(name));
         if fs::symlink_metadata(&path).is_err() {
             return Ok(true);
         }
-        let parse = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).ok();
-        if fs::read(&path).is_ok_and(|there| parse(&there) == parse(text.as_bytes())) {
+        let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
+        if path.is_file() && document::read_text(&path).is_ok_and(|there| parse(&there) == parse(text)) {
             return Ok(false);
         }
         self.check_spares_inputs(&path)?;

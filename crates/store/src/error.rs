@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::hub::HubFault;
+use crate::limits::Exceeded;
 use crate::torch::TorchFault;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -26,6 +27,10 @@ pub enum Fault {
     NotFound,
     #[error("not a regular file")]
     NotAFile,
+    #[error(
+        "is a link that leads out of its folder, which only a Hugging Face cache's may; put the file itself, or a hard link, in its place"
+    )]
+    LinkOutside,
     #[error("this is a Git LFS pointer, not the file itself; run `git lfs pull`, or download the file")]
     LfsPointer,
     #[error("truncated: expected {expected} bytes, found {found}; download or copy it again")]
@@ -40,6 +45,8 @@ pub enum Fault {
     Tensor { tensor: String, problem: String },
     #[error("its header would take {0} bytes, more than loaders accept; write a folder with smaller shards")]
     HeaderTooLarge(u64),
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
     #[error(transparent)]
     Torch(TorchFault),
     #[error(transparent)]
@@ -66,8 +73,6 @@ pub enum Fault {
     #[error("tensor `{tensor}` is also in {other}; remove the file that does not belong")]
     InTwoFiles { tensor: String, other: String },
 
-    #[error("larger than the limit of {0} bytes for a map, recipe, config or index")]
-    DocumentTooLarge(u64),
     #[error("line {line}: {problem}")]
     Syntax { line: usize, problem: String },
     #[error("the file is empty")]
@@ -106,6 +111,11 @@ impl Fault {
         is_in_a_file || matches!(self, MissingShards(_) | NotInShard { .. } | InTwoFiles { .. })
     }
 
+    /// For a tensor whose name or shape is beyond a limit.
+    pub(crate) fn beyond(tensor: &str, limit: Exceeded) -> Fault {
+        Fault::Tensor { tensor: clipped(tensor), problem: format!("has {limit}") }
+    }
+
     pub fn at(self, path: &Path) -> Error {
         Error::Refused { path: path.to_owned(), fault: self }
     }
@@ -121,8 +131,17 @@ pub(crate) fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |source| match source.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Fault::NotFound.at(path),
         io::ErrorKind::IsADirectory => Fault::NotAFile.at(path),
+        io::ErrorKind::InvalidFilename | io::ErrorKind::InvalidInput => {
+            Fault::Unsuitable("is not a usable path").at(path)
+        }
         _ => failed("read", path)(source),
     }
+}
+
+/// The start of a text that may be too long to show.
+pub fn clipped(text: &str) -> String {
+    const SHOWN: usize = 120;
+    text.char_indices().nth(SHOWN).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// The first few of `items`, and how many more there are.

@@ -111,16 +111,12 @@ impl InputFile {
     }
 
     /// Shows `len` bytes, which the file must hold, from `offset`.
-    #[allow(unsafe_code)]
+    ///
+    /// They are read into an anonymous mapping, which goes back to the system at once. A mapping of the
+    /// file itself would kill the process with SIGBUS if the file shrank.
     pub(crate) fn view<T>(&self, offset: u64, len: usize, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let Backing::Disk { file, .. } = &self.backing else {
-            let mut bytes = vec![0; len];
-            return self.read_only(offset, &mut bytes).map(|()| look(&bytes));
-        };
-        // SAFETY: the mapping is read-only and lives only while a header is parsed. Another process
-        // that rewrites the file in that moment is beyond our reach, as with any mapping.
-        let mapped = unsafe { memmap2::MmapOptions::new().offset(offset).len(len).map(file) };
-        Ok(look(&mapped.map_err(failed("map", &self.path))?))
+        let mut bytes = memmap2::MmapMut::map_anon(len).map_err(failed("read", &self.path))?;
+        self.read_only(offset, &mut bytes).map(|()| look(&bytes))
     }
 
     /// Fails if the file was written to since it was opened.

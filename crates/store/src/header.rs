@@ -11,13 +11,13 @@ pub use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::error::{Fault, Result};
+use crate::error::{Fault, Result, clipped};
 use crate::file::InputFile;
+use crate::limits;
 
-/// The most that the safetensors library reads.
-pub const MAX_BYTES: u64 = 100_000_000;
+pub const MAX_BYTES: u64 = limits::HEADER_BYTES.most;
 
-const METADATA_KEY: &str = "__metadata__";
+pub const METADATA_KEY: &str = "__metadata__";
 
 pub(crate) const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 
@@ -67,9 +67,11 @@ impl Header {
     fn validate(&self, data_start: u64, file_size: u64) -> Result<(), Fault> {
         let mut names = HashSet::with_capacity(self.tensors.len());
         let mut end = 0;
+        self.metadata.values().try_for_each(|value| limits::check_json_items(value))?;
         for (name, info) in &self.tensors {
             let refuse = |problem: String| Err(Fault::Tensor { tensor: name.clone(), problem });
             let (from, to) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+            limits::check_tensor(name, &info.shape).map_err(|limit| Fault::beyond(name, limit))?;
             if !names.insert(name) {
                 return refuse("is listed twice".into());
             }
@@ -111,6 +113,8 @@ fn announced_length(start: &[u8; 32], file_size: u64) -> Result<u64, Fault> {
         Err(Fault::LfsPointer)
     } else if file_size < 8 {
         Err(Fault::Truncated { expected: 8, found: file_size })
+    } else if start[8] == b'{' && (MAX_BYTES + 1..file_size).contains(&length) {
+        Err(limits::Exceeded(limits::HEADER_BYTES).into())
     } else if !(2..=MAX_BYTES).contains(&length) || (file_size > 8 && !b"{ \t\r\n".contains(&start[8])) {
         let known = OTHER_FORMATS.iter().find(|(signature, _)| start.starts_with(signature));
         Err(Fault::NotSafetensors(known.map_or("it does not begin with a header", |(_, advice)| advice)))
@@ -149,7 +153,7 @@ impl<'de> Visitor<'de> for Header {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Header, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            let named = |error| de::Error::custom(format_args!("`{name}`: {error}"));
+            let named = |error| de::Error::custom(format_args!("`{}`: {error}", clipped(&name)));
             if name == METADATA_KEY {
                 self.metadata
                     .extend(map.next_value::<Option<Metadata>>().map_err(named)?.unwrap_or_default());

@@ -1,13 +1,14 @@
 //! The index of a sharded model: which file holds each tensor.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::document;
-use crate::error::{Fault, Result};
+use crate::boundary::stays_inside;
+use crate::error::{Fault, Result, clipped};
 use crate::location::is_file;
+use crate::{document, limits};
 
 /// File names by tensor name. Every file is there, inside the index's folder.
 pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
@@ -17,11 +18,9 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
         serde_json::from_value(weight_map).map_err(|_| Fault::NotAnIndex.at(path))?;
 
     let shards: BTreeSet<&String> = files.values().collect();
-    let stays_inside = |shard: &str| {
-        Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    };
+    limits::SHARDS.check(shards.len()).map_err(|limit| Fault::from(limit).at(path))?;
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
-        return Err(Fault::ShardOutside(shard.to_string()).at(path));
+        return Err(Fault::ShardOutside(clipped(shard)).at(path));
     }
     let missing: Vec<String> =
         shards.into_iter().filter(|shard| !is_file(&path.with_file_name(shard))).cloned().collect();

@@ -2,6 +2,7 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod boundary;
 mod config;
 mod destination;
 pub mod document;
@@ -10,16 +11,19 @@ mod file;
 pub mod header;
 mod hub;
 mod index;
+pub mod limits;
 mod location;
 mod naming;
+mod selection;
 mod side_files;
 mod source;
 mod staging;
 mod torch;
 
+pub use boundary::{Boundary, is_plain_name, stays_inside};
 pub use config::Config;
 pub use destination::{Destination, check_replaceable};
-pub use error::{Error, Fault, Result, some_of};
+pub use error::{Error, Fault, Result, clipped, some_of};
 pub use file::{InputFile, OutputFile, write_whole};
 pub use index::render_index;
 pub use location::{is_file, is_on_hub, relative_to};

@@ -20,11 +20,11 @@ pub struct Naming {
 
 /// The stem, number and count in a name such as `model-00001-of-00004.safetensors`.
 pub(crate) fn shard_parts(file_name: &str) -> Option<(&str, usize, usize)> {
-    static SHARD: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^(.+)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors$").expect("a valid regex")
-    });
+    static SHARD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^(.+)-([0-9]+)-of-([0-9]+)\.safetensors$").expect("a valid regex"));
     let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
-    Some((stem, number.parse().ok()?, count.parse().ok()?))
+    let [number, count] = [number, count].map(|digits| digits.parse().unwrap_or(usize::MAX));
+    Some((stem, number, count))
 }
 
 pub(crate) fn is_index(file_name: &str) -> bool {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
-use crate::error::{Result, failed};
+use crate::boundary::Boundary;
+use crate::error::{Error, Fault, Result, failed, some_of};
 use crate::hub::HubPath;
-use crate::location::is_file;
 use crate::staging::PARTIAL_SUFFIX;
 
 const WEIGHT_EXTENSIONS: [&str; 18] = [
@@ -70,12 +70,28 @@ pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
 }
 
 /// Sorts `files` into those to copy and the names of those left out: weights, folders with
-/// weights in them (another copy of the model, as a rule), and links that lead to no file.
-pub(crate) fn select(mut files: BTreeMap<String, PathBuf>) -> (BTreeMap<String, PathBuf>, Vec<String>) {
+/// weights in them (another copy of the model, as a rule), and links that lead out or to no file.
+pub(crate) fn select(
+    mut files: BTreeMap<String, PathBuf>,
+    boundary: &Boundary,
+    warnings: &mut Vec<String>,
+) -> (BTreeMap<String, PathBuf>, Vec<String>) {
     let top = |name: &str| name.split_inclusive('/').next().unwrap_or(name).to_owned();
     let mut left_out: BTreeSet<String> =
         files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
     files.retain(|name, _| !left_out.contains(&top(name)));
-    left_out.extend(files.extract_if(.., |_, path| !is_file(path)).map(|(name, _)| name));
+    let mut leading_out = Vec::new();
+    files.retain(|name, path| {
+        let Err(error) = boundary.check(path) else { return true };
+        if matches!(error, Error::Refused { fault: Fault::LinkOutside, .. }) {
+            leading_out.push(name.clone());
+        }
+        left_out.insert(name.clone());
+        false
+    });
+    if !leading_out.is_empty() {
+        warnings
+            .push(format!("links that lead out of the folder are not followed: {}", some_of(&leading_out)));
+    }
     (files, left_out.into_iter().collect())
 }

@@ -1,22 +1,21 @@
-//! Finds the files of a checkpoint, and reads their headers.
+//! A checkpoint on disk or on the Hub, opened as far as its headers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use crate::boundary::Boundary;
 use crate::config::Config;
 use crate::error::{Fault, Result, some_of};
 use crate::file::InputFile;
 use crate::header::{Header, Metadata};
 use crate::hub::HubPath;
 use crate::index::read_index;
-use crate::naming::{EXTENSION, Naming, as_safetensors, is_index, is_torch_index, shard_parts};
-use crate::{location, side_files, torch};
-
-/// What the transformers Trainer saves beside the weights.
-const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
+use crate::naming::{Naming, as_safetensors, shard_parts};
+use crate::selection::{Selection, main_file, select};
+use crate::{limits, location, side_files, torch};
 
 /// A tensor in a file.
 #[derive(Debug)]
@@ -43,12 +42,6 @@ pub struct Source {
     pub warnings: Vec<String>,
     /// Where the index disagrees with the shards, though they can be read.
     pub index_faults: Vec<String>,
-}
-
-/// The weights files of a folder, and the index that lists them, if any.
-struct Selection {
-    index: Option<String>,
-    files: BTreeSet<String>,
 }
 
 impl Source {
@@ -79,8 +72,9 @@ impl Source {
 
     fn open_folder(folder: &Path, index: Option<String>) -> Result<Source> {
         let mut present = side_files::model_files(folder)?;
-        let config =
-            present.remove(Config::FILE).map(|path| Config::read(&path)).transpose()?.unwrap_or_default();
+        let boundary = Boundary::of(folder)?;
+        let read_config = |path: PathBuf| boundary.check(&path).and_then(|()| Config::read(&path));
+        let config = present.remove(Config::FILE).map(read_config).transpose()?.unwrap_or_default();
         let takes_all = config.get("dfloat11_config").is_some();
         let Selection { index, mut files } =
             select(&present, index, takes_all).map_err(|fault| fault.at(folder))?;
@@ -88,20 +82,22 @@ impl Source {
         let naming =
             index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
         let mut source = Source { folder: Some(folder.to_owned()), naming, config, ..Source::default() };
-        let listed =
-            index.as_ref().map(|index| read_index(&folder.join(index))).transpose()?.unwrap_or_default();
+        // A name that is not UTF-8 has lost bytes, which its path still has.
+        let locate = |name: &String| {
+            let path = present.get(name).cloned().unwrap_or_else(|| folder.join(name));
+            boundary.check(&path).map(|()| path)
+        };
+        let listed = index.as_ref().map(|index| read_index(&locate(index)?)).transpose()?.unwrap_or_default();
         files.extend(listed.values().cloned());
         for name in &files {
             // Where a tensor is in two shards, the index decides.
-            source.add_file(&folder.join(name), |tensor| {
-                listed.get(tensor).is_none_or(|shard| shard == name)
-            })?;
+            source.add_file(&locate(name)?, |tensor| listed.get(tensor).is_none_or(|shard| shard == name))?;
         }
         if let Some(index) = &index {
             source.compare_with_index(&folder.join(index), &listed)?;
         }
         present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
-        (source.side_files, source.left_out) = side_files::select(present);
+        (source.side_files, source.left_out) = side_files::select(present, &boundary, &mut source.warnings);
         Ok(source)
     }
 
@@ -123,7 +119,7 @@ impl Source {
             self.tensors.insert(name, tensor);
         }
         self.files.push((file, metadata));
-        Ok(())
+        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Fault::from(limit).at(path))
     }
 
     fn compare_with_index(&mut self, index: &Path, listed: &BTreeMap<String, String>) -> Result<()> {
@@ -148,91 +144,4 @@ fn read_safetensors(file: &Arc<InputFile>) -> Result<(Vec<(String, StoredTensor)
         (name, StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset })
     });
     Ok((tensors.collect(), header.metadata))
-}
-
-/// Decides which of a folder's files hold the checkpoint. PyTorch files count only where there are no others.
-fn select(
-    present: &BTreeMap<String, PathBuf>,
-    index: Option<String>,
-    takes_all: bool,
-) -> Result<Selection, Fault> {
-    let named = |wanted: fn(&str) -> bool| {
-        present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned()
-    };
-    // Beside such pickles, a safetensors file would hold only a part of the model.
-    if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
-        return Err(Fault::Pickles);
-    }
-    let mut weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
-    let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
-    if indexes.is_empty() && weights.is_empty() {
-        indexes = named(is_torch_index).collect();
-    }
-    if indexes.len() > 1 {
-        return Err(Fault::SeveralCandidates(indexes));
-    }
-    let index = indexes.pop();
-    if takes_all && !weights.is_empty() {
-        return Ok(Selection { index, files: weights });
-    }
-    if index.is_some() {
-        return Ok(Selection { index, files: BTreeSet::new() });
-    }
-
-    let is_pipeline = present.contains_key("model_index.json");
-    if (weights.len() == 1 || are_shards_of_one_model(&weights)) && !is_pipeline {
-        check_no_shard_is_missing(&weights)?;
-        return Ok(Selection { index, files: weights });
-    }
-    if weights.is_empty() {
-        weights = named(is_torch_weights).collect();
-        let is_whole = |name: &String| shard_parts(&as_safetensors(name)).is_none_or(|parts| parts.2 == 1);
-        match weights.first() {
-            Some(only) if weights.len() == 1 && is_whole(only) && !is_pipeline => {
-                return Ok(Selection { index, files: weights });
-            }
-            _ if !weights.iter().all(is_whole) => {
-                return Err(Fault::Unsuitable("holds PyTorch shards without their index; download it too"));
-            }
-            _ => {}
-        }
-    }
-    let beneath = present.keys().filter_map(|name| name.rsplit_once('/'));
-    let beneath = beneath.filter(|(_, name)| name.ends_with(EXTENSION) || is_torch_weights(name));
-    let candidates: BTreeSet<String> =
-        beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
-    Err(match candidates.len() {
-        0 if present.keys().any(|name| name.ends_with(".pkl")) => Fault::Pickles,
-        0 => Fault::NoWeights,
-        _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
-    })
-}
-
-fn is_torch_weights(name: &str) -> bool {
-    torch::has_extension(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
-}
-
-fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {
-    let models: BTreeSet<_> =
-        files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
-    models.len() == 1 && !models.contains(&None)
-}
-
-fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
-    let numbers: BTreeSet<usize> = files.iter().filter_map(|name| Some(shard_parts(name)?.1)).collect();
-    let Some((first, (_, _, count))) = files.first().and_then(|name| Some((name, shard_parts(name)?))) else {
-        return Ok(());
-    };
-    let naming = Naming::of(first);
-    let missing: Vec<String> =
-        (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
-    if missing.is_empty() { Ok(()) } else { Err(Fault::MissingShards(missing)) }
-}
-
-/// The file that the model is named after. A DF11 folder may also have one for each group.
-fn main_file(files: &BTreeSet<String>) -> Option<&String> {
-    if files.len() == 1 || are_shards_of_one_model(files) {
-        return files.first();
-    }
-    files.iter().find(|name| name.starts_with("diffusion_pytorch_model"))
 }

@@ -64,9 +64,11 @@ pub fn matrices(checkpoint: &Checkpoint) -> Vec<&str> {
 pub fn default_modules<'a>(checkpoint: &'a Checkpoint, notes: &mut Notes) -> Vec<&'a str> {
     let is_dense =
         |module: &&str| roles::is_dense_tier(module) && Role::of(module, &checkpoint.config) == Role::Linear;
-    let fits = |module: &&str| checkpoint.tensors[&names::weight_of(module)].spec.shape[1].is_multiple_of(32);
-    let (modules, ragged): (Vec<&str>, Vec<&str>) =
-        matrices(checkpoint).into_iter().filter(is_dense).partition(fits);
+    let spec = |module: &str| &checkpoint.tensors[&names::weight_of(module)].spec;
+    let (modules, ragged): (Vec<&str>, Vec<&str>) = matrices(checkpoint)
+        .into_iter()
+        .filter(|module| is_dense(module) && spec(module).values() > 0)
+        .partition(|module| spec(module).shape[1].is_multiple_of(32));
     if !ragged.is_empty() {
         notes.warn(format!(
             "left out of the tier, since MXFP8 needs a width that is a multiple of 32: {}",

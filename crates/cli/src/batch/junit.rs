@@ -6,7 +6,7 @@ use ckptforge_pipeline::{Batch, Error, JobReport, Status};
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use crate::output::harmless;
+use crate::escape::harmless;
 
 struct Case {
     name: String,

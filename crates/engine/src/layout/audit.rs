@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::config::{self, BLOCK_KEY, COMPRESSED_TENSORS, FINE_GRAINED, MODELOPT};
 use super::{Family, Quantised, Tile};
 use crate::checkpoint::Checkpoint;
-use crate::pattern::Pattern;
+use crate::pattern::{Pattern, RegexBudget};
 use crate::quanto_map::NONE;
 use crate::roles::Role;
 use crate::{layout, names, some_of};
@@ -24,12 +24,16 @@ impl<'a> ModuleList<'a> {
         list: &'a Value,
         takes_parts: bool,
         modules: &BTreeMap<&str, Option<&Quantised>>,
+        budget: &mut RegexBudget,
     ) -> ModuleList<'a> {
         let exact: HashSet<&str> = list.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         let loose = exact
             .iter()
             .filter(|entry| entry.starts_with("re:") || (takes_parts && !modules.contains_key(**entry)));
-        ModuleList { patterns: loose.filter_map(|entry| Pattern::from_config(entry).ok()).collect(), exact }
+        ModuleList {
+            patterns: loose.filter_map(|entry| Pattern::from_config(entry, budget).ok()).collect(),
+            exact,
+        }
     }
 
     fn has(&self, module: &str) -> bool {
@@ -126,10 +130,13 @@ fn audit_block<'a>(
         .iter()
         .map(|key| &block[key])
         .find(|list| list.is_array());
-    let ignore = ModuleList::new(skipped.unwrap_or(&Value::Null), method != COMPRESSED_TENSORS, modules);
+    let budget = &mut RegexBudget::default();
+    let ignore =
+        ModuleList::new(skipped.unwrap_or(&Value::Null), method != COMPRESSED_TENSORS, modules, budget);
     let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
-    let groups: Vec<_> =
-        groups.map(|group| (ModuleList::new(&group["targets"], false, modules), &group["weights"])).collect();
+    let groups: Vec<_> = groups
+        .map(|group| (ModuleList::new(&group["targets"], false, modules, budget), &group["weights"]))
+        .collect();
     let has_any = modules.values().any(Option::is_some);
 
     for (module, weight) in modules {

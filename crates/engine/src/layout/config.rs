@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_store::{Config, Dtype};
+use ckptforge_store::{Config, Dtype, limits};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub fn block_size(config: &Config) -> [usize; 2] {
         .chain(groups.map(|group| &group["weights"]["block_structure"]));
     stated
         .filter_map(|size| <[usize; 2]>::deserialize(size).ok())
-        .find(|size| !size.contains(&0))
+        .find(|size| size.iter().all(|side| *side > 0 && limits::PARAM.check(*side).is_ok()))
         .unwrap_or(DEFAULT_BLOCK)
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Notes, document, one_or_many, parse_value};
+use ckptforge_engine::{self as engine, Notes, document, limits, one_or_many, parse_value};
 use ckptforge_store::{Destination, is_on_hub, relative_to};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -13,6 +13,7 @@ use crate::recipe::{Recipe, Settings, built_in, table};
 /// Stands for the source's name, in `dst` and `name`.
 const PLACEHOLDER: &str = "{name}";
 const WEIGHTS_SUFFIXES: [&str; 5] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt"];
+const WILDCARDS: [char; 3] = ['*', '?', '['];
 const OWN_KEYS: [&str; 5] = ["src", "dst", "recipe", "name", "set"];
 
 /// One conversion.
@@ -66,11 +67,16 @@ pub(super) fn read(path: &Path, notes: &mut Notes) -> engine::Result<Vec<Job>> {
     if tables.is_empty() {
         return Err(bad(path, "it needs at least one [[job]], with `src`, `dst` and `recipe`".into()));
     }
+    limits::JOBS.check(tables.len()).map_err(|limit| bad(path, limit.to_string()))?;
     let mut jobs = Vec::new();
     for (index, own) in tables.into_iter().enumerate() {
         let parsed =
             parse(&defaults, own).map_err(|problem| bad(path, format!("job {}: {problem}", index + 1)));
-        jobs.extend(notes.keep(parsed).into_iter().flat_map(|(entry, settings)| entry.jobs(&settings, path)));
+        let Some((entry, settings)) = notes.keep(parsed) else { continue };
+        for job in entry.jobs(&settings, path) {
+            jobs.push(job);
+            limits::JOBS.check(jobs.len()).map_err(|limit| bad(path, limit.to_string()))?;
+        }
     }
     for problem in clashes(&jobs) {
         notes.problem(BadJobs { path: path.into(), problem });
@@ -90,9 +96,9 @@ fn parse(defaults: &Map<String, Value>, own: Map<String, Value>) -> Result<(Entr
 }
 
 impl Entry {
-    fn jobs(&self, settings: &Settings, file: &Path) -> Vec<Job> {
+    fn jobs(&self, settings: &Settings, file: &Path) -> impl Iterator<Item = Job> {
         let folder = file.parent().unwrap_or(Path::new(""));
-        let job = |source: PathBuf, recipe| {
+        let job = move |source: PathBuf, recipe| {
             let fill = |template: &str| template.replace(PLACEHOLDER, &name_of(&source));
             let destination = fill(&self.dst);
             Job {
@@ -102,13 +108,12 @@ impl Entry {
                 recipe,
             }
         };
-        let expanded = self.src.iter().flat_map(|pattern| match expand(folder, pattern) {
+        self.src.iter().flat_map(move |pattern| match expand(folder, pattern) {
             Ok(sources) => {
                 sources.into_iter().map(|source| job(source, self.recipe(settings, file))).collect()
             }
             Err(problem) => vec![job(folder.join(pattern), Err(Error::new(bad(file, problem))))],
-        });
-        expanded.collect()
+        })
     }
 
     fn recipe(&self, settings: &Settings, file: &Path) -> Result<Recipe, Error> {
@@ -121,8 +126,7 @@ impl Entry {
         };
         let mut recipe = recipe.with(settings.clone());
         // What `set` and `config` name has no folder yet, as if it came from the command line.
-        let inputs = recipe.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
-        for input in inputs.chain(&mut recipe.settings.config) {
+        for input in recipe.inputs() {
             if input.path().as_deref() == input.name().map(Path::new) {
                 input.set_folder(folder);
             }
@@ -134,14 +138,20 @@ impl Entry {
 /// The paths that `pattern` matches, in order; or itself, if it is no glob.
 fn expand(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
     let literal = relative_to(folder, pattern);
-    if is_on_hub(&literal) || literal.exists() || !pattern.contains(['*', '?', '[']) {
+    if is_on_hub(&literal) || literal.exists() || !pattern.contains(WILDCARDS) {
         return Ok(vec![literal]);
+    }
+    let wrong = |problem: &dyn std::fmt::Display| format!("the glob `{pattern}`: {problem}");
+    // Each `*/..` would multiply the paths to look at.
+    if pattern.split(['/', '\\']).skip_while(|part| !part.contains(WILDCARDS)).any(|part| part == "..") {
+        return Err(wrong(&"`..` cannot follow a wildcard"));
     }
     let whole = Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern);
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let wrong = |problem: &dyn std::fmt::Display| format!("the glob `{pattern}`: {problem}");
     let matches = glob::glob_with(&whole.to_string_lossy(), options).map_err(|error| wrong(&error.msg))?;
+    let matches = matches.take(limits::JOBS.most as usize + 1);
     let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(|error| wrong(&error))?;
+    limits::JOBS.check(paths.len()).map_err(|limit| wrong(&limit))?;
     paths.retain(|path| path.extension().is_none_or(|extension| extension != "partial"));
     if paths.is_empty() { Err(wrong(&"nothing matches it")) } else { Ok(paths) }
 }

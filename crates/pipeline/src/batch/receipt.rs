@@ -47,8 +47,10 @@ impl Receipt {
     pub fn save(&self, destination: &Path) -> engine::Result<()> {
         let path = path_beside(destination);
         let text = serde_json::to_string(self).expect("only string keys");
-        let saved = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, text));
-        Ok(saved.map_err(|source| ckptforge_store::Error::Io { action: "write", path, source })?)
+        let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+        made.map_err(|source| ckptforge_store::Error::Io { action: "write", path: path.clone(), source })?;
+        // A rename replaces a link that is there, where a write would follow it.
+        Ok(ckptforge_store::write_whole(&path, &text)?)
     }
 
     /// After a job failed and left no output. A receipt that stays does no harm.

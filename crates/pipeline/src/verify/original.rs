@@ -37,8 +37,9 @@ pub(super) fn expect(
         .filter(|recipe| recipe["stage"].is_array());
     if let Some(recipe) = recorded {
         // If the recipe does not fit this source, the output was not made from it.
-        return Ok(decompress(output, None)
-            .and_then(|()| replay(Recipe::from_value(recipe.clone(), None, &[], notes)?, source)));
+        return Ok(
+            decompress(output, None).and_then(|()| replay(Recipe::from_record(recipe, notes)?, source))
+        );
     }
     decompress(&mut source, Some(output))?;
     if let Err(damage) = decompress(output, Some(&source)) {
@@ -63,7 +64,7 @@ fn decompress(checkpoint: &mut Checkpoint, donor: Option<&Checkpoint>) -> Result
 fn apply(stage: &dyn Stage, checkpoint: &mut Checkpoint, allow_unmatched: bool) -> Result<()> {
     let mut notes = Notes::default();
     notes.allow_unmatched = allow_unmatched;
-    stage.apply(checkpoint, &mut notes).and_then(|()| notes.check())
+    stage.apply(checkpoint, &mut notes).and_then(|()| notes.check()).and_then(|()| checkpoint.check_limits())
 }
 
 fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {

@@ -14,7 +14,7 @@ use super::Weight;
 const MAX_SLABS: usize = 4;
 
 /// A row that divides into no groups is held in memory whole.
-const MAX_UNGROUPED_WIDTH: usize = 1 << 20;
+const MAX_UNGROUPED_WIDTH: usize = ckptforge_engine::limits::ROW_VALUES.most as usize;
 
 /// How quanto groups a row of `width` values. It is not stored: the loader works it out again.
 pub fn group_size(width: usize) -> Option<usize> {

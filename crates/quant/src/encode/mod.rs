@@ -14,7 +14,9 @@ use ckptforge_codec::grouped::Unencodable;
 use ckptforge_engine::layout::{self, Family, Tile};
 use ckptforge_engine::quanto_map::{Entry, NONE};
 use ckptforge_engine::roles::{self, Stack};
-use ckptforge_engine::{Buffer, Checkpoint, Dtype, Error, Notes, Remarks, Result, Spec, Tensor, names};
+use ckptforge_engine::{
+    Buffer, Checkpoint, Dtype, Error, Notes, Remarks, Result, Spec, Tensor, limits, names,
+};
 
 pub(crate) use self::affine::group_size;
 use self::largest::Largest;
@@ -66,6 +68,15 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
     let (mut accepted, mut unfit) = (BTreeMap::new(), BTreeMap::<String, Vec<String>>::new());
+    let stacks = choices.iter().filter_map(|choice| {
+        let shape = &checkpoint.tensors.get(&choice.name)?.spec.shape;
+        roles::stack(&choice.name, shape, &checkpoint.config).map(|_| shape[0])
+    });
+    let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
+    let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
+    if notes.keep(counted.map_err(|limit| Error::beyond("the stacks of experts", limit))).is_none() {
+        return BTreeSet::new();
+    }
     for Choice { name, scheme, is_named } in choices {
         let is_fresh = if quantised.contains(&name) {
             Err("it is already quantised, so dequantize it first".into())

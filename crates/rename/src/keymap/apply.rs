@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Naming, Notes, layout, names};
+use ckptforge_engine::{Checkpoint, Error, Naming, Notes, layout, limits, names};
 
 use super::definition::{Number, ScaleSpelling};
 use super::template::Captures;
@@ -42,7 +42,11 @@ impl Translation<'_> {
         if !collisions.is_empty() {
             notes.problem(RenameError::Collisions(collisions));
         }
-        if !self.check_experts(&read, notes) {
+        let made =
+            read.iter().map(|(reading, item)| self.items_made(reading, item)).fold(0, usize::saturating_add);
+        let counted =
+            limits::TENSORS.check(made).map_err(|limit| Error::beyond("the stacks of experts", limit));
+        if notes.keep(counted).is_none() || !self.check_experts(&read, notes) {
             return (done, unmapped);
         }
 
@@ -60,6 +64,20 @@ impl Translation<'_> {
             notes.problem(RenameError::Impossible { names: names::fold(names), why });
         }
         (done, unmapped)
+    }
+
+    /// The most items that `item` is taken apart into.
+    fn items_made(&self, reading: &Reading, item: &Item) -> usize {
+        let rule = &self.map.rules[reading.rule];
+        let [Some(from), Some(to)] = [self.from, self.to].map(|dialect| rule.cells[dialect].as_ref()) else {
+            return 1;
+        };
+        let members = match (&rule.count, &from.form) {
+            (_, form) if *form == to.form => return 1,
+            (Some(count), Form { is_flat: true, .. }) => self.number(count).ok(),
+            (_, form) => item.shape.first().copied().filter(|_| form.is_stacked),
+        };
+        members.unwrap_or(1).saturating_mul(if from.form.is_joined { rule.sizes.len() } else { 1 })
     }
 
     /// What the target dialect wants of the files, once the tensors have their new names.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use ckptforge_engine::parse_value;
+use ckptforge_engine::limits::{self, Exceeded};
+use ckptforge_engine::{is_plain_name, parse_value};
 use indexmap::IndexMap;
 use serde_json::Value;
 
@@ -20,6 +21,7 @@ impl KeyMap {
 
     pub fn new(name: &str, contents: &Value) -> Result<KeyMap, String> {
         let mut definition = define(contents)?;
+        check_limits(&definition).map_err(|limit| format!("it has {limit}"))?;
         inherit(&mut definition.dialect)?;
         if let Some(recipe) =
             definition.config.iter().find(|recipe| !definition.dialect.contains_key(&recipe.dialect))
@@ -84,14 +86,20 @@ fn define(contents: &Value) -> Result<Definition, String> {
     Ok(definition)
 }
 
+fn check_limits(definition: &Definition) -> Result<(), Exceeded> {
+    limits::DIALECTS.check(definition.dialect.len())?;
+    let rules: usize = definition.group.iter().map(|group| group.rules.len()).sum();
+    limits::RULES.check(rules + definition.carry.len() + definition.never_carry.len())?;
+    definition.placeholders.values().map(definition::Names::as_slice).try_for_each(|choices| {
+        limits::CHOICES.check(choices.len())?;
+        choices.iter().try_for_each(|choice| limits::NAME_BYTES.check(choice.len()))
+    })
+}
+
 /// Gives each dialect what it leaves unsaid from the one that it is like.
 fn inherit(dialects: &mut IndexMap<String, Dialect>) -> Result<(), String> {
     for index in 0..dialects.len() {
-        if dialects[index]
-            .file
-            .as_ref()
-            .is_some_and(|file| file.is_empty() || file.contains(['/', '\\', ':']))
-        {
+        if dialects[index].file.as_ref().is_some_and(|file| !is_plain_name(file)) {
             return Err("a dialect's `file` must be a plain name, such as `model`".into());
         }
         let Some(like) = dialects[index].like.clone() else { continue };

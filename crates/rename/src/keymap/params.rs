@@ -44,11 +44,13 @@ impl Facts {
 
     /// A key, or one key over another.
     fn evaluate(&self, expression: &str) -> Option<usize> {
-        if let Some((above, below)) = expression.split_once('/') {
-            let (above, below) = (self.evaluate(above)?, self.evaluate(below)?);
-            return above.checked_div(below).filter(|_| above.is_multiple_of(below));
-        }
-        let key = expression.trim();
+        let Some((above, below)) = expression.split_once('/') else { return self.look_up(expression) };
+        let (above, below) = (self.look_up(above)?, self.look_up(below)?);
+        above.checked_div(below).filter(|_| above.is_multiple_of(below))
+    }
+
+    fn look_up(&self, key: &str) -> Option<usize> {
+        let key = key.trim();
         let stated = || {
             [&self.config, &self.config["text_config"], &self.params]
                 .into_iter()

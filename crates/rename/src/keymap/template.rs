@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::names;
+use ckptforge_engine::limits::{NAME_BYTES, WILDCARDS};
+use ckptforge_engine::{clipped, names};
 use indexmap::IndexMap;
 
 use super::definition::Names;
-
-/// Matching tries every way to cut a name, so the placeholders that can take any length are few.
-const MAX_WILDCARDS: usize = 3;
 
 /// What each placeholder stands for.
 pub type Captures = BTreeMap<String, String>;
@@ -27,6 +25,21 @@ enum Kind {
     Choice(Vec<String>),
 }
 
+impl Kind {
+    /// Whether it can match one name in more than one way.
+    fn is_wildcard(&self) -> bool {
+        match self {
+            Kind::Number => false,
+            Kind::Segment | Kind::Segments => true,
+            Kind::Choice(choices) => {
+                let mut sorted = Vec::from_iter(choices);
+                sorted.sort();
+                sorted.windows(2).any(|pair| pair[1].starts_with(pair[0]))
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Template {
     pub text: String,
@@ -36,6 +49,7 @@ pub struct Template {
 impl Template {
     /// A placeholder that `declared` lacks is a number.
     pub fn new(text: &str, declared: &IndexMap<String, Names>) -> Result<Template, String> {
+        NAME_BYTES.check(text.len()).map_err(|limit| format!("`{}` has {limit}", clipped(text)))?;
         let (mut tokens, mut rest) = (Vec::new(), text);
         while let Some((literal, after)) = rest.split_once('{') {
             let name;
@@ -62,14 +76,9 @@ impl Template {
             tokens.extend([Token::Literal(literal.into()), Token::Placeholder(name.into(), kind)]);
         }
         tokens.push(Token::Literal(rest.into()));
-        if tokens
-            .iter()
-            .filter(|token| matches!(token, Token::Placeholder(_, Kind::Segment | Kind::Segments)))
-            .count()
-            > MAX_WILDCARDS
-        {
-            return Err(format!("`{text}` has more than {MAX_WILDCARDS} wildcards"));
-        }
+        let wildcards =
+            tokens.iter().filter(|token| matches!(token, Token::Placeholder(_, kind) if kind.is_wildcard()));
+        WILDCARDS.check(wildcards.count()).map_err(|limit| format!("`{text}` has {limit}"))?;
         if text.contains('*') {
             return Err(format!(
                 r#"`{text}` has a `*`; write a placeholder, and declare it as "*" or "**" under [placeholders]"#

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 
 use jsonc_parser::ast;
+use jsonc_parser::errors::{ParseError, ParseErrorKind};
 use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
 use serde_json::Value;
 
 use super::{Text, line_at};
 use crate::error::Fault;
+use crate::limits::{Exceeded, NESTING};
 
 fn options(allow_comments: bool, allow_trailing_commas: bool) -> ParseOptions {
     ParseOptions {
@@ -34,19 +36,24 @@ pub(super) fn parse(text: &mut Text) -> Result<Value, Fault> {
             .extend(needed.iter().filter(|(_, needed)| *needed).map(|(liberty, _)| liberty.to_string()));
         parse(true, true)
     });
-    let syntax = |error: jsonc_parser::errors::ParseError| Fault::Syntax {
-        line: error.line_display(),
-        problem: format!("not valid JSON at column {}: {}", error.column_display(), error.kind()),
+    let syntax = |error: ParseError| match error.kind() {
+        ParseErrorKind::NestingDepthExceeded => Exceeded(NESTING).into(),
+        kind => Fault::Syntax {
+            line: error.line_display(),
+            problem: format!("not valid JSON at column {}: {kind}", error.column_display()),
+        },
     };
     let value = parsed.map_err(syntax)?.value.ok_or(Fault::Empty)?;
-    check_keys_are_unique(&value, &text.text)?;
+    check(&value, &text.text, 0)?;
     Ok(value.into())
 }
 
-fn check_keys_are_unique(value: &ast::Value, text: &str) -> Result<(), Fault> {
+/// Keys are unique, and nothing lies too deep.
+fn check(value: &ast::Value, text: &str, depth: usize) -> Result<(), Fault> {
+    NESTING.check(depth)?;
     match value {
         ast::Value::Array(array) => {
-            array.elements.iter().try_for_each(|element| check_keys_are_unique(element, text))
+            array.elements.iter().try_for_each(|element| check(element, text, depth + 1))
         }
         ast::Value::Object(object) => {
             let mut seen = HashMap::with_capacity(object.properties.len());
@@ -59,7 +66,7 @@ fn check_keys_are_unique(value: &ast::Value, text: &str) -> Result<(), Fault> {
                     );
                     return Err(Fault::Syntax { line: line_at(text, at), problem });
                 }
-                check_keys_are_unique(&property.value, text)
+                check(&property.value, text, depth + 1)
             })
         }
         _ => Ok(()),

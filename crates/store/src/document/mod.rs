@@ -7,11 +7,13 @@ mod pasted;
 #[cfg(test)]
 mod tests;
 mod text;
+mod toml;
 
 use std::path::Path;
 
 use serde_json::Value;
 
+pub(crate) use self::pasted::STRING;
 pub(crate) use self::text::Text;
 use crate::error::{Fault, Result};
 
@@ -49,23 +51,14 @@ pub fn toml_from_str(text: &str) -> Result<Document, Fault> {
 }
 
 pub(crate) fn parse_json(mut text: Text) -> Result<Document, Fault> {
-    pasted::unwrap_page(&mut text);
     pasted::unwrap_json(&mut text)?;
     let value = json::parse(&mut text)?;
     Ok(Document { value, liberties: text.liberties })
 }
 
 fn parse_toml(mut text: Text) -> Result<Document, Fault> {
-    pasted::unwrap_page(&mut text);
     pasted::unwrap_toml(&mut text);
-    let value = toml::from_str(&text.text).map_err(|error: toml::de::Error| {
-        let at = error.span().map_or(0, |span| span.start);
-        let line = line_at(&text.text, at);
-        let shown: String =
-            text.text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
-        Fault::Syntax { line, problem: format!("{} in `{shown}`", error.message()) }
-    })?;
-    Ok(Document { value, liberties: text.liberties })
+    Ok(Document { value: toml::parse(&text.text)?, liberties: text.liberties })
 }
 
 /// The number of the line that holds byte `at`.

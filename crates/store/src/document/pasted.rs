@@ -7,18 +7,26 @@ use regex::{Captures, Regex};
 use super::Text;
 use crate::error::Fault;
 
-/// A string or a comment, to be left alone; or a `#` comment; or a space that JSON does not know.
-static OUTSIDE_STRINGS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#""(?:[^"\\\n]|\\.)*"|//.*|/\*(?s:.*?)\*/|(?<hash>#.*)|(?<space>[\u{a0}\u{200b}\u{feff}])"#)
-        .expect("a valid regex")
+/// A quoted string. One that is never closed matches too, since searching again from each later quote
+/// would take quadratic time.
+pub(crate) const STRING: &str = r#""(?:[^"\\\n]|\\.)*"?"#;
+
+/// A space that neither format knows.
+const SPACE: &str = r"(?<space>[\u{a0}\u{200b}\u{feff}])";
+
+/// These match strings and comments, to be left alone, and in groups what may be blanked outside them.
+static IN_JSON: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!(r"{STRING}|//.*|/\*(?s:.*?)(?:\*/|\z)|(?<hash>#.*)|{SPACE}")).expect("a valid regex")
 });
+static IN_TOML: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&format!(r"{STRING}|'[^'\n]*'?|#.*|{SPACE}")).expect("a valid regex"));
 
 static LINE_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^\s*([0-9]{1,9})(?:\s*[|:.])?").expect("a valid regex"));
 
 /// Removes the wrapping that any kind of file can get.
-pub(super) fn unwrap_page(text: &mut Text) {
-    blank_out(text, "invisible characters", "space", &['\u{a0}', '\u{200b}', '\u{feff}']);
+fn unwrap_page(text: &mut Text, syntax: &LazyLock<Regex>) {
+    blank_out(text, syntax, "invisible characters", "space", &['\u{a0}', '\u{200b}', '\u{feff}']);
     if text.text.contains("```") {
         text.change_lines(
             "a code fence",
@@ -58,6 +66,7 @@ fn first_numbered_line(text: &str) -> Option<usize> {
 }
 
 pub(super) fn unwrap_toml(text: &mut Text) {
+    unwrap_page(text, &IN_TOML);
     text.change_lines("// comments", |_, line| if line.trim_start().starts_with("//") { "" } else { line });
     // A title is one word, such as a file's name, that TOML would reject.
     let first = text.text.lines().enumerate().find(|(_, line)| !line.trim().is_empty());
@@ -67,17 +76,18 @@ pub(super) fn unwrap_toml(text: &mut Text) {
     }
 }
 
-/// Puts a plain space in place of each match of one group of [`OUTSIDE_STRINGS`].
-fn blank_out(text: &mut Text, liberty: &str, group: &str, marks: &[char]) {
+/// Puts a plain space in place of each match of one group of `syntax`.
+fn blank_out(text: &mut Text, syntax: &LazyLock<Regex>, liberty: &str, group: &str, marks: &[char]) {
     if text.text.contains(marks) {
         let blank =
             |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
-        text.change(liberty, OUTSIDE_STRINGS.replace_all(&text.text, blank).into_owned());
+        text.change(liberty, syntax.replace_all(&text.text, blank).into_owned());
     }
 }
 
 pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
-    blank_out(text, "# comments", "hash", &['#']);
+    unwrap_page(text, &IN_JSON);
+    blank_out(text, &IN_JSON, "# comments", "hash", &['#']);
     remove_title(text)?;
     if text.text.trim_start().starts_with("1{") {
         text.change("line numbers", remove_inline_numbers(&text.text)?);
@@ -109,7 +119,7 @@ fn remove_title(text: &mut Text) -> Result<(), Fault> {
 /// Undoes a paste in which each line break became the next line's number: `1{2  "a": "b"3}`.
 fn remove_inline_numbers(text: &str) -> Result<String, Fault> {
     static TOKEN: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(?<digits>[0-9]+)|\s+|."#).expect("a valid regex"));
+        LazyLock::new(|| Regex::new(&format!(r"{STRING}|(?<digits>[0-9]+)|\s+|.")).expect("a valid regex"));
     let (mut cleaned, mut next, mut expects_value) = (String::new(), 1, false);
     for token in TOKEN.captures_iter(text) {
         let Some(digits) = token.name("digits") else {

@@ -9,9 +9,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use crate::error::{Fault, Result, unreadable};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
+use crate::limits::{self, DOCUMENT_BYTES};
 use crate::location::is_on_hub;
-
-const MAX_BYTES: u64 = 100_000_000;
 
 /// Text with `\n` line ends, and what was read past to get it.
 pub(crate) struct Text {
@@ -21,22 +20,21 @@ pub(crate) struct Text {
 
 impl Text {
     pub fn read(path: &Path) -> Result<Text> {
+        let check = |size: u64| DOCUMENT_BYTES.check(size).map_err(|limit| Fault::from(limit).at(path));
         if is_on_hub(path) {
             let file = InputFile::open(path)?;
-            let len = file.size().min(MAX_BYTES + 1) as usize;
-            return file.view(0, len, Text::decode)?.map_err(|fault| fault.at(path));
+            check(file.size())?;
+            return file.view(0, file.size() as usize, Text::decode)?.map_err(|fault| fault.at(path));
         }
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(unreadable(path))?;
+        let (file, mut bytes) = (File::open(path).map_err(unreadable(path))?, Vec::new());
+        // A pipe has no size, so the read is bounded too.
+        check(file.metadata().map_err(unreadable(path))?.len())?;
+        file.take(DOCUMENT_BYTES.most + 1).read_to_end(&mut bytes).map_err(unreadable(path))?;
         Text::decode(&bytes).map_err(|fault| fault.at(path))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Text, Fault> {
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(Fault::DocumentTooLarge(MAX_BYTES));
-        }
+        DOCUMENT_BYTES.check(bytes.len())?;
         if bytes.starts_with(LFS_SIGNATURE) {
             return Err(Fault::LfsPointer);
         }
@@ -62,6 +60,7 @@ impl Text {
         if text.text.contains('\r') {
             text.change("CRLF line ends", text.text.replace("\r\n", "\n").replace('\r', "\n"));
         }
+        limits::check_json_items(&text.text)?;
         if text.text.trim().is_empty() { Err(Fault::Empty) } else { Ok(text) }
     }
 

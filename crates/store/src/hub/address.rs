@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use regex::Regex;
 
+use crate::boundary::stays_inside;
+
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 #[derive(Debug, PartialEq)]
@@ -31,11 +33,6 @@ impl Address {
         let name = segments.filter(|segment| !["", "."].contains(segment)).collect::<Vec<_>>().join("/");
         stays_inside(&revision).then(|| Address { model: parts[1].to_owned(), revision, name })
     }
-}
-
-/// Whether `name` can be joined to a folder without leaving it, on any system.
-pub(super) fn stays_inside(name: &str) -> bool {
-    name.split('/').all(|segment| !["", ".", ".."].contains(&segment) && !segment.contains(['\\', ':']))
 }
 
 /// One segment of a URL's path.

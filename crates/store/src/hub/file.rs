@@ -9,6 +9,7 @@ use std::thread;
 use super::HubPath;
 use super::chunks::CHUNK_BYTES;
 use super::error::Failure;
+use crate::boundary::Boundary;
 use crate::error::{Fault, Result};
 use crate::file::InputFile;
 
@@ -31,7 +32,8 @@ impl HubFile {
         static OPENED: AtomicUsize = AtomicUsize::new(0);
         place.is_folder(path)?;
         let size = place.size().ok_or_else(|| Fault::NotAFile.at(path))?;
-        let cached = InputFile::open(&place.repository.snapshot.join(&place.name));
+        let cached = Boundary::file_in(&place.repository.snapshot, &place.name)
+            .and_then(|copy| InputFile::open(&copy));
         Ok(HubFile {
             place,
             path: path.to_owned(),

@@ -7,12 +7,17 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use serde::Deserialize;
 
-use super::address::{Address, escaped, stays_inside};
+use super::address::{Address, escaped};
 use super::chunks::Chunks;
 use super::client::Client;
 use super::error::{Failure, HubFault};
 use super::settings::Settings;
+use crate::boundary::{Boundary, stays_inside};
+use crate::limits::HUB_FILES;
 use crate::side_files::files_beneath;
+
+/// What the Hub lists at a time.
+const PAGE_ENTRIES: usize = 1000;
 
 /// What is in use, by model and revision. So a branch that moves cannot give one run two commits.
 static PINNED: Mutex<BTreeMap<(String, String), Weak<Repository>>> = Mutex::new(BTreeMap::new());
@@ -84,9 +89,13 @@ fn list_online(client: &Client, api: &str, revision: &str) -> Result<Listing, Fa
         return Err(Failure::Broken("the server named no commit; check HF_ENDPOINT".into()));
     }
     let (mut files, mut page) = (BTreeMap::new(), Some(format!("{api}/tree/{sha}?recursive=true")));
+    let mut listed = 0;
     while let Some(url) = page {
         let entries: Vec<Entry>;
         (entries, page) = client.json(&url)?;
+        // A short page counts as a full one, so that pages which lead to each other come to an end.
+        listed += entries.len().max(PAGE_ENTRIES);
+        HUB_FILES.check(listed).map_err(|limit| Failure::Refused(limit.into()))?;
         let usable = entries.into_iter().filter(|entry| entry.r#type == "file" && stays_inside(&entry.path));
         files.extend(usable.map(|entry| (entry.path, entry.size)));
     }
@@ -96,7 +105,9 @@ fn list_online(client: &Client, api: &str, revision: &str) -> Result<Listing, Fa
 fn list_cached(cache: &Path, revision: &str) -> Option<Listing> {
     let named = fs::read_to_string(cache.join("refs").join(revision));
     let commit = named.as_deref().unwrap_or(revision).trim().to_owned();
-    let files = files_beneath(&cache.join("snapshots").join(&commit), |_| false).ok()?;
+    let snapshot = stays_inside(&commit).then(|| cache.join("snapshots").join(&commit))?;
+    let (mut files, boundary) = (files_beneath(&snapshot, |_| false).ok()?, Boundary::of(&snapshot).ok()?);
+    files.retain(|_, path| boundary.check(path).is_ok());
     let sizes = files.into_iter().filter_map(|(name, path)| Some((name, fs::metadata(path).ok()?.len())));
     Some((commit, sizes.collect()))
 }

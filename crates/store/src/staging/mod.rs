@@ -10,8 +10,11 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use walkdir::WalkDir;
+
 use self::commit::{move_files, replace_folder, sync_folder};
 pub use self::lock::Lock;
+use crate::boundary::stays_inside;
 use crate::destination::Destination;
 use crate::error::{Fault, Result, failed};
 use crate::file::{InputFile, OutputFile};
@@ -65,16 +68,20 @@ impl<'a> Staging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
     pub fn begin(destination: &'a Destination, role: Role) -> Result<(Staging<'a>, Earlier)> {
         let partial = destination.partial();
-        let is_empty = || fs::read_dir(&partial).is_ok_and(|mut entries| entries.next().is_none());
-        if partial.is_symlink() || (partial.exists() && !is_empty() && !partial.join(LOCK).is_file()) {
+        if is_foreign(&partial) {
             return Err(
                 Fault::Unsuitable("is in the way, and ckptforge did not write it; move it").at(&partial)
             );
         }
-        if role == Role::Finish && !partial.exists() {
+        let has_receipt = has_note(&receipt_beside(&partial));
+        if role == Role::Finish && !partial.exists() && !has_receipt {
             return Err(Fault::NothingToFinish.at(&partial));
         }
         fs::create_dir_all(&partial).map_err(failed("create", &partial))?;
+        if has_receipt && !partial.join(LOCK).exists() {
+            // This fails if the run that put it there has removed it since, and then all is done.
+            let _ = fs::rename(receipt_beside(&partial), partial.join(LOCK));
+        }
         let is_part = matches!(role, Role::Part(_));
         let lock = Lock::open(partial.join(LOCK), is_part)?;
         let door = Lock::open(partial.join(DOOR), is_part)?;
@@ -135,9 +142,18 @@ impl<'a> Staging<'a> {
         self.partial.join(NEW).join(file.unwrap_or_default())
     }
 
-    /// The path of the output file `name`, with its folder made.
+    /// The path of the output file `name`, which may come from a record that anybody wrote.
+    fn path_of(&self, name: &str) -> Result<PathBuf> {
+        if !stays_inside(name) {
+            let fault = Fault::Unsuitable("is no usable name for a file of the output");
+            return Err(fault.at(name.as_ref()));
+        }
+        Ok(self.partial.join(NEW).join(self.destination.name_on_disk(name)))
+    }
+
+    /// As [`path_of`](Self::path_of), with its folder made.
     fn prepare(&self, name: &str) -> Result<PathBuf> {
-        let path = self.partial.join(NEW).join(name);
+        let path = self.path_of(name)?;
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed("create", &path))?;
         Ok(path)
     }
@@ -165,7 +181,7 @@ impl<'a> Staging<'a> {
 
     /// The size of the output file `name`, if it is there.
     pub fn size_of(&self, name: &str) -> Option<u64> {
-        fs::metadata(self.partial.join(NEW).join(name)).ok().map(|metadata| metadata.len())
+        fs::metadata(self.path_of(name).ok()?).ok().map(|metadata| metadata.len())
     }
 
     /// What was kept under `key`.
@@ -180,9 +196,7 @@ impl<'a> Staging<'a> {
 
     /// Removes a record, and the output file that it is about.
     pub fn forget(&self, key: &str, name: &str) -> Result<()> {
-        [self.partial.join(RECORDS).join(key), self.partial.join(NEW).join(name)]
-            .iter()
-            .try_for_each(|path| remove(path))
+        [self.partial.join(RECORDS).join(key), self.path_of(name)?].iter().try_for_each(|path| remove(path))
     }
 
     /// The sole right among parts to write what is recorded under `key`; `None` while another has it.
@@ -232,14 +246,18 @@ impl<'a> Staging<'a> {
     /// Removes `DST.partial`.
     pub fn discard(self) -> Result<()> {
         self.clear()?;
-        let removed = [DOOR, LOCK].iter().try_for_each(|name| remove(&self.partial.join(name)));
+        remove(&self.partial.join(DOOR))?;
+        let (lock, receipt) = (self.partial.join(LOCK), receipt_beside(&self.partial));
+        let is_moved = has_note(&lock) && fs::rename(&lock, &receipt).is_ok();
+        let removed = if is_moved { Ok(()) } else { remove(&lock) };
         // Closed before the folder goes, since NFS keeps a placeholder for an open file.
         drop(self.lock);
         removed.and_then(|()| match fs::remove_dir(&self.partial) {
             // Another run has just arrived, and the folder is its own now.
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
             removed => removed.map_err(failed("remove", &self.partial)),
-        })
+        })?;
+        if has_note(&receipt) { remove(&receipt) } else { Ok(()) }
     }
 
     fn clear(&self) -> Result<()> {
@@ -251,7 +269,28 @@ impl<'a> Staging<'a> {
 
 /// Whether a run was cut short during its commit, so that what is at its destination may be its own.
 pub(crate) fn was_committing(partial: &Path) -> bool {
-    fs::metadata(partial.join(LOCK)).is_ok_and(|lock| lock.len() > 0)
+    has_note(&partial.join(LOCK)) || has_note(&receipt_beside(partial))
+}
+
+fn has_note(lock: &Path) -> bool {
+    fs::symlink_metadata(lock).is_ok_and(|lock| lock.is_file() && lock.len() > 0)
+}
+
+/// Where the lock waits with its receipt while `DST.partial` is removed, which has to be empty for that.
+fn receipt_beside(partial: &Path) -> PathBuf {
+    partial.with_extension("ckptforge-receipt.partial")
+}
+
+/// Whether `partial` is somebody else's. Ours has no link, which a write would follow out of it.
+fn is_foreign(partial: &Path) -> bool {
+    let mut entries = WalkDir::new(partial)
+        .follow_root_links(false)
+        .into_iter()
+        .filter_entry(|entry| entry.path().parent() != Some(&partial.join(REPLACED)))
+        .flatten();
+    let is_empty = || fs::read_dir(partial).is_ok_and(|mut entries| entries.next().is_none());
+    entries.any(|entry| !entry.file_type().is_dir() && !entry.file_type().is_file())
+        || (partial.exists() && !is_empty() && !partial.join(LOCK).is_file())
 }
 
 fn draft(path: &Path) -> PathBuf {

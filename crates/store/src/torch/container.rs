@@ -1,22 +1,21 @@
 //! The two layouts of a PyTorch file: a zip archive since PyTorch 1.6, and bare pickles before.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read};
 
 use zip::{CompressionMethod, ZipArchive};
 
+use super::cursor::{Cursor, missing_directory};
 use super::objects::Pickle;
 use super::tensors::Storage;
 use super::{TorchFault, damaged, pickle};
 use crate::error::{Error, Fault, Result};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
+use crate::limits::Exceeded;
 
 /// The number that an old file's first pickle holds.
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-
-/// The least that is read at a time. Over a network, each read is a request.
-const WINDOW_BYTES: u64 = 16 << 10;
 
 pub(super) struct Container<'a> {
     pub pickle: Pickle,
@@ -32,7 +31,7 @@ enum Storages<'a> {
 }
 
 pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
-    let mut cursor = Cursor { file, position: 0, window: Vec::new(), window_start: 0 };
+    let mut cursor = Cursor::new(file);
     let start = cursor.fill_buf().map_err(|error| explain(file, error))?;
     let opened = if start.starts_with(b"PK\x03\x04") {
         open_zip(cursor)
@@ -65,10 +64,13 @@ impl Container<'_> {
 }
 
 fn open_zip(cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
+    let directory_bytes = cursor.directory_bytes.clone();
+    directory_bytes.set(Some(0));
     let mut archive = ZipArchive::new(cursor).map_err(|error| match error {
         zip::result::ZipError::Io(error) => error,
-        _ => io::Error::other("its zip directory is missing, as in a file that was cut short"),
+        _ => missing_directory(),
     })?;
+    directory_bytes.set(None);
     let names = archive.file_names().filter_map(Result::ok);
     let folder = names.filter_map(|name| Some(name.strip_suffix("/data.pkl")?.to_owned() + "/")).next();
     let folder = folder.ok_or_else(|| missing("data.pkl"))?;
@@ -127,6 +129,9 @@ fn unsupported(what: &str) -> io::Error {
 
 /// Unwraps our own errors, which pass through the readers as I/O errors. Any other is about the contents.
 fn explain(file: &InputFile, error: io::Error) -> Error {
+    if let Some(limit) = error.get_ref().and_then(|cause| cause.downcast_ref::<Exceeded>()) {
+        return Fault::from(*limit).at(file.path());
+    }
     error.downcast::<Error>().unwrap_or_else(|error| {
         let fault = error.downcast::<TorchFault>().unwrap_or_else(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => damaged("it ends too early"),
@@ -134,50 +139,4 @@ fn explain(file: &InputFile, error: io::Error) -> Error {
         });
         Fault::Torch(fault).at(file.path())
     })
-}
-
-/// Reads a file in order. Unlike a `BufReader`, it keeps its window over a seek.
-struct Cursor<'a> {
-    file: &'a InputFile,
-    position: u64,
-    window: Vec<u8>,
-    window_start: u64,
-}
-
-impl BufRead for Cursor<'_> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if !(self.window_start..self.window_start + self.window.len() as u64).contains(&self.position) {
-            let mut window =
-                vec![0; WINDOW_BYTES.min(self.file.size().saturating_sub(self.position)) as usize];
-            self.file
-                .read_only(self.position.min(self.file.size()), &mut window)
-                .map_err(io::Error::other)?;
-            (self.window, self.window_start) = (window, self.position);
-        }
-        Ok(&self.window[(self.position - self.window_start) as usize..])
-    }
-
-    fn consume(&mut self, len: usize) {
-        self.position += len as u64;
-    }
-}
-
-impl Read for Cursor<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let len = self.fill_buf()?.read(out)?;
-        self.consume(len);
-        Ok(len)
-    }
-}
-
-impl Seek for Cursor<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let position = match to {
-            SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(delta) => self.file.size().checked_add_signed(delta),
-            SeekFrom::Current(delta) => self.position.checked_add_signed(delta),
-        };
-        self.position = position.ok_or(io::ErrorKind::UnexpectedEof)?;
-        Ok(self.position)
-    }
 }

@@ -4,6 +4,7 @@
 //! finds where each tensor's bytes lie, so that they stream like those of a safetensors file.
 
 mod container;
+mod cursor;
 mod objects;
 mod pickle;
 mod strided;
@@ -15,7 +16,8 @@ pub(crate) use self::strided::Strided;
 use self::tensors::View;
 use crate::error::{Fault, Result, some_of};
 use crate::file::InputFile;
-use crate::header::data_size;
+use crate::header::{METADATA_KEY, data_size};
+use crate::limits;
 use crate::source::StoredTensor;
 
 pub(crate) const EXTENSIONS: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
@@ -56,13 +58,23 @@ pub(crate) fn read(file: &Arc<InputFile>, warnings: &mut Vec<String>) -> Result<
             .push(format!("{shown}: the weights seem to be under `{key}`, beside other tensors; {advice}"));
     }
     let place = |(name, view): (String, View)| {
+        limits::check_tensor(&name, &view.shape)
+            .map_err(|limit| Fault::beyond(&name, limit).at(file.path()))?;
         let storage = container.storage(&view.storage)?;
-        match place(file, view, storage) {
+        let placed = if name == METADATA_KEY {
+            Err("has a name that safetensors reserves")
+        } else {
+            place(file, view, storage)
+        };
+        match placed {
             Ok(tensor) => Ok((name, tensor)),
             Err(problem) => Err(Fault::Tensor { tensor: name, problem: problem.into() }.at(file.path())),
         }
     };
-    found.tensors.into_iter().map(place).collect()
+    let tensors: Vec<_> = found.tensors.into_iter().map(place).collect::<Result<_>>()?;
+    let sizes = tensors.iter().filter_map(|(_, tensor)| data_size(tensor.dtype, &tensor.shape));
+    limits::check_expansion(sizes, file.size()).map_err(|limit| Fault::from(limit).at(file.path()))?;
+    Ok(tensors)
 }
 
 /// Finds `view` in the storage that takes `len` bytes from `start`.

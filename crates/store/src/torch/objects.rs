@@ -23,6 +23,19 @@ pub(super) enum Object {
 pub(super) struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
+    /// About the memory that reading it took.
+    pub bytes: usize,
+}
+
+impl Object {
+    pub fn bytes(&self) -> usize {
+        size_of::<Object>()
+            + match self {
+                Object::Text(text) | Object::Global(text) => text.len(),
+                Object::List(items) | Object::Dict(items) => size_of_val(&items[..]),
+                _ => 0,
+            }
+    }
 }
 
 impl Pickle {

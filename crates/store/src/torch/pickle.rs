@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::io::{self, BufRead, Read};
 
 use super::objects::{Id, Object, Pickle};
+use crate::limits::{NAME_BYTES, PICKLE_BYTES};
 
-/// A tensor takes about twelve.
-const MAX_OBJECTS: usize = 4_000_000;
+/// Longer text is no name, and is passed over.
 const MAX_TEXT_BYTES: u64 = 1 << 16;
+/// What any opcode may add to the stack, the marks or the memo.
+const STEP_BYTES: usize = 16;
 
 /// Classes that are filled as a `dict` is.
 const DICTS: [&str; 2] = ["collections.OrderedDict", "collections.defaultdict"];
@@ -18,16 +20,23 @@ fn invalid(why: impl Into<String>) -> io::Error {
 
 /// Reads one pickle, and leaves `input` just after it.
 pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
-    let mut machine =
-        Machine { input, objects: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
+    let mut machine = Machine {
+        input,
+        objects: Vec::new(),
+        stack: Vec::new(),
+        marks: Vec::new(),
+        memo: HashMap::new(),
+        bytes: 0,
+    };
     loop {
         match machine.number(1)? as u8 {
-            b'.' => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
+            b'.' => {
+                return Ok(Pickle { root: machine.pop()?, objects: machine.objects, bytes: machine.bytes });
+            }
             opcode => machine.step(opcode)?,
         }
-        if machine.objects.len() + machine.stack.len() + machine.marks.len() > MAX_OBJECTS {
-            return Err(invalid(format!("its pickle has more than {MAX_OBJECTS} objects")));
-        }
+        machine.bytes += STEP_BYTES;
+        PICKLE_BYTES.check(machine.bytes).map_err(io::Error::other)?;
     }
 }
 
@@ -38,6 +47,7 @@ struct Machine<'a, R> {
     /// The stack's height at each MARK.
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
+    bytes: usize,
 }
 
 impl<R: BufRead> Machine<'_, R> {
@@ -71,13 +81,14 @@ impl<R: BufRead> Machine<'_, R> {
             b'}' => Object::Dict(Vec::new()),               // EMPTY_DICT
             b'd' => Object::Dict(self.pop_to_mark()?),      // DICT
 
-            b'c' => Object::Global(format!("{}.{}", self.line()?, self.line()?)), // GLOBAL
-            0x93 => self.global()?,                                               // STACK_GLOBAL
-            b'R' | 0x81 => self.call(2)?,                                         // REDUCE, NEWOBJ
-            0x92 => self.call(3)?,                                                // NEWOBJ_EX
-            b'Q' => Object::Persistent(self.pop()?),                              // BINPERSID
+            b'c' => global(&self.line()?, &self.line()?)?, // GLOBAL
+            0x93 => self.global()?,                        // STACK_GLOBAL
+            b'R' | 0x81 => self.call(2)?,                  // REDUCE, NEWOBJ
+            0x92 => self.call(3)?,                         // NEWOBJ_EX
+            b'Q' => Object::Persistent(self.pop()?),       // BINPERSID
             _ => return Err(invalid(format!("its pickle has the unknown opcode {opcode:#04x}"))),
         };
+        self.bytes += object.bytes();
         self.stack.push(self.objects.len());
         self.objects.push(object);
         Ok(())
@@ -163,7 +174,7 @@ impl<R: BufRead> Machine<'_, R> {
     fn global(&mut self) -> io::Result<Object> {
         let parts = self.pop_many(2)?;
         match (&self.objects[parts[0]], &self.objects[parts[1]]) {
-            (Object::Text(module), Object::Text(name)) => Ok(Object::Global(format!("{module}.{name}"))),
+            (Object::Text(module), Object::Text(name)) => global(module, name),
             _ => Err(malformed()),
         }
     }
@@ -175,9 +186,16 @@ impl<R: BufRead> Machine<'_, R> {
         }
         // Python 2 passed the items as a list of pairs.
         let items = |id: &Id| if let Object::List(items) = &self.objects[*id] { &items[..] } else { &[] };
-        let pairs = items(&parts[1]).iter().take(1).flat_map(items).map(items).filter(|pair| pair.len() == 2);
+        let listed = items(&parts[1]).first().map_or(&[][..], items);
+        self.bytes += size_of_val(listed);
+        let pairs = listed.iter().map(items).filter(|pair| pair.len() == 2);
         Ok(Object::Dict(pairs.flatten().copied().collect()))
     }
+}
+
+fn global(module: &str, name: &str) -> io::Result<Object> {
+    NAME_BYTES.check(module.len() + name.len()).map_err(io::Error::other)?;
+    Ok(Object::Global(format!("{module}.{name}")))
 }
 
 fn malformed() -> io::Error {

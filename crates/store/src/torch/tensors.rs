@@ -4,13 +4,15 @@ use safetensors::Dtype;
 
 use super::objects::{Id, Object, Pickle};
 use super::{TorchFault, damaged};
+use crate::error::clipped;
+use crate::limits::{NAME_BYTES, NESTING, PICKLE_BYTES, RANK};
 
 /// Keys under which a training checkpoint keeps the weights.
 const WRAPPERS: [&str; 4] = ["state_dict", "model", "module", "model_state_dict"];
 
-/// Containers may hold themselves, or each other many times over.
-const MAX_DEPTH: usize = 32;
-const MAX_NAME_BYTES: usize = 256 << 20;
+/// Containers may hold themselves, or each other many times over. What is found in them may take this
+/// many times the memory of the pickle.
+const MAX_GROWTH: usize = 64;
 
 /// The names in `torch` of storage classes, and of the dtypes that have none.
 const DTYPES: [(&str, Dtype); 20] = [
@@ -52,7 +54,7 @@ pub(super) struct Found {
     pub others: Vec<String>,
     /// The key that seems to hold the weights, where other keys hold tensors too.
     pub beside_others: Option<&'static str>,
-    name_bytes: usize,
+    bytes: usize,
 }
 
 /// Nested keys are joined by dots. A wrapper such as `state_dict` is dropped if it holds every tensor.
@@ -84,8 +86,9 @@ pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
 
 impl Found {
     fn visit(&mut self, pickle: &Pickle, id: Id, name: String, depth: usize) -> Result<(), TorchFault> {
-        self.name_bytes += name.len() + size_of::<String>();
-        if depth > MAX_DEPTH || self.name_bytes > MAX_NAME_BYTES {
+        self.bytes += name.len() + size_of::<(String, View)>();
+        let is_bounded = NESTING.check(depth).and(PICKLE_BYTES.check(self.bytes)).is_ok();
+        if !is_bounded || self.bytes > MAX_GROWTH * pickle.bytes {
             return Err(damaged("its containers are nested without end"));
         }
         let (tensors, others) = (self.tensors.len(), self.others.len());
@@ -107,8 +110,10 @@ impl Found {
                 }
             }
             Object::Call(function, arguments) => {
-                let unsupported = |what| TorchFault::Unsupported(format!("tensor `{name}` {what}"));
+                let unsupported =
+                    |what| TorchFault::Unsupported(format!("tensor `{}` {what}", clipped(&name)));
                 let view = rebuild(pickle, *function, *arguments, 0).map_err(unsupported)?;
+                self.bytes += view.as_ref().map_or(0, |view| view.storage.len() + 16 * view.shape.len());
                 self.tensors.extend(view.map(|view| (name.clone(), view)));
             }
             _ => {}
@@ -157,6 +162,8 @@ fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, String> {
     if flags.is_some_and(|flags| matches!(&pickle.objects[*flags], Object::Dict(set) if !set.is_empty())) {
         return Err("is a negated or conjugated view".into());
     }
+    let rank = [shape, strides].map(|sides| pickle.list(*sides).map_or(0, <[Id]>::len));
+    RANK.check(rank[0].max(rank[1])).map_err(|_| format!("has more than {} dimensions", RANK.most))?;
     let (shape, strides) = pickle.counts(*shape).zip(pickle.counts(*strides)).ok_or_else(odd)?;
     Ok(View {
         storage: storage.key.into(),
@@ -185,11 +192,11 @@ impl Storage<'_> {
         let Object::Persistent(reference) = pickle.objects[id] else { return None };
         let [_, class, key, _, values, view @ ..] = pickle.list(reference)? else { return None };
         let storage = Storage {
-            key: pickle.text(*key)?,
+            key: pickle.text(*key).filter(|key| NAME_BYTES.check(key.len()).is_ok())?,
             class: pickle.global(*class)?,
             values: pickle.count(*values)?,
         };
-        view.iter().all(|view| matches!(pickle.objects[*view], Object::Other)).then_some(storage)
+        view.first().is_none_or(|view| matches!(pickle.objects[*view], Object::Other)).then_some(storage)
     }
 
     pub fn bytes(&self) -> Option<u64> {

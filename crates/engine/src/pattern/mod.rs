@@ -1,0 +1,160 @@
+//! `PAT`: a glob on whole segments, or `re:` and a regex for the whole module name.
+
+mod bounded;
+mod glob;
+
+use std::cell::{Cell, OnceCell};
+
+use ckptforge_store::clipped;
+use fancy_regex::Regex;
+
+pub use self::bounded::RegexBudget;
+use crate::error::{Error, Result};
+use crate::names;
+
+#[derive(Debug, thiserror::Error)]
+#[error("bad pattern `{pattern}`: {problem}")]
+struct BadPattern {
+    pattern: String,
+    problem: String,
+}
+
+fn bad(pattern: &str, problem: impl ToString) -> Error {
+    Error::rejected(BadPattern { pattern: clipped(pattern), problem: problem.to_string() })
+}
+
+/// A compiled pattern or regex, which remembers whether it ever matched.
+pub struct Pattern {
+    pub text: String,
+    regex: Regex,
+    is_for_modules: bool,
+    has_matched: Cell<bool>,
+    /// Why it gave up on a name. It is not tried again, since it could take as long on every other.
+    failure: OnceCell<fancy_regex::Error>,
+}
+
+impl Pattern {
+    pub fn new(text: &str, budget: &mut RegexBudget) -> Result<Pattern> {
+        match text.strip_prefix("re:") {
+            Some(regex) => {
+                Ok(Pattern { text: text.into(), is_for_modules: true, ..Pattern::full_match(regex, budget)? })
+            }
+            None => {
+                let regex = glob::translate(text.trim_matches('.')).map_err(|problem| bad(text, problem))?;
+                Pattern::compile(text, &format!(r"(?:\A|\.){regex}(?:\.|\z)"), budget)
+            }
+        }
+    }
+
+    /// A regex in Python's syntax that must match a whole name, as `re.fullmatch` does.
+    pub fn full_match(regex: &str, budget: &mut RegexBudget) -> Result<Pattern> {
+        // Checked alone first, so that a stray bracket cannot close the group around it.
+        bounded::parse(regex).map_err(|error| bad(regex, error))?;
+        Pattern::compile(regex, &format!(r"\A(?:{regex})\z"), budget)
+    }
+
+    /// An entry of a config's list of modules: a regex anchored at the start, or a part of a name
+    /// in which `*` crosses dots.
+    pub fn from_config(entry: &str, budget: &mut RegexBudget) -> Result<Pattern> {
+        match entry.strip_prefix("re:") {
+            Some(regex) => Pattern::full_match(&format!("(?:{regex}).*"), budget),
+            None => Pattern::new(&entry.replace('*', "**"), budget),
+        }
+    }
+
+    fn compile(text: &str, regex: &str, budget: &mut RegexBudget) -> Result<Pattern> {
+        let regex = budget.compile(regex).map_err(|error| bad(text, error))?;
+        Ok(Pattern {
+            text: text.into(),
+            regex,
+            is_for_modules: false,
+            has_matched: Cell::new(false),
+            failure: OnceCell::new(),
+        })
+    }
+
+    pub fn matches(&self, name: &str) -> Result<bool> {
+        let test = |name: &str| {
+            let tried = || self.regex.is_match(name).map_err(|error| self.failure.get_or_init(|| error));
+            self.failure.get().map_or_else(tried, Err).map_err(|error| bad(&self.text, error))
+        };
+        let module = names::parent(name).filter(|_| self.is_for_modules);
+        let matches = test(name)? || module.map_or(Ok(false), test)?;
+        self.has_matched.set(self.has_matched.get() || matches);
+        Ok(matches)
+    }
+
+    pub fn has_matched(&self) -> bool {
+        self.has_matched.get()
+    }
+}
+
+/// All the patterns of one option.
+pub struct Patterns(pub Vec<Pattern>);
+
+impl Patterns {
+    pub fn new(texts: &[String]) -> Result<Patterns> {
+        let mut budget = RegexBudget::default();
+        texts.iter().map(|text| Pattern::new(text, &mut budget)).collect::<Result<_>>().map(Patterns)
+    }
+
+    /// Whether any matches. All are tried, so that each knows if it is dead.
+    pub fn matches(&self, name: &str) -> Result<bool> {
+        self.0.iter().try_fold(false, |any, pattern| Ok(pattern.matches(name)? || any))
+    }
+
+    /// Whether `name` is included, as all is by no patterns, and not in `exclude`.
+    pub fn admits(&self, exclude: &Patterns, name: &str) -> Result<bool> {
+        let is_included = self.0.is_empty() || self.matches(name)?;
+        Ok(!exclude.matches(name)? && is_included)
+    }
+
+    /// Those that have matched nothing.
+    pub fn dead(&self) -> Vec<&str> {
+        self.0.iter().filter(|pattern| !pattern.has_matched()).map(|pattern| pattern.text.as_str()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_whole_segments() {
+        let name = "model.layers.10.mlp.shared_experts.up_proj.weight";
+        let matches = |pattern: &str| {
+            Pattern::new(pattern, &mut RegexBudget::default()).unwrap().matches(name).unwrap()
+        };
+        for pattern in [
+            "layers.10",
+            "layers.*.mlp",
+            "*_experts",
+            "model.**.up_proj",
+            "mlp.**.shared_experts",
+            "layers.{2,8..11}",
+            "{gate,up}_proj",
+            "layers.1[0-9]",
+            "mlp.",
+            "weight",
+            r"re:.*\.up_proj",
+            r"re:(?!lm_head).*",
+        ] {
+            assert!(matches(pattern), "{pattern}");
+        }
+        for pattern in [
+            "layers.1",
+            "experts",
+            "model.*.mlp",
+            "layers.?",
+            "proj",
+            "layers.{0..9}",
+            "re:layers",
+            "re:model",
+        ] {
+            assert!(!matches(pattern), "{pattern}");
+        }
+        for pattern in ["", "a{b", "{9..1}", r"a\.b", "re:(", "re:a)|(b"] {
+            assert!(Pattern::new(pattern, &mut RegexBudget::default()).is_err(), "{pattern}");
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! TOML, read as JSON's values.
+
+use serde_json::Value;
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
+
+use super::line_at;
+use crate::error::Fault;
+use crate::limits::{DOCUMENT_ITEMS, Exceeded, NESTING};
+
+pub(super) fn parse(text: &str) -> Result<Value, Fault> {
+    check_limits(text)?;
+    ::toml::from_str(text).map_err(|error: ::toml::de::Error| {
+        let line = line_at(text, error.span().map_or(0, |span| span.start));
+        let shown: String = text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
+        Fault::Syntax { line, problem: format!("{} in `{shown}`", error.message()) }
+    })
+}
+
+/// The parser holds every token, and limits brackets and dotted keys apart, though their depths multiply.
+fn check_limits(text: &str) -> Result<(), Exceeded> {
+    let (mut opened, mut depth) = (Vec::new(), 0);
+    for (count, token) in Source::new(text).lex().enumerate() {
+        match token.kind() {
+            TokenKind::Dot => depth += 1,
+            TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {
+                depth += 1;
+                opened.push(depth);
+            }
+            TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => drop(opened.pop()),
+            TokenKind::Comma | TokenKind::Newline => depth = opened.last().copied().unwrap_or(0),
+            _ => {}
+        }
+        NESTING.check(depth).and(DOCUMENT_ITEMS.check(count))?;
+    }
+    Ok(())
+}

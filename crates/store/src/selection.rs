@@ -1,0 +1,105 @@
+//! Which of a folder's files hold its checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use crate::error::Fault;
+use crate::naming::{EXTENSION, Naming, as_safetensors, is_index, is_torch_index, shard_parts};
+use crate::{limits, torch};
+
+/// What the transformers Trainer saves beside the weights.
+const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
+
+/// The weights files of a folder, and the index that lists them, if any.
+pub(crate) struct Selection {
+    pub index: Option<String>,
+    pub files: BTreeSet<String>,
+}
+
+/// PyTorch files count only where there are no others.
+pub(crate) fn select(
+    present: &BTreeMap<String, PathBuf>,
+    index: Option<String>,
+    takes_all: bool,
+) -> Result<Selection, Fault> {
+    let named = |wanted: fn(&str) -> bool| {
+        present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned()
+    };
+    // Beside such pickles, a safetensors file would hold only a part of the model.
+    if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
+        return Err(Fault::Pickles);
+    }
+    let mut weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
+    let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
+    if indexes.is_empty() && weights.is_empty() {
+        indexes = named(is_torch_index).collect();
+    }
+    if indexes.len() > 1 {
+        return Err(Fault::SeveralCandidates(indexes));
+    }
+    let index = indexes.pop();
+    if takes_all && !weights.is_empty() {
+        return Ok(Selection { index, files: weights });
+    }
+    if index.is_some() {
+        return Ok(Selection { index, files: BTreeSet::new() });
+    }
+
+    let is_pipeline = present.contains_key("model_index.json");
+    if (weights.len() == 1 || are_shards_of_one_model(&weights)) && !is_pipeline {
+        check_no_shard_is_missing(&weights)?;
+        return Ok(Selection { index, files: weights });
+    }
+    if weights.is_empty() {
+        weights = named(is_torch_weights).collect();
+        let is_whole = |name: &String| shard_parts(&as_safetensors(name)).is_none_or(|parts| parts.2 == 1);
+        match weights.first() {
+            Some(only) if weights.len() == 1 && is_whole(only) && !is_pipeline => {
+                return Ok(Selection { index, files: weights });
+            }
+            _ if !weights.iter().all(is_whole) => {
+                return Err(Fault::Unsuitable("holds PyTorch shards without their index; download it too"));
+            }
+            _ => {}
+        }
+    }
+    let beneath = present.keys().filter_map(|name| name.rsplit_once('/'));
+    let beneath = beneath.filter(|(_, name)| name.ends_with(EXTENSION) || is_torch_weights(name));
+    let candidates: BTreeSet<String> =
+        beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
+    Err(match candidates.len() {
+        0 if present.keys().any(|name| name.ends_with(".pkl")) => Fault::Pickles,
+        0 => Fault::NoWeights,
+        _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
+    })
+}
+
+fn is_torch_weights(name: &str) -> bool {
+    torch::has_extension(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
+}
+
+fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {
+    let models: BTreeSet<_> =
+        files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
+    models.len() == 1 && !models.contains(&None)
+}
+
+fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
+    let numbers: BTreeSet<usize> = files.iter().filter_map(|name| Some(shard_parts(name)?.1)).collect();
+    let Some((first, (_, _, count))) = files.first().and_then(|name| Some((name, shard_parts(name)?))) else {
+        return Ok(());
+    };
+    limits::SHARDS.check(count)?;
+    let naming = Naming::of(first);
+    let missing: Vec<String> =
+        (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
+    if missing.is_empty() { Ok(()) } else { Err(Fault::MissingShards(missing)) }
+}
+
+/// The file that the model is named after. A DF11 folder may also have one for each group.
+pub(crate) fn main_file(files: &BTreeSet<String>) -> Option<&String> {
+    if files.len() == 1 || are_shards_of_one_model(files) {
+        return files.first();
+    }
+    files.iter().find(|name| name.starts_with("diffusion_pytorch_model"))
+}
