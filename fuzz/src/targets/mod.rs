@@ -1,0 +1,24 @@
+//! What is fuzzed. A target takes an input as far as it is accepted: through planning, writing and verifying.
+
+mod df11;
+mod documents;
+mod maps;
+mod overlays;
+mod pytorch;
+mod recipes;
+mod safetensors;
+
+use crate::runs::Outcome;
+
+pub struct Target {
+    pub name: &'static str,
+    /// Inputs that are accepted to the end.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+    pub run: fn(&[u8]) -> Outcome,
+}
+
+macro_rules! targets {
+    ($($name:ident),*) => { &[$(Target { name: stringify!($name), seeds: $name::seeds, run: $name::run }),*] };
+}
+
+pub const ALL: &[Target] = targets![safetensors, pytorch, documents, maps, recipes, df11, overlays];
