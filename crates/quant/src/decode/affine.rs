@@ -7,7 +7,7 @@ use ckptforge_codec::compare::Budget;
 use ckptforge_codec::decode::{self, Run};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::layout::{self, Quantised};
-use ckptforge_engine::{Dtype, Result, Spec, Tensor, Transform};
+use ckptforge_engine::{Dtype, Result, Spec, Tensor, Transform, limits};
 
 use super::parts::read_scales;
 use super::{Decoded, Decoder};
@@ -40,6 +40,7 @@ impl Decoder<'_> {
             return Err("its codes and its scales do not fit each other".into());
         }
         let group = (codes.spec.values() / stored_rows) as usize;
+        limits::ROW_VALUES.check(group).map_err(|limit| format!("it has {limit}"))?;
         let shape = if is_by_columns {
             codes.spec.shape.clone()
         } else {

@@ -8,7 +8,7 @@ use ckptforge_codec::compare::Budget;
 use ckptforge_codec::{Float, Number};
 use ckptforge_engine::layout::{self, Code, Family, Quantised, Tile};
 use ckptforge_engine::shapes::{Deducer, Shapes};
-use ckptforge_engine::{Checkpoint, Dtype, Remarks, Result, Spec, Tensor};
+use ckptforge_engine::{Checkpoint, Dtype, Remarks, Result, Spec, Tensor, limits};
 
 pub use self::parts::{Grid, Parts};
 use self::scaled::{Ceilings, Values};
@@ -126,6 +126,9 @@ impl<'a> Decoder<'a> {
         let block = block.ok_or_else(|| {
             format!("its scales do not fit blocks of {stated:?}, and no config gives another size")
         })?;
+        limits::ROW_VALUES
+            .check(width.div_ceil(block[1]))
+            .map_err(|limit| format!("its scales have {limit}"))?;
         Ok(Grid::Blocks { rows: rows as u64, width: width as u64, block: block.map(|size| size as u64) })
     }
 }
