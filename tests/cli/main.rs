@@ -3,12 +3,16 @@
 mod api;
 mod bad_input;
 mod batch;
+#[cfg(unix)]
+mod boundaries;
 mod cast;
 mod destination;
 mod df11;
 mod df11_foreign;
 mod df11_grouping;
 mod dsv4;
+#[cfg(target_os = "linux")]
+mod faults;
 mod formats;
 mod gpu;
 mod hub;
@@ -17,7 +21,11 @@ mod hybrid;
 mod inspect;
 mod key_maps;
 mod layers;
+#[cfg(target_os = "linux")]
+mod limits;
 mod manual;
+#[cfg(target_os = "linux")]
+mod oddities;
 mod overlay;
 mod parts;
 mod properties;
@@ -32,4 +40,5 @@ mod samples;
 mod snapshots;
 mod stored_formats;
 mod support;
+mod terminal;
 mod verify;

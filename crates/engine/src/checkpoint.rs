@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source, format};
+use ckptforge_store::{Config, InputFile, Naming, Source, clipped, format, limits};
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::Manifest;
 use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
@@ -58,8 +58,11 @@ pub struct Origin {
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
-        // A later format explains whatever else is wrong.
-        Checkpoint::read(path).or_else(|error| Manifest::check_version_in(path).and(Err(error)))
+        Checkpoint::read(path).or_else(|error| match error.kind() {
+            // A later format explains whatever else is wrong with the input.
+            ErrorKind::Input => Manifest::check_version_in(path).and(Err(error)),
+            _ => Err(error),
+        })
     }
 
     fn read(path: &Path) -> Result<(Checkpoint, Origin)> {
@@ -91,6 +94,15 @@ impl Checkpoint {
             entry.shape = origin.manifest.as_ref().and_then(|manifest| manifest.shapes.get(module).cloned());
         }
         Ok((checkpoint, origin))
+    }
+
+    /// Fails for what a stage or an overlay has made, and ckptforge would refuse to read.
+    pub fn check_limits(&self) -> Result<()> {
+        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Error::beyond("the output", limit))?;
+        self.tensors.iter().try_for_each(|(name, tensor)| {
+            limits::check_tensor(name, &tensor.spec.shape)
+                .map_err(|limit| Error::beyond(format!("tensor `{}`", clipped(name)), limit))
+        })
     }
 
     /// The bytes of tensor data, without the groups to be packed.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use ckptforge_store::format;
+use ckptforge_store::{Boundary, clipped, document, format, stays_inside};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -61,7 +61,8 @@ pub struct Manifest {
     pub shapes: BTreeMap<String, Vec<usize>>,
     /// The other files of a folder. Empty for a single file.
     pub files: BTreeSet<String>,
-    #[serde(default)]
+    /// Written by [`Manifest::with_checksums`].
+    #[serde(default, skip_serializing)]
     pub crc32: BTreeMap<String, Checksum>,
 }
 
@@ -91,35 +92,47 @@ impl Manifest {
     }
 
     pub(crate) fn read(path: &Path) -> Result<Manifest> {
-        Manifest::parse(&ckptforge_store::document::read_text(path)?, path)
+        Manifest::parse(&document::read_text(path)?, path)
+    }
+
+    pub(crate) fn read_in(folder: &Path) -> Result<Manifest> {
+        Manifest::read(&Boundary::file_in(folder, Manifest::FILE)?)
     }
 
     pub(crate) fn parse(text: &str, path: &Path) -> Result<Manifest> {
         let damaged = |problem: String| Error::rejected(Damaged { path: path.into(), problem });
         let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
         format::check(&value, path)?;
-        parse_value(&value).map_err(damaged)
+        let manifest: Manifest = parse_value(&value).map_err(damaged)?;
+        match manifest.files.iter().find(|name| !stays_inside(name)) {
+            Some(name) => Err(damaged(format!("the file `{}` lies outside its folder", clipped(name)))),
+            None => Ok(manifest),
+        }
     }
 
     /// Refuses a folder in a later format, of which nothing but the manifest's version can be relied on.
     pub fn check_version_in(folder: &Path) -> Result<()> {
-        Ok(format::check_file(&folder.join(Manifest::FILE))?)
+        Ok(format::check_file(folder, Manifest::FILE)?)
     }
 
     /// The files that ckptforge wrote in `folder`; none if it has no manifest that can be read.
     pub fn files_in(folder: &Path) -> BTreeSet<String> {
-        let manifest = Manifest::read(&folder.join(Manifest::FILE));
-        manifest
+        Manifest::read_in(folder)
             .map(|manifest| manifest.files.into_iter().chain([Manifest::FILE.into()]).collect())
             .unwrap_or_default()
     }
 
-    pub(crate) fn render(&self, is_indented: bool) -> String {
-        let text = if is_indented {
-            serde_json::to_string_pretty(self).map(|text| text + "\n")
-        } else {
-            serde_json::to_string(self)
-        };
-        text.expect("a manifest has only string keys")
+    /// The manifest as it is written. It borrows the names, of which there may be a million.
+    pub(crate) fn with_checksums<'a>(
+        &'a self,
+        sums: impl Iterator<Item = (&'a str, Checksum)>,
+    ) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            #[serde(flatten)]
+            manifest: &'a Manifest,
+            crc32: BTreeMap<&'a str, Checksum>,
+        }
+        Whole { manifest: self, crc32: sums.collect() }
     }
 }

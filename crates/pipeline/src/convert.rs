@@ -72,7 +72,9 @@ pub fn convert(
 ) -> Result<Report, Error> {
     let mut notes = Notes::default();
     notes.warnings = recipe.warnings.clone();
-    let report = run(source.as_ref(), destination.as_ref(), recipe.clone(), options, progress, &mut notes);
+    let (source, destination) = (source.as_ref(), destination.as_ref());
+    let report =
+        options.on_threads(|| run(source, destination, recipe.clone(), options, progress, &mut notes));
     let warnings = [notes.warnings, notes.remarks.take()].concat();
     match report {
         Ok(report) => Ok(Report { warnings, ..report }),
@@ -97,7 +99,7 @@ fn run(
 
     let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
     (notes.is_dry_run, notes.progress) = (options.dry_run, progress.clone());
-    let stages = options.on_threads(|| apply(&mut recipe, &mut checkpoint, notes));
+    let stages = apply(&mut recipe, &mut checkpoint, notes);
     let stages = notes.keep(stages);
     let destination =
         notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
@@ -109,9 +111,7 @@ fn run(
         Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
 
     if let Some(base) = &base {
-        options.on_threads(|| {
-            base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))
-        })?;
+        base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))?;
     }
 
     let mut checks = Vec::new();
@@ -126,10 +126,10 @@ fn run(
         (fingerprint, cost) = (plan.fingerprint(&origin)?, plan.cost());
         forecast(&plan)
     } else {
-        let written = options.on_threads(|| match options.part {
+        let written = match options.part {
             Some(part) => Executor::new(progress).write_part(&plan, &origin, &destination, part),
             None => Executor::new(progress).write(&plan, &origin, &destination, check),
-        })?;
+        }?;
         if written.has_discarded {
             notes.warn("the source or the recipe has changed, so the unfinished output was started afresh");
         }
@@ -194,7 +194,7 @@ fn apply(
     prepare(recipe, checkpoint, notes)?;
     let apply = |step: &mut Step| {
         let applied = step.stage().apply(checkpoint, notes);
-        notes.keep(applied);
+        notes.keep(applied.and_then(|()| checkpoint.check_limits()));
         notes.check()?;
         let [changed, left_alone] = notes.take_tallies();
         Ok(StageReport { kind: step.kind(), changed, left_alone })

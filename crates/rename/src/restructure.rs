@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use ckptforge_engine::layout::{self, Code, Tile};
-use ckptforge_engine::{Checkpoint, Spec, Tensor};
+use ckptforge_engine::{Checkpoint, Spec, Tensor, limits};
 
 use crate::item::{Item, Piece};
 use crate::obstacle::Obstacle;
 use crate::rearrange;
 
-/// More than any model has. An empty tensor can claim any length, and each expert costs memory.
-const MAX_STACK: usize = 1 << 16;
+/// An empty tensor can claim any length, and each expert costs memory.
+const MAX_STACK: usize = limits::EXPERTS.most as usize;
 
 pub struct Restructure {
     /// The rows and columns that share a scale, in a layout with blocks.

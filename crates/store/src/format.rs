@@ -4,6 +4,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::boundary::Boundary;
+use crate::document;
 use crate::error::{Fault, Result};
 
 /// The latest that this build reads, and the one that it writes. A document that names none is in the first.
@@ -18,8 +20,9 @@ pub fn check(document: &Value, path: &Path) -> Result<()> {
     }
 }
 
-/// As [`check`], for a JSON file. One that is absent or damaged passes: that is for its reader to say.
-pub fn check_file(path: &Path) -> Result<()> {
-    let text = crate::document::read_text(path).unwrap_or_default();
-    check(&serde_json::from_str(&text).unwrap_or_default(), path)
+/// As [`check`], for a JSON file of `folder`. One that is absent or damaged passes: that is for its reader to say.
+pub fn check_file(folder: &Path, name: &str) -> Result<()> {
+    let text =
+        Boundary::file_in(folder, name).and_then(|path| document::read_text(&path)).unwrap_or_default();
+    check(&serde_json::from_str(&text).unwrap_or_default(), &folder.join(name))
 }

@@ -9,15 +9,14 @@ use std::fmt;
 use safetensors::Dtype;
 pub use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
-use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::error::{Fault, Result};
+use crate::error::{Fault, Result, clipped};
 use crate::file::InputFile;
+use crate::limits;
 
-/// The most that the safetensors library reads.
-pub const MAX_BYTES: u64 = 100_000_000;
+pub const MAX_BYTES: u64 = limits::HEADER_BYTES.most;
 
-const METADATA_KEY: &str = "__metadata__";
+pub const METADATA_KEY: &str = "__metadata__";
 
 pub(crate) const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 
@@ -67,9 +66,11 @@ impl Header {
     fn validate(&self, data_start: u64, file_size: u64) -> Result<(), Fault> {
         let mut names = HashSet::with_capacity(self.tensors.len());
         let mut end = 0;
+        self.metadata.values().try_for_each(|value| limits::check_json_items(value))?;
         for (name, info) in &self.tensors {
             let refuse = |problem: String| Err(Fault::Tensor { tensor: name.clone(), problem });
             let (from, to) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+            limits::check_tensor(name, &info.shape).map_err(|limit| Fault::beyond(name, limit))?;
             if !names.insert(name) {
                 return refuse("is listed twice".into());
             }
@@ -92,16 +93,6 @@ impl Header {
             _ => Ok(()),
         }
     }
-
-    /// The start of a file: length, JSON, and spaces up to `room` bytes or a multiple of eight.
-    pub fn to_bytes(&self, room: u64) -> Result<Vec<u8>, Fault> {
-        let mut bytes = vec![0; 8];
-        serde_json::to_writer(&mut bytes, self).map_err(|error| Fault::Header(error.to_string()))?;
-        bytes.resize(bytes.len().next_multiple_of(8).max(room as usize), b' ');
-        let length = bytes.len() as u64 - 8;
-        bytes[..8].copy_from_slice(&length.to_le_bytes());
-        if length > MAX_BYTES { Err(Fault::HeaderTooLarge(length)) } else { Ok(bytes) }
-    }
 }
 
 /// The length of the JSON, from a file's first bytes.
@@ -111,6 +102,8 @@ fn announced_length(start: &[u8; 32], file_size: u64) -> Result<u64, Fault> {
         Err(Fault::LfsPointer)
     } else if file_size < 8 {
         Err(Fault::Truncated { expected: 8, found: file_size })
+    } else if start[8] == b'{' && (MAX_BYTES + 1..file_size).contains(&length) {
+        Err(limits::Exceeded(limits::HEADER_BYTES).into())
     } else if !(2..=MAX_BYTES).contains(&length) || (file_size > 8 && !b"{ \t\r\n".contains(&start[8])) {
         let known = OTHER_FORMATS.iter().find(|(signature, _)| start.starts_with(signature));
         Err(Fault::NotSafetensors(known.map_or("it does not begin with a header", |(_, advice)| advice)))
@@ -118,19 +111,6 @@ fn announced_length(start: &[u8; 32], file_size: u64) -> Result<u64, Fault> {
         Err(Fault::Truncated { expected: 8 + length, found: file_size })
     } else {
         Ok(length)
-    }
-}
-
-impl Serialize for Header {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        if !self.metadata.is_empty() {
-            map.serialize_entry(METADATA_KEY, &self.metadata)?;
-        }
-        for (name, info) in &self.tensors {
-            map.serialize_entry(name, info)?;
-        }
-        map.end()
     }
 }
 
@@ -149,7 +129,7 @@ impl<'de> Visitor<'de> for Header {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Header, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            let named = |error| de::Error::custom(format_args!("`{name}`: {error}"));
+            let named = |error| de::Error::custom(format_args!("`{}`: {error}", clipped(&name)));
             if name == METADATA_KEY {
                 self.metadata
                     .extend(map.next_value::<Option<Metadata>>().map_err(named)?.unwrap_or_default());

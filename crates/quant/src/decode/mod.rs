@@ -8,7 +8,7 @@ use ckptforge_codec::compare::Budget;
 use ckptforge_codec::{Float, Number};
 use ckptforge_engine::layout::{self, Code, Family, Quantised, Tile};
 use ckptforge_engine::shapes::{Deducer, Shapes};
-use ckptforge_engine::{Checkpoint, Dtype, Remarks, Result, Spec, Tensor};
+use ckptforge_engine::{Checkpoint, Dtype, Remarks, Result, Spec, Tensor, limits};
 
 pub use self::parts::{Grid, Parts};
 use self::scaled::{Ceilings, Values};
@@ -63,7 +63,7 @@ impl<'a> Decoder<'a> {
     /// The weight in `float`, or why it cannot be read.
     pub fn decode(&self, weight: &Quantised, float: Float) -> Result<Decoded, String> {
         let target = Target { name: weight.name.clone(), float, remarks: self.remarks.clone() };
-        let [codes, scales] = [0, 1].map(|part| self.checkpoint.tensors[&weight.parts[part].1].clone());
+        let [codes, scales] = [0, 1].map(|part| weight.tensor(part, self.checkpoint).clone());
         if codes.spec.values() == 0 || scales.spec.values() == 0 {
             return Err("it is empty".into());
         }
@@ -80,8 +80,8 @@ impl<'a> Decoder<'a> {
             .spec
             .float()
             .map_or(if number == Number::Nf3 { LEAST_NF3_SCALE } else { 0.0 }, Float::least);
-        let global = (weight.layout.tile == Tile::Group(16))
-            .then(|| self.checkpoint.tensors[&weight.parts[2].1].clone());
+        let global =
+            (weight.layout.tile == Tile::Group(16)).then(|| weight.tensor(2, self.checkpoint).clone());
         if global.as_ref().is_some_and(|global| global.spec.values() != 1) {
             return Err("its global scale is not one number".into());
         }
@@ -126,6 +126,9 @@ impl<'a> Decoder<'a> {
         let block = block.ok_or_else(|| {
             format!("its scales do not fit blocks of {stated:?}, and no config gives another size")
         })?;
+        limits::ROW_VALUES
+            .check(width.div_ceil(block[1]))
+            .map_err(|limit| format!("its scales have {limit}"))?;
         Ok(Grid::Blocks { rows: rows as u64, width: width as u64, block: block.map(|size| size as u64) })
     }
 }
