@@ -193,6 +193,11 @@ impl Transform for Decoding {
         Vec::new()
     }
 
+    /// The stream's blocks at the two ends are decoded twice.
+    fn block_factor(&self) -> u64 {
+        2
+    }
+
     fn run(&self, values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         TABLES.with_borrow_mut(|cached| {
             let tables = cached.take().filter(|tables| Arc::ptr_eq(&tables.group, &self.group));

@@ -96,6 +96,11 @@ impl Checkpoint {
         })
     }
 
+    pub fn remove_side_file(&mut self, name: &str) {
+        self.side_files.remove(name);
+        self.rewritten.remove(name);
+    }
+
     /// The bytes of tensor data, without the groups to be packed.
     pub fn bytes(&self) -> u64 {
         self.tensors.values().map(|tensor| tensor.spec.bytes()).sum()

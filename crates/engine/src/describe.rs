@@ -11,8 +11,7 @@ pub(crate) fn update_config(checkpoint: &mut Checkpoint, weights: &[Quantised]) 
     if !checkpoint.is_requantised {
         return;
     }
-    checkpoint.side_files.remove(layout::MODELOPT_FILE);
-    checkpoint.rewritten.remove(layout::MODELOPT_FILE);
+    checkpoint.remove_side_file(layout::MODELOPT_FILE);
     match layout::render_block(checkpoint, weights, &unquantised_modules(checkpoint, weights)) {
         Some(block) => drop(checkpoint.config.values.insert(BLOCK_KEY.into(), block)),
         None if layout::is_dispensable(checkpoint, weights) => {

@@ -1,9 +1,9 @@
 //! Weights that quantising makes out of other tensors: the experts of a stack, and a tied head.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
 
 use ckptforge_engine::roles::{self, Stack};
-use ckptforge_engine::{Checkpoint, Spec, Tensor, limits, names};
+use ckptforge_engine::{Checkpoint, Spec, Tensor, layout, limits, names};
 
 /// The weights of each expert in the stack `name`, whose rows divide into `parts`.
 pub fn experts(name: &str, stack: &Tensor, parts: &[&str]) -> Option<Vec<(String, Tensor)>> {
@@ -20,9 +20,9 @@ pub fn experts(name: &str, stack: &Tensor, parts: &[&str]) -> Option<Vec<(String
         .then(|| (0..count * parts.len()).map(weight).collect())
 }
 
-/// Gives `original` the same such weights as a quantised checkpoint that has `shapes`, so that the
-/// two can be compared name by name.
-pub fn mirror(original: &mut Checkpoint, shapes: &BTreeMap<String, Vec<usize>>) {
+/// Gives `original` the same such weights as `quantised`, so that the two can be compared name by name.
+pub fn mirror(original: &mut Checkpoint, quantised: &Checkpoint) {
+    let shapes = LazyCell::new(|| layout::logical_shapes(&quantised.tensors));
     let head = names::weight_of(roles::head_module());
     if let Some(embedding) = roles::tied_embedding(original)
         .filter(|_| shapes.contains_key(&head))

@@ -73,8 +73,7 @@ impl Stage for Hybrid {
             format,
         );
         checkpoint.config.values.insert(BLOCK_KEY.into(), block);
-        checkpoint.side_files.remove(layout::MODELOPT_FILE);
-        checkpoint.rewritten.remove(layout::MODELOPT_FILE);
+        checkpoint.remove_side_file(layout::MODELOPT_FILE);
         // The block is already true, and holds more than could be rendered from the tensors.
         (checkpoint.tier, checkpoint.is_requantised) = (Some(tier), false);
         Ok(())

@@ -40,8 +40,6 @@ const ROUND_ROOM: usize = 32 + 8;
 
 const _: () = assert!(LOOKUPS * PER_LOOKUP < ROUND_ROOM - 8);
 
-const LANES: usize = 4;
-
 /// Decodes the stream of one group.
 pub struct Decoder {
     pub(super) luts: Vec<u8>,
@@ -135,8 +133,15 @@ impl Decoder {
 
     #[inline(always)]
     fn run(&self, stream: &[u8], lanes: &mut [Lane]) -> Result<(), Damage> {
-        for together in lanes.as_chunks_mut::<LANES>().0 {
-            self.rounds(stream, together)?;
+        let filled = lanes.iter().rposition(|lane| !lane.out.is_empty()).map_or(0, |last| last + 1);
+        let (fours, rest) = lanes[..filled].as_chunks_mut::<4>();
+        for four in fours {
+            self.rounds(stream, four)?;
+        }
+        if let Some(three) = rest.first_chunk_mut::<3>() {
+            self.rounds(stream, three)?;
+        } else if let Some(two) = rest.first_chunk_mut::<2>() {
+            self.rounds(stream, two)?;
         }
         for lane in lanes {
             self.rounds(stream, std::array::from_mut(lane))?;
@@ -164,10 +169,10 @@ impl Decoder {
                 for (window, lane) in windows.iter_mut().zip(&*lanes) {
                     *window = window_at(stream, lane.bit)?;
                 }
-                let mut outs = lanes.each_mut().map(
-                    #[inline(always)]
-                    |lane| &mut lane.out[lane.done..][..ROUND_ROOM],
-                );
+                let mut outs: [&mut [u8]; N] = std::array::from_fn(|_| Default::default());
+                for (out, lane) in outs.iter_mut().zip(&mut *lanes) {
+                    *out = &mut lane.out[lane.done..][..ROUND_ROOM];
+                }
                 // Entries add up in their two low bytes: the bits used, and the exponents written.
                 for _ in 0..LOOKUPS {
                     for ((window, sum), out) in windows.iter_mut().zip(&mut sums).zip(&mut outs) {

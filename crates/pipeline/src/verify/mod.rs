@@ -163,7 +163,7 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
         },
         None => Checkpoint::open(path),
     };
-    let (mut checkpoint, origin) = match opened {
+    let (mut checkpoint, mut origin) = match opened {
         Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
         opened => opened?,
     };
@@ -171,6 +171,8 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
         Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
     verification.formats = sizes_by_format(&checkpoint);
     let is_readable = structure::check(&checkpoint, &origin, executor, &mut verification)?;
+    // They have been checked, and the comparison can use their room.
+    origin.manifest.iter_mut().for_each(|manifest| manifest.crc32.clear());
     if let Some(cuda) = cuda.as_ref().filter(|_| is_readable) {
         cuda.check_groups(&checkpoint, executor, &mut verification)?;
     }

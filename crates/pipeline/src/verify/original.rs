@@ -9,14 +9,15 @@ use ckptforge_engine::{Checkpoint, Input, Notes, Origin, Result, Stage, layout};
 use ckptforge_quant::mirror;
 use ckptforge_rename::Rename;
 
+use super::structure::compare_lists;
 use crate::convert::prepare;
 use crate::recipe::Recipe;
 use crate::step::Step;
 
 pub(super) struct Expected {
     pub original: Checkpoint,
-    /// What the recipe makes, if there is one. Only its names and shapes are used.
-    pub planned: Option<Checkpoint>,
+    /// How the output's names and shapes differ from those that the recipe makes, if there is one.
+    pub unplanned: Option<Vec<String>>,
     /// The types that the recipe casts to, in turn.
     pub casts: Vec<Float>,
 }
@@ -37,9 +38,8 @@ pub(super) fn expect(
         .filter(|recipe| recipe["stage"].is_array());
     if let Some(recipe) = recorded {
         // If the recipe does not fit this source, the output was not made from it.
-        return Ok(
-            decompress(output, None).and_then(|()| replay(Recipe::from_record(recipe, notes)?, source))
-        );
+        return Ok(decompress(output, None)
+            .and_then(|()| replay(Recipe::from_record(recipe, notes)?, source, output)));
     }
     decompress(&mut source, Some(output))?;
     if let Err(damage) = decompress(output, Some(&source)) {
@@ -49,8 +49,8 @@ pub(super) fn expect(
         let rename = Rename::towards(map, output, notes)?;
         apply(&rename, &mut source, false)?;
     }
-    mirror(&mut source, &layout::logical_shapes(&output.tensors));
-    Ok(Ok(Expected { original: source, planned: None, casts: Vec::new() }))
+    mirror(&mut source, output);
+    Ok(Ok(Expected { original: source, unplanned: None, casts: Vec::new() }))
 }
 
 fn decompress(checkpoint: &mut Checkpoint, donor: Option<&Checkpoint>) -> Result<()> {
@@ -67,7 +67,7 @@ fn apply(stage: &dyn Stage, checkpoint: &mut Checkpoint, allow_unmatched: bool) 
     stage.apply(checkpoint, &mut notes).and_then(|()| notes.check()).and_then(|()| checkpoint.check_limits())
 }
 
-fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
+fn replay(mut recipe: Recipe, mut planned: Checkpoint, output: &Checkpoint) -> Result<Expected> {
     prepare(&mut recipe, &mut planned, &mut Notes::default())?;
     let (mut original, mut casts) = (planned.clone(), Vec::new());
     for step in recipe.steps.iter_mut().filter(|step| !matches!(step, Step::Compress(_))) {
@@ -76,7 +76,7 @@ fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
         match step {
             Step::Cast(cast) => casts.extend(cast.float()),
             Step::Hybrid(_) => ckptforge_tier::normalise(&mut original, &mut Notes::default())?,
-            Step::Quantize(_) => mirror(&mut original, &layout::logical_shapes(&planned.tensors)),
+            Step::Quantize(_) => mirror(&mut original, &planned),
             // What names a quantised weight's parts may match nothing here.
             _ => apply(step.stage(), &mut original, true)?,
         }
@@ -89,5 +89,9 @@ fn replay(mut recipe: Recipe, mut planned: Checkpoint) -> Result<Expected> {
             original.tensors.extend(plain.map(|(name, tensor)| (name.clone(), tensor.clone())));
         }
     }
-    Ok(Expected { original, planned: Some(planned), casts })
+    Ok(Expected {
+        original,
+        unplanned: Some(compare_lists(&output.tensors, &planned.tensors, |a, b| a.spec == b.spec)),
+        casts,
+    })
 }

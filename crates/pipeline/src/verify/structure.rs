@@ -112,3 +112,25 @@ fn check_manifest(
     ];
     Ok(problems.into_iter().flatten().collect())
 }
+
+/// What is missing from `found`, what is too much, and what is not `alike`.
+pub(super) fn compare_lists<T>(
+    found: &BTreeMap<String, T>,
+    wanted: &BTreeMap<String, T>,
+    alike: impl Fn(&T, &T) -> bool,
+) -> Vec<String> {
+    let differing =
+        found.iter().filter(|(name, found)| wanted.get(*name).is_some_and(|wanted| !alike(found, wanted)));
+    let problems = [
+        about(
+            "tensors are missing (--against takes the direct source; for another tool's names, pass --map)",
+            wanted.keys().filter(|name| !found.contains_key(*name)),
+        ),
+        about(
+            "tensors come from nothing in the source",
+            found.keys().filter(|name| !wanted.contains_key(*name)),
+        ),
+        about("tensors have another dtype or shape than the recipe gives", differing.map(|(name, _)| name)),
+    ];
+    problems.into_iter().flatten().collect()
+}

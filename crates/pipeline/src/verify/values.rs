@@ -7,7 +7,7 @@ use ckptforge_codec::compare::{Budget, Difference, Limit, compare as compare_val
 use ckptforge_codec::decode::Coded;
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::layout::{self, COMFY_MARKER, Quantised};
-use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Remarks, Result, Spec, Tensor, some_of};
+use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Remarks, Result, Tensor, some_of};
 use ckptforge_quant::{Decoded, Decoder};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::Verification;
 use super::device::Cuda;
 use super::original::Expected;
-use super::structure::about;
+use super::structure::{about, compare_lists};
 
 /// How far one tensor is from its original.
 #[derive(Clone, Debug, Serialize)]
@@ -50,8 +50,9 @@ struct Side<'a> {
 
 impl<'a> Side<'a> {
     fn new(checkpoint: &'a Checkpoint, weights: &'a [Quantised], other: &Checkpoint) -> Side<'a> {
-        let decoder =
-            Decoder::new(checkpoint, weights, layout::logical_shapes(&other.tensors), Remarks::default());
+        let is_packed = weights.iter().any(|weight| *weight.layout == layout::QUANTO_PACKED);
+        let shapes = if is_packed { layout::logical_shapes(&other.tensors) } else { BTreeMap::new() };
+        let decoder = Decoder::new(checkpoint, weights, shapes, Remarks::default());
         Side {
             checkpoint,
             weights: weights.iter().map(|weight| (weight.name.as_str(), weight)).collect(),
@@ -126,13 +127,8 @@ pub(super) fn compare(
     [&mut found, &mut wanted]
         .into_iter()
         .for_each(|names| names.retain(|name, _| !name.ends_with(COMFY_MARKER)));
-    let mut problems = match &expected.planned {
-        Some(planned) => compare_lists(&specs(output), &specs(planned)),
-        None => compare_lists(
-            &found.keys().map(|name| (name, ())).collect(),
-            &wanted.keys().map(|name| (name, ())).collect(),
-        ),
-    };
+    let mut problems =
+        expected.unplanned.clone().unwrap_or_else(|| compare_lists(&found, &wanted, |_, _| true));
     executor.progress.expect(expected.original.bytes());
     let judge = |name: &String| match wanted.contains_key(name).then(|| comparison.judge(name)) {
         Some(Err(error)) if error.kind() < ErrorKind::Io => Ok(Verdict::Wrong(error.to_string())),
@@ -157,29 +153,6 @@ pub(super) fn compare(
     verification.lossy.sort_by(|a, b| a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)));
     conclude_lossy(verification);
     Ok(())
-}
-
-fn specs(checkpoint: &Checkpoint) -> BTreeMap<&String, &Spec> {
-    checkpoint.tensors.iter().map(|(name, tensor)| (name, &tensor.spec)).collect()
-}
-
-fn compare_lists<T: PartialEq>(found: &BTreeMap<&String, T>, wanted: &BTreeMap<&String, T>) -> Vec<String> {
-    let differing = found
-        .iter()
-        .filter(|(name, spec)| wanted.get(*name).is_some_and(|wanted| wanted != *spec))
-        .map(|(name, _)| name);
-    let problems = [
-        about(
-            "tensors are missing (for another tool's names, pass --map)",
-            wanted.keys().filter(|name| !found.contains_key(*name)),
-        ),
-        about(
-            "tensors come from nothing in the source",
-            found.keys().filter(|name| !wanted.contains_key(*name)),
-        ),
-        about("tensors have another dtype or shape than the recipe gives", differing),
-    ];
-    problems.into_iter().flatten().collect()
 }
 
 fn conclude_lossy(verification: &mut Verification) {
@@ -260,7 +233,9 @@ impl Comparison<'_> {
         if let Some(cuda) = self.cuda {
             return Ok(cuda.gpu.mismatches(found, original, self.executor)?.count == 0);
         }
-        let blocks = self.executor.survey(found.spec.bytes(), 1, |bytes| {
+        // Large, since a read of DF11 decodes more than it is asked for at both ends.
+        let executor = Executor { block_bytes: 4 * self.executor.block_bytes, ..self.executor };
+        let blocks = executor.survey(found.spec.bytes(), 1, |bytes| {
             Ok(*found.read(bytes.clone())? == *original.read(bytes)?)
         })?;
         Ok(!blocks.contains(&false))

@@ -13,7 +13,7 @@ use super::{Weight, dtype_of_codes};
 
 /// The scans of the weights that share one global scale.
 #[derive(Clone, Default)]
-struct Siblings(Vec<Arc<Largest>>);
+struct Siblings(Arc<[Arc<Largest>]>);
 
 impl Siblings {
     fn scans(&self) -> Vec<&Scan> {
@@ -29,7 +29,7 @@ pub(super) fn encode(weight: Weight, format: Grouped) -> Vec<Tensor> {
     Groups { weight, format, siblings: Siblings::default() }.tensors().into()
 }
 
-pub(super) fn encode_nvfp4(weight: Weight, siblings: Vec<Arc<Largest>>, layout: &Layout) -> Vec<Tensor> {
+pub(super) fn encode_nvfp4(weight: Weight, siblings: Arc<[Arc<Largest>]>, layout: &Layout) -> Vec<Tensor> {
     let (siblings, is_divisor) = (Siblings(siblings), layout.family == Family::CompressedTensors);
     let spec = Spec::new(Dtype::F32, if is_divisor { &[1][..] } else { &[] });
     let global = Tensor::computed(

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ckptforge_codec::Isa;
 use ckptforge_engine::Scan;
 
-use super::Weight;
+use super::{Weight, refuse_to_encode};
 
 /// The largest absolute value of each run of `span` values.
 pub(super) struct Largest {
@@ -18,16 +18,19 @@ pub(super) struct Largest {
 }
 
 impl Largest {
-    pub fn new(weight: Weight, span: u64) -> Largest {
+    pub fn new(weight: &Weight, span: u64) -> Largest {
         let found: Arc<[AtomicU32]> =
             (0..weight.tensor.spec.values() / span).map(|_| AtomicU32::new(0)).collect();
-        let (shared, size) = (found.clone(), weight.float.size());
+        let (shared, name, float, size) =
+            (found.clone(), weight.name.clone(), weight.float, weight.float.size());
         let scan = Scan::new(weight.tensor.clone(), move |offset, bytes| {
             let first = offset / size as u64;
             split_at_spans(first..first + (bytes.len() / size) as u64, span).try_for_each(|(index, part)| {
-                let largest =
-                    weight.float.largest(Isa::current(), &bytes[part.start * size..part.end * size]);
-                shared[index].fetch_max(largest.map_err(|error| weight.refuse(error))?.to_bits(), Relaxed);
+                let largest = float.largest(Isa::current(), &bytes[part.start * size..part.end * size]);
+                shared[index].fetch_max(
+                    largest.map_err(|error| refuse_to_encode(&name, error.into()))?.to_bits(),
+                    Relaxed,
+                );
                 Ok(())
             })
         });

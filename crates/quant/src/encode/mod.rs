@@ -69,13 +69,7 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
     let (mut accepted, mut unfit) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
-    let stacks = choices.iter().filter_map(|choice| {
-        let shape = &checkpoint.tensors.get(&choice.name)?.spec.shape;
-        roles::stack(&choice.name, shape, &checkpoint.config).map(|_| shape[0])
-    });
-    let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
-    let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
-    if notes.keep(counted.map_err(|limit| Error::beyond("the stacks of experts", limit))).is_none() {
+    if notes.keep(check_expert_count(checkpoint, &choices)).is_none() {
         return BTreeSet::new();
     }
     for Choice { name, scheme, is_named } in choices {
@@ -97,13 +91,10 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
     let scanned = accepted.iter().filter(|(_, scheme)| scheme.codec == Codec::Nvfp4);
     let scans: BTreeMap<String, Arc<Largest>> = scanned
         .map(|(weight, _)| {
-            (
-                module_of(&weight.name).into(),
-                Arc::new(Largest::new(weight.clone(), weight.tensor.spec.values())),
-            )
+            (module_of(&weight.name).into(), Arc::new(Largest::new(weight, weight.tensor.spec.values())))
         })
         .collect();
-    let mut done = BTreeSet::new();
+    let (mut done, mut stored) = (Vec::new(), Vec::new());
     for (weight, scheme) in accepted {
         let name = weight.name.clone();
         let module = module_of(&name);
@@ -129,12 +120,26 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
                 affine::encode(weight, bits)
             }
         };
-        checkpoint.tensors.extend(scheme.layout.name_parts(&name, parts).unwrap_or_default());
+        stored.extend(scheme.layout.name_parts(&name, parts).unwrap_or_default());
         notes.changed(&format!("quantised to {}", scheme.name), module);
-        done.insert(module.to_owned());
+        done.push(module.to_owned());
     }
+    drop(scans);
+    // Built at once, a map's nodes are full; filled one by one, they take nearly twice the memory.
+    checkpoint.tensors.append(&mut stored.into_iter().collect());
     checkpoint.is_requantised |= !done.is_empty();
-    done
+    done.into_iter().collect()
+}
+
+/// Each expert of a stack becomes tensors of its own.
+fn check_expert_count(checkpoint: &Checkpoint, choices: &[Choice]) -> Result<()> {
+    let stacks = choices.iter().filter_map(|choice| {
+        let shape = &checkpoint.tensors.get(&choice.name)?.spec.shape;
+        roles::stack(&choice.name, shape, &checkpoint.config).map(|_| shape[0])
+    });
+    let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
+    let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
+    counted.map_err(|limit| Error::beyond("the stacks of experts", limit))
 }
 
 /// Takes the weight `name` out of the checkpoint, a stack as its experts if need be, or says why not.

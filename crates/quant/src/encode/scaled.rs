@@ -70,8 +70,7 @@ impl Encoding {
                 [(codes, width), (scales, scale_size)],
             );
         }
-        let long =
-            Arc::new(LongRows { largest: Largest::new(self.weight.clone(), width), encoding: self, width });
+        let long = Arc::new(LongRows { largest: Largest::new(&self.weight, width), encoding: self, width });
         let [codes] = Tensor::computed(
             LongRowCodes(long.clone()),
             Units { count: rows * width, cost: size },
