@@ -1,5 +1,6 @@
 //! Drives the binary as a user would. Output is read with the safetensors crate, not with our reader.
 
+mod api;
 mod bad_input;
 mod batch;
 #[cfg(unix)]
@@ -19,12 +20,15 @@ mod hub_mock;
 mod hybrid;
 mod inspect;
 mod key_maps;
+mod layers;
 #[cfg(target_os = "linux")]
 mod limits;
+mod manual;
 #[cfg(target_os = "linux")]
 mod oddities;
 mod overlay;
 mod parts;
+mod properties;
 mod pytorch;
 mod quantize;
 mod recipe;
@@ -33,6 +37,8 @@ mod restructure;
 #[cfg(target_os = "linux")]
 mod resume;
 mod samples;
+mod snapshots;
+mod stored_formats;
 mod support;
 mod terminal;
 mod verify;

@@ -136,6 +136,17 @@ impl Sandbox {
         serde_json::from_slice(&self.read(name)).unwrap()
     }
 
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        edit(&mut value);
+        self.write_json(name, value);
+    }
+
+    /// Saves the recipe in the manifest of `output` as a file.
+    pub fn extract_recipe(&self, output: &str, name: &str) {
+        self.write_json(name, self.json(&format!("{output}/ckptforge.json"))["recipe"].take());
+    }
+
     pub fn save(&self, name: &str, model: &Model) {
         let views = model.iter().map(|(name, tensor)| {
             (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.data).unwrap())
@@ -202,7 +213,12 @@ impl Sandbox {
 
     /// The binary, with arguments that are split at spaces.
     pub fn command(&self, line: &str) -> std::process::Command {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ckptforge"));
+        self.program(env!("CARGO_BIN_EXE_ckptforge"), line)
+    }
+
+    /// As [`Sandbox::command`], for a program that runs the binary.
+    pub fn program(&self, program: &str, line: &str) -> std::process::Command {
+        let mut command = std::process::Command::new(program);
         command.args(line.split(' ')).current_dir(self.0.path());
         // No test may see the user's token or cache, reach the real Hub, or write to CI's own summary.
         for (name, _) in std::env::vars_os() {

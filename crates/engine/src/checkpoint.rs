@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source, clipped, limits};
+use ckptforge_store::{Config, InputFile, Naming, Source, clipped, format, limits};
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::Manifest;
 use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
@@ -58,6 +58,14 @@ pub struct Origin {
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
+        Checkpoint::read(path).or_else(|error| match error.kind() {
+            // A later format explains whatever else is wrong with the input.
+            ErrorKind::Input => Manifest::check_version_in(path).and(Err(error)),
+            _ => Err(error),
+        })
+    }
+
+    fn read(path: &Path) -> Result<(Checkpoint, Origin)> {
         if path.join(overlay::FILE).exists() {
             return Err(Error::rejected(OverlayError::NotAModel(path.into())));
         }
@@ -69,6 +77,7 @@ impl Checkpoint {
         for (file, mut metadata) in files {
             let records =
                 metadata.remove(GROUPS_KEY).and_then(|text| serde_json::from_str::<Map<_, _>>(&text).ok());
+            records.iter().flat_map(Map::values).try_for_each(|record| format::check(record, file.path()))?;
             checkpoint.group_records.extend(records.unwrap_or_default());
             if let Some(text) = metadata.remove(Manifest::KEY) {
                 origin.manifest = Some(Manifest::parse(&text, file.path())?);

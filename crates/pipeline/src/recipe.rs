@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, Notes, Size, document, limits, parse_value};
+use ckptforge_engine::{self as engine, Input, Notes, Size, document, format, limits, parse_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -115,7 +115,11 @@ impl Recipe {
             |problem: String| engine::Error::rejected(BadRecipe::Whole { origin: origin.clone(), problem });
         let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
 
+        format::check(&value, origin.as_ref())?;
         let mut top = table(value).map_err(whole)?;
+        if top.shift_remove("format-version").is_some_and(|version| !version.is_u64()) {
+            notes.keep::<()>(Err(whole("`format-version` must be a whole number".into())));
+        }
         let stages = top.shift_remove("stage");
         let settings = parse_value::<Settings>(&Value::Object(top))
             .map_err(|problem| whole(format!("{problem}, or `stage`")));
@@ -164,23 +168,23 @@ impl Recipe {
     /// The recipe in a manifest. It holds its maps, so one that names a file is not ckptforge's.
     pub(crate) fn from_record(record: &Value, notes: &mut Notes) -> engine::Result<Recipe> {
         let mut recipe = Recipe::from_value(record.clone(), None, &[], notes)?;
-        let named = recipe.inputs().find_map(|input| input.path());
+        let named = recipe.inputs().find_map(|(_, input)| input.path());
         named.map_or(Ok(recipe), |path| {
             let problem = format!("it names the file {}, where it should hold its contents", path.display());
             Err(engine::Error::rejected(BadRecipe::Whole { origin: "the manifest's recipe".into(), problem }))
         })
     }
 
-    /// Every option that can name a file.
-    pub(crate) fn inputs(&mut self) -> impl Iterator<Item = &mut Input> {
-        let inputs = self.steps.iter_mut().flat_map(|step| step.stage().inputs()).map(|(_, input)| input);
-        inputs.chain(&mut self.settings.config)
+    /// Every option that may name a file, with its key.
+    pub(crate) fn inputs(&mut self) -> impl Iterator<Item = (&'static str, &mut Input)> {
+        let config = self.settings.config.as_mut().map(|config| ("config", config));
+        self.steps.iter_mut().flat_map(|step| step.stage().inputs()).chain(config)
     }
 
     /// The files that the recipe reads, which no output may touch.
     pub(crate) fn paths(&mut self) -> Vec<PathBuf> {
         let own = self.path.clone();
-        self.inputs().filter_map(|input| input.path()).chain(own).filter(|path| path.exists()).collect()
+        self.inputs().filter_map(|(_, input)| input.path()).chain(own).filter(|path| path.exists()).collect()
     }
 
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.

@@ -29,6 +29,7 @@ pub struct Applied {
 impl Applied {
     /// With an executor, it reads the whole base to make sure that it is the right one.
     pub fn open(base: Checkpoint, folder: &Path, executor: Option<Executor>) -> Result<Applied> {
+        Manifest::check_version_in(folder)?;
         let text = document::read_text(&Boundary::file_in(folder, FILE)?)?;
         let mut manifest = Manifest::read_in(folder)?;
         let description: Description = serde_json::from_str(&text).map_err(|error| damaged(folder, error))?;

@@ -31,6 +31,8 @@ const LOCK: &str = "ckptforge.lock";
 const DOOR: &str = "door.lock";
 /// Of the source and the recipe that the files are from.
 const FINGERPRINT: &str = "fingerprint";
+/// Where a later format of this folder names its version, so that its work is not taken for stale and cleared.
+const FORMAT: &str = "format.json";
 const NEW: &str = "new";
 const RECORDS: &str = "records";
 const REPLACED: &str = "replaced";
@@ -71,6 +73,7 @@ impl<'a> Staging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
     pub fn begin(destination: &'a Destination, role: Role) -> Result<(Staging<'a>, Earlier)> {
         let partial = destination.partial();
+        crate::format::check_file(&partial, FORMAT)?;
         if is_foreign(&partial) {
             return Err(
                 Fault::Unsuitable("is in the way, and ckptforge did not write it; move it").at(&partial)
