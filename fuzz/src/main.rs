@@ -20,13 +20,13 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
 fn start() {
     assert!(Path::new("/fuzzer").exists(), "inputs can name any file, so only fuzz/run may start this");
     models::write_fixed();
+    let mut refused = Vec::new();
     for (number, seed) in (TARGET.seeds)().into_iter().enumerate() {
         // A seed that is refused would leave everything beyond its parser unfuzzed.
-        if let Err(error) = (TARGET.run)(&seed) {
-            panic!("seed {number} is refused: {error}\n{}", String::from_utf8_lossy(&seed));
-        }
+        refused.extend((TARGET.run)(&seed).err().map(|error| format!("seed {number}: {error}")));
         fs::write(format!("/corpus/seed-{number}"), seed).unwrap();
     }
+    assert!(refused.is_empty(), "{refused:#?}");
 }
 
 libfuzzer_sys::fuzz_target!(init: start(), |input: &[u8]| drop((TARGET.run)(input)));

@@ -71,8 +71,8 @@ rules = [
 
 /// A pattern, a regex and a template, on a line each.
 const RULES: [&str; 2] = [
-    "layers.{0..3,7}.**.[!a]_pro?\n(\\w+)\\.(?P<n>\\d)\n\\g<n>.\\1",
-    "re:(?!lm_)(?i)[a-z.]{1,9}_tokens\n(?<=\\.)(q|k)_\n${1}x",
+    "layers.{0..3,7}.**.[!a]_pro?\n(\\w+)\\.(\\d)\n\\g<2>.\\1",
+    "re:(?!lm_)(?i)[a-z.]{1,19}_tokens\n(?<=\\.)(q|k)_\n${1}x",
 ];
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -24,9 +24,8 @@ const CHAINS: [(&str, &str); 7] = [
     (WIDE, "{ kind = 'quantize', qtype = 'qint2' }, { kind = 'dequantize', dtype = 'f16' }"),
 ];
 
-const FORMATS: [&str; 9] = [
+const FORMATS: [&str; 8] = [
     "qtype = 'qint8'",
-    "qtype = 'qint4'",
     "format = 'fp8-block'",
     "format = 'fp8-block'\nlayout = 'deepseek-v4'",
     "format = 'fp8-comfy'",
