@@ -32,8 +32,12 @@ fn a_caches_links_are_followed_and_so_are_those_that_the_user_names() {
     sandbox.write("secret", "mine");
     symlink(sandbox.path("secret"), sandbox.path(&format!("{snapshot}/notes.txt"))).unwrap();
     symlink(snapshot, sandbox.path("link")).unwrap();
+    fs::create_dir(sandbox.path("local")).unwrap();
+    for name in sandbox.list(snapshot) {
+        symlink(format!("../{snapshot}/{name}"), sandbox.path(&format!("local/{name}"))).unwrap();
+    }
     sandbox.ok("rename src direct");
-    for source in [snapshot, "link", "hf://org/m@abc"] {
+    for source in [snapshot, "link", "local", "hf://org/m@abc"] {
         sandbox.ok(&format!("rename {source} out --force"));
         assert_eq!(sandbox.contents("out"), sandbox.contents("direct"));
         assert!(!sandbox.path("out/tokenizer.json").is_symlink());

@@ -59,6 +59,19 @@ fn headers_names_and_shapes() {
 }
 
 #[test]
+#[ignore = "slow without optimisation"]
+fn three_hundred_thousand_tensors_are_within_every_limit() {
+    let sandbox = Sandbox::new();
+    let tensor = |at: usize| {
+        (format!("model.layers.{}.mlp.experts.{}.up_proj.weight", at / 1000, at % 1000), BF16, vec![1, 32])
+    };
+    sandbox.save_sparse("src/model.safetensors", &Vec::from_iter((0..300_000).map(tensor)));
+    sandbox.ok("rename src overlay --overlay --add-prefix p --max-shard-size 1MB");
+    sandbox.ok("apply src overlay out");
+    assert_eq!(sandbox.ok("verify out")["input"]["tensors"], 300_000);
+}
+
+#[test]
 fn documents_by_size_items_and_nesting() {
     let sandbox = small();
     let dotted = format!("{}a = {{", "a.".repeat(70)).repeat(70) + "a = 1" + &"}".repeat(70);

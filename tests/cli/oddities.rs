@@ -108,3 +108,26 @@ fn unaligned_empty_and_scalar_tensors_with_any_names_and_paths() {
     ok(&sandbox, "batch %/jobs.toml --junit %.xml");
     assert_eq!(sandbox.load("é job"), model);
 }
+
+#[test]
+fn a_config_with_pythons_infinity_can_stand_for_its_pattern_dict() {
+    let sandbox = Sandbox::with(&llama());
+    let config =
+        r#"{"time_step_limit": [0.0, Infinity], "dfloat11_config": {"pattern_dict": {"lm_head": []}}}"#;
+    sandbox.write("config.json", config);
+    sandbox.ok("compress src out --patterns config.json --verify");
+    assert_eq!(modules_with(&sandbox.load("out"), ".sign_mantissa"), ["lm_head"]);
+}
+
+#[test]
+fn a_template_that_mixes_group_names_and_numbers_is_told_why_it_cannot() {
+    let sandbox = Sandbox::with(&model_of(["a.0.weight"], &[2, 32]));
+    sandbox.refuses(r"rename src out --sub (a).(?P<n>0) \g<n>.\1", &["only their names"]);
+}
+
+#[test]
+fn names_that_only_look_alike_are_spelt_out() {
+    let sandbox = Sandbox::with(&model_of(["caf\u{e9}.weight"], &[2, 32]));
+    sandbox.write_json("tier.json", json!({"module_prefixes": ["cafe\u{301}"]}));
+    sandbox.refuses("quantize src out --format mxfp8 --tier tier.json", &["cafe", "u{301}", "u{e9}"]);
+}

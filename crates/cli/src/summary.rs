@@ -10,7 +10,14 @@ const CHANGED_LINES: usize = 12;
 const WIDEST_NAME: usize = 110;
 const LEFT_ALONE_LINES: usize = 3;
 /// One long cell must not push every other row off the screen.
-pub const WIDEST_COLUMN: usize = 72;
+const WIDEST_COLUMN: usize = 72;
+
+pub fn column_widths<const N: usize>(rows: &[[String; N]]) -> [usize; N] {
+    std::array::from_fn(|column| {
+        let widths = rows.iter().map(|row| row[column].chars().count());
+        widths.filter(|width| *width <= WIDEST_COLUMN).max().unwrap_or(0)
+    })
+}
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -140,13 +147,7 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
             [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
         })
         .collect();
-    let [a, b, c, d, e] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .filter(|width| *width <= WIDEST_COLUMN)
-            .max()
-            .unwrap_or(0)
-    });
+    let [a, b, c, d, e] = column_widths(&rows);
     let mut lines: Vec<String> = rows
         .iter()
         .map(|[name, dtype, shape, count, size]| {

@@ -172,6 +172,10 @@ pub fn describe_unmatched(
 ) -> Option<String> {
     const SHOWN: usize = 3;
     let describe = |entry: &str| match nearest(entry, real) {
+        // The two may look alike, and differ in how an accent or a space is encoded.
+        Some(nearest) if !entry.is_ascii() => {
+            format!("`{}` (nearest: `{}`)", entry.escape_default(), nearest.escape_default())
+        }
         Some(nearest) => format!("`{entry}` (nearest: `{nearest}`)"),
         None => format!("`{entry}`"),
     };

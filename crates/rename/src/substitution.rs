@@ -31,7 +31,11 @@ impl<'a> Substitution<'a> {
             (false, _) => Expander::python(),
         };
         // Unchecked, a group that does not exist would silently expand to nothing.
-        let advice = r"the template names a group that the regex lacks; before a letter, digit or `_`, write \g<1> or ${1}";
+        let advice = if regex.capture_names().flatten().next().is_some() {
+            r"the regex has named groups, so the template may use only their names, as \g<name> or ${name}"
+        } else {
+            r"the template names a group that the regex lacks; before a letter, digit or `_`, write \g<1> or ${1}"
+        };
         expander.check(template, &regex).map_err(|_| bad(pattern, template, advice))?;
         Ok(Substitution { pattern, template, regex, expander })
     }

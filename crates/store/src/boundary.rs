@@ -47,7 +47,7 @@ impl Boundary {
     pub fn check(&self, path: &Path) -> Result<()> {
         let Some(roots) = &self.roots else { return Ok(()) };
         let target = fs::canonicalize(path).map_err(unreadable(path))?;
-        if !roots.iter().any(|root| target.starts_with(root)) {
+        if !roots.iter().any(|root| target.starts_with(root)) && !is_cached_blob(&target) {
             return Err(Fault::LinkOutside.at(path));
         }
         if target.is_file() { Ok(()) } else { Err(Fault::NotAFile.at(path)) }
@@ -58,4 +58,10 @@ impl Boundary {
         let path = folder.join(name);
         Boundary::of(folder)?.check(&path).map(|()| path)
     }
+}
+
+/// huggingface_hub has also linked to these from folders outside its cache.
+fn is_cached_blob(path: &Path) -> bool {
+    let model = path.parent().filter(|folder| folder.ends_with("blobs")).and_then(Path::parent);
+    model.and_then(Path::file_name).is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
 }

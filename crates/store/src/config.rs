@@ -1,19 +1,11 @@
 //! A model's config.json.
 
 use std::path::Path;
-use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::document::{self, STRING, Text};
+use crate::document::{self, Text, non_finite};
 use crate::error::{Fault, Result};
-
-/// Python writes these words, which are not JSON. They pass through as strings with this mark.
-static NON_FINITE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(&format!("{STRING}|(-?Infinity|NaN)")).expect("a valid regex"));
-static MARKED: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid regex"));
 
 /// A config that keeps its text for as long as its values are unchanged.
 #[derive(Clone, Debug, Default)]
@@ -37,14 +29,10 @@ impl Config {
         Config::from_text(Text::decode(text.as_bytes())?)
     }
 
-    fn from_text(Text { text, liberties }: Text) -> Result<Config, Fault> {
-        let mark = |found: &Captures| {
-            found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()))
-        };
-        let marked = Text { text: NON_FINITE.replace_all(&text, mark).into_owned(), liberties };
-        let document = document::parse_json(marked)?;
+    fn from_text(text: Text) -> Result<Config, Fault> {
+        let document = document::parse_json(non_finite::mark(&text))?;
         let Value::Object(values) = document.value else { return Err(Fault::NotAnObject) };
-        Ok(Config { original: document.liberties.is_empty().then(|| (values.clone(), text)), values })
+        Ok(Config { original: document.liberties.is_empty().then(|| (values.clone(), text.text)), values })
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -56,9 +44,7 @@ impl Config {
         match &self.original {
             Some((values, text)) if *values == self.values => Some(text.clone()),
             _ if self.values.is_empty() => None,
-            _ => Some(
-                MARKED.replace_all(&format!("{:#}\n", Value::Object(self.values.clone())), "$1").into_owned(),
-            ),
+            _ => Some(non_finite::unmark(&format!("{:#}\n", Value::Object(self.values.clone())))),
         }
     }
 }

@@ -3,7 +3,7 @@
 use ckptforge_pipeline::{Batch, Error, ErrorKind, JobReport, Status, Totals};
 
 use crate::escape::harmless;
-use crate::summary::{WIDEST_COLUMN, size};
+use crate::summary::{column_widths, size};
 
 const HEADINGS: [&str; 5] = ["job", "status", "before", "after", "time"];
 
@@ -33,13 +33,7 @@ fn tally(batch: &Batch) -> String {
 
 pub fn plain(batch: &Batch) -> Vec<String> {
     let rows = Vec::from_iter([HEADINGS.map(String::from)].into_iter().chain(batch.jobs.iter().map(row)));
-    let [a, b, c, d, e] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .filter(|width| *width <= WIDEST_COLUMN)
-            .max()
-            .unwrap_or(0)
-    });
+    let [a, b, c, d, e] = column_widths(&rows);
     let lines = rows.iter().map(|[name, status, before, after, time]| {
         format!("{name:a$}  {status:b$}  {before:>c$}  {after:>d$}  {time:>e$}")
     });

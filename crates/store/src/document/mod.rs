@@ -3,6 +3,7 @@
 //! Every step keeps lines where they are, so an error can name the line in the user's file.
 
 mod json;
+pub(crate) mod non_finite;
 mod pasted;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,6 @@ use std::path::Path;
 
 use serde_json::Value;
 
-pub(crate) use self::pasted::STRING;
 pub(crate) use self::text::Text;
 use crate::error::{Fault, Result};
 
@@ -33,7 +33,11 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// Reads JSON, or TOML if the file is named so.
 pub fn read(path: &Path) -> Result<Document> {
     let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
-    let text = Text::read(path)?;
+    let mut text = Text::read(path)?;
+    // A model's config can stand for the pattern_dict or the bit map in it.
+    if path.to_string_lossy().ends_with("config.json") {
+        text = non_finite::mark(&text);
+    }
     if is_toml { parse_toml(text) } else { parse_json(text) }.map_err(|fault| fault.at(path))
 }
 

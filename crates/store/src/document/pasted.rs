@@ -9,7 +9,7 @@ use crate::error::Fault;
 
 /// A quoted string. One that is never closed matches too, since searching again from each later quote
 /// would take quadratic time.
-pub(crate) const STRING: &str = r#""(?:[^"\\\n]|\\.)*"?"#;
+pub(super) const STRING: &str = r#""(?:[^"\\\n]|\\.)*"?"#;
 
 /// A space that neither format knows.
 const SPACE: &str = r"(?<space>[\u{a0}\u{200b}\u{feff}])";
