@@ -68,6 +68,7 @@ pub fn refuse_to_encode(name: &str, why: Unencodable) -> Error {
 pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut Notes) -> BTreeSet<String> {
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
+    let (mut accepted, mut unfit) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
     let stacks = choices.iter().filter_map(|choice| {
         let shape = &checkpoint.tensors.get(&choice.name)?.spec.shape;
         roles::stack(&choice.name, shape, &checkpoint.config).map(|_| shape[0])
@@ -77,7 +78,6 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
     if notes.keep(counted.map_err(|limit| Error::beyond("the stacks of experts", limit))).is_none() {
         return BTreeSet::new();
     }
-    let (mut accepted, mut unfit) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
     for Choice { name, scheme, is_named } in choices {
         let is_fresh = if quantised.contains(&name) {
             Err("it is already quantised, so dequantize it first".into())
