@@ -12,6 +12,9 @@ use crate::file::positioned;
 /// Less than this is not worth a mapping.
 const LEAST_MAPPED_BYTES: usize = 48 << 10;
 
+/// The disk is set to work after each so many bytes, so that the last sync has little left to wait for.
+const WRITEBACK_BYTES: u64 = 16 << 20;
+
 const STREAM_BYTES: usize = 256 << 10;
 
 /// A new, empty file.
@@ -19,6 +22,7 @@ pub struct OutputFile {
     path: PathBuf,
     file: File,
     size: AtomicU64,
+    written: AtomicU64,
     is_in_memory: bool,
     is_being_written: AtomicBool,
 }
@@ -27,8 +31,15 @@ impl OutputFile {
     pub(crate) fn create(path: PathBuf) -> Result<OutputFile> {
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
         let file = file.map_err(failed("create", &path))?;
-        let is_in_memory = mapped::is_in_memory(&file);
-        Ok(OutputFile { path, file, size: 0.into(), is_in_memory, is_being_written: false.into() })
+        let is_in_memory = system::is_in_memory(&file);
+        Ok(OutputFile {
+            path,
+            file,
+            size: 0.into(),
+            written: 0.into(),
+            is_in_memory,
+            is_being_written: false.into(),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -42,17 +53,34 @@ impl OutputFile {
         Ok(())
     }
 
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let written = if self.is_in_memory {
+            self.write_to_memory(offset, bytes)
+        } else {
+            self.write_to_disk(offset, bytes)
+        };
+        written.map_err(failed("write", &self.path))
+    }
+
+    fn write_to_disk(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        positioned::write(&self.file, offset, bytes)?;
+        let before = self.written.fetch_add(bytes.len() as u64, Relaxed);
+        if before / WRITEBACK_BYTES != (before + bytes.len() as u64) / WRITEBACK_BYTES {
+            system::start_writeback(&self.file);
+        }
+        Ok(())
+    }
+
     /// The system lets one thread at a time write to a file. On tmpfs the others go through a mapping,
     /// which costs more than a write, and less than the wait.
-    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let write = || positioned::write(&self.file, offset, bytes).map_err(failed("write", &self.path));
-        let is_inside = offset + bytes.len() as u64 <= self.size.load(Relaxed);
-        if !self.is_in_memory || !is_inside || bytes.len() < LEAST_MAPPED_BYTES {
+    fn write_to_memory(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let write = || positioned::write(&self.file, offset, bytes);
+        if bytes.len() < LEAST_MAPPED_BYTES || offset + bytes.len() as u64 > self.size.load(Relaxed) {
             return write();
         }
         if self.is_being_written.swap(true, Relaxed) {
             // If the mapping fails, as on a full disk, the write says why.
-            return mapped::write(&self.file, offset, bytes).or_else(|_| write());
+            return system::write_mapped(&self.file, offset, bytes).or_else(|_| write());
         }
         let written = write();
         self.is_being_written.store(false, Relaxed);
@@ -91,7 +119,9 @@ impl Write for Cursor<'_> {
 }
 
 #[cfg(target_os = "linux")]
-mod mapped {
+mod system {
+    use std::os::fd::AsRawFd;
+
     use memmap2::{Advice, MmapOptions};
 
     use super::{File, io};
@@ -104,7 +134,7 @@ mod mapped {
     }
 
     #[allow(unsafe_code)]
-    pub fn write(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    pub fn write_mapped(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
         // SAFETY: the range is inside the file, which is in a locked folder, and no other thread has it.
         let mut pages = unsafe { MmapOptions::new().offset(offset).len(bytes.len()).map_mut(file) }?;
         // Takes the room first, so that a lack of it is an error here and no signal in the copy.
@@ -112,19 +142,28 @@ mod mapped {
         pages.copy_from_slice(bytes);
         Ok(())
     }
+
+    /// Does not wait. If the disk fails, the next sync says so.
+    #[allow(unsafe_code)]
+    pub fn start_writeback(file: &File) {
+        // SAFETY: a system call that takes no pointer, on a file that is open.
+        unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-mod mapped {
+mod system {
     use super::{File, io};
 
     pub fn is_in_memory(_: &File) -> bool {
         false
     }
 
-    pub fn write(_: &File, _: u64, _: &[u8]) -> io::Result<()> {
+    pub fn write_mapped(_: &File, _: u64, _: &[u8]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    pub fn start_writeback(_: &File) {}
 }
 
 #[cfg(test)]
