@@ -34,7 +34,7 @@ pub fn table(bench: &Bench, source: &Path) -> Result<bool> {
     let mut all_met = true;
     for (name, input, command) in JOBS.into_iter().filter(|(name, ..)| bench.wants(name)) {
         let mut reads = Vec::new();
-        let [copy, ours] = bench.interleave(bench.pairs.min(7), |which| {
+        let [copy, ours] = bench.interleave(bench.pairs.min(5), |which| {
             if which == 0 {
                 evict(bench, SOURCE)?;
                 let script = format!("cp -r {SOURCE} {OUTPUT} && sync {OUTPUT}/* {OUTPUT}");

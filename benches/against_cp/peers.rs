@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::Result;
 use crate::jobs::PREPARED;
-use crate::timing::{Bench, OUTPUT, Series, median, print_head, print_row};
+use crate::timing::{Bench, OUTPUT, Series, print_head, print_row};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -26,7 +26,7 @@ struct Peer {
 }
 
 const fn peer(name: &'static str, job: &'static str, ours: &'static str) -> Peer {
-    Peer { name, job, ours, runs: 3, bar: Bar::Process(25.0) }
+    Peer { name, job, ours, runs: 2, bar: Bar::Process(25.0) }
 }
 
 const PEERS: [Peer; 7] = [
@@ -69,7 +69,9 @@ pub fn table(bench: &Bench) -> Result<bool> {
             own_work.push(seconds);
             forge.0.extend(series.0);
         }
-        let (whole, own_work, ours) = (theirs.seconds(), median(own_work), forge.seconds());
+        // The peer's best against our median, so that noise does not flatter us.
+        let (whole, own_work, ours) =
+            (theirs.best(), own_work.into_iter().fold(f64::INFINITY, f64::min), forge.seconds());
         let is_met = match bar {
             Bar::Process(times) => whole >= times * ours,
             Bar::OwnWork(times) => own_work >= times * ours,

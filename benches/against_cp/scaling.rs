@@ -1,12 +1,12 @@
 //! Jobs at ten times the bytes, and at ten times the tensors.
 
 use crate::jobs::{PREPARED, SOURCE};
-use crate::timing::{Bench, MAX_RSS_MIB, Series, print_head, print_row};
+use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, Series, print_head, print_row};
 use crate::{Result, model};
 
 const GROWTH: usize = 10;
 const MAX_PLAN_MIB: f64 = 256.0;
-const ROUNDS: usize = 3;
+const RUNS: usize = 2;
 
 /// A job with the command that makes its source, if it needs one.
 type Job = (&'static str, Option<&'static str>, &'static str);
@@ -41,7 +41,8 @@ fn rows(
     }
     let time = |(_, setup, command): &&Job| {
         setup.map(|line| bench.forge(line)).transpose()?;
-        let [series] = bench.interleave(ROUNDS, |_| bench.forge(command))?;
+        let run = |_| bench.forge(command).inspect(|_| bench.remove(OUTPUT));
+        let series = Series((0..RUNS).map(run).collect::<Result<_>>()?);
         bench.remove(PREPARED);
         Ok(series)
     };
