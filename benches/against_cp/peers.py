@@ -44,6 +44,8 @@ def dfloat11() -> Work:
 
     def work() -> None:
         model = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.bfloat16)
+        # dfloat11 cannot save a tied head.
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         compress_model(model, json.loads(Path("patterns.json").read_text()), str(OUTPUT), check_correctness=False)
 
     return work
