@@ -7,7 +7,7 @@ use std::path::Path;
 const LAYERS: [&[&str]; 8] = [
     &["cli"],
     &["pipeline"],
-    &["tier"],
+    &["hybrid"],
     &["rename", "quant", "df11"],
     &["gpu"],
     &["engine"],

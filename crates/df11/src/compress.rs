@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, Notes, Result, Stage, layout, names, roles, some_of,
+    Checkpoint, Dtype, Error, Input, PlanContext, Result, Stage, layout, names, roles, some_of,
 };
 use serde::{Deserialize, Serialize};
 
@@ -63,16 +63,16 @@ impl Choice {
         }
     }
 
-    fn given(patterns: &Input, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Choice> {
+    fn given(patterns: &Input, checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Choice> {
         if let Some(preset) = presets::named(patterns) {
             return Ok(Choice::of(preset, checkpoint));
         }
-        let dict = PatternDict::read(patterns, notes)?;
-        dict.check_python_syntax(notes);
+        let dict = PatternDict::read(patterns, context)?;
+        dict.check_python_syntax(context);
         Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11, caveat: None })
     }
 
-    fn by_names(checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Choice> {
+    fn by_names(checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Choice> {
         let inferred = Inferred::new(checkpoint);
         // A preset that fits only a corner of the model was made for another one.
         let best_after = |prefix: &str| {
@@ -81,11 +81,12 @@ impl Choice {
         };
         if let Some(preset) = best_after("") {
             let choice = Choice::of(preset, checkpoint);
-            if inferred.values == 0 || Grouping::new(&choice.dict, checkpoint, &mut Notes::default()).is_ok()
+            if inferred.values == 0
+                || Grouping::new(&choice.dict, checkpoint, &mut PlanContext::default()).is_ok()
             {
                 return Ok(choice);
             }
-            notes.warn(format!(
+            context.warn(format!(
                 "the preset `{0}` fits the names, but not all of its members are BF16; `--patterns {0}` lists them",
                 preset.name
             ));
@@ -93,7 +94,7 @@ impl Choice {
         if let Some((prefix, preset)) =
             presets::prefixes().iter().find_map(|prefix| Some((prefix, best_after(prefix)?)))
         {
-            notes.warn(format!(
+            context.warn(format!(
                 "ComfyUI will not load this: the preset `{}` fits only after `ckptforge rename --strip-prefix {prefix}`",
                 preset.name
             ));
@@ -116,31 +117,34 @@ impl Stage for Compress {
         files.map(|patterns| ("patterns", patterns)).collect()
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
-        let given =
-            self.patterns.as_ref().map(|patterns| Choice::given(patterns, checkpoint, notes)).transpose()?;
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+        let given = self
+            .patterns
+            .as_ref()
+            .map(|patterns| Choice::given(patterns, checkpoint, context))
+            .transpose()?;
         match (self.purpose, given) {
-            (Some(Purpose::Storage), given) => for_storage(given, checkpoint, notes),
-            (_, Some(given)) => for_loader(given, checkpoint, notes),
-            (_, None) => for_loader(Choice::by_names(checkpoint, notes)?, checkpoint, notes),
+            (Some(Purpose::Storage), given) => for_storage(given, checkpoint, context),
+            (_, Some(given)) => for_loader(given, checkpoint, context),
+            (_, None) => for_loader(Choice::by_names(checkpoint, context)?, checkpoint, context),
         }
     }
 }
 
-fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
     let tied = roles::tied_embedding(checkpoint).map(|(name, tensor)| (name.clone(), tensor.clone()));
     let head = names::weight_of(roles::head_module());
     checkpoint.tensors.extend(tied.iter().map(|(_, embedding)| (head.clone(), embedding.clone())));
-    let grouping = Grouping::new(&choice.dict, checkpoint, notes)?;
-    notes.mismatch(grouping.groups.is_empty().then(|| "there is no weight to compress".into()));
+    let grouping = Grouping::new(&choice.dict, checkpoint, context)?;
+    context.mismatch(grouping.groups.is_empty().then(|| "there is no weight to compress".into()));
 
-    notes.warnings.extend(choice.caveat.map(str::to_owned));
+    context.warnings.extend(choice.caveat.map(str::to_owned));
 
     // The loader does not tie a head to a compressed embedding: it would give wrong logits.
     let holder =
         tied.as_ref().and_then(|(embedding, _)| grouping.holder_of(embedding).or(grouping.holder_of(&head)));
     match (&tied, holder) {
-        (Some((embedding, _)), Some(_)) => notes.warn(format!(
+        (Some((embedding, _)), Some(_)) => context.warn(format!(
             "`{head}` is tied to `{embedding}`; the loader needs both once either is compressed, so the head is stored too. \
              Leaving both out of the pattern_dict gives a smaller file"
         )),
@@ -155,7 +159,7 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
     let unfit = names::fold(unfit.map(|(weight, _)| weight));
     if !unfit.is_empty() {
         choice.audience = Audience::Nobody;
-        notes.warn(format!(
+        context.warn(format!(
             "the loader runs only Linear members, and by their names or shapes these are not: {}",
             some_of(&unfit)
         ));
@@ -167,15 +171,15 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
     });
     if has_plain_experts && choice.audience == Audience::Dfloat11 {
         choice.audience = Audience::SameExpertNames;
-        notes.warn(
+        context.warn(
             "the experts stay plain; --for storage compresses them. transformers 5 renames and stacks the experts of most \
              models as it loads them, which the DF11 loader does not: it would skip them and give wrong results",
         );
     }
 
-    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, notes);
+    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, context);
     let judge = Judge::new(checkpoint);
-    plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), notes);
+    plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), context);
     if !grouping.groups.is_empty() {
         // A single file has no config.json, and its loader must be given the pattern_dict.
         checkpoint.metadata.insert(CONFIG_KEY.into(), grouping.config.to_string());
@@ -186,17 +190,17 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, notes: &mut Notes
 }
 
 /// The config gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
-fn for_storage(given: Option<Choice>, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+fn for_storage(given: Option<Choice>, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
     if let Some(given) = given {
-        let grouping = Grouping::new(&given.dict, checkpoint, notes)?;
-        pack(&grouping, &Choice { audience: Audience::Nobody, ..given }, None, checkpoint, notes);
+        let grouping = Grouping::new(&given.dict, checkpoint, context)?;
+        pack(&grouping, &Choice { audience: Audience::Nobody, ..given }, None, checkpoint, context);
     }
-    storage::pack(checkpoint, notes);
+    storage::pack(checkpoint, context);
     if checkpoint.packers.is_empty() {
         other_floats(checkpoint).map_or(Ok(()), |error| Err(Error::rejected(error)))?;
-        notes.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
+        context.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
     }
-    plain::report(checkpoint, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), notes);
+    plain::report(checkpoint, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), context);
     Ok(())
 }
 
@@ -206,7 +210,7 @@ fn pack(
     choice: &Choice,
     tied_copy: Option<(&String, &String)>,
     checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) {
     for (group, members) in &grouping.groups {
         let take = |member: &String| {
@@ -215,9 +219,9 @@ fn pack(
         };
         let members = members.iter().filter_map(take).collect();
         let copy = tied_copy.filter(|(holder, _)| *holder == group).map(|(_, head)| head.clone());
-        let packer = GroupPacker::new(group, members, copy, choice.audience, notes.remarks.clone());
+        let packer = GroupPacker::new(group, members, copy, choice.audience, context.diagnostics.clone());
         checkpoint.packers.push(Arc::new(packer));
-        notes.changed(&format!("compressed to DF11, as {}", choice.origin), group);
+        context.changed(&format!("compressed to DF11, as {}", choice.origin), group);
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ckptforge_engine::shapes;
-use ckptforge_engine::{Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, layout};
+use ckptforge_engine::{Checkpoint, Dtype, Error, Input, PlanContext, Result, Spec, Stage, layout};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Df11Error;
@@ -43,20 +43,20 @@ impl Stage for Decompress {
             .collect()
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
         let shapes =
-            self.shapes.as_ref().map(|input| shapes::read(input, notes)).transpose()?.unwrap_or_default();
+            self.shapes.as_ref().map(|input| shapes::read(input, context)).transpose()?.unwrap_or_default();
         let given = self.patterns.as_ref().map(|patterns| match presets::named(patterns) {
             Some(preset) => {
                 Ok(preset.dict(layout::df11_groups(&checkpoint.tensors).into_iter().any(tied::is_end)))
             }
-            None => PatternDict::read(patterns, notes),
+            None => PatternDict::read(patterns, context),
         });
         let given = given.transpose()?;
 
-        let find = |name| notes.keep(StoredGroup::find(name, &checkpoint.tensors));
+        let find = |name| context.keep(StoredGroup::find(name, &checkpoint.tensors));
         let groups: Vec<_> = layout::df11_groups(&checkpoint.tensors).into_iter().filter_map(find).collect();
-        notes.check()?;
+        context.check()?;
         if groups.is_empty() {
             check_all_stayed_plain(checkpoint)?;
         }
@@ -72,24 +72,24 @@ impl Stage for Decompress {
         if is_foreign {
             let dict = match given {
                 Some(given) => given,
-                None => own_dict(checkpoint).unwrap_or_else(|| foreign.preset_dict(notes))?,
+                None => own_dict(checkpoint).unwrap_or_else(|| foreign.preset_dict(context))?,
             };
-            foreign.check_is_whole(&dict, notes)?;
-            records.extend(foreign.records(&dict, &shapes, notes)?);
+            foreign.check_is_whole(&dict, context)?;
+            records.extend(foreign.records(&dict, &shapes, context)?);
         }
 
         for group in &groups {
             let restored = restore(group, &records[&group.name], checkpoint);
-            notes.keep(restored);
-            notes.changed("decompressed, as groups", &group.name);
+            context.keep(restored);
+            context.changed("decompressed, as groups", &group.name);
         }
-        notes.check()?;
+        context.check()?;
         for copy in records.values().filter_map(|record| record.tied_copy.as_ref()) {
             checkpoint.tensors.remove(copy);
-            notes.changed("dropped, as a copy of the embedding", copy);
+            context.changed("dropped, as a copy of the embedding", copy);
         }
         if is_foreign {
-            tied::drop_copy(checkpoint, &shapes, notes)?;
+            tied::drop_copy(checkpoint, &shapes, context)?;
         }
         checkpoint.group_records.clear();
         checkpoint.metadata.remove(CONFIG_KEY);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ckptforge_engine::{Checkpoint, Error, Notes, Result, names, some_of};
+use ckptforge_engine::{Checkpoint, Error, PlanContext, Result, names, some_of};
 use serde_json::Value;
 
 use crate::error::Df11Error;
@@ -28,11 +28,11 @@ impl Foreign<'_> {
 
     /// The dict for files that came with none. Only ComfyUI's nodes fix the order of the members:
     /// any other file may have been made with a dict of its maker's own.
-    pub fn preset_dict(&self, notes: &mut Notes) -> Result<PatternDict> {
+    pub fn preset_dict(&self, context: &mut PlanContext) -> Result<PatternDict> {
         let fitting: Vec<Preset> = presets::all().filter(|preset| self.fits(*preset)).collect();
         match fitting[..] {
             [preset] if preset.is_for_comfyui() => {
-                notes.warn(format!(
+                context.warn(format!(
                     "the source has no pattern_dict, so the preset `{}`, which fits its groups, gives the members and their order",
                     preset.name
                 ));
@@ -67,7 +67,7 @@ impl Foreign<'_> {
     }
 
     /// No index lists the files of the groups, so only the names can tell that one is missing.
-    pub fn check_is_whole(&self, dict: &PatternDict, notes: &mut Notes) -> Result<()> {
+    pub fn check_is_whole(&self, dict: &PatternDict, context: &mut PlanContext) -> Result<()> {
         let modules = modules_of(self.checkpoint.tensors.keys().map(String::as_str));
         let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
         for (list, number) in self.names().filter_map(|group| group.rsplit_once('.')) {
@@ -84,7 +84,7 @@ impl Foreign<'_> {
         let absent: Vec<String> =
             blocks.filter(|block| !modules.contains(block.as_str())).take(MAX_BLOCKS as usize).collect();
         let missing = names::fold(dict.assign(absent.iter().map(String::as_str))?.into_keys());
-        notes.mismatch((!missing.is_empty()).then(|| {
+        context.mismatch((!missing.is_empty()).then(|| {
             format!("no file holds these groups, so the download is not whole: {}", some_of(&missing))
         }));
 
@@ -96,7 +96,7 @@ impl Foreign<'_> {
             .map(|entry| &entry.pattern.text)
             .collect();
         if !dead.is_empty() {
-            notes.warn(format!(
+            context.warn(format!(
                 "the pattern_dict names groups that no file holds; is one missing? {}",
                 some_of(&dead)
             ));
@@ -109,12 +109,12 @@ impl Foreign<'_> {
         &self,
         dict: &PatternDict,
         given: &Shapes,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> Result<BTreeMap<String, Record>> {
         let assigned = dict.assign(self.names())?;
         let unknown = names::fold(self.names().filter(|group| !assigned.contains_key(group)));
         if !unknown.is_empty() {
-            notes.problem(Df11Error::UnknownMembers { groups: unknown, fitting: Vec::new() });
+            context.problem(Df11Error::UnknownMembers { groups: unknown, fitting: Vec::new() });
         }
         let weights = assigned.iter().flat_map(|(group, entry)| {
             entry.member_names().into_iter().map(|member| weight_name(group, member))
@@ -125,7 +125,7 @@ impl Foreign<'_> {
             let Some(names) = assigned.get(group.name.as_str()).map(|entry| entry.member_names()) else {
                 continue;
             };
-            let ranges = notes.keep(group.member_ranges(names.len())).unwrap_or_default();
+            let ranges = context.keep(group.member_ranges(names.len())).unwrap_or_default();
             let mut record = Record::default();
             for (name, values) in names.into_iter().zip(ranges) {
                 let weight = weight_name(&group.name, name);
@@ -133,7 +133,7 @@ impl Foreign<'_> {
                 match found.or_else(|| deducer.shape(&weight, values.end - values.start)) {
                     Some((shape, source)) => {
                         record.members.push(Member::new(name, shape));
-                        notes.changed(source, weight);
+                        context.changed(source, weight);
                     }
                     None => shapeless.push(weight),
                 }
@@ -141,8 +141,8 @@ impl Foreign<'_> {
             records.insert(group.name.clone(), record);
         }
         if !shapeless.is_empty() {
-            notes.problem(Df11Error::UnknownShapes(names::fold(shapeless)));
+            context.problem(Df11Error::UnknownShapes(names::fold(shapeless)));
         }
-        notes.check().map(|()| records)
+        context.check().map(|()| records)
     }
 }

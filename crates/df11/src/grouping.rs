@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_codec::df11::MAX_VALUES;
-use ckptforge_engine::{Checkpoint, Dtype, Notes, Result, layout, names, some_of};
+use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Result, layout, names, some_of};
 use serde_json::Value;
 
 use crate::error::Df11Error;
@@ -20,14 +20,18 @@ pub struct Grouping {
 }
 
 impl Grouping {
-    pub fn new(dict: &PatternDict, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Grouping> {
+    pub fn new(dict: &PatternDict, checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Grouping> {
         let modules = Vec::from_iter(modules_of(checkpoint.tensors.keys().map(String::as_str)));
         let assigned = dict.assign(modules.iter().copied())?;
         let dead = dict.0.iter().filter(|entry| !entry.pattern.has_matched());
-        notes.unmatched("the pattern_dict", &Vec::from_iter(dead.map(|entry| &entry.pattern.text)), &modules);
-        check_nesting(&assigned, notes);
-        let groups = usable_members(&assigned, checkpoint, notes);
-        notes.check()?;
+        context.unmatched(
+            "the pattern_dict",
+            &Vec::from_iter(dead.map(|entry| &entry.pattern.text)),
+            &modules,
+        );
+        check_nesting(&assigned, context);
+        let groups = usable_members(&assigned, checkpoint, context);
+        context.check()?;
         let config = dict.render(&assigned, &groups);
         let owned = |(group, members): (&str, Vec<&str>)| {
             (group.to_owned(), members.into_iter().map(str::to_owned).collect())
@@ -44,22 +48,22 @@ impl Grouping {
     }
 }
 
-/// Whether a group of so many values can be stored under this name. If not, `notes` is told why.
-pub fn can_store(group: &str, values: u64, checkpoint: &Checkpoint, notes: &mut Notes) -> bool {
+/// Whether a group of so many values can be stored under this name. If not, `context` is told why.
+pub fn can_store(group: &str, values: u64, checkpoint: &Checkpoint, context: &mut PlanContext) -> bool {
     if let Some(name) =
         PARTS.iter().map(|part| part_name(group, part)).find(|name| checkpoint.tensors.contains_key(name))
     {
-        notes.problem(Df11Error::NameTaken(name));
+        context.problem(Df11Error::NameTaken(name));
         return false;
     }
     if values > MAX_VALUES {
-        notes.warn(format!("group `{group}` stays plain: the DF11 kernel cannot count its {values} values; split it into smaller groups"));
+        context.warn(format!("group `{group}` stays plain: the DF11 kernel cannot count its {values} values; split it into smaller groups"));
     }
     values <= MAX_VALUES
 }
 
 /// All groups decode into one buffer, so an inner one would overwrite the one around it.
-fn check_nesting(assigned: &BTreeMap<&str, &Entry>, notes: &mut Notes) {
+fn check_nesting(assigned: &BTreeMap<&str, &Entry>, context: &mut PlanContext) {
     let outer_of = |inner: &&str| {
         Some((
             inner.to_string(),
@@ -67,7 +71,7 @@ fn check_nesting(assigned: &BTreeMap<&str, &Entry>, notes: &mut Notes) {
         ))
     };
     if let Some((inner, outer)) = assigned.keys().find_map(outer_of) {
-        notes.problem(Df11Error::Nested { inner, outer });
+        context.problem(Df11Error::Nested { inner, outer });
     }
 }
 
@@ -75,7 +79,7 @@ fn check_nesting(assigned: &BTreeMap<&str, &Entry>, notes: &mut Notes) {
 fn usable_members<'a>(
     assigned: &BTreeMap<&'a str, &'a Entry>,
     checkpoint: &Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Groups<'a> {
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
@@ -98,24 +102,24 @@ fn usable_members<'a>(
                 }
             }
         }
-        if can_store(group, values, checkpoint, notes) && !members.is_empty() {
+        if can_store(group, values, checkpoint, context) && !members.is_empty() {
             if values >= 1 << 31 {
-                notes.warn(format!(
+                context.warn(format!(
                     "group `{group}` has 2^31 values or more; no group that large has been tried on a GPU"
                 ));
             }
             groups.insert(group, members);
         }
     }
-    notes.unmatched("the pattern_dict's members", &absent, &checkpoint.tensors.keys().collect::<Vec<_>>());
+    context.unmatched("the pattern_dict's members", &absent, &checkpoint.tensors.keys().collect::<Vec<_>>());
     if !taken.is_empty() {
-        notes.mismatch(Some(format!(
+        context.mismatch(Some(format!(
             "the pattern_dict lists weights that are quantised, which DF11 cannot hold: {}",
             some_of(&names::fold(taken))
         )));
     }
     for (dtype, members) in other_dtypes {
-        notes.problem(Df11Error::NotBf16 { dtype: dtype.to_string(), members: names::fold(members) });
+        context.problem(Df11Error::NotBf16 { dtype: dtype.to_string(), members: names::fold(members) });
     }
     groups
 }

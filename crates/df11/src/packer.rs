@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, Codebook, Encoder, Histogram, Span, Stream, Unfit};
 use ckptforge_engine::{
-    Buffer, Checksum, Dtype, Error, Outcome, Packer, Packing, Remarks, Result, Sink, Spec, Tensor,
+    Buffer, Checksum, Dtype, Error, Outcome, Packer, Packing, Result, RunDiagnostics, Sink, Spec, Tensor,
 };
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -61,7 +61,7 @@ pub struct GroupPacker {
     values: Tensor,
     tied_copy: Option<String>,
     audience: Audience,
-    remarks: Remarks,
+    diagnostics: RunDiagnostics,
 }
 
 impl GroupPacker {
@@ -70,13 +70,13 @@ impl GroupPacker {
         members: Vec<(Member, Tensor)>,
         tied_copy: Option<String>,
         audience: Audience,
-        remarks: Remarks,
+        diagnostics: RunDiagnostics,
     ) -> GroupPacker {
         let tensors = || members.iter().map(|(_, tensor)| tensor.clone());
         let ends = running_totals(tensors().map(|tensor| tensor.spec.bytes()));
         let count = tensors().map(|tensor| tensor.spec.values() as usize).sum::<usize>();
         let values = Tensor::joined(Spec::new(Dtype::BF16, [count]), tensors());
-        GroupPacker { name: name.into(), members, ends, values, tied_copy, audience, remarks }
+        GroupPacker { name: name.into(), members, ends, values, tied_copy, audience, diagnostics }
     }
 
     fn count(&self) -> u64 {
@@ -230,7 +230,7 @@ impl Run<'_> {
             }
         }
         let remark = "the official kernel would misread dfloat11's own codes, so others that it does read were chosen for";
-        self.group.remarks.add(remark, &self.group.name);
+        self.group.diagnostics.add(remark, &self.group.name);
         Codebook::repaired(&counts).map_or_else(|unfit| Ok(Err(unfit)), |book| self.coding(book).map(Ok))
     }
 
@@ -295,7 +295,7 @@ impl Packing for Run<'_> {
             }
             Err(unfit) => {
                 self.group
-                    .remarks
+                    .diagnostics
                     .add(&format!("a group stays plain BF16 because {unfit}"), &self.group.name);
                 Ok(Outcome::Declined)
             }
@@ -340,11 +340,11 @@ mod tests {
             (0..240 * 4096).flat_map(|at| (((at % 240) as u16) << 7).to_le_bytes()).collect();
         let part = Tensor::inline(Spec::new(Dtype::BF16, [bytes.len() / 2]), bytes);
         let members = vec![(Member::new("", part.spec.shape.clone()), part); 2350];
-        let remarks = Remarks::default();
-        let packer = GroupPacker::new("g", members, None, Audience::Dfloat11, remarks.clone());
+        let diagnostics = RunDiagnostics::default();
+        let packer = GroupPacker::new("g", members, None, Audience::Dfloat11, diagnostics.clone());
         let mut run = packer.start(1 << 20);
         (0..run.pieces()).for_each(|piece| run.scan(piece, &|_, _, _| Ok(())).unwrap());
         assert!(matches!(run.conclude().unwrap(), Outcome::Declined));
-        assert!(remarks.take()[0].contains("2 GiB"));
+        assert!(diagnostics.take()[0].contains("2 GiB"));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Error, Input, Notes, Pattern, RegexBudget, Result};
+use ckptforge_engine::{Error, Input, Pattern, PlanContext, RegexBudget, Result};
 use fancy_regex::Regex;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
@@ -31,14 +31,14 @@ impl Entry {
 
 impl PatternDict {
     /// Reads a file, or the contents that a recipe gives.
-    pub fn read(input: &Input, notes: &mut Notes) -> Result<PatternDict> {
+    pub fn read(input: &Input, context: &mut PlanContext) -> Result<PatternDict> {
         let is_bare_word = |name: &&str| !name.contains(['/', '\\', '.']);
         if let Some(name) = input.name().filter(is_bare_word)
             && input.path().is_some_and(|path| !path.exists())
         {
             return Err(Error::rejected(Df11Error::NoSuchPreset(name.into())));
         }
-        PatternDict::parse(input.contents(notes)?, input)
+        PatternDict::parse(input.contents(context)?, input)
     }
 
     /// `value` is a config, its `dfloat11_config`, or the dict. Errors name `origin`.
@@ -70,10 +70,10 @@ impl PatternDict {
     }
 
     /// The loader gives the regexes to Python, which lacks some of the syntax that ours reads.
-    pub fn check_python_syntax(&self, notes: &mut Notes) {
+    pub fn check_python_syntax(&self, context: &mut PlanContext) {
         for pattern in self.0.iter().map(|entry| &entry.pattern.text) {
             if let Some(syntax) = foreign_syntax(pattern) {
-                notes.problem(Df11Error::NotPython { pattern: pattern.clone(), syntax: syntax.into() });
+                context.problem(Df11Error::NotPython { pattern: pattern.clone(), syntax: syntax.into() });
             }
         }
     }

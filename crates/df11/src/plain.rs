@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use ckptforge_engine::roles::Role;
-use ckptforge_engine::{Checkpoint, Dtype, Notes, Spec, layout, names};
+use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, layout, names};
 
 use crate::group::part_name;
 use crate::packer::likely_saving;
@@ -89,7 +89,7 @@ pub fn breaks_loader(weight: &str, is_alone: bool, checkpoint: &Checkpoint) -> b
 }
 
 /// Tallies the tensors that are left in `checkpoint` by their reasons, each with its size and cost.
-pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, notes: &mut Notes) {
+pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, context: &mut PlanContext) {
     let weights = layout::recognise(&checkpoint.tensors);
     let mut left: BTreeMap<Reason, (Vec<&String>, u64)> = BTreeMap::new();
     let plain = layout::plain(&checkpoint.tensors, &weights).into_iter();
@@ -109,6 +109,6 @@ pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, n
         if ![Reason::Small, Reason::NotBf16, Reason::Quantised].contains(reason) {
             why += &format!(", about {} more than in DF11", size(likely_saving(bytes / 2)));
         }
-        names.iter().for_each(|name| notes.left_alone(&why, *name));
+        names.iter().for_each(|name| context.left_alone(&why, *name));
     }
 }

@@ -126,16 +126,16 @@ impl Preset {
 
 #[cfg(test)]
 mod tests {
-    use ckptforge_engine::Notes;
+    use ckptforge_engine::PlanContext;
 
     use super::*;
 
     #[test]
     fn every_preset_expands_to_plain_names_in_pythons_syntax() {
-        let mut notes = Notes::default();
+        let mut context = PlanContext::default();
         for preset in all() {
             let dict = preset.dict(true);
-            dict.check_python_syntax(&mut notes);
+            dict.check_python_syntax(&mut context);
             for members in dict.0.iter().map(|entry| &entry.members) {
                 assert_eq!(BTreeSet::from_iter(members).len(), members.len(), "{}", preset.name);
                 let is_plain = |member: &String| {
@@ -144,7 +144,7 @@ mod tests {
                 assert!(members.iter().all(is_plain), "{members:?}");
             }
         }
-        notes.check().unwrap();
+        context.check().unwrap();
         assert_eq!(expand("{a,b}_x.{8..10}"), ["a_x.8", "a_x.9", "a_x.10", "b_x.8", "b_x.9", "b_x.10"]);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ckptforge_engine::{Checkpoint, Dtype, Notes, Spec, layout};
+use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, layout};
 
 use crate::group::Member;
 use crate::grouping::can_store;
@@ -27,26 +27,27 @@ pub fn objection(spec: &Spec) -> Option<Reason> {
 }
 
 /// Moves every tensor that is worth it into a group, which is named after its first.
-pub fn pack(checkpoint: &mut Checkpoint, notes: &mut Notes) {
-    for names in groups(checkpoint, notes) {
+pub fn pack(checkpoint: &mut Checkpoint, context: &mut PlanContext) {
+    for names in groups(checkpoint, context) {
         let take = |name: &String| {
             let tensor = checkpoint.tensors.remove(name)?;
             Some((Member { is_whole_name: true, ..Member::new(name, tensor.spec.shape.clone()) }, tensor))
         };
         let members = names.iter().filter_map(take).collect();
-        let packer = GroupPacker::new(&names[0], members, None, Audience::Nobody, notes.remarks.clone());
+        let packer =
+            GroupPacker::new(&names[0], members, None, Audience::Nobody, context.diagnostics.clone());
         checkpoint.packers.push(Arc::new(packer));
-        names.into_iter().for_each(|name| notes.changed("compressed to DF11, for storage", name));
+        names.into_iter().for_each(|name| context.changed("compressed to DF11, for storage", name));
     }
 }
 
-fn groups(checkpoint: &Checkpoint, notes: &mut Notes) -> Vec<Vec<String>> {
+fn groups(checkpoint: &Checkpoint, context: &mut PlanContext) -> Vec<Vec<String>> {
     let taken: BTreeSet<&str> = checkpoint.packers.iter().map(|packer| packer.name()).collect();
     let mut tensors = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors));
     tensors.retain(|(name, tensor)| {
         objection(&tensor.spec).is_none()
             && !taken.contains(name.as_str())
-            && can_store(name, tensor.spec.values(), checkpoint, notes)
+            && can_store(name, tensor.spec.values(), checkpoint, context)
     });
     let most_members = tensors.len().div_ceil(MOST_ALONE);
     let (mut groups, mut values) = (Vec::<Vec<String>>::new(), 0);

@@ -1,7 +1,7 @@
 //! An output head that shares the token embedding.
 
 use ckptforge_engine::roles::{self, Role, TIE_KEY};
-use ckptforge_engine::{Checkpoint, Notes, Result, Tensor, names};
+use ckptforge_engine::{Checkpoint, PlanContext, Result, Tensor, names};
 
 use ckptforge_engine::shapes::Shapes;
 
@@ -24,7 +24,7 @@ pub fn is_untied(checkpoint: &Checkpoint) -> bool {
 
 /// Drops the copy of the embedding that another tool stored as the head. The two must be equal
 /// byte for byte, and the config or the model given by `--shapes` must say that they are tied.
-pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, notes: &mut Notes) -> Result<()> {
+pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, context: &mut PlanContext) -> Result<()> {
     let name = names::weight_of(roles::head_module());
     if stated(checkpoint) == Some(false) || given.contains_key(&name) {
         return Ok(());
@@ -38,10 +38,10 @@ pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, notes: &mut Notes)
     for (embedding, tensor) in &checkpoint.tensors {
         if tensor.spec == head.spec && is_embedding(embedding) && are_equal(tensor, &head)? {
             if says_tied || given.contains_key(embedding) {
-                notes.changed("dropped, as a copy of the embedding", name);
+                context.changed("dropped, as a copy of the embedding", name);
                 return Ok(());
             }
-            notes.warn(format!(
+            context.warn(format!(
                 "`{name}` equals `{embedding}`, but nothing says that they are tied, so both are kept; give the model's config by --config"
             ));
             break;

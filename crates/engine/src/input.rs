@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::stage::Notes;
+use crate::stage::PlanContext;
 
 /// A map, tier or the like: a file's name, or in a recipe the contents themselves.
 ///
@@ -65,10 +65,10 @@ impl Input {
         Ok(self.contents.get_or_init(|| contents))
     }
 
-    pub fn contents(&self, notes: &mut Notes) -> Result<&Value> {
+    pub fn contents(&self, context: &mut PlanContext) -> Result<&Value> {
         self.contents_or(|path| {
             let document = document::read(path)?;
-            notes.read_past(path, &document.liberties);
+            context.warn_repaired(path, &document.repairs);
             Ok(document.value)
         })
     }

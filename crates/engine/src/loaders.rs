@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::checkpoint::Checkpoint;
 use crate::layout::{self, BLOCK_KEY, Code, FP8_CHANNEL, Family, NF3, NVFP4_MODELOPT, Quantised, Tile};
 use crate::roles::{self, Role};
-use crate::stage::Notes;
+use crate::stage::PlanContext;
 use crate::{names, some_of};
 
 const NOT_TRANSFORMERS: &str = "vLLM reads this layout, but has not been run on it; not transformers";
@@ -15,13 +15,13 @@ pub(crate) fn loaders(
     checkpoint: &Checkpoint,
     weights: &[Quantised],
     is_single_file: bool,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> String {
     if checkpoint.is_requantised {
-        warn_of_split_siblings(checkpoint, weights, notes);
+        warn_of_split_siblings(checkpoint, weights, context);
     }
     if let Some(why) = why_no_loader(checkpoint, weights) {
-        notes.warn(format!("only ckptforge opens the result: {why}"));
+        context.warn(format!("only ckptforge opens the result: {why}"));
         return format!("only ckptforge: {why}");
     }
     if let Some(loaders) = checkpoint.packers.first().and_then(|packer| packer.loaders(is_single_file)) {
@@ -35,11 +35,11 @@ pub(crate) fn loaders(
     let describes_a_model =
         checkpoint.config.values.keys().any(|key| ![BLOCK_KEY, "dfloat11_config"].contains(&key.as_str()));
     if needs_config && is_single_file {
-        notes.warn(
+        context.warn(
             "this format's loaders need a config.json, which a single file lacks; write a folder to get one",
         );
     } else if needs_config && !describes_a_model {
-        notes.warn("the source has no config.json, so the one written describes only the format; pass the model's with --config");
+        context.warn("the source has no config.json, so the one written describes only the format; pass the model's with --config");
     }
     let loaders = match (weights.first(), transformers_objection(checkpoint, weights)) {
         _ if is_packed => {
@@ -52,7 +52,7 @@ pub(crate) fn loaders(
             NVFP4_MODELOPT.loaders.into()
         }
         (_, Some(objection)) => {
-            notes.warn(format!("transformers {objection}"));
+            context.warn(format!("transformers {objection}"));
             format!("{NOT_TRANSFORMERS}, which {objection}")
         }
         (Some(weight), None) => weight.layout.loaders.to_owned(),
@@ -113,7 +113,7 @@ fn transformers_objection(checkpoint: &Checkpoint, weights: &[Quantised]) -> Opt
 }
 
 /// A server fuses q, k and v, and gate and up, into one matrix, which has one format.
-fn warn_of_split_siblings(checkpoint: &Checkpoint, weights: &[Quantised], notes: &mut Notes) {
+fn warn_of_split_siblings(checkpoint: &Checkpoint, weights: &[Quantised], context: &mut PlanContext) {
     let plain =
         layout::plain(&checkpoint.tensors, weights).into_iter().map(|(name, _)| (name.as_str(), None));
     let dtype = |weight: &Quantised| match weight.layout.code {
@@ -134,7 +134,7 @@ fn warn_of_split_siblings(checkpoint: &Checkpoint, weights: &[Quantised], notes:
     };
     let split = names::fold(formats.keys().copied().filter(differs));
     if !split.is_empty() {
-        notes.warn(format!(
+        context.warn(format!(
             "servers fuse these modules, but they are in different formats: {}",
             some_of(&split)
         ));

@@ -14,7 +14,7 @@ use crate::layout::{self, Quantised};
 use crate::manifest::Manifest;
 use crate::packer::Packer;
 use crate::quanto_map::Listing;
-use crate::stage::Notes;
+use crate::stage::PlanContext;
 use crate::tensor::{Spec, Tensor};
 use crate::{describe, loaders, names, quanto_map, tier};
 
@@ -65,7 +65,7 @@ impl Plan {
         destination: &Destination,
         max_shard_bytes: u64,
         recipe: Value,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> Result<Plan> {
         let stem = destination.file_stem();
         let weights = layout::recognise(&checkpoint.tensors);
@@ -82,7 +82,7 @@ impl Plan {
                 ..Manifest::new(recipe)
             },
             is_single_file: stem.is_some(),
-            loaders: loaders::loaders(&checkpoint, &weights, stem.is_some(), notes),
+            loaders: loaders::loaders(&checkpoint, &weights, stem.is_some(), context),
         };
         let map = Listing::of(&checkpoint, &weights);
         match stem {

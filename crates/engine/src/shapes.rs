@@ -9,18 +9,18 @@ use serde_json::{Value, json};
 
 use crate::names::is_numbered;
 use crate::roles::{self, Role};
-use crate::{Checkpoint, Input, Notes, Result, document, layout, names};
+use crate::{Checkpoint, Input, PlanContext, Result, document, layout, names};
 
 /// By tensor name.
 pub type Shapes = BTreeMap<String, Vec<usize>>;
 
 /// Reads what `--shapes` names.
-pub fn read(input: &Input, notes: &mut Notes) -> Result<Shapes> {
+pub fn read(input: &Input, context: &mut PlanContext) -> Result<Shapes> {
     let read = |path: &Path| -> Result<Value> {
         if path.extension().is_some_and(|extension| extension == "json") {
             let document = document::read(path)?;
             if document.value.get("weight_map").is_none() {
-                notes.read_past(path, &document.liberties);
+                context.warn_repaired(path, &document.repairs);
                 return Ok(document.value);
             }
         }

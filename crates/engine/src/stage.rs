@@ -5,20 +5,20 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoint;
+use crate::diagnostics::{RunDiagnostics, TierPlan};
 use crate::error::{Error, Result};
 use crate::input::Input;
 use crate::names;
 use crate::pattern::Patterns;
 use crate::progress::Progress;
-use crate::remarks::{Remarks, TierPlan};
 
 /// One step of a recipe. It changes a checkpoint's description, and reads no tensor data but for a survey.
 pub trait Stage {
     /// The options that name files, by their keys.
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)>;
 
-    /// Returns an error when it cannot go on, and otherwise tells `notes` of every problem it finds.
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()>;
+    /// Returns an error when it cannot go on, and otherwise tells `context` of every problem it finds.
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()>;
 }
 
 /// The tensors to which one thing happened.
@@ -35,10 +35,10 @@ pub struct Tally {
 
 /// What planning has to say.
 #[derive(Default)]
-pub struct Notes {
+pub struct PlanContext {
     pub allow_unmatched: bool,
     pub warnings: Vec<String>,
-    pub remarks: Remarks,
+    pub diagnostics: RunDiagnostics,
     /// The formats whose size and error the summary is to give.
     pub tiers: Vec<TierPlan>,
     /// A stage whose choice depends on the data may survey it first, but never in a dry run.
@@ -53,7 +53,7 @@ pub struct Notes {
 #[error("{0}; correct that, or pass --allow-unmatched")]
 struct Unmatched(String);
 
-impl Notes {
+impl PlanContext {
     pub fn problem(&mut self, problem: impl std::error::Error + Send + Sync + 'static) {
         self.problems.push(Error::rejected(problem));
     }
@@ -76,9 +76,9 @@ impl Notes {
         self.warnings.push(warning.into());
     }
 
-    pub fn read_past(&mut self, path: &Path, liberties: &[String]) {
-        if !liberties.is_empty() {
-            self.warn(format!("{}: read past {}", path.display(), liberties.join(", ")));
+    pub fn warn_repaired(&mut self, path: &Path, repairs: &[String]) {
+        if !repairs.is_empty() {
+            self.warn(format!("{}: read past {}", path.display(), repairs.join(", ")));
         }
     }
 

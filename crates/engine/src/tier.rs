@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::checkpoint::Checkpoint;
 use crate::names::split_last;
 use crate::roles::fused_modules;
-use crate::{Input, Notes, Result, layout, names};
+use crate::{Input, PlanContext, Result, layout, names};
 
 pub const FILE: &str = "mxfp8_tier.json";
 
@@ -27,13 +27,17 @@ pub struct Resolved<'a> {
 
 impl Tier {
     /// Those of `modules` that the tier file lists. Its dead entries are reported.
-    pub fn read<'a>(input: &Input, modules: &[&'a str], notes: &mut Notes) -> Result<BTreeSet<&'a str>> {
+    pub fn read<'a>(
+        input: &Input,
+        modules: &[&'a str],
+        context: &mut PlanContext,
+    ) -> Result<BTreeSet<&'a str>> {
         let tier: Tier = input.parse(
-            input.contents(notes)?,
+            input.contents(context)?,
             r#"a tier file, {"module_prefixes": ["layers.1.mlp.down_proj"]}"#,
         )?;
         let resolved = tier.resolve(modules);
-        notes.unmatched("the tier", &resolved.dead, modules);
+        context.unmatched("the tier", &resolved.dead, modules);
         Ok(resolved.modules)
     }
 

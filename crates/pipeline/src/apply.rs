@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Notes, Progress, Size};
+use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, PlanContext, Progress, Size};
 
 use crate::convert::{Options, forecast};
 use crate::error::Error;
@@ -20,13 +20,13 @@ pub fn apply(
     progress: &Progress,
 ) -> Result<Report, Error> {
     let run = || -> engine::Result<Report> {
-        let ((checkpoint, base_origin), executor, mut notes) =
-            (Checkpoint::open(base)?, Executor::new(progress), Notes::default());
+        let ((checkpoint, base_origin), executor, mut context) =
+            (Checkpoint::open(base)?, Executor::new(progress), PlanContext::default());
         let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
         let destination =
             options.destination(destination, &[base_origin.paths(), vec![overlay.into()]].concat())?;
         let mut applied = Applied::open(checkpoint, overlay, (!options.dry_run).then_some(executor))?;
-        let plan = applied.plan(&destination, max_shard_size.map(|size| size.0), &mut notes)?;
+        let plan = applied.plan(&destination, max_shard_size.map(|size| size.0), &mut context)?;
         applied.origin.files.extend(base_origin.files);
 
         let ((output, tensors), mut checks, mut resumed) = (forecast(&plan), Vec::new(), 0);
@@ -49,7 +49,7 @@ pub fn apply(
             tensors,
             checks,
             resumed,
-            warnings: notes.warnings,
+            warnings: context.warnings,
             ..Report::default()
         })
     };

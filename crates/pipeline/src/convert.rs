@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Base, Checkpoint, Config, Executor, Input, Manifest, Notes, Part, Plan, Progress, layout,
-    names,
+    self as engine, Base, Checkpoint, Config, Executor, Input, Manifest, Part, Plan, PlanContext, Progress,
+    layout, names,
 };
 use ckptforge_store::Destination;
 use serde_json::Value;
@@ -70,12 +70,12 @@ pub fn convert(
     options: &Options,
     progress: &Progress,
 ) -> Result<Report, Error> {
-    let mut notes = Notes::default();
-    notes.warnings = recipe.warnings.clone();
+    let mut context = PlanContext::default();
+    context.warnings = recipe.warnings.clone();
     let (source, destination) = (source.as_ref(), destination.as_ref());
     let report =
-        options.on_threads(|| run(source, destination, recipe.clone(), options, progress, &mut notes));
-    let warnings = [notes.warnings, notes.remarks.take()].concat();
+        options.on_threads(|| run(source, destination, recipe.clone(), options, progress, &mut context));
+    let warnings = [context.warnings, context.diagnostics.take()].concat();
     match report {
         Ok(report) => Ok(Report { warnings, ..report }),
         Err(error) => Err(Error::after(warnings, error)),
@@ -88,27 +88,27 @@ fn run(
     mut recipe: Recipe,
     options: &Options,
     progress: &Progress,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> engine::Result<Report> {
     if options.verify && options.part.is_some() {
         return Err(engine::Error::rejected(PartCannotVerify));
     }
     let (mut checkpoint, origin) = Checkpoint::open(source)?;
-    notes.warnings.extend(origin.warnings.iter().cloned());
+    context.warnings.extend(origin.warnings.iter().cloned());
     let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
 
     let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
-    (notes.is_dry_run, notes.progress) = (options.dry_run, progress.clone());
-    let stages = apply(&mut recipe, &mut checkpoint, notes);
-    let stages = notes.keep(stages);
+    (context.is_dry_run, context.progress) = (options.dry_run, progress.clone());
+    let stages = apply(&mut recipe, &mut checkpoint, context);
+    let stages = context.keep(stages);
     let destination =
-        notes.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
-    notes.check()?;
+        context.keep(options.destination(destination, &[origin.paths(), recipe.paths()].concat()));
+    context.check()?;
     let (Some(stages), Some(destination)) = (stages, destination) else {
         unreachable!("each is there or was a problem")
     };
     let mut plan =
-        Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), notes)?;
+        Plan::new(checkpoint, &destination, recipe.settings.shard_bytes(), recipe.record(), context)?;
 
     if let Some(base) = &base {
         base.subtract_from(&mut plan, (!options.dry_run).then(|| Executor::new(progress)))?;
@@ -131,12 +131,12 @@ fn run(
             None => Executor::new(progress).write(&plan, &origin, &destination, check),
         }?;
         if written.has_discarded {
-            notes.warn("the source or the recipe has changed, so the unfinished output was started afresh");
+            context.warn("the source or the recipe has changed, so the unfinished output was started afresh");
         }
         resumed = written.resumed;
         (Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }, None)
     };
-    let mut tiers: Vec<_> = notes.tiers.iter().map(|tier| notes.remarks.report(tier)).collect();
+    let mut tiers: Vec<_> = context.tiers.iter().map(|tier| context.diagnostics.report(tier)).collect();
     // A run that wrote only some of the files has measured only those.
     if resumed > 0 || options.part.is_some() {
         tiers.iter_mut().for_each(|tier| tier.relative_rms = None);
@@ -166,9 +166,9 @@ fn run(
 pub(crate) fn prepare(
     recipe: &mut Recipe,
     checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> engine::Result<()> {
-    notes.allow_unmatched = recipe.settings.allow_unmatched;
+    context.allow_unmatched = recipe.settings.allow_unmatched;
     if let Some(config) = &recipe.settings.config {
         // What the DF11 groups hold is a fact about the files, which another config cannot replace.
         let groups = checkpoint.config.values.shift_remove_entry("dfloat11_config");
@@ -179,7 +179,7 @@ pub(crate) fn prepare(
     }
     let is_compressed = !layout::df11_groups(&checkpoint.tensors).is_empty();
     if is_compressed && !matches!(recipe.steps.first(), Some(Step::Decompress(_))) {
-        notes.warn("the source is DF11, so it is decompressed first");
+        context.warn("the source is DF11, so it is decompressed first");
         recipe.steps.insert(0, Step::Decompress(Default::default()));
     }
     Ok(())
@@ -189,14 +189,14 @@ pub(crate) fn prepare(
 fn apply(
     recipe: &mut Recipe,
     checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> engine::Result<Vec<StageReport>> {
-    prepare(recipe, checkpoint, notes)?;
+    prepare(recipe, checkpoint, context)?;
     let apply = |step: &mut Step| {
-        let applied = step.stage().apply(checkpoint, notes);
-        notes.keep(applied.and_then(|()| checkpoint.check_limits()));
-        notes.check()?;
-        let [changed, left_alone] = notes.take_tallies();
+        let applied = step.stage().apply(checkpoint, context);
+        context.keep(applied.and_then(|()| checkpoint.check_limits()));
+        context.check()?;
+        let [changed, left_alone] = context.take_tallies();
         Ok(StageReport { kind: step.kind(), changed, left_alone })
     };
     recipe.steps.iter_mut().map(apply).collect()

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, Notes, Size, document, format, limits, parse_value};
+use ckptforge_engine::{self as engine, Input, PlanContext, Size, document, format, limits, parse_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -67,18 +67,18 @@ impl Recipe {
     ///
     /// Each of `overrides` is `STAGE.KEY=VALUE`, where `STAGE` is a kind or a number from 1.
     pub fn from_file(path: impl AsRef<Path>, overrides: &[String]) -> Result<Recipe, Error> {
-        let (path, mut notes) = (path.as_ref(), Notes::default());
+        let (path, mut context) = (path.as_ref(), PlanContext::default());
         let document = built_in(path)
             .map_or_else(
                 || document::read_toml(path),
                 |text| document::toml_from_str(text).map_err(|fault| fault.at(path)),
             )
             .map_err(Error::new)?;
-        notes.read_past(path, &document.liberties);
-        let recipe = Recipe::from_value(document.value, Some(path), overrides, &mut notes);
+        context.warn_repaired(path, &document.repairs);
+        let recipe = Recipe::from_value(document.value, Some(path), overrides, &mut context);
         match recipe {
-            Ok(recipe) => Ok(Recipe { warnings: notes.warnings, ..recipe }),
-            Err(error) => Err(Error::after(notes.warnings, error)),
+            Ok(recipe) => Ok(Recipe { warnings: context.warnings, ..recipe }),
+            Err(error) => Err(Error::after(context.warnings, error)),
         }
     }
 
@@ -86,7 +86,7 @@ impl Recipe {
     pub fn from_toml(text: &str) -> Result<Recipe, Error> {
         let document =
             document::toml_from_str(text).map_err(|fault| Error::new(fault.at("the recipe".as_ref())))?;
-        Recipe::from_value(document.value, None, &[], &mut Notes::default()).map_err(Error::new)
+        Recipe::from_value(document.value, None, &[], &mut PlanContext::default()).map_err(Error::new)
     }
 
     #[doc(hidden)]
@@ -108,7 +108,7 @@ impl Recipe {
         value: Value,
         path: Option<&Path>,
         overrides: &[String],
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> engine::Result<Recipe> {
         let origin = path.map_or("the recipe".into(), |path| path.display().to_string());
         let whole =
@@ -118,12 +118,12 @@ impl Recipe {
         format::check(&value, origin.as_ref())?;
         let mut top = table(value).map_err(whole)?;
         if top.shift_remove("format-version").is_some_and(|version| !version.is_u64()) {
-            notes.keep::<()>(Err(whole("`format-version` must be a whole number".into())));
+            context.keep::<()>(Err(whole("`format-version` must be a whole number".into())));
         }
         let stages = top.shift_remove("stage");
         let settings = parse_value::<Settings>(&Value::Object(top))
             .map_err(|problem| whole(format!("{problem}, or `stage`")));
-        let mut settings = notes.keep(settings).unwrap_or_default();
+        let mut settings = context.keep(settings).unwrap_or_default();
         settings.config.iter_mut().for_each(|config| config.set_folder(folder));
 
         let stages = stages
@@ -132,12 +132,12 @@ impl Recipe {
         let stages = stages
             .ok_or_else(|| "it needs at least one [[stage]]".to_owned())
             .and_then(|stages| stages.into_iter().map(table).collect());
-        let mut stages: Vec<Table> = notes.keep(stages.map_err(whole)).unwrap_or_default();
+        let mut stages: Vec<Table> = context.keep(stages.map_err(whole)).unwrap_or_default();
         // A recorded recipe may have a decompress stage that its author did not write.
         let written = stages.iter().filter(|stage| stage.get("kind").is_none_or(|kind| kind != "decompress"));
         limits::STAGES.check(written.count()).map_err(|limit| whole(limit.to_string()))?;
         let overridden: Vec<(usize, String)> =
-            overrides.iter().filter_map(|assignment| notes.keep(set(&mut stages, assignment))).collect();
+            overrides.iter().filter_map(|assignment| context.keep(set(&mut stages, assignment))).collect();
 
         let (mut steps, count) = (Vec::new(), stages.len());
         for (index, options) in stages.into_iter().enumerate() {
@@ -153,11 +153,11 @@ impl Recipe {
                     steps.push(step);
                 }
                 Err(problem) => {
-                    notes.problem(BadRecipe::Stage { origin: origin.clone(), number: index + 1, problem })
+                    context.problem(BadRecipe::Stage { origin: origin.clone(), number: index + 1, problem })
                 }
             }
         }
-        notes.check().map(|()| Recipe {
+        context.check().map(|()| Recipe {
             steps,
             settings,
             path: path.map(Path::to_owned),
@@ -166,8 +166,8 @@ impl Recipe {
     }
 
     /// The recipe in a manifest. It holds its maps, so one that names a file is not ckptforge's.
-    pub(crate) fn from_record(record: &Value, notes: &mut Notes) -> engine::Result<Recipe> {
-        let mut recipe = Recipe::from_value(record.clone(), None, &[], notes)?;
+    pub(crate) fn from_record(record: &Value, context: &mut PlanContext) -> engine::Result<Recipe> {
+        let mut recipe = Recipe::from_value(record.clone(), None, &[], context)?;
         let named = recipe.inputs().find_map(|(_, input)| input.path());
         named.map_or(Ok(recipe), |path| {
             let problem = format!("it names the file {}, where it should hold its contents", path.display());

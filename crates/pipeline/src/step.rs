@@ -2,9 +2,9 @@
 
 use ckptforge_df11::{Compress, Decompress};
 use ckptforge_engine::{Stage, parse_value};
+use ckptforge_hybrid::Hybrid;
 use ckptforge_quant::{Cast, Dequantize, Quantize};
 use ckptforge_rename::Rename;
-use ckptforge_tier::Hybrid;
 use serde::Serialize;
 use serde_json::Value;
 

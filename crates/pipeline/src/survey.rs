@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use ckptforge_df11::Decompress;
-use ckptforge_engine::{self as engine, Checkpoint, Executor, Notes, Progress, Stage, layout};
-use ckptforge_tier::{HEURISTIC, TierOptions};
+use ckptforge_engine::{self as engine, Checkpoint, Executor, PlanContext, Progress, Stage, layout};
+use ckptforge_hybrid::{HEURISTIC, TierOptions};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -30,8 +30,8 @@ pub fn tier(
     choice: &TierOptions,
     options: &Options,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |checkpoint, notes| {
-        let entries = choice.entries(checkpoint, notes)?;
+    survey(source, output, options, |checkpoint, context| {
+        let entries = choice.entries(checkpoint, context)?;
         Ok((json!({"module_prefixes": entries}), engine::tier::render_entries(&entries)))
     })
 }
@@ -43,9 +43,9 @@ pub fn score(
     options: &Options,
     progress: &Progress,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |mut checkpoint, notes| {
-        ckptforge_tier::normalise(&mut checkpoint, notes)?;
-        let contents = json!({"heuristic": HEURISTIC, "scores": ckptforge_tier::score(&checkpoint, Executor::new(progress))?});
+    survey(source, output, options, |mut checkpoint, context| {
+        ckptforge_hybrid::normalise(&mut checkpoint, context)?;
+        let contents = json!({"heuristic": HEURISTIC, "scores": ckptforge_hybrid::score(&checkpoint, Executor::new(progress))?});
         Ok((contents.clone(), format!("{contents}\n")))
     })
 }
@@ -54,10 +54,10 @@ fn survey(
     source: &Path,
     output: Option<&Path>,
     options: &Options,
-    make: impl FnOnce(Checkpoint, &mut Notes) -> engine::Result<(Value, String)> + Send,
+    make: impl FnOnce(Checkpoint, &mut PlanContext) -> engine::Result<(Value, String)> + Send,
 ) -> Result<Survey, Error> {
     let run = || {
-        let ((mut checkpoint, origin), mut notes) = (Checkpoint::open(source)?, Notes::default());
+        let ((mut checkpoint, origin), mut context) = (Checkpoint::open(source)?, PlanContext::default());
         let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
         if let Some(output) = output {
             let side_files = checkpoint
@@ -72,11 +72,11 @@ fn survey(
             )?;
         }
         if !layout::df11_groups(&checkpoint.tensors).is_empty() {
-            Decompress::default().apply(&mut checkpoint, &mut notes)?;
+            Decompress::default().apply(&mut checkpoint, &mut context)?;
         }
-        let (contents, text) = make(checkpoint, &mut notes)?;
+        let (contents, text) = make(checkpoint, &mut context)?;
         output.map_or(Ok(()), |output| ckptforge_store::write_whole(output, &text))?;
-        Ok(Survey { input, contents, text, warnings: notes.warnings })
+        Ok(Survey { input, contents, text, warnings: context.warnings })
     };
     options.on_threads(run).map_err(Error::new)
 }

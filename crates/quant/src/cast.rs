@@ -5,8 +5,8 @@ use std::ops::Range;
 use ckptforge_codec::decode::{Findings, cast};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{
-    Checkpoint, Config, Dtype, Error, Input, Notes, Patterns, Result, Stage, Tensor, Transform, dtype_of,
-    layout, one_or_many,
+    Checkpoint, Config, Dtype, Error, Input, Patterns, PlanContext, Result, Stage, Tensor, Transform,
+    dtype_of, layout, one_or_many,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -49,13 +49,13 @@ impl Stage for Cast {
         Vec::new()
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
         let (include, exclude) = (Patterns::new(&self.include)?, Patterns::new(&self.exclude)?);
         let (float, config_name) = self.dtype.ok_or_else(|| Error::rejected(QuantError::NoDtype))?.resolve();
         let (weights, dtype) = (layout::recognise(&checkpoint.tensors), dtype_of(float));
         for weight in &weights {
             include.admits(&exclude, &weight.name)?;
-            notes.left_alone("quantised", &weight.name);
+            context.left_alone("quantised", &weight.name);
         }
         let (mut changed, mut lead) = (Vec::new(), 0i128);
         for (name, tensor) in layout::plain(&checkpoint.tensors, &weights) {
@@ -66,11 +66,12 @@ impl Stage for Cast {
                     * if is_chosen || tensor.spec.dtype == dtype { 1 } else { -1 };
             }
             match (is_float, is_chosen) {
-                (false, _) => notes.left_alone("not BF16, F16, F32 or F64", name),
-                (_, false) => notes.left_alone("not chosen", name),
-                _ if tensor.spec.dtype == dtype => notes.left_alone(&format!("{dtype} already"), name),
+                (false, _) => context.left_alone("not BF16, F16, F32 or F64", name),
+                (_, false) => context.left_alone("not chosen", name),
+                _ if tensor.spec.dtype == dtype => context.left_alone(&format!("{dtype} already"), name),
                 _ => {
-                    let target = Target { name: name.clone(), float, remarks: notes.remarks.clone() };
+                    let target =
+                        Target { name: name.clone(), float, diagnostics: context.diagnostics.clone() };
                     changed.push((
                         name.clone(),
                         target.clone().tensor(
@@ -79,11 +80,11 @@ impl Stage for Cast {
                             1,
                         ),
                     ));
-                    notes.changed(&format!("cast to {dtype}"), name);
+                    context.changed(&format!("cast to {dtype}"), name);
                 }
             }
         }
-        notes.dead_patterns(&include, &exclude, &checkpoint.tensors.keys().collect::<Vec<_>>());
+        context.dead_patterns(&include, &exclude, &checkpoint.tensors.keys().collect::<Vec<_>>());
         checkpoint.tensors.extend(changed);
         // A loader gives the whole model the config's dtype, so that must be what most of it has.
         if lead > 0
@@ -117,7 +118,7 @@ fn set_dtype(config: &mut Map<String, Value>, name: &str) -> bool {
 
 /// A plain tensor in a type that can be computed in; `None` if it holds no floats.
 pub fn as_floats(name: &str, tensor: &Tensor) -> Option<Tensor> {
-    let target = Target { name: name.into(), float: Float::F32, remarks: Default::default() };
+    let target = Target { name: name.into(), float: Float::F32, diagnostics: Default::default() };
     match tensor.spec.dtype {
         Dtype::F64 => {
             Some(target.clone().tensor(Casting { input: tensor.clone(), target }, &tensor.spec.shape, 1))

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ckptforge_engine::layout::{self, BLOCK_KEY, COMFY_KEY, COMFY_MARKER, Family};
 use ckptforge_engine::quanto_map::NONE;
 use ckptforge_engine::{
-    Checkpoint, Input, Notes, Patterns, Result, Stage, dtype_of, names, one_or_many, shapes, tier,
+    Checkpoint, Input, Patterns, PlanContext, Result, Stage, dtype_of, names, one_or_many, shapes, tier,
 };
 use serde::{Deserialize, Serialize};
 
@@ -47,27 +47,27 @@ impl Stage for Dequantize {
         Input::given([("shapes", &mut self.shapes)])
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
         let (include, exclude) = (Patterns::new(&self.include)?, Patterns::new(&self.exclude)?);
         let (float, _) =
             self.dtype.or_else(|| stated_dtype(&checkpoint.config)).unwrap_or(FloatName::Bf16).resolve();
         let shapes =
-            self.shapes.as_ref().map(|input| shapes::read(input, notes)).transpose()?.unwrap_or_default();
+            self.shapes.as_ref().map(|input| shapes::read(input, context)).transpose()?.unwrap_or_default();
         let weights = layout::recognise(&checkpoint.tensors);
-        let decoder = Decoder::new(checkpoint, &weights, shapes, notes.remarks.clone());
+        let decoder = Decoder::new(checkpoint, &weights, shapes, context.diagnostics.clone());
 
         // Each name with what it was, the tensors that go, and the one that comes.
         let (mut outcomes, mut seen) = (Vec::new(), Vec::new());
-        let mut is_chosen = |name: &String, notes: &mut Notes| {
+        let mut is_chosen = |name: &String, context: &mut PlanContext| {
             seen.push(name.clone());
             include.admits(&exclude, name).inspect(|is_chosen| {
                 if !is_chosen {
-                    notes.left_alone("not chosen", name)
+                    context.left_alone("not chosen", name)
                 }
             })
         };
         for weight in &weights {
-            if is_chosen(&weight.name, notes)? {
+            if is_chosen(&weight.name, context)? {
                 let decoded = decoder.decode(weight, float).map(|decoded| decoded.values);
                 outcomes.push((
                     weight.name.clone(),
@@ -79,12 +79,13 @@ impl Stage for Dequantize {
         }
         let (mut strays, mut unscaled) = (Vec::new(), Vec::new());
         for name in layout::strays(&checkpoint.tensors, &weights) {
-            strays.extend(is_chosen(name, notes)?.then_some(name));
+            strays.extend(is_chosen(name, context)?.then_some(name));
         }
         for name in layout::unscaled(&checkpoint.tensors, &weights) {
-            match is_chosen(name, notes)? {
+            match is_chosen(name, context)? {
                 true if self.allow_unscaled => {
-                    let target = Target { name: name.clone(), float, remarks: notes.remarks.clone() };
+                    let target =
+                        Target { name: name.clone(), float, diagnostics: context.diagnostics.clone() };
                     outcomes.push((
                         name.clone(),
                         "unscaled FP8",
@@ -96,13 +97,13 @@ impl Stage for Dequantize {
                 false => {}
             }
         }
-        notes.dead_patterns(&include, &exclude, &seen);
+        context.dead_patterns(&include, &exclude, &seen);
         if !strays.is_empty() {
-            notes.problem(QuantError::Strays(names::fold(strays)));
+            context.problem(QuantError::Strays(names::fold(strays)));
         } else if !unscaled.is_empty() {
-            notes.problem(QuantError::Unscaled(names::fold(unscaled)));
+            context.problem(QuantError::Unscaled(names::fold(unscaled)));
         } else if outcomes.is_empty() {
-            notes.mismatch(Some("there is no quantised weight to dequantise".into()));
+            context.mismatch(Some("there is no quantised weight to dequantise".into()));
         }
 
         let tier = tier::modules_of(checkpoint);
@@ -111,7 +112,7 @@ impl Stage for Dequantize {
             match decoded {
                 Ok(tensor) => {
                     parts.iter().for_each(|part: &String| drop(checkpoint.tensors.remove(part)));
-                    notes.changed(&format!("from {was} to {}", dtype_of(float)), &name);
+                    context.changed(&format!("from {was} to {}", dtype_of(float)), &name);
                     done.insert(names::module_of(&name).to_owned());
                     checkpoint.tensors.insert(name, tensor);
                 }
@@ -119,7 +120,7 @@ impl Stage for Dequantize {
             }
         }
         for (why, modules) in unfit {
-            notes.problem(QuantError::Unfit { verb: "dequantise", modules: names::fold(modules), why });
+            context.problem(QuantError::Unfit { verb: "dequantise", modules: names::fold(modules), why });
         }
         if !done.is_empty() {
             forget(checkpoint, &done, tier);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ckptforge_engine::layout::{self, BLOCK_KEY, COMFY_MARKER, MODELOPT};
-use ckptforge_engine::{Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, Tensor, tier};
+use ckptforge_engine::{Checkpoint, Dtype, Error, Input, PlanContext, Result, Spec, Stage, Tensor, tier};
 use serde_json::json;
 
 use crate::encode::quantise;
@@ -20,14 +20,14 @@ impl Stage for Quantize {
         Input::given([("map", &mut self.map), ("tier", &mut self.tier)])
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
-        let scheme = self.scheme(notes).map_err(Error::rejected)?;
-        let choices = select(self, scheme, checkpoint, notes)?;
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+        let scheme = self.scheme(context).map_err(Error::rejected)?;
+        let choices = select(self, scheme, checkpoint, context)?;
         let earlier_tier = tier::modules_of(checkpoint);
-        let done = quantise(checkpoint, choices, notes);
-        notes.check()?;
+        let done = quantise(checkpoint, choices, context);
+        context.check()?;
         if done.is_empty() {
-            notes.mismatch(Some(
+            context.mismatch(Some(
                 "there is no weight to quantise: none that was chosen is a float matrix that fits the format"
                     .into(),
             ));
@@ -44,9 +44,9 @@ impl Stage for Quantize {
 }
 
 impl Quantize {
-    fn scheme(&self, notes: &mut Notes) -> Result<Scheme, QuantError> {
+    fn scheme(&self, context: &mut PlanContext) -> Result<Scheme, QuantError> {
         if self.tier.is_some() && self.format.is_none() {
-            notes.warn(
+            context.warn(
                 "a tier only selects modules, and the format is still quanto; for MXFP8, add --format mxfp8",
             );
         }

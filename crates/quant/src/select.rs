@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ckptforge_engine::quanto_map::{NONE, QuantoMap};
 use ckptforge_engine::roles::{self, Role};
 use ckptforge_engine::tier::Tier;
-use ckptforge_engine::{Checkpoint, Input, Notes, Patterns, Result, layout, names};
+use ckptforge_engine::{Checkpoint, Input, Patterns, PlanContext, Result, layout, names};
 use serde::Deserialize;
 
 use crate::encode::Choice;
@@ -33,7 +33,7 @@ pub fn select(
     options: &Quantize,
     scheme: Scheme,
     checkpoint: &Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<Vec<Choice>> {
     let (include, exclude) = (Patterns::new(&options.include)?, Patterns::new(&options.exclude)?);
     let mut candidates = Candidates(layout::logical_shapes(&checkpoint.tensors));
@@ -41,9 +41,9 @@ pub fn select(
         candidates.0.insert(names::weight_of(roles::head_module()), embedding.spec.shape.clone());
     }
     let listed = match (&options.map, &options.tier) {
-        (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, notes)?),
+        (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, context)?),
         (_, Some(tier)) => Some(
-            listed_by_tier(tier, &candidates, checkpoint, notes)?
+            listed_by_tier(tier, &candidates, checkpoint, context)?
                 .into_iter()
                 .map(|module| (module, scheme))
                 .collect(),
@@ -100,11 +100,11 @@ pub fn select(
                     is_named: is_included || listed.is_some(),
                 });
             }
-            Some(why) if checkpoint.tensors.contains_key(name) => notes.left_alone(why, name),
+            Some(why) if checkpoint.tensors.contains_key(name) => context.left_alone(why, name),
             Some(_) => {}
         }
     }
-    notes.dead_patterns(&include, &exclude, &candidates.modules(|shape| shape.len() >= 2));
+    context.dead_patterns(&include, &exclude, &candidates.modules(|shape| shape.len() >= 2));
     Ok(choices)
 }
 
@@ -112,10 +112,10 @@ fn listed_by_map(
     input: &Input,
     candidates: &Candidates,
     exclude: &Patterns,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<Listed> {
     let expected = r#"a quanto map, {"module": {"weights": "qfloat8_e4m3fn", "activations": "none"}}"#;
-    let map: QuantoMap = input.parse(input.contents(notes)?, expected)?;
+    let map: QuantoMap = input.parse(input.contents(context)?, expected)?;
     let (mut listed, mut dead, mut calibrated) = (Listed::new(), Vec::new(), Vec::new());
     let mut unknown: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
     for (module, entry) in &map {
@@ -133,12 +133,12 @@ fn listed_by_map(
             unknown.entry(&entry.weights).or_default().push(module);
         }
     }
-    notes.unmatched("the quanto map", &dead, &candidates.modules(|_| true));
+    context.unmatched("the quanto map", &dead, &candidates.modules(|_| true));
     if !calibrated.is_empty() {
-        notes.problem(QuantError::Activations(names::fold(calibrated)));
+        context.problem(QuantError::Activations(names::fold(calibrated)));
     }
     for (qtype, modules) in unknown {
-        notes.problem(QuantError::UnknownQtype { qtype: qtype.clone(), modules: names::fold(modules) });
+        context.problem(QuantError::UnknownQtype { qtype: qtype.clone(), modules: names::fold(modules) });
     }
     Ok(listed)
 }
@@ -147,11 +147,11 @@ fn listed_by_tier(
     input: &Input,
     candidates: &Candidates,
     checkpoint: &Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<BTreeSet<String>> {
     let stacks =
         candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &checkpoint.config).is_some());
     let mut modules = candidates.modules(|shape| shape.len() == 2);
     modules.extend(stacks.map(|(name, _)| names::module_of(name)));
-    Ok(Tier::read(input, &modules, notes)?.into_iter().map(str::to_owned).collect())
+    Ok(Tier::read(input, &modules, context)?.into_iter().map(str::to_owned).collect())
 }

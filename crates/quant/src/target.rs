@@ -2,7 +2,7 @@
 
 use ckptforge_codec::Float;
 use ckptforge_codec::decode::Findings;
-use ckptforge_engine::{Error, Remarks, Result, Spec, Tensor, Transform, Units, dtype_of};
+use ckptforge_engine::{Error, Result, RunDiagnostics, Spec, Tensor, Transform, Units, dtype_of};
 
 use crate::error::QuantError;
 
@@ -11,13 +11,13 @@ use crate::error::QuantError;
 pub(crate) struct Target {
     pub name: String,
     pub float: Float,
-    pub remarks: Remarks,
+    pub diagnostics: RunDiagnostics,
 }
 
 impl Target {
     pub fn check(&self, findings: Findings) -> Result<()> {
         if findings.not_finite {
-            self.remarks.add("NaN or infinity in the source is still there in", &self.name);
+            self.diagnostics.add("NaN or infinity in the source is still there in", &self.name);
         }
         if findings.overflow {
             Err(Error::rejected(QuantError::Overflow {

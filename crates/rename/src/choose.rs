@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Input, Notes, Result, layout, limits, names};
+use ckptforge_engine::{Checkpoint, Error, Input, PlanContext, Result, layout, limits, names};
 use serde::Serialize;
 
 use crate::error::RenameError;
@@ -20,9 +20,9 @@ pub enum Map {
 
 impl Rename {
     /// The rename by `map` that leads to the names that `target` has.
-    pub fn towards(map: Input, target: &Checkpoint, notes: &mut Notes) -> Result<Rename> {
+    pub fn towards(map: Input, target: &Checkpoint, context: &mut PlanContext) -> Result<Rename> {
         let mut rename = Rename { map: Some(map), ..Rename::default() };
-        if let Map::Table(map) = rename.read_map(notes)? {
+        if let Map::Table(map) = rename.read_map(context)? {
             let shapes = layout::logical_shapes(&target.tensors);
             let keys: Vec<&str> = shapes.keys().map(String::as_str).collect();
             let dialect =
@@ -32,9 +32,9 @@ impl Rename {
         Ok(rename)
     }
 
-    pub(crate) fn read_map(&self, notes: &mut Notes) -> Result<Map> {
+    pub(crate) fn read_map(&self, context: &mut PlanContext) -> Result<Map> {
         let map = match &self.map {
-            Some(input) => read(input, self.reverse, notes)?,
+            Some(input) => read(input, self.reverse, context)?,
             None if self.to.is_some() || self.from.is_some() => Map::Unnamed,
             None => Map::None,
         };
@@ -52,7 +52,7 @@ impl Rename {
             (!self.param.is_empty() && !is_table, "--param", table),
         ] {
             if is_wrong {
-                notes.problem(RenameError::Needs { option, needs });
+                context.problem(RenameError::Needs { option, needs });
             }
         }
         Ok(map)
@@ -130,7 +130,7 @@ impl Rename {
 }
 
 /// A built-in map's name wins over a file's; `./dsv4` means the file.
-fn read(input: &Input, is_reversed: bool, notes: &mut Notes) -> Result<Map> {
+fn read(input: &Input, is_reversed: bool, context: &mut PlanContext) -> Result<Map> {
     let name = input.name().unwrap_or("the recipe's map");
     let contents = match builtin::contents(name) {
         Some(contents) => input.contents_or(|_| Ok(contents))?,
@@ -140,11 +140,11 @@ fn read(input: &Input, is_reversed: bool, notes: &mut Notes) -> Result<Map> {
                 known: builtin::names(),
             }));
         }
-        None => input.contents(notes)?,
+        None => input.contents(context)?,
     };
     input.check_version(contents)?;
     if !KeyMap::is_table(contents) {
-        return LiteralMap::read(input, is_reversed, notes).map(Map::Literal);
+        return LiteralMap::read(input, is_reversed, context).map(Map::Literal);
     }
     let map = KeyMap::new(name, contents)
         .map_err(|problem| input.wrong(problem, "a key map such as `ckptforge maps llama` prints"))?;

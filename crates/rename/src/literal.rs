@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ckptforge_engine::{Input, Notes, Result, names};
+use ckptforge_engine::{Input, PlanContext, Result, names};
 use indexmap::IndexMap;
 
 use crate::error::RenameError;
@@ -11,30 +11,31 @@ use crate::item::{Item, all_names};
 pub struct LiteralMap(IndexMap<String, String>);
 
 impl LiteralMap {
-    pub fn read(input: &Input, is_reversed: bool, notes: &mut Notes) -> Result<LiteralMap> {
+    pub fn read(input: &Input, is_reversed: bool, context: &mut PlanContext) -> Result<LiteralMap> {
         let pairs: IndexMap<String, String> =
-            input.parse(input.contents(notes)?, r#"a key map, {"old name": "new name"}"#)?;
+            input.parse(input.contents(context)?, r#"a key map, {"old name": "new name"}"#)?;
         if !is_reversed {
             return Ok(LiteralMap(pairs));
         }
         let mut reversed = IndexMap::new();
         for (old, new) in pairs {
             if let Some(first) = reversed.insert(new.clone(), old.clone()) {
-                notes.problem(RenameError::Irreversible { first, second: old, target: new });
+                context.problem(RenameError::Irreversible { first, second: old, target: new });
             }
         }
         Ok(LiteralMap(reversed))
     }
 
     /// Renames all at once. Each item comes back with the names of its pieces that the map lacks.
-    pub fn apply(&self, items: Vec<Item>, notes: &mut Notes) -> Result<Vec<(Item, Vec<String>)>> {
+    pub fn apply(&self, items: Vec<Item>, context: &mut PlanContext) -> Result<Vec<(Item, Vec<String>)>> {
         let real = all_names(&items);
         let known: HashSet<&str> = real.iter().copied().collect();
         let dead: Vec<&String> = self.0.keys().filter(|old| !known.contains(old.as_str())).collect();
         let is_backwards =
             dead.len() == self.0.len() && self.0.values().any(|new| known.contains(new.as_str()));
         let hint = if is_backwards { " (its other side does match: see --reverse)" } else { "" };
-        notes.mismatch(names::describe_unmatched("the key map", &dead, &real).map(|message| message + hint));
+        context
+            .mismatch(names::describe_unmatched("the key map", &dead, &real).map(|message| message + hint));
 
         let rename =
             |mut item: Item| item.rename(|name| Ok(self.0.get(name).cloned())).map(|lacking| (item, lacking));

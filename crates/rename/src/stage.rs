@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ckptforge_engine::{
-    Checkpoint, Error, Input, Notes, Patterns, RegexBudget, Result, Stage, Tensor, is_usable_name, layout,
-    limits, names, some_of, tier,
+    Checkpoint, Error, Input, Patterns, PlanContext, RegexBudget, Result, Stage, Tensor, is_usable_name,
+    layout, limits, names, some_of, tier,
 };
 
 use crate::choose::Map;
@@ -21,30 +21,30 @@ impl Stage for Rename {
         self.map.iter_mut().map(|map| ("map", map)).collect()
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
-        let drop = notes.keep(Patterns::new(&self.drop));
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+        let drop = context.keep(Patterns::new(&self.drop));
         let budget = &mut RegexBudget::default();
         let substitutions: Vec<_> = self
             .sub
             .chunks(2)
-            .filter_map(|pair| notes.keep(Substitution::new(&pair[0], &pair[1], budget)))
+            .filter_map(|pair| context.keep(Substitution::new(&pair[0], &pair[1], budget)))
             .collect();
-        let map = self.read_map(notes);
-        let (map, params) = (notes.keep(map), notes.keep(self.given_params()));
-        let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return notes.check() };
+        let map = self.read_map(context);
+        let (map, params) = (context.keep(map), context.keep(self.given_params()));
+        let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return context.check() };
 
         let tier = tier::modules_of(checkpoint);
         let mut items = items(std::mem::take(&mut checkpoint.tensors));
-        let dropped = drop_matching(&mut items, &drop, notes)?;
+        let dropped = drop_matching(&mut items, &drop, context)?;
         let strip = |name: &str| Some(name.strip_prefix(&separated(self.strip_prefix.as_ref()?))?.to_owned());
         if let Some(prefix) = &self.strip_prefix {
-            rename_all(&mut items, "--strip-prefix", prefix, |name| Ok(strip(name)), notes)?;
+            rename_all(&mut items, "--strip-prefix", prefix, |name| Ok(strip(name)), context)?;
         }
         let table = match map {
             Map::None => None,
             Map::Literal(mut map) => {
                 map.forget(&dropped.into_iter().map(|name| strip(&name).unwrap_or(name)).collect(), &items);
-                items = self.settle_unmapped(map.apply(items, notes)?, notes);
+                items = self.settle_unmapped(map.apply(items, context)?, context);
                 None
             }
             Map::Table(map) => Some((*map, Facts::new(checkpoint, params)?)),
@@ -58,16 +58,16 @@ impl Stage for Rename {
             .map(|(map, facts)| self.translation(map, facts, &items, checkpoint))
             .transpose()?;
         if let Some(translation) = &translation {
-            let (mapped, unmapped) = translation.apply(items, notes);
+            let (mapped, unmapped) = translation.apply(items, context);
             let lacking = |item: Item| {
                 let pieces = item.pieces.iter().map(|piece| piece.name.clone()).collect();
                 (item, pieces)
             };
             items = mapped;
-            items.extend(self.settle_unmapped(unmapped.into_iter().map(lacking).collect(), notes));
+            items.extend(self.settle_unmapped(unmapped.into_iter().map(lacking).collect(), context));
         }
         for substitution in substitutions {
-            rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), notes)?;
+            rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), context)?;
         }
         if let Some(prefix) = self.add_prefix.as_deref().map(separated) {
             limits::NAME_BYTES.check(prefix.len()).map_err(|limit| Error::beyond("--add-prefix", limit))?;
@@ -76,26 +76,26 @@ impl Stage for Rename {
                 "--add-prefix",
                 &prefix,
                 |name| Ok(Some(format!("{prefix}{name}"))),
-                notes,
+                context,
             )?;
         }
 
-        checkpoint.tensors = collect(&items, notes);
-        notes.check()?;
-        check_weights_are_whole(&items, &checkpoint.tensors, notes);
+        checkpoint.tensors = collect(&items, context);
+        context.check()?;
+        check_weights_are_whole(&items, &checkpoint.tensors, context);
         let heading = translation
             .as_ref()
             .map_or("renamed to".into(), |translation| format!("{translation}, renamed to"));
         for item in &items {
             if item.name == *item.original() {
-                notes.left_alone("name kept", &item.name);
+                context.left_alone("name kept", &item.name);
             } else {
-                notes.changed(&heading, &item.name);
+                context.changed(&heading, &item.name);
                 checkpoint.is_renamed = true;
             }
         }
         follow::follow(checkpoint, &Moves::new(&items), tier)?;
-        translation.iter().for_each(|translation| translation.finish(checkpoint, notes));
+        translation.iter().for_each(|translation| translation.finish(checkpoint, context));
         Ok(())
     }
 }
@@ -117,12 +117,12 @@ impl Rename {
     }
 
     /// Each item comes with the names of its pieces that the map lacks. Returns what goes on.
-    fn settle_unmapped(&self, items: Vec<(Item, Vec<String>)>, notes: &mut Notes) -> Vec<Item> {
+    fn settle_unmapped(&self, items: Vec<(Item, Vec<String>)>, context: &mut PlanContext) -> Vec<Item> {
         let (mut kept, mut unmapped) = (Vec::new(), Vec::new());
         for (item, lacking) in items {
             match self.unmapped.unwrap_or_default() {
                 Unmapped::Drop => {
-                    kept.extend(without(item, &lacking, "dropped, since the map lacks it", notes))
+                    kept.extend(without(item, &lacking, "dropped, since the map lacks it", context))
                 }
                 Unmapped::Keep => kept.push(item),
                 Unmapped::Error => {
@@ -133,7 +133,7 @@ impl Rename {
             }
         }
         if !unmapped.is_empty() {
-            notes.problem(RenameError::Unmapped(names::fold(unmapped)));
+            context.problem(RenameError::Unmapped(names::fold(unmapped)));
         }
         kept
     }
@@ -145,7 +145,11 @@ fn separated(prefix: &str) -> String {
 }
 
 /// Returns the names of what was dropped.
-fn drop_matching(items: &mut Vec<Item>, patterns: &Patterns, notes: &mut Notes) -> Result<Vec<String>> {
+fn drop_matching(
+    items: &mut Vec<Item>,
+    patterns: &Patterns,
+    context: &mut PlanContext,
+) -> Result<Vec<String>> {
     if patterns.0.is_empty() {
         return Ok(Vec::new());
     }
@@ -159,21 +163,21 @@ fn drop_matching(items: &mut Vec<Item>, patterns: &Patterns, notes: &mut Notes) 
             }
         }
         dropped.extend(is_whole.then(|| item.name.clone()));
-        items.extend(without(item, &unwanted, "dropped", notes));
+        items.extend(without(item, &unwanted, "dropped", context));
         dropped.extend(unwanted);
     }
-    notes.unmatched("--drop", &patterns.dead(), &real);
+    context.unmatched("--drop", &patterns.dead(), &real);
     Ok(dropped)
 }
 
 /// What is left of `item` without the pieces in `unwanted`.
-fn without(mut item: Item, unwanted: &[String], why: &str, notes: &mut Notes) -> Option<Item> {
+fn without(mut item: Item, unwanted: &[String], why: &str, context: &mut PlanContext) -> Option<Item> {
     let dropped: Vec<_> = item.pieces.extract_if(.., |piece| unwanted.contains(&piece.name)).collect();
     let is_gutted = dropped.iter().any(|piece| item.needs(piece));
     if is_gutted && !item.pieces.is_empty() {
-        notes.problem(RenameError::Torn(vec![item.original().clone()]));
+        context.problem(RenameError::Torn(vec![item.original().clone()]));
     }
-    dropped.into_iter().for_each(|piece| notes.changed(why, piece.name));
+    dropped.into_iter().for_each(|piece| context.changed(why, piece.name));
     (!is_gutted).then_some(item)
 }
 
@@ -182,39 +186,39 @@ fn rename_all(
     option: &str,
     value: &str,
     rule: impl Fn(&str) -> Result<Option<String>>,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<()> {
     let mut has_matched = items.is_empty();
     for item in items.iter_mut() {
         has_matched |= item.rename(&rule)?.len() < item.pieces.len();
     }
     if !has_matched {
-        notes.unmatched(option, &[value], &all_names(items));
+        context.unmatched(option, &[value], &all_names(items));
     }
     Ok(())
 }
 
-fn collect(items: &[Item], notes: &mut Notes) -> BTreeMap<String, Tensor> {
+fn collect(items: &[Item], context: &mut PlanContext) -> BTreeMap<String, Tensor> {
     let (mut owners, mut collisions) = (HashMap::new(), Vec::new());
     let pieces = || items.iter().flat_map(|item| item.pieces.iter().map(move |piece| (item, piece)));
     for (item, piece) in pieces() {
         if let Some(first) = owners.insert(&piece.name, item.original()) {
             collisions.push(format!("`{first}` and `{}` both become `{}`", item.original(), piece.name));
         } else if !is_usable_name(&piece.name) {
-            notes
+            context
                 .problem(RenameError::UnusableName { old: item.original().clone(), new: piece.name.clone() });
         }
     }
     if !collisions.is_empty() {
-        notes.problem(RenameError::Collisions(collisions));
+        context.problem(RenameError::Collisions(collisions));
     }
     pieces().map(|(_, piece)| (piece.name.clone(), piece.tensor.clone())).collect()
 }
 
 /// A weight may take a spelling that we do not know, but its scales must stay beside it.
-fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, notes: &mut Notes) {
+fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, context: &mut PlanContext) {
     if items.is_empty() {
-        notes.problem(RenameError::NothingLeft);
+        context.problem(RenameError::NothingLeft);
     }
     let weights = layout::recognise(tensors);
     let pairs: HashSet<Vec<String>> =
@@ -228,11 +232,11 @@ fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, n
     };
     let (respelt, torn): (Vec<&Item>, Vec<&Item>) = unknown.partition(is_together);
     if !torn.is_empty() {
-        notes.problem(RenameError::Torn(names::fold(torn.iter().map(|item| item.original()))));
+        context.problem(RenameError::Torn(names::fold(torn.iter().map(|item| item.original()))));
     }
     if !respelt.is_empty() {
         let weights = names::fold(respelt.iter().map(|item| &item.name));
-        notes.warn(format!(
+        context.warn(format!(
             "no known layout spells its tensors as these quantised weights now do: {}",
             some_of(&weights)
         ));

@@ -32,7 +32,7 @@ impl Config {
     fn from_text(text: Text) -> Result<Config, Fault> {
         let document = document::parse_json(non_finite::mark(&text))?;
         let Value::Object(values) = document.value else { return Err(Fault::NotAnObject) };
-        Ok(Config { original: document.liberties.is_empty().then(|| (values.clone(), text.text)), values })
+        Ok(Config { original: document.repairs.is_empty().then(|| (values.clone(), text.text)), values })
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {

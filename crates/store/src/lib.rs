@@ -35,4 +35,4 @@ pub use new_header::{HeaderEntry, NewHeader};
 pub use output::OutputFile;
 pub use safetensors::Dtype;
 pub use source::{Source, StoredTensor};
-pub use staging::{Earlier, Lock, Role, Staging};
+pub use staging::{Lock, PreviousRun, Role, Staging};

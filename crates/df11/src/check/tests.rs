@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use ckptforge_engine::{Dtype, ErrorKind, Outcome, Packer, Remarks, Spec, Tensor};
+use ckptforge_engine::{Dtype, ErrorKind, Outcome, Packer, RunDiagnostics, Spec, Tensor};
 
 use super::*;
 use crate::group::Member;
@@ -17,7 +17,7 @@ fn packed(exponents: &[u8]) -> Checkpoint {
         Member::new("", vec![exponents.len()]),
         Tensor::inline(Spec::new(Dtype::BF16, [exponents.len()]), bytes),
     );
-    let packer = GroupPacker::new("g", vec![member], None, Audience::Dfloat11, Remarks::default());
+    let packer = GroupPacker::new("g", vec![member], None, Audience::Dfloat11, RunDiagnostics::default());
     let outputs = Mutex::new(vec![Vec::new(); 6]);
     let sink = |output: usize, _: u64, bytes: &[u8]| {
         outputs.lock().unwrap()[output].extend_from_slice(bytes);

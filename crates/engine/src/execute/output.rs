@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use ckptforge_store::{Destination, Earlier, InputFile, Role, Staging};
+use ckptforge_store::{Destination, InputFile, PreviousRun, Role, Staging};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +35,7 @@ impl Written {
     }
 
     /// Tidies up after a run that was killed when its output was already in place.
-    pub(super) fn after_landing(staging: Staging, receipt: &str, files: usize) -> Result<Written> {
+    pub(super) fn after_commit(staging: Staging, receipt: &str, files: usize) -> Result<Written> {
         staging.discard()?;
         Ok(Written { resumed: files, ..serde_json::from_str(receipt).unwrap_or_default() })
     }
@@ -61,9 +61,9 @@ impl Executor<'_> {
     ) -> Result<Written> {
         let inputs = plan.inputs(origin);
         let (staging, earlier) = Staging::begin(destination, Role::Whole(&plan.fingerprint_over(&inputs)?))?;
-        if let Earlier::Landed(receipt) = &earlier {
+        if let PreviousRun::Committed(receipt) = &earlier {
             check(destination.path())?;
-            return Written::after_landing(staging, receipt, plan.shards.len());
+            return Written::after_commit(staging, receipt, plan.shards.len());
         }
         let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
         let written = writer.everything().and_then(|written| check(&staging.output()).map(|()| written));
@@ -71,7 +71,7 @@ impl Executor<'_> {
         match writer.check_inputs().and(written) {
             Ok(written) => {
                 staging.commit(&ledger::to_text(&written))?;
-                Ok(Written { has_discarded: earlier == Earlier::Discarded, ..written })
+                Ok(Written { has_discarded: earlier == PreviousRun::Discarded, ..written })
             }
             Err(error) if error.kind() >= ErrorKind::Io => Err(error),
             Err(error) => staging.discard().map_err(Into::into).and(Err(error)),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use ckptforge_store::{Destination, Earlier, Fault, Lock, Role, Staging};
+use ckptforge_store::{Destination, Fault, Lock, PreviousRun, Role, Staging};
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{self, Finished, Outline};
@@ -110,7 +110,7 @@ impl Executor<'_> {
     ) -> Result<Written> {
         let inputs = plan.inputs(origin);
         let (staging, earlier) = Staging::begin(destination, Role::Part(&plan.fingerprint_over(&inputs)?))?;
-        if matches!(earlier, Earlier::Landed(_)) {
+        if matches!(earlier, PreviousRun::Committed(_)) {
             return Err(Fault::Unsuitable("is in place already; `finish` will tidy up")
                 .at(destination.path())
                 .into());
@@ -136,7 +136,7 @@ impl Executor<'_> {
             writer.side_files()?;
             staging.keep_record(SIDE_FILES, &())?;
         }
-        Ok(Written { resumed, has_discarded: earlier == Earlier::Discarded, ..Written::of(&finished) })
+        Ok(Written { resumed, has_discarded: earlier == PreviousRun::Discarded, ..Written::of(&finished) })
     }
 
     /// Waits while another process has `key`: a scheduler may retry a part whose first try still runs.
@@ -155,8 +155,8 @@ impl Executor<'_> {
 pub fn finish(path: &Path) -> Result<Written> {
     let place = Destination::unchecked(path, false, BTreeSet::new(), &[])?;
     let (staging, earlier) = Staging::begin(&place, Role::Finish)?;
-    if let Earlier::Landed(receipt) = &earlier {
-        return Written::after_landing(staging, receipt, 0);
+    if let PreviousRun::Committed(receipt) = &earlier {
+        return Written::after_commit(staging, receipt, 0);
     }
     let Division { outline, count, owners, force } =
         staging.record(DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ckptforge_store::Destination;
 
 use crate::{
-    Checkpoint, Dtype, Executor, Notes, Origin, Plan, Progress, Result, Spec, Tensor, Transform, Units,
+    Checkpoint, Dtype, Executor, Origin, Plan, PlanContext, Progress, Result, Spec, Tensor, Transform, Units,
 };
 
 const THREADS: usize = 64;
@@ -48,7 +48,7 @@ fn sixty_four_threads_all_have_work_on_one_tensor_on_many_and_on_many_files() {
         let destination =
             Destination::new(&folder.path().join("out"), false, Default::default(), &[]).unwrap();
         let plan =
-            Plan::new(checkpoint, &destination, shard_bytes, ().into(), &mut Notes::default()).unwrap();
+            Plan::new(checkpoint, &destination, shard_bytes, ().into(), &mut PlanContext::default()).unwrap();
         let write =
             || Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_| Ok(()));
         assert_eq!(pool.install(write).unwrap().bytes, (tensors * blocks) as u64);

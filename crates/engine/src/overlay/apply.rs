@@ -15,7 +15,7 @@ use crate::execute::Executor;
 use crate::manifest::Manifest;
 use crate::plan::Plan;
 use crate::quanto_map;
-use crate::stage::Notes;
+use crate::stage::PlanContext;
 use crate::tensor::{Spec, Tensor};
 
 /// An overlay laid over its base, lazily.
@@ -65,7 +65,7 @@ impl Applied {
         &self,
         destination: &Destination,
         max_shard_bytes: Option<u64>,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> Result<Plan> {
         let (mut checkpoint, manifest) =
             (self.checkpoint.clone(), self.origin.manifest.clone().unwrap_or(Manifest::new(Value::Null)));
@@ -78,7 +78,7 @@ impl Applied {
         let mut recipe = manifest.recipe;
         let size = max_shard_bytes.or(recipe["max-shard-size"].as_u64()).unwrap_or(u64::MAX);
         recipe.as_object_mut().map(|recipe| recipe.insert("max-shard-size".into(), size.into()));
-        let mut plan = Plan::new(checkpoint, destination, size, recipe, notes)?;
+        let mut plan = Plan::new(checkpoint, destination, size, recipe, context)?;
         (plan.manifest.layouts, plan.loaders) = (manifest.layouts, self.loaders.clone());
         Ok(plan)
     }

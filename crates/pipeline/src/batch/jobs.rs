@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Notes, document, format, limits, one_or_many, parse_value};
+use ckptforge_engine::{self as engine, PlanContext, document, format, limits, one_or_many, parse_value};
 use ckptforge_store::{Destination, is_on_hub, relative_to, weights_stem};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -61,9 +61,9 @@ fn bad(path: &Path, problem: String) -> engine::Error {
 }
 
 /// Every job of the file at `path`, with globs expanded. Fails for what is wrong with the file as a whole.
-pub(super) fn read(path: &Path, notes: &mut Notes) -> engine::Result<Vec<Job>> {
+pub(super) fn read(path: &Path, context: &mut PlanContext) -> engine::Result<Vec<Job>> {
     let document = document::read_toml(path)?;
-    notes.read_past(path, &document.liberties);
+    context.warn_repaired(path, &document.repairs);
     format::check(&document.value, path)?;
     let File { defaults, job: tables, .. } =
         parse_value(&document.value).map_err(|problem| bad(path, problem))?;
@@ -75,16 +75,16 @@ pub(super) fn read(path: &Path, notes: &mut Notes) -> engine::Result<Vec<Job>> {
     for (index, own) in tables.into_iter().enumerate() {
         let parsed =
             parse(&defaults, own).map_err(|problem| bad(path, format!("job {}: {problem}", index + 1)));
-        let Some((entry, settings)) = notes.keep(parsed) else { continue };
+        let Some((entry, settings)) = context.keep(parsed) else { continue };
         for job in entry.jobs(&settings, path) {
             jobs.push(job);
             limits::JOBS.check(jobs.len()).map_err(|limit| bad(path, limit.to_string()))?;
         }
     }
     for problem in clashes(&jobs) {
-        notes.problem(BadJobs { path: path.into(), problem });
+        context.problem(BadJobs { path: path.into(), problem });
     }
-    notes.check().map(|()| jobs)
+    context.check().map(|()| jobs)
 }
 
 fn parse(defaults: &Map<String, Value>, own: Map<String, Value>) -> Result<(Entry, Settings), String> {
@@ -124,7 +124,7 @@ impl Entry {
         let recipe = match &self.recipe {
             Value::String(name) if built_in(name.as_ref()).is_some() => Recipe::from_file(name, &self.set)?,
             Value::String(name) => Recipe::from_file(folder.join(name), &self.set)?,
-            inline => Recipe::from_value(inline.clone(), Some(file), &self.set, &mut Notes::default())
+            inline => Recipe::from_value(inline.clone(), Some(file), &self.set, &mut PlanContext::default())
                 .map_err(Error::new)?,
         };
         let mut recipe = recipe.with(settings.clone());

@@ -7,7 +7,7 @@ mod report;
 use std::path::Path;
 use std::time::Instant;
 
-use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Notes, Progress, digest};
+use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, PlanContext, Progress, digest};
 
 use self::jobs::Job;
 use self::receipt::Receipt;
@@ -35,8 +35,9 @@ pub fn batch(
     progress: &Progress,
     ended: &dyn Fn(&JobReport),
 ) -> Result<Batch, Error> {
-    let mut notes = Notes::default();
-    let jobs = jobs::read(file, &mut notes).map_err(|error| Error::after(notes.warnings.clone(), error))?;
+    let mut context = PlanContext::default();
+    let jobs =
+        jobs::read(file, &mut context).map_err(|error| Error::after(context.warnings.clone(), error))?;
     let mut reports: Vec<JobReport> = jobs.iter().map(JobReport::new).collect();
     let mut queue = Vec::new();
     for (job, report) in jobs.iter().zip(&mut reports) {
@@ -66,7 +67,7 @@ pub fn batch(
             }
         }
     }
-    Ok(Batch::new(reports, notes.warnings))
+    Ok(Batch::new(reports, context.warnings))
 }
 
 /// Tells `report` all that is known without running the job. Only the plan's summary is kept, so that

@@ -7,7 +7,7 @@ mod random;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, Executor, Notes, Origin, Plan, Progress};
+use ckptforge_engine::{self as engine, Checkpoint, Executor, Origin, Plan, PlanContext, Progress};
 use ckptforge_store::Fault;
 use serde::Serialize;
 use serde_json::json;
@@ -84,7 +84,7 @@ fn write_stand_ins(folder: &Path, source: &Path, options: &Options) -> Result<()
 
 fn write(model: Checkpoint, path: &Path, options: &Options) -> engine::Result<()> {
     let destination = options.destination(path, &[])?;
-    let plan = Plan::new(model, &destination, u64::MAX, json!({}), &mut Notes::default())?;
+    let plan = Plan::new(model, &destination, u64::MAX, json!({}), &mut PlanContext::default())?;
     options.on_threads(|| {
         Executor::new(&Progress::default())
             .write(&plan, &Origin::default(), &destination, |_| Ok(()))

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Applied, Checkpoint, ErrorKind, Executor, Input, Notes, Origin, Progress, layout,
+    self as engine, Applied, Checkpoint, ErrorKind, Executor, Input, Origin, PlanContext, Progress, layout,
 };
 use ckptforge_store::Fault;
 use serde::Serialize;
@@ -96,7 +96,7 @@ impl Verification {
         Ok(None)
     }
 
-    /// Notes `problems`, or if there are none that `claim` is true.
+    /// PlanContext `problems`, or if there are none that `claim` is true.
     fn conclude(&mut self, claim: String, problems: Vec<String>) {
         self.checks.extend(problems.is_empty().then_some(claim));
         self.problems.extend(problems);
@@ -151,8 +151,8 @@ pub(crate) fn before_commit(
 
 /// As [`verify`], on the current pool.
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
-    let (mut verification, executor, mut notes) =
-        (Verification::default(), Executor::new(progress), Notes::default());
+    let (mut verification, executor, mut context) =
+        (Verification::default(), Executor::new(progress), PlanContext::default());
     let cuda = Cuda::open(checks)?;
     let source = checks.against.as_deref().or(checks.base.as_deref()).map(Checkpoint::open).transpose()?;
     let base = checks.base.as_deref().map(Checkpoint::open).transpose()?;
@@ -187,7 +187,7 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
             checks.map.as_ref().map(Input::named),
             &origin,
             &mut checkpoint,
-            &mut notes,
+            &mut context,
         );
         if let Some(expected) = verification.blame(expected?)? {
             values::compare(
@@ -203,7 +203,7 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
     if let Some(cuda) = cuda {
         cuda.disclose(checks, &mut verification);
     }
-    verification.warnings.extend(notes.warnings);
+    verification.warnings.extend(context.warnings);
     Ok(verification)
 }
 

@@ -5,7 +5,7 @@
 
 use ckptforge_codec::Float;
 use ckptforge_df11::Decompress;
-use ckptforge_engine::{Checkpoint, Input, Notes, Origin, Result, Stage, layout};
+use ckptforge_engine::{Checkpoint, Input, Origin, PlanContext, Result, Stage, layout};
 use ckptforge_quant::mirror;
 use ckptforge_rename::Rename;
 
@@ -28,7 +28,7 @@ pub(super) fn expect(
     map: Option<Input>,
     origin: &Origin,
     output: &mut Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<Result<Expected>> {
     let recorded = origin
         .manifest
@@ -39,14 +39,14 @@ pub(super) fn expect(
     if let Some(recipe) = recorded {
         // If the recipe does not fit this source, the output was not made from it.
         return Ok(decompress(output, None)
-            .and_then(|()| replay(Recipe::from_record(recipe, notes)?, source, output)));
+            .and_then(|()| replay(Recipe::from_record(recipe, context)?, source, output)));
     }
     decompress(&mut source, Some(output))?;
     if let Err(damage) = decompress(output, Some(&source)) {
         return Ok(Err(damage));
     }
     if let Some(map) = map {
-        let rename = Rename::towards(map, output, notes)?;
+        let rename = Rename::towards(map, output, context)?;
         apply(&rename, &mut source, false)?;
     }
     mirror(&mut source, output);
@@ -62,13 +62,16 @@ fn decompress(checkpoint: &mut Checkpoint, donor: Option<&Checkpoint>) -> Result
 }
 
 fn apply(stage: &dyn Stage, checkpoint: &mut Checkpoint, allow_unmatched: bool) -> Result<()> {
-    let mut notes = Notes::default();
-    notes.allow_unmatched = allow_unmatched;
-    stage.apply(checkpoint, &mut notes).and_then(|()| notes.check()).and_then(|()| checkpoint.check_limits())
+    let mut context = PlanContext::default();
+    context.allow_unmatched = allow_unmatched;
+    stage
+        .apply(checkpoint, &mut context)
+        .and_then(|()| context.check())
+        .and_then(|()| checkpoint.check_limits())
 }
 
 fn replay(mut recipe: Recipe, mut planned: Checkpoint, output: &Checkpoint) -> Result<Expected> {
-    prepare(&mut recipe, &mut planned, &mut Notes::default())?;
+    prepare(&mut recipe, &mut planned, &mut PlanContext::default())?;
     if layout::df11_groups(&planned.tensors).is_empty() {
         // After a round trip, the source to compare with is the model that was compressed.
         recipe.steps.retain(|step| !matches!(step, Step::Decompress(_)));
@@ -79,7 +82,7 @@ fn replay(mut recipe: Recipe, mut planned: Checkpoint, output: &Checkpoint) -> R
         apply(step.stage(), &mut planned, recipe.settings.allow_unmatched)?;
         match step {
             Step::Cast(cast) => casts.extend(cast.float()),
-            Step::Hybrid(_) => ckptforge_tier::normalise(&mut original, &mut Notes::default())?,
+            Step::Hybrid(_) => ckptforge_hybrid::normalise(&mut original, &mut PlanContext::default())?,
             Step::Quantize(_) => mirror(&mut original, &planned),
             // What names a quantised weight's parts may match nothing here.
             _ => apply(step.stage(), &mut original, true)?,

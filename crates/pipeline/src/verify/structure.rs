@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use ckptforge_codec::Float;
 use ckptforge_engine::layout::{self, Code, Quantised};
-use ckptforge_engine::{Checkpoint, Error, Executor, Manifest, Origin, Remarks, Result, names, some_of};
+use ckptforge_engine::{
+    Checkpoint, Error, Executor, Manifest, Origin, Result, RunDiagnostics, names, some_of,
+};
 use ckptforge_quant::Decoder;
 use ckptforge_store::is_file;
 use rayon::prelude::*;
@@ -59,7 +61,7 @@ pub(super) fn check(
 
 fn check_weights(checkpoint: &Checkpoint, weights: &[Quantised]) -> Vec<String> {
     let (decoder, mut unreadable) = (
-        Decoder::new(checkpoint, &[], BTreeMap::new(), Remarks::default()),
+        Decoder::new(checkpoint, &[], BTreeMap::new(), RunDiagnostics::default()),
         BTreeMap::<String, Vec<&String>>::new(),
     );
     for weight in weights.iter().filter(|weight| weight.layout.code != Code::Opaque) {

@@ -7,7 +7,7 @@ use ckptforge_codec::compare::{Budget, Difference, Limit, compare as compare_val
 use ckptforge_codec::decode::Coded;
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::layout::{self, COMFY_MARKER, Quantised};
-use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Remarks, Result, Tensor, some_of};
+use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Result, RunDiagnostics, Tensor, some_of};
 use ckptforge_quant::{Decoded, Decoder};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -52,7 +52,7 @@ impl<'a> Side<'a> {
     fn new(checkpoint: &'a Checkpoint, weights: &'a [Quantised], other: &Checkpoint) -> Side<'a> {
         let is_packed = weights.iter().any(|weight| *weight.layout == layout::QUANTO_PACKED);
         let shapes = if is_packed { layout::logical_shapes(&other.tensors) } else { BTreeMap::new() };
-        let decoder = Decoder::new(checkpoint, weights, shapes, Remarks::default());
+        let decoder = Decoder::new(checkpoint, weights, shapes, RunDiagnostics::default());
         Side {
             checkpoint,
             weights: weights.iter().map(|weight| (weight.name.as_str(), weight)).collect(),

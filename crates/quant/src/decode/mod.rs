@@ -8,7 +8,7 @@ use ckptforge_codec::compare::Budget;
 use ckptforge_codec::{Float, Number};
 use ckptforge_engine::layout::{self, Code, Family, Quantised, Tile};
 use ckptforge_engine::shapes::{Deducer, Shapes};
-use ckptforge_engine::{Checkpoint, Dtype, Remarks, Result, Spec, Tensor, limits};
+use ckptforge_engine::{Checkpoint, Dtype, Result, RunDiagnostics, Spec, Tensor, limits};
 
 pub use self::parts::{Grid, Parts};
 use self::scaled::{Ceilings, Values};
@@ -44,7 +44,7 @@ pub struct Decoder<'a> {
     /// Shapes from elsewhere, for codes that do not tell theirs.
     shapes: Shapes,
     deducer: Option<Deducer<'a>>,
-    remarks: Remarks,
+    diagnostics: RunDiagnostics,
 }
 
 impl<'a> Decoder<'a> {
@@ -52,17 +52,17 @@ impl<'a> Decoder<'a> {
         checkpoint: &'a Checkpoint,
         weights: &[Quantised],
         shapes: Shapes,
-        remarks: Remarks,
+        diagnostics: RunDiagnostics,
     ) -> Decoder<'a> {
         let needs_shapes = weights.iter().any(|weight| *weight.layout == layout::QUANTO_PACKED);
         let deducer = needs_shapes
             .then(|| Deducer::new(checkpoint, weights.iter().map(|weight| weight.name.clone()).collect()));
-        Decoder { checkpoint, shapes, deducer, remarks }
+        Decoder { checkpoint, shapes, deducer, diagnostics }
     }
 
     /// The weight in `float`, or why it cannot be read.
     pub fn decode(&self, weight: &Quantised, float: Float) -> Result<Decoded, String> {
-        let target = Target { name: weight.name.clone(), float, remarks: self.remarks.clone() };
+        let target = Target { name: weight.name.clone(), float, diagnostics: self.diagnostics.clone() };
         let [codes, scales] = [0, 1].map(|part| weight.tensor(part, self.checkpoint).clone());
         if codes.spec.values() == 0 || scales.spec.values() == 0 {
             return Err("it is empty".into());

@@ -8,12 +8,12 @@ use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
 use ckptforge_engine::layout::{Family, Layout};
 use ckptforge_engine::{Dtype, Result, Scan, Spec, Tensor, Transform, Units};
 
-use super::largest::Largest;
+use super::largest::Amax;
 use super::{Weight, dtype_of_codes};
 
 /// The scans of the weights that share one global scale.
 #[derive(Clone, Default)]
-struct Siblings(Arc<[Arc<Largest>]>);
+struct Siblings(Arc<[Arc<Amax>]>);
 
 impl Siblings {
     fn scans(&self) -> Vec<&Scan> {
@@ -29,7 +29,7 @@ pub(super) fn encode(weight: Weight, format: Grouped) -> Vec<Tensor> {
     Groups { weight, format, siblings: Siblings::default() }.tensors().into()
 }
 
-pub(super) fn encode_nvfp4(weight: Weight, siblings: Arc<[Arc<Largest>]>, layout: &Layout) -> Vec<Tensor> {
+pub(super) fn encode_nvfp4(weight: Weight, siblings: Arc<[Arc<Amax>]>, layout: &Layout) -> Vec<Tensor> {
     let (siblings, is_divisor) = (Siblings(siblings), layout.family == Family::CompressedTensors);
     let spec = Spec::new(Dtype::F32, if is_divisor { &[1][..] } else { &[] });
     let global = Tensor::computed(
@@ -79,10 +79,10 @@ impl Transform for Groups {
             self.format
         };
         let values = weight.read(groups, format.group() as u64)?;
-        let encoded = match weight.remarks.is_measuring() {
+        let encoded = match weight.diagnostics.is_measuring() {
             true => format
                 .encode_measured(Isa::current(), weight.float, &values, codes, scales)
-                .map(|sums| weight.remarks.measure(&weight.name, sums)),
+                .map(|sums| weight.diagnostics.measure(&weight.name, sums)),
             false => format.encode(Isa::current(), weight.float, &values, codes, scales),
         };
         encoded.map_err(|why| weight.refuse(why))

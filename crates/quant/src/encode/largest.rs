@@ -11,14 +11,14 @@ use ckptforge_engine::Scan;
 use super::{Weight, refuse_to_encode};
 
 /// The largest absolute value of each run of `span` values.
-pub(super) struct Largest {
+pub(super) struct Amax {
     pub scan: Scan,
     /// As bits, which order as the values do.
     found: Arc<[AtomicU32]>,
 }
 
-impl Largest {
-    pub fn new(weight: &Weight, span: u64) -> Largest {
+impl Amax {
+    pub fn new(weight: &Weight, span: u64) -> Amax {
         let found: Arc<[AtomicU32]> =
             (0..weight.tensor.spec.values() / span).map(|_| AtomicU32::new(0)).collect();
         let (shared, name, float, size) =
@@ -34,7 +34,7 @@ impl Largest {
                 Ok(())
             })
         });
-        Largest { scan, found }
+        Amax { scan, found }
     }
 
     pub fn of_span(&self, index: usize) -> f32 {

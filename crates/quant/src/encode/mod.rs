@@ -16,11 +16,11 @@ use ckptforge_engine::names::module_of;
 use ckptforge_engine::quanto_map::{Entry, NONE};
 use ckptforge_engine::roles::{self, Stack};
 use ckptforge_engine::{
-    Buffer, Checkpoint, Dtype, Error, Notes, Remarks, Result, Spec, Tensor, limits, names,
+    Buffer, Checkpoint, Dtype, Error, PlanContext, Result, RunDiagnostics, Spec, Tensor, limits, names,
 };
 
 pub(crate) use self::affine::group_size;
-use self::largest::Largest;
+use self::largest::Amax;
 pub(crate) use self::largest::split_at_spans;
 use crate::error::QuantError;
 use crate::scheme::{Codec, Scheme};
@@ -40,7 +40,7 @@ struct Weight {
     name: Arc<str>,
     tensor: Tensor,
     float: Float,
-    remarks: Remarks,
+    diagnostics: RunDiagnostics,
 }
 
 impl Weight {
@@ -65,11 +65,15 @@ pub fn refuse_to_encode(name: &str, why: Unencodable) -> Error {
 }
 
 /// Quantises what can be, and reports the rest. Returns the modules that were quantised.
-pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut Notes) -> BTreeSet<String> {
+pub fn quantise(
+    checkpoint: &mut Checkpoint,
+    choices: Vec<Choice>,
+    context: &mut PlanContext,
+) -> BTreeSet<String> {
     let quantised: BTreeSet<String> =
         layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
     let (mut accepted, mut unfit) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
-    if notes.keep(check_expert_count(checkpoint, &choices)).is_none() {
+    if context.keep(check_expert_count(checkpoint, &choices)).is_none() {
         return BTreeSet::new();
     }
     for Choice { name, scheme, is_named } in choices {
@@ -78,20 +82,20 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
         } else {
             Ok(())
         };
-        match is_fresh.and_then(|()| take(checkpoint, &name, scheme, notes)) {
+        match is_fresh.and_then(|()| take(checkpoint, &name, scheme, context)) {
             Ok(weights) => accepted.extend(weights.into_iter().map(|weight| (weight, scheme))),
             Err(why) if is_named => unfit.entry(why).or_default().push(module_of(&name).into()),
-            Err(why) => notes.left_alone(&why, name),
+            Err(why) => context.left_alone(&why, name),
         }
     }
     for (why, modules) in unfit {
-        notes.problem(QuantError::Unfit { verb: "quantise", modules: names::fold(modules), why });
+        context.problem(QuantError::Unfit { verb: "quantise", modules: names::fold(modules), why });
     }
 
     let scanned = accepted.iter().filter(|(_, scheme)| scheme.codec == Codec::Nvfp4);
-    let scans: BTreeMap<String, Arc<Largest>> = scanned
+    let scans: BTreeMap<String, Arc<Amax>> = scanned
         .map(|(weight, _)| {
-            (module_of(&weight.name).into(), Arc::new(Largest::new(weight, weight.tensor.spec.values())))
+            (module_of(&weight.name).into(), Arc::new(Amax::new(weight, weight.tensor.spec.values())))
         })
         .collect();
     let (mut done, mut stored) = (Vec::new(), Vec::new());
@@ -121,7 +125,7 @@ pub fn quantise(checkpoint: &mut Checkpoint, choices: Vec<Choice>, notes: &mut N
             }
         };
         stored.extend(scheme.layout.name_parts(&name, parts).unwrap_or_default());
-        notes.changed(&format!("quantised to {}", scheme.name), module);
+        context.changed(&format!("quantised to {}", scheme.name), module);
         done.push(module.to_owned());
     }
     drop(scans);
@@ -147,7 +151,7 @@ fn take(
     checkpoint: &mut Checkpoint,
     name: &str,
     scheme: Scheme,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<Vec<Weight>, String> {
     let stored = checkpoint.tensors.get(name);
     let tensor = stored
@@ -180,7 +184,7 @@ fn take(
     if is_tied && module_of(name) == roles::head_module() {
         // Left true, the loader would discard the quantised head.
         checkpoint.config.values.insert(roles::TIE_KEY.into(), false.into());
-        notes.warn(format!(
+        context.warn(format!(
             "`{name}` no longer shares the embedding, so the config now has {} false",
             roles::TIE_KEY
         ));
@@ -188,7 +192,12 @@ fn take(
     checkpoint.tensors.remove(name);
     Ok(pieces
         .into_iter()
-        .map(|(name, tensor)| Weight { name: name.into(), tensor, float, remarks: notes.remarks.clone() })
+        .map(|(name, tensor)| Weight {
+            name: name.into(),
+            tensor,
+            float,
+            diagnostics: context.diagnostics.clone(),
+        })
         .collect())
 }
 

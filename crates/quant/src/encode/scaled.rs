@@ -8,7 +8,7 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::layout::{self, DEFAULT_BLOCK, Family, Layout, Tile};
 use ckptforge_engine::{Dtype, Result, Scan, Spec, Tensor, Transform, Units};
 
-use super::largest::{Largest, split_at_spans};
+use super::largest::{Amax, split_at_spans};
 use super::{Weight, dtype_of_codes};
 
 /// A longer row is scanned first and encoded in parts, so that memory does not grow with it.
@@ -70,7 +70,7 @@ impl Encoding {
                 [(codes, width), (scales, scale_size)],
             );
         }
-        let long = Arc::new(LongRows { largest: Largest::new(&self.weight, width), encoding: self, width });
+        let long = Arc::new(LongRows { largest: Amax::new(&self.weight, width), encoding: self, width });
         let [codes] = Tensor::computed(
             LongRowCodes(long.clone()),
             Units { count: rows * width, cost: size },
@@ -109,7 +109,7 @@ impl Encoding {
 
     fn store(&self, scales: &[f32], out: &mut [u8]) {
         if scales.contains(&0.0) {
-            self.weight.remarks.add(ZERO_SCALES, &self.weight.name);
+            self.weight.diagnostics.add(ZERO_SCALES, &self.weight.name);
         }
         match self.scale_dtype {
             Dtype::F8_E8M0 => {
@@ -149,7 +149,7 @@ impl Transform for Bands {
 struct LongRows {
     encoding: Encoding,
     width: u64,
-    largest: Largest,
+    largest: Amax,
 }
 
 impl LongRows {

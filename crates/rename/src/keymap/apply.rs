@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Naming, Notes, layout, limits, names};
+use ckptforge_engine::{Checkpoint, Error, Naming, PlanContext, layout, limits, names};
 
 use super::definition::{Number, ScaleSpelling};
 use super::template::Captures;
@@ -25,7 +25,7 @@ type Bundles = BTreeMap<Captures, BTreeMap<usize, Item>>;
 
 impl Translation<'_> {
     /// Returns the items that the map accounts for, and those that it does not.
-    pub fn apply(&self, items: Vec<Item>, notes: &mut Notes) -> (Vec<Item>, Vec<Item>) {
+    pub fn apply(&self, items: Vec<Item>, context: &mut PlanContext) -> (Vec<Item>, Vec<Item>) {
         let (mut done, mut unmapped, mut read, mut collisions) =
             (Vec::new(), Vec::new(), BTreeMap::<Reading, Item>::new(), Vec::new());
         for item in items {
@@ -41,13 +41,13 @@ impl Translation<'_> {
             }
         }
         if !collisions.is_empty() {
-            notes.problem(RenameError::Collisions(collisions));
+            context.problem(RenameError::Collisions(collisions));
         }
         let made =
             read.iter().map(|(reading, item)| self.items_made(reading, item)).fold(0, usize::saturating_add);
         let counted =
             limits::TENSORS.check(made).map_err(|limit| Error::beyond("the stacks of experts", limit));
-        if notes.keep(counted).is_none() || !self.check_experts(&read, notes) {
+        if context.keep(counted).is_none() || !self.check_experts(&read, context) {
             return (done, unmapped);
         }
 
@@ -62,7 +62,7 @@ impl Translation<'_> {
             }));
         }
         for (why, names) in refusals {
-            notes.problem(RenameError::Impossible { names: names::fold(names), why });
+            context.problem(RenameError::Impossible { names: names::fold(names), why });
         }
         (done, unmapped)
     }
@@ -82,11 +82,11 @@ impl Translation<'_> {
     }
 
     /// What the target dialect wants of the files, once the tensors have their new names.
-    pub fn finish(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) {
+    pub fn finish(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) {
         if let Some(file) = &self.map.dialects[self.to].file {
             checkpoint.naming = Naming::with_base(file, &checkpoint.naming);
         }
-        self.map.make_config(self.to, self.facts, checkpoint, notes);
+        self.map.make_config(self.to, self.facts, checkpoint, context);
     }
 
     fn translate(

@@ -1,6 +1,6 @@
 //! A config.json made from a params.json.
 
-use ckptforge_engine::{Checkpoint, Config, Notes, layout, names, roles, some_of};
+use ckptforge_engine::{Checkpoint, Config, PlanContext, layout, names, roles, some_of};
 use serde_json::{Map, Value};
 
 use super::KeyMap;
@@ -13,7 +13,7 @@ impl KeyMap {
         dialect: usize,
         facts: &Facts,
         checkpoint: &mut Checkpoint,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) {
         let applies =
             |when: &Option<String>| when.as_ref().is_none_or(|key| at(&facts.params, key).is_some());
@@ -34,7 +34,7 @@ impl KeyMap {
                 .or_else(|| at(&facts.params, path).cloned())
         };
         if !keys().flat_map(|(_, paths)| paths).any(|path| at(&facts.params, path).is_some()) {
-            return notes.warn("the source has no config.json, and no params.json to make one from; pass either with --config");
+            return context.warn("the source has no config.json, and no params.json to make one from; pass either with --config");
         }
 
         let (shapes, mut config) = (layout::logical_shapes(&checkpoint.tensors), Map::new());
@@ -59,7 +59,7 @@ impl KeyMap {
             (!shapes.contains_key(&names::weight_of(roles::head_module()))).into(),
         );
         checkpoint.config = Config::new(config);
-        notes.changed("made from params.json", Config::FILE);
+        context.changed("made from params.json", Config::FILE);
 
         let known: Vec<&String> = keys()
             .flat_map(|(_, paths)| paths)
@@ -73,7 +73,7 @@ impl KeyMap {
         let lost: Vec<&String> =
             facts.params.as_object().into_iter().flatten().filter(is_lost).map(|(key, _)| key).collect();
         if !lost.is_empty() {
-            notes.warn(format!("the config.json that was made has nothing for these keys of params.json; add what they mean by hand: {}", some_of(&lost)));
+            context.warn(format!("the config.json that was made has nothing for these keys of params.json; add what they mean by hand: {}", some_of(&lost)));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Notes, names};
+use ckptforge_engine::{PlanContext, names};
 
 use super::Reading;
 use super::apply::Translation;
@@ -24,7 +24,7 @@ struct Layer {
 impl Translation<'_> {
     /// Every name of a counted rule must be there for every number up to the highest in its layer.
     /// Returns whether that is so.
-    pub(super) fn check_experts(&self, read: &BTreeMap<Reading, Item>, notes: &mut Notes) -> bool {
+    pub(super) fn check_experts(&self, read: &BTreeMap<Reading, Item>, context: &mut PlanContext) -> bool {
         let mut layers: BTreeMap<(&String, Captures), Layer> = BTreeMap::new();
         for Reading { rule, captures, part } in read.keys() {
             let (Some(stack), mut others) = (&self.map.rules[*rule].stack, captures.clone()) else {
@@ -72,13 +72,13 @@ impl Translation<'_> {
         }
         let is_whole = missing.is_empty();
         if is_whole {
-            notes.mismatch(
+            context.mismatch(
                 miscounted.map(|(stated, found)| {
                     format!("a layer has {found} experts, but the config says {stated}")
                 }),
             );
         } else {
-            notes.problem(RenameError::Gap(names::fold(missing)));
+            context.problem(RenameError::Gap(names::fold(missing)));
         }
         is_whole
     }

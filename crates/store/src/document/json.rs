@@ -32,7 +32,7 @@ pub(super) fn parse(text: &mut Text) -> Result<Value, Fault> {
     let parsed = parse(false, false).or_else(|_| {
         let needed =
             [("comments", parse(false, true).is_err()), ("trailing commas", parse(true, false).is_err())];
-        text.liberties
+        text.repairs
             .extend(needed.iter().filter(|(_, needed)| *needed).map(|(liberty, _)| liberty.to_string()));
         parse(true, true)
     });

@@ -22,7 +22,7 @@ use crate::error::{Fault, Result};
 pub struct Document {
     pub value: Value,
     /// What had to be read past, such as "a byte order mark".
-    pub liberties: Vec<String>,
+    pub repairs: Vec<String>,
 }
 
 /// Reads a file's text, in whichever encoding it has.
@@ -57,12 +57,12 @@ pub fn toml_from_str(text: &str) -> Result<Document, Fault> {
 pub(crate) fn parse_json(mut text: Text) -> Result<Document, Fault> {
     pasted::unwrap_json(&mut text)?;
     let value = json::parse(&mut text)?;
-    Ok(Document { value, liberties: text.liberties })
+    Ok(Document { value, repairs: text.repairs })
 }
 
 fn parse_toml(mut text: Text) -> Result<Document, Fault> {
     pasted::unwrap_toml(&mut text);
-    Ok(Document { value: toml::parse(&text.text)?, liberties: text.liberties })
+    Ok(Document { value: toml::parse(&text.text)?, repairs: text.repairs })
 }
 
 /// The number of the line that holds byte `at`.

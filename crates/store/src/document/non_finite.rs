@@ -16,7 +16,7 @@ pub(crate) fn mark(text: &Text) -> Text {
     let mark = |found: &Captures| {
         found.get(1).map_or(found[0].to_owned(), |word| format!(r#""\u0000{}""#, word.as_str()))
     };
-    Text { text: BARE.replace_all(&text.text, mark).into_owned(), liberties: text.liberties.clone() }
+    Text { text: BARE.replace_all(&text.text, mark).into_owned(), repairs: text.repairs.clone() }
 }
 
 pub(crate) fn unmark(json: &str) -> String {

@@ -36,10 +36,10 @@ fn wrapped_json_gives_the_same_value_and_says_what_was_read_past() {
         (each_line(|at, line| format!("{at:4}\t{line}\n")), &["line numbers"]),
         (each_line(|at, line| format!("{at}{line}")), &["line numbers"]),
     ];
-    for (bytes, liberties) in cases {
+    for (bytes, repairs) in cases {
         let document = json_of(&bytes).unwrap();
-        assert_eq!(document.value, json!({"a|#b": [512], "c": 8, "d": true, "e": 7}), "{liberties:?}");
-        assert_eq!(document.liberties, liberties);
+        assert_eq!(document.value, json!({"a|#b": [512], "c": 8, "d": true, "e": 7}), "{repairs:?}");
+        assert_eq!(document.repairs, repairs);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::location::is_on_hub;
 /// Text with `\n` line ends, and what was read past to get it.
 pub(crate) struct Text {
     pub text: String,
-    pub liberties: Vec<String>,
+    pub repairs: Vec<String>,
 }
 
 impl Text {
@@ -51,7 +51,7 @@ impl Text {
             let problem = "this is not UTF-8 or UTF-16 text; save the file as UTF-8".into();
             return Err(Fault::Syntax { line: super::line_at(&decoded, at), problem });
         }
-        let mut text = Text { text: decoded.into_owned(), liberties: Vec::new() };
+        let mut text = Text { text: decoded.into_owned(), repairs: Vec::new() };
         if encoding != UTF_8 {
             text.note("UTF-16 encoding");
         } else if mark > 0 {
@@ -65,7 +65,7 @@ impl Text {
     }
 
     pub fn note(&mut self, liberty: &str) {
-        self.liberties.push(liberty.into());
+        self.repairs.push(liberty.into());
     }
 
     /// Takes `changed` as the text, and notes the liberty if it differs.

@@ -52,13 +52,13 @@ pub enum Role<'a> {
 
 /// What an earlier run had left.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Earlier {
+pub enum PreviousRun {
     /// Nothing, or files of this same output.
     Usable,
     /// Files of another output, which are gone now.
     Discarded,
     /// This output, in place, with the receipt that was given to [`Staging::commit`]. Only tidying is left.
-    Landed(String),
+    Committed(String),
 }
 
 /// A locked `DST.partial`. Dropping it leaves it on disk; nothing is committed implicitly.
@@ -71,7 +71,7 @@ pub struct Staging<'a> {
 
 impl<'a> Staging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
-    pub fn begin(destination: &'a Destination, role: Role) -> Result<(Staging<'a>, Earlier)> {
+    pub fn begin(destination: &'a Destination, role: Role) -> Result<(Staging<'a>, PreviousRun)> {
         let partial = destination.partial();
         crate::format::check_file(&partial, FORMAT)?;
         if is_foreign(&partial) {
@@ -97,7 +97,7 @@ impl<'a> Staging<'a> {
         drop(door);
         // The destination could not tell whether what is there came from a commit that was cut short.
         if role != Role::Finish
-            && !matches!(earlier, Earlier::Landed(_))
+            && !matches!(earlier, PreviousRun::Committed(_))
             && let Err(taken) = destination.check_is_free()
         {
             return if is_part { Ok(()) } else { staging.discard() }.and(Err(taken));
@@ -105,7 +105,7 @@ impl<'a> Staging<'a> {
         Ok((staging, earlier))
     }
 
-    fn enter(&mut self, role: Role) -> Result<Earlier> {
+    fn enter(&mut self, role: Role) -> Result<PreviousRun> {
         let stored = fs::read_to_string(self.partial.join(FINGERPRINT)).unwrap_or_default();
         self.fingerprint = match role {
             Role::Whole(wanted) | Role::Part(wanted) => wanted.into(),
@@ -114,11 +114,11 @@ impl<'a> Staging<'a> {
         let busy = || Fault::Busy.at(&self.partial);
         if !self.lock.take()? {
             let may_join = role == Role::Part(&stored) && self.lock.take_shared()?;
-            return if may_join { Ok(Earlier::Usable) } else { Err(busy()) };
+            return if may_join { Ok(PreviousRun::Usable) } else { Err(busy()) };
         }
         if let Some((fingerprint, receipt)) = self.lock.note()?.split_once('\n') {
             if self.has_landed() && (role == Role::Finish || fingerprint == self.fingerprint) {
-                return Ok(Earlier::Landed(receipt.into()));
+                return Ok(PreviousRun::Committed(receipt.into()));
             }
             self.lock.set_note("")?;
         }
@@ -136,7 +136,7 @@ impl<'a> Staging<'a> {
             self.lock.release()?;
             self.lock.take_shared()?.then_some(()).ok_or_else(busy)?;
         }
-        Ok(if is_other && !stored.is_empty() { Earlier::Discarded } else { Earlier::Usable })
+        Ok(if is_other && !stored.is_empty() { PreviousRun::Discarded } else { PreviousRun::Usable })
     }
 
     /// Whether the last rename of a commit has happened.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ckptforge_engine::roles::{self, Role};
-use ckptforge_engine::{Checkpoint, Error, Notes, Patterns, Result, names, some_of, tier};
+use ckptforge_engine::{Checkpoint, Error, Patterns, PlanContext, Result, names, some_of, tier};
 
 use crate::error::HybridError;
 use crate::normalise::normalise;
@@ -26,10 +26,10 @@ pub struct TierOptions {
 
 impl TierOptions {
     /// The entries of the tier file.
-    pub fn entries(&self, mut checkpoint: Checkpoint, notes: &mut Notes) -> Result<BTreeSet<String>> {
-        normalise(&mut checkpoint, notes)?;
-        let modules = choose(default_modules(&checkpoint, notes), &self.include, &self.exclude, notes)?;
-        notes.check()?;
+    pub fn entries(&self, mut checkpoint: Checkpoint, context: &mut PlanContext) -> Result<BTreeSet<String>> {
+        normalise(&mut checkpoint, context)?;
+        let modules = choose(default_modules(&checkpoint, context), &self.include, &self.exclude, context)?;
+        context.check()?;
         if modules.is_empty() {
             return Err(Error::rejected(HybridError::EmptyTier));
         }
@@ -61,7 +61,7 @@ pub fn matrices(checkpoint: &Checkpoint) -> Vec<&str> {
 }
 
 /// Attention projections, shared experts and dense MLPs.
-pub fn default_modules<'a>(checkpoint: &'a Checkpoint, notes: &mut Notes) -> Vec<&'a str> {
+pub fn default_modules<'a>(checkpoint: &'a Checkpoint, context: &mut PlanContext) -> Vec<&'a str> {
     let is_dense =
         |module: &&str| roles::is_dense_tier(module) && Role::of(module, &checkpoint.config) == Role::Linear;
     let spec = |module: &str| &checkpoint.tensors[&names::weight_of(module)].spec;
@@ -70,7 +70,7 @@ pub fn default_modules<'a>(checkpoint: &'a Checkpoint, notes: &mut Notes) -> Vec
         .filter(|module| is_dense(module) && spec(module).values() > 0)
         .partition(|module| spec(module).shape[1].is_multiple_of(32));
     if !ragged.is_empty() {
-        notes.warn(format!(
+        context.warn(format!(
             "left out of the tier, since MXFP8 needs a width that is a multiple of 32: {}",
             some_of(&names::fold(ragged))
         ));
@@ -82,20 +82,20 @@ pub fn choose(
     modules: Vec<&str>,
     include: &[String],
     exclude: &[String],
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) -> Result<BTreeSet<String>> {
     let (include, exclude, mut chosen) = (Patterns::new(include)?, Patterns::new(exclude)?, BTreeSet::new());
     for module in &modules {
         chosen.extend(include.admits(&exclude, &names::weight_of(module))?.then(|| module.to_string()));
     }
-    notes.dead_patterns(&include, &exclude, &modules);
+    context.dead_patterns(&include, &exclude, &modules);
     let left_out: BTreeSet<&str> = modules.into_iter().filter(|module| !chosen.contains(*module)).collect();
     let split =
         names::fold(chosen.iter().filter(|module| {
             roles::siblings(module).iter().any(|sibling| left_out.contains(sibling.as_str()))
         }));
     if !split.is_empty() {
-        notes.warn(format!(
+        context.warn(format!(
             "servers fuse these with modules that are not in the tier, and will not match them: {}",
             some_of(&split)
         ));

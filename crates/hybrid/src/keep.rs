@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Executor, Input, Notes, Result};
+use ckptforge_engine::{Checkpoint, Error, Executor, Input, PlanContext, Result};
 use serde_json::json;
 
 use crate::error::HybridError;
@@ -22,7 +22,7 @@ impl Hybrid {
         &self,
         layers: &[Layer],
         checkpoint: &Checkpoint,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> Result<BitMap> {
         let ranked: BTreeMap<u32, &Layer> =
             layers.iter().filter_map(|layer| Some((layer.number?, layer))).collect();
@@ -31,12 +31,12 @@ impl Hybrid {
             (Some(_), None, None) if self.scores.is_some() => {
                 Err(Error::rejected(HybridError::ScoresWithBitMap))
             }
-            (Some(input), None, None) => read_bit_map(input, &ranked, notes),
+            (Some(input), None, None) => read_bit_map(input, &ranked, context),
             (None, Some(wanted), None) if !(1..=most).contains(&wanted) => {
                 Err(Error::rejected(HybridError::KeepOutOfRange { wanted, most }))
             }
             (None, Some(wanted), None) => {
-                Ok(keep(&self.queue(layers, checkpoint, notes)?, |rank, _, _| rank < wanted))
+                Ok(keep(&self.queue(layers, checkpoint, context)?, |rank, _, _| rank < wanted))
             }
             (None, None, Some(size)) => {
                 let is_mxfp4 = self.kept_format == Some(KeptFormat::Mxfp4);
@@ -73,7 +73,7 @@ impl Hybrid {
                             .map(|left| room = left)
                             .is_some()
                 };
-                Ok(keep(&self.queue(layers, checkpoint, notes)?, fits))
+                Ok(keep(&self.queue(layers, checkpoint, context)?, fits))
             }
             _ => Err(Error::rejected(HybridError::NeedsOneChoice)),
         }
@@ -84,9 +84,9 @@ impl Hybrid {
         &self,
         layers: &[Layer],
         checkpoint: &Checkpoint,
-        notes: &mut Notes,
+        context: &mut PlanContext,
     ) -> Result<Vec<(usize, u32, usize)>> {
-        let scores = self.scores(layers, checkpoint, notes)?;
+        let scores = self.scores(layers, checkpoint, context)?;
         let mut queue = Vec::new();
         for (layer, scores) in &scores {
             let mut order: Vec<usize> = (0..scores.len()).collect();
@@ -97,13 +97,13 @@ impl Hybrid {
         Ok(queue)
     }
 
-    fn scores(&self, layers: &[Layer], checkpoint: &Checkpoint, notes: &mut Notes) -> Result<Scores> {
+    fn scores(&self, layers: &[Layer], checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Scores> {
         let sizes = layers.iter().filter_map(|layer| Some((layer.number?, layer.experts.len())));
         if let Some(input) = &self.scores {
-            let contents = input.contents(notes)?;
+            let contents = input.contents(context)?;
             input.check_version(contents)?;
             if contents.get("heuristic").is_some() {
-                notes.warn(format!("the kept experts were chosen by {HEURISTIC}"));
+                context.warn(format!("the kept experts were chosen by {HEURISTIC}"));
             }
             let given: Scores = input.parse(
                 contents.get("scores").unwrap_or(contents),
@@ -119,12 +119,12 @@ impl Hybrid {
             };
             return sizes.map(checked).collect();
         }
-        if notes.is_dry_run {
-            notes.warn("a dry run scores no experts, so it shows the first of each layer as kept; the sizes are exact");
+        if context.is_dry_run {
+            context.warn("a dry run scores no experts, so it shows the first of each layer as kept; the sizes are exact");
             return Ok(sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect());
         }
-        notes.warn(format!("the kept experts were chosen by {HEURISTIC}"));
-        let scores = score_layers(layers, checkpoint, Executor::new(&notes.progress))?;
+        context.warn(format!("the kept experts were chosen by {HEURISTIC}"));
+        let scores = score_layers(layers, checkpoint, Executor::new(&context.progress))?;
         self.surveyed.set(json!({"heuristic": HEURISTIC, "scores": scores}));
         Ok(scores)
     }
@@ -144,8 +144,8 @@ fn bad_layer(source_name: &'static str, layer: u32, problem: String) -> Error {
     Error::rejected(HybridError::Layer { source_name, layer: layer.to_string(), problem })
 }
 
-fn read_bit_map(input: &Input, ranked: &BTreeMap<u32, &Layer>, notes: &mut Notes) -> Result<BitMap> {
-    let contents = input.contents(notes)?;
+fn read_bit_map(input: &Input, ranked: &BTreeMap<u32, &Layer>, context: &mut PlanContext) -> Result<BitMap> {
+    let contents = input.contents(context)?;
     let holders = [contents, &contents["quantization_config"], &contents["quantization"]];
     let given = holders.into_iter().find_map(|holder| holder.get("hybrid_bit_map")).unwrap_or(contents);
     let mut map: BitMap = input.parse(
@@ -156,7 +156,7 @@ fn read_bit_map(input: &Input, ranked: &BTreeMap<u32, &Layer>, notes: &mut Notes
         .extract_if(.., |layer, _| !ranked.contains_key(layer))
         .map(|(layer, _)| layer.to_string())
         .collect();
-    notes.mismatch((!dead.is_empty()).then(|| {
+    context.mismatch((!dead.is_empty()).then(|| {
         format!(
             "the bit map has layers with no experts to choose from (an MTP layer is all kept): {}",
             dead.join(", ")
@@ -171,11 +171,11 @@ fn read_bit_map(input: &Input, ranked: &BTreeMap<u32, &Layer>, notes: &mut Notes
             _ if !bits.contains(&KEPT) => "keeps no expert, and the loaders need at least one".into(),
             _ => continue,
         };
-        notes.keep::<()>(Err(bad_layer("--bit-map", *layer, problem)));
+        context.keep::<()>(Err(bad_layer("--bit-map", *layer, problem)));
     }
     if map.is_empty() {
         Err(input.wrong("it has no layer of this model".into(), "at least one"))
     } else {
-        notes.check().map(|()| map)
+        context.check().map(|()| map)
     }
 }

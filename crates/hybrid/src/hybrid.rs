@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ckptforge_engine::layout::{self, BLOCK_KEY};
 use ckptforge_engine::tier::Tier;
 use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, Notes, Result, Spec, Stage, Tensor, TierPlan, names, roles,
+    Checkpoint, Dtype, Error, Input, PlanContext, Result, Spec, Stage, Tensor, TierPlan, names, roles,
 };
 use ckptforge_quant::{Choice, Scheme, quantise};
 
@@ -30,41 +30,42 @@ impl Stage for Hybrid {
         ])
     }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, notes: &mut Notes) -> Result<()> {
+    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
         let nf3 = Scheme::nf3(self.scale_rule).ok_or_else(|| Error::rejected(HybridError::NotAnNf3Rule))?;
         let format = self.kept_format.unwrap_or_default();
         if self.donor.is_some() && format == KeptFormat::Mxfp4 {
             return Err(Error::rejected(HybridError::DonorWithMxfp4));
         }
-        let named_donor = self.donor.as_ref().map(|input| Donor::open(input, notes)).transpose()?.flatten();
+        let named_donor = self.donor.as_ref().map(|input| Donor::open(input, context)).transpose()?.flatten();
         // A source that is NVFP4 already is its own donor, as far as it can be.
         let (is_donor_named, donor) =
             (named_donor.is_some(), named_donor.unwrap_or_else(|| Donor::new(checkpoint.clone())));
-        normalise(checkpoint, notes)?;
+        normalise(checkpoint, context)?;
         let layers = layers(checkpoint)?;
-        warn_of_shapes(&layers, checkpoint, notes);
+        warn_of_shapes(&layers, checkpoint, context);
         let modules: Vec<String> = dense::matrices(checkpoint).into_iter().map(str::to_owned).collect();
 
-        notes.remarks.start_measuring();
-        let tier = self.tier_modules(checkpoint, notes)?;
+        context.diagnostics.start_measuring();
+        let tier = self.tier_modules(checkpoint, context)?;
         if let (Dense::Mxfp8, Some(scheme)) = (self.dense.unwrap_or_default(), Scheme::mxfp8(None)) {
             quantise(
                 checkpoint,
                 tier.iter()
                     .map(|module| Choice { name: names::weight_of(module), scheme, is_named: true })
                     .collect(),
-                notes,
+                context,
             );
         } else {
-            tier.iter().for_each(|module| notes.left_alone("in the tier, to be made MXFP8 at load", module));
+            tier.iter()
+                .for_each(|module| context.left_alone("in the tier, to be made MXFP8 at load", module));
         }
-        notes.check()?;
-        let bit_map = self.bit_map(&layers, checkpoint, notes)?;
+        context.check()?;
+        let bit_map = self.bit_map(&layers, checkpoint, context)?;
         let schemes =
             assign(&layers, &bit_map, nf3, Scheme::mxfp4(None).filter(|_| format == KeptFormat::Mxfp4));
-        store_experts(schemes, &donor, is_donor_named, checkpoint, notes);
-        notes.check()?;
-        plan_tiers(checkpoint, notes);
+        store_experts(schemes, &donor, is_donor_named, checkpoint, context);
+        context.check()?;
+        plan_tiers(checkpoint, context);
 
         let block = config::render(
             donor.block(),
@@ -81,14 +82,14 @@ impl Stage for Hybrid {
 }
 
 impl Hybrid {
-    fn tier_modules(&self, checkpoint: &Checkpoint, notes: &mut Notes) -> Result<BTreeSet<String>> {
+    fn tier_modules(&self, checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<BTreeSet<String>> {
         let Some(input) = &self.tier else {
-            return dense::choose(dense::default_modules(checkpoint, notes), &[], &self.exclude, notes);
+            return dense::choose(dense::default_modules(checkpoint, context), &[], &self.exclude, context);
         };
         let mut modules = dense::matrices(checkpoint);
         modules.retain(|module| roles::expert(module).is_none());
-        let listed = Tier::read(input, &modules, notes)?;
-        dense::choose(listed.into_iter().collect(), &[], &self.exclude, notes)
+        let listed = Tier::read(input, &modules, context)?;
+        dense::choose(listed.into_iter().collect(), &[], &self.exclude, context)
     }
 }
 
@@ -117,7 +118,7 @@ fn store_experts(
     donor: &Donor,
     is_donor_named: bool,
     checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
+    context: &mut PlanContext,
 ) {
     let (mut choices, mut lacking, mut kept) =
         (Vec::new(), BTreeMap::<&str, Vec<&String>>::new(), Vec::new());
@@ -127,16 +128,16 @@ fn store_experts(
         match is_nvfp4.then(|| donor.tensors(name, &checkpoint.tensors[name].spec.shape)) {
             Some(Ok(tensors)) => {
                 checkpoint.tensors.extend(tensors);
-                notes.changed("copied as NVFP4, byte for byte", name);
+                context.changed("copied as NVFP4, byte for byte", name);
             }
             Some(Err(why)) if is_donor_named => lacking.entry(why).or_default().push(name),
             _ => choices.push(Choice { name: name.clone(), scheme, is_named: true }),
         }
     }
     for (why, names) in lacking {
-        notes.problem(HybridError::Donor { why, names: names::fold(names) });
+        context.problem(HybridError::Donor { why, names: names::fold(names) });
     }
-    quantise(checkpoint, choices, notes);
+    quantise(checkpoint, choices, context);
     // The loaders expect the tensor, and discard its value.
     let one = Tensor::inline(Spec::new(Dtype::F32, []), 1f32.to_le_bytes());
     for module in kept {
@@ -145,14 +146,14 @@ fn store_experts(
 }
 
 /// The NF3 kernel's tiles are 256 wide.
-fn warn_of_shapes(layers: &[Layer], checkpoint: &Checkpoint, notes: &mut Notes) {
+fn warn_of_shapes(layers: &[Layer], checkpoint: &Checkpoint, context: &mut PlanContext) {
     let downs = layers
         .iter()
         .flat_map(|layer| &layer.experts[0])
         .filter(|name| name.ends_with("down_proj.weight") || name.ends_with("w2.weight"));
     for shape in downs.map(|name| &checkpoint.tensors[name].spec.shape).collect::<BTreeSet<_>>() {
         if shape[0] % 256 != 0 || shape[1] % 128 != 0 {
-            notes.warn(format!(
+            context.warn(format!(
                 "the NF3 serving kernel needs a hidden size that is a multiple of 256, and an expert width that is a multiple of 128 on each GPU; these are {} and {}",
                 shape[0], shape[1]
             ));
@@ -160,7 +161,7 @@ fn warn_of_shapes(layers: &[Layer], checkpoint: &Checkpoint, notes: &mut Notes) 
     }
 }
 
-fn plan_tiers(checkpoint: &Checkpoint, notes: &mut Notes) {
+fn plan_tiers(checkpoint: &Checkpoint, context: &mut PlanContext) {
     let mut tiers: BTreeMap<&str, TierPlan> = BTreeMap::new();
     for weight in layout::recognise(&checkpoint.tensors) {
         let warn_above = (*weight.layout == layout::NF3).then_some(NF3_WARNING);
@@ -173,5 +174,5 @@ fn plan_tiers(checkpoint: &Checkpoint, notes: &mut Notes) {
         tier.bytes += weight.bytes(checkpoint);
         tier.weights.push(weight.name);
     }
-    notes.tiers = tiers.into_values().collect();
+    context.tiers = tiers.into_values().collect();
 }

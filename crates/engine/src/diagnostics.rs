@@ -17,7 +17,7 @@ struct Findings {
 
 /// Shared by all that streams. Saying a thing twice is harmless.
 #[derive(Clone, Default)]
-pub struct Remarks(Arc<Mutex<Findings>>);
+pub struct RunDiagnostics(Arc<Mutex<Findings>>);
 
 /// The weights of one format in a hybrid.
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct TierReport {
     pub relative_rms: Option<f64>,
 }
 
-impl Remarks {
+impl RunDiagnostics {
     fn findings(&self) -> MutexGuard<'_, Findings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -56,8 +56,11 @@ impl Remarks {
     }
 
     pub fn take(&self) -> Vec<String> {
-        let remarks = std::mem::take(&mut self.findings().warnings);
-        remarks.iter().map(|(remark, names)| format!("{remark}: {}", some_of(&names::fold(names)))).collect()
+        let diagnostics = std::mem::take(&mut self.findings().warnings);
+        diagnostics
+            .iter()
+            .map(|(remark, names)| format!("{remark}: {}", some_of(&names::fold(names))))
+            .collect()
     }
 
     pub fn start_measuring(&self) {
@@ -74,7 +77,7 @@ impl Remarks {
         *sums = [sums[0] + error, sums[1] + size];
     }
 
-    /// Also remarks on the weights whose error is too large.
+    /// Also warns of the weights whose error is too large.
     pub fn report(&self, tier: &TierPlan) -> TierReport {
         let relative_rms = |[error, size]: [f64; 2]| if error == 0.0 { 0.0 } else { (error / size).sqrt() };
         let mut total = None;

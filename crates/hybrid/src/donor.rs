@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ckptforge_engine::layout::{self, BLOCK_KEY, NVFP4_MODELOPT, Quantised};
-use ckptforge_engine::{Checkpoint, Input, Notes, Result, Tensor, names, roles};
+use ckptforge_engine::{Checkpoint, Input, PlanContext, Result, Tensor, names, roles};
 use serde_json::{Map, Value, json};
 
 pub struct Donor {
@@ -20,9 +20,9 @@ impl Donor {
     }
 
     /// `None` for a recorded recipe, which says that there was a donor but cannot hold it.
-    pub fn open(input: &Input, notes: &mut Notes) -> Result<Option<Donor>> {
+    pub fn open(input: &Input, context: &mut PlanContext) -> Result<Option<Donor>> {
         let Some(path) = input.path() else {
-            notes.warn("this recipe was made with a donor, which it does not hold; the kept experts are quantised from the source");
+            context.warn("this recipe was made with a donor, which it does not hold; the kept experts are quantised from the source");
             return Ok(None);
         };
         input.contents_or(|_| Ok(json!({"recorded": false})))?;
