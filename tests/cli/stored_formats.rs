@@ -2,12 +2,17 @@
 
 use std::path::Path;
 
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
 /// A sandbox with a copy of `tests/fixtures/format-1`.
 pub fn stored() -> Sandbox {
+    copy_of("format-1")
+}
+
+fn copy_of(folder: &str) -> Sandbox {
     fn copy(sandbox: &Sandbox, from: &Path, to: &str) {
         for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
             let name = format!("{to}/{}", entry.file_name().display());
@@ -19,7 +24,7 @@ pub fn stored() -> Sandbox {
         }
     }
     let sandbox = Sandbox::new();
-    copy(&sandbox, &fixture("format-1"), ".");
+    copy(&sandbox, &fixture(folder), ".");
     sandbox
 }
 
@@ -40,9 +45,26 @@ fn lossless_outputs_give_back_their_source() {
 
 #[test]
 fn quantised_outputs_decode_to_the_values_that_they_had() {
-    let sandbox = stored();
+    assert_outputs_verify_and_decode(&stored(), 21);
+}
+
+/// These outputs hold quantised vision towers and routers, which a later default may leave alone.
+#[test]
+fn outputs_of_an_earlier_default_selection_verify_and_decode_to_the_values_that_they_had() {
+    let sandbox = copy_of("format-1-selection");
+    for (output, weight) in [
+        ("vision-fp8-channel", "model.vision_tower.vision_model.encoder.layers.0.mlp.fc1.weight"),
+        ("experts-fp8-channel", "model.layers.0.mlp.gate.wg.weight"),
+    ] {
+        assert_eq!(sandbox.load(&format!("quantised/{output}"))[weight].dtype, Dtype::F8_E4M3);
+    }
+    assert_outputs_verify_and_decode(&sandbox, 11);
+}
+
+/// Checks each of the `count` outputs that `decoded.json` lists.
+fn assert_outputs_verify_and_decode(sandbox: &Sandbox, count: usize) {
     let expected = sandbox.json("decoded.json");
-    assert_eq!(expected.as_object().unwrap().len(), 21);
+    assert_eq!(expected.as_object().unwrap().len(), count);
     for (name, expected) in expected.as_object().unwrap() {
         let source = expected["source"].as_str().unwrap();
         sandbox.ok(&format!("verify quantised/{name} --against {source}"));
@@ -92,7 +114,8 @@ fn a_tier_with_scores_or_a_bit_map_gives_the_same_hybrid() {
 const UPGRADE: [&str; 2] = ["format version 2", "upgrade ckptforge"];
 
 fn from_the_future(mut document: Value) -> Value {
-    (document["format_version"], document["novelty"]) = (2.into(), true.into());
+    document["format_version"] = 2.into();
+    document["novelty"] = true.into();
     document
 }
 
