@@ -1,26 +1,34 @@
 //! optimum-quanto's `qint4` and `qint2`: `value = code * scale - shift`, rounded at every step.
 
-use crate::float::{Element, with_element};
+use crate::float::{FloatType, with_float_type};
 use crate::isa::vectorised;
 use crate::number::INTEGER_ROUNDER;
 use crate::{Float, Isa, NotFinite};
 
-/// One of the slabs whose codes share bytes: quanto packs far-apart rows, not neighbours.
+/// A half (qint4) or a quarter (qint2) of a weight's groups. quanto packs one code from each slab into a
+/// byte, so the codes in a byte come from distant rows and not from neighbouring values.
 #[derive(Clone, Copy, Debug)]
 pub struct Slab {
     /// The weight's type, which scales and shifts have too.
     pub float: Float,
     pub bits: u32,
-    /// The values that share a scale.
+    /// The number of values that share a scale.
     pub group: usize,
-    /// Its place in each byte, from the low bits.
+    /// The position of this slab's code in each byte, counted in codes from the low bits.
     pub index: u32,
 }
 
+/// How the codes of one group map to values: `value = code * scale - shift`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GroupScale {
+    pub scale: f32,
+    pub shift: f32,
+}
+
 impl Slab {
-    /// Adds the codes of whole groups to `packed`. Returns each group's scale and shift.
-    pub fn encode(self, isa: Isa, values: &[u8], packed: &mut [u8]) -> Result<Vec<[f32; 2]>, NotFinite> {
-        with_element!(self.float, E => vectorised!(isa, self.encode_groups::<E>(E::view(values), packed)))
+    /// Encodes whole groups and ORs their codes into `packed`. Returns each group's scale and shift.
+    pub fn encode(self, isa: Isa, values: &[u8], packed: &mut [u8]) -> Result<Vec<GroupScale>, NotFinite> {
+        with_float_type!(self.float, F => vectorised!(isa, self.encode_groups::<F>(F::view(values), packed)))
     }
 
     /// Decodes whole groups, one for each of `scales` and `shifts`, to F32.
@@ -31,39 +39,39 @@ impl Slab {
             .chunks_mut(self.group)
             .zip(packed.chunks(self.group))
             .zip(scales.iter().zip(shifts));
-        with_element!(self.float, E => vectorised!(isa, {
+        with_float_type!(self.float, F => vectorised!(isa, {
             for ((values, packed), (scale, shift)) in groups {
                 for (value, packed) in values.iter_mut().zip(packed) {
                     let code = u32::from(*packed) >> (self.index * self.bits) & ((1 << self.bits) - 1);
-                    *value = E::round(E::round(code as i32 as f32 * scale) - shift).to_le_bytes();
+                    *value = F::round(F::round(code as i32 as f32 * scale) - shift).to_le_bytes();
                 }
             }
         }))
     }
 
     #[inline(always)]
-    fn encode_groups<E: Element>(
+    fn encode_groups<F: FloatType>(
         self,
-        values: &[E::Raw],
+        values: &[F::Raw],
         packed: &mut [u8],
-    ) -> Result<Vec<[f32; 2]>, NotFinite> {
-        E::largest_finite(values)?;
+    ) -> Result<Vec<GroupScale>, NotFinite> {
+        F::finite_amax(values)?;
         let top = ((1 << self.bits) - 1) as f32;
         let mut stored = Vec::with_capacity(values.len() / self.group);
         for values in values.chunks(self.group) {
-            let (least, most) = E::range(values);
-            stored.push([E::round(E::round(most - least) / top), -least]);
+            let (least, most) = F::range(values);
+            stored.push(GroupScale { scale: F::round(F::round(most - least) / top), shift: -least });
         }
-        // A range can overflow where its ends do not.
-        if !stored.iter().all(|[scale, _]| scale * top <= self.float.max()) {
+        // `most - least` can overflow although both values are finite.
+        if !stored.iter().all(|group| group.scale * top <= self.float.max()) {
             return Err(NotFinite);
         }
-        for ((values, packed), [scale, shift]) in
+        for ((values, packed), GroupScale { scale, shift }) in
             values.chunks(self.group).zip(packed.chunks_mut(self.group)).zip(&stored)
         {
             for (packed, raw) in packed.iter_mut().zip(values) {
-                let scaled = E::round(E::round(E::widen(*raw) + shift) / scale);
-                // NaN, from a scale of zero, gives code 0.
+                let scaled = F::round(F::round(F::widen(*raw) + shift) / scale);
+                // A scale of zero gives NaN, which this comparison turns into code 0.
                 let raised = if scaled > 0.0 { scaled } else { 0.0 };
                 let code = (if raised < top { raised } else { top } + INTEGER_ROUNDER).to_bits() as u8;
                 *packed |= code << (self.index * self.bits);

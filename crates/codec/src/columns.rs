@@ -1,20 +1,15 @@
-//! Short rows of values, turned so that each row lies in one lane of the CPU's vectors.
+//! Transposes short rows of values, so that each row lies in one SIMD lane.
 //!
-//! A group's largest value, its scale and its packed codes then need no step across lanes, and sums
-//! have one order whatever the vectors' width.
+//! A group's amax, scale and packed codes then need no operation across lanes, and sums are added in the
+//! same order at every vector width.
 
 use fearless_simd::prelude::*;
 
 use crate::Float;
 use crate::float::{Bf16, F16, Half};
+use crate::isa::{Floats, Words};
 
-pub(crate) type Floats<S> = <S as Simd>::f32s;
-pub(crate) type Words<S> = <S as Simd>::u32s;
-
-/// The lanes of the widest vectors.
-pub(crate) const MAX_LANES: usize = 16;
-
-/// The `N` columns of one row for each lane. `HALF` is `N / 2`.
+/// Loads one row of `N` values into each lane, as `N` column vectors. `HALF` must be `N / 2`.
 #[inline(always)]
 pub(crate) fn load<S: Simd, const N: usize, const HALF: usize>(
     simd: S,
@@ -34,23 +29,24 @@ pub(crate) fn load<S: Simd, const N: usize, const HALF: usize>(
 }
 
 #[inline(always)]
-fn widen<S: Simd, E: Half, const PAIRS: usize>(simd: S, rows: &[u8], columns: &mut [Floats<S>]) {
+fn widen<S: Simd, F: Half, const PAIRS: usize>(simd: S, rows: &[u8], columns: &mut [Floats<S>]) {
     for ([first, second], pair) in
         columns.as_chunks_mut().0.iter_mut().zip(load_words::<S, PAIRS>(simd, rows))
     {
-        (*first, *second) =
-            (E::widen_high_halves::<S>(pair << 16), E::widen_high_halves::<S>(pair & 0xffff_0000));
+        *first = F::widen_high_halves::<S>(pair << 16);
+        *second = F::widen_high_halves::<S>(pair & 0xffff_0000);
     }
 }
 
-/// The columns of rows of `N` words.
+/// Transposes rows of `N` words into `N` column vectors.
 #[inline(always)]
 fn load_words<S: Simd, const N: usize>(simd: S, rows: &[u8]) -> [Words<S>; N] {
     let mut words = [Words::<S>::splat(simd, 0); N];
     for (words, bytes) in words.iter_mut().zip(rows[..N * S::u8s::LEN].chunks_exact(S::u8s::LEN)) {
         *words = S::u8s::from_slice(simd, bytes).bitcast();
     }
-    // A shuffle turns the bits of each word's index by one place, so either way gets there.
+    // Each round of shuffles rotates the bits of a word's index by one place. Rotating either way gives the
+    // transpose, and deinterleaving takes fewer rounds for short rows.
     if N < Words::<S>::LEN && N <= 4 {
         for _ in 0..N.ilog2() {
             let before = words;
@@ -73,10 +69,11 @@ pub(crate) fn store<S: Simd, const N: usize>(columns: [Words<S>; N], rows: &mut 
     }
 }
 
-/// Interleaves the first half of all the words with the second, so many `times`.
+/// Interleaves the first half of all the words with the second half, and repeats that `times` times.
 #[inline(always)]
 fn shuffle<S: Simd, const N: usize>(mut words: [Words<S>; N], times: u32) -> [Words<S>; N] {
-    // Written out, since a loop would not be unrolled, and would keep the words in memory.
+    // The rounds are written out because the compiler would not unroll a loop, and would keep the words in
+    // memory.
     macro_rules! rounds {
         ($($round:literal)*) => {$(
             if $round < times {

@@ -1,22 +1,21 @@
-//! How far decoded values are from the originals, and how far each format may be.
+//! Measures the error of decoded values, and defines how much error each format may have.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8};
 
-use crate::columns::Floats;
-use crate::decode::{Coded, Tiles};
-use crate::isa::vectorised;
+use crate::decode::{Coded, DecodedTile, TileDecoder};
+use crate::isa::{Floats, vectorised};
 use crate::tile::{TILE, Tile};
 use crate::{Float, Isa, Number};
 
-/// What a sound encoding stays within.
+/// The most error that a correct encoding has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     pub name: &'static str,
-    /// For a whole tensor: the RMS of the error over the RMS of the original.
+    /// The limit for a whole tensor: the RMS of the error over the RMS of the original.
     pub relative_rms: f64,
-    /// For one value, as a share of the largest that its scale can reach. About a whole step of the
-    /// coarsest codes, where rounding costs half of one.
+    /// The limit for one value, as a fraction of its ceiling (see [`Limit::ceilings`]). It is about the
+    /// widest step between two codes, which is twice what rounding can cost.
     pub step: f32,
 }
 
@@ -35,7 +34,7 @@ impl Budget {
         Budget { name, relative_rms, step }
     }
 
-    /// Here the step is a share of the value itself.
+    /// Returns the budget of a cast. Floats have no scale, so `step` is a fraction of the value itself.
     pub fn of_float(float: Float) -> Budget {
         let name = match float {
             Float::Bf16 => "bf16",
@@ -46,26 +45,30 @@ impl Budget {
     }
 }
 
-/// The limit for each single value.
+/// The error that each single value may have.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit<'a> {
-    /// The largest that each value's scale can reach, in F32. Without them, each value is its own.
+    /// One F32 for each value: its ceiling, which is its scale times the largest code. If there are none,
+    /// each original value is its own ceiling.
     pub ceilings: Option<&'a [u8]>,
     pub step: f32,
-    /// An error that is always allowed: what the smallest scale or value loses.
+    /// An absolute error that is always allowed, because the smallest scale or value underflows by that
+    /// much.
     pub floor: f32,
     /// Whether a value beyond its ceiling is clipped to it.
     pub clips: bool,
 }
 
+/// The result of a comparison. The results for the blocks of a tensor are merged into one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Difference {
     pub squared_error: f64,
     pub squared_original: f64,
     pub largest_error: f32,
-    /// Values beyond their ceiling, by more than the rounding of a scale explains.
+    /// The number of values that exceed their ceiling by more than the rounding of the scale explains.
     pub saturated: u64,
-    /// Values with more error than their limit. They show damage that is too small to move the RMS.
+    /// The number of values whose error exceeds their limit. They reveal damage that is too small to move
+    /// the RMS.
     pub strays: u64,
 }
 
@@ -79,85 +82,97 @@ impl Difference {
         self
     }
 
-    /// Infinite where only the original is zero, or where only one side is finite.
+    /// Returns the RMS of the error over the RMS of the original. It is infinite if only the original is
+    /// zero, or if a value is finite on one side only.
     pub fn relative_rms(&self) -> f64 {
         if self.squared_error == 0.0 { 0.0 } else { (self.squared_error / self.squared_original).sqrt() }
     }
 }
 
-/// A BF16 scale is off by up to this share, and so is whatever was computed with it.
+/// The relative error that rounding a scale to BF16 can add to the values computed with it.
 const ROUNDING: f32 = 1.0 / 128.0;
 
-/// Each side is values of some type, as bytes.
+/// Compares two slices of floats, each given as its type and its bytes.
 pub fn compare(isa: Isa, found: (Float, &[u8]), original: (Float, &[u8]), limit: Limit) -> Difference {
     vectorised!(isa, simd => {
-        let ([mut founds, mut originals, mut ceilings, mut errors], mut total) =
-            ([const { Tile([0.0; TILE]) }; 4], Difference::default());
+        let [mut founds, mut originals, mut ceilings, mut errors] = [const { Tile([0.0; TILE]) }; 4];
+        let mut total = Difference::default();
         let tiles = found.1.chunks(TILE * found.0.size()).zip(original.1.chunks(TILE * original.0.size()));
         for (index, (found_bytes, original_bytes)) in tiles.enumerate() {
-            let (found, original) = (founds.load(found.0, found_bytes), originals.load(original.0, original_bytes));
-            let (scales, slack) = match limit.ceilings {
-                Some(bytes) => (ceilings.load(Float::F32, &bytes[4 * TILE * index..][..4 * found.len()]), 2.0 * ROUNDING),
-                None => (original, 0.0),
+            let found = founds.load(found.0, found_bytes);
+            let original = originals.load(original.0, original_bytes);
+            let scales = match limit.ceilings {
+                Some(bytes) => ceilings.load(Float::F32, &bytes[4 * TILE * index..][..4 * found.len()]),
+                None => original,
             };
-            total = total.merge(Sides { found, original, scales, reach: 1.0, slack, limit }.compare(simd, &mut errors));
+            let slack = if limit.ceilings.is_some() { 2.0 * ROUNDING } else { 0.0 };
+            let pair = TilePair { found, original, scales, element_max: 1.0, slack, limit };
+            total = total.merge(pair.compare(simd, &mut errors));
         }
         total
     })
 }
 
-/// As [`compare`] of the decoded values, under the ceilings that their scales give.
+/// Decodes `found` and compares it as [`compare`] does, with the ceilings that its scales give.
 pub fn compare_coded(isa: Isa, found: Coded, original: (Float, &[u8]), limit: Limit) -> Difference {
     vectorised!(isa, simd => {
-        let (mut tiles, reach) = (Tiles::new(found), found.number.max());
-        let (mut originals, mut errors, mut total) = (Tile::new(), Tile::new(), Difference::default());
+        let mut tiles = TileDecoder::new(found);
+        let element_max = found.number.max();
+        let mut originals = Tile::new();
+        let mut errors = Tile::new();
+        let mut total = Difference::default();
         for bytes in original.1.chunks(TILE * original.0.size()) {
-            let ([found, scales], original) = (tiles.next(simd), originals.load(original.0, bytes));
-            let sides = Sides { found, original, scales, reach, slack: 2.0 * ROUNDING, limit };
-            total = total.merge(sides.compare(simd, &mut errors));
+            let DecodedTile { values: found, scales } = tiles.next(simd);
+            let original = originals.load(original.0, bytes);
+            let pair = TilePair { found, original, scales, element_max, slack: 2.0 * ROUNDING, limit };
+            total = total.merge(pair.compare(simd, &mut errors));
         }
         total
     })
 }
 
-/// One tile of a comparison. A value's ceiling is its scale times `reach`.
-struct Sides<'a> {
+/// One tile from each side of a comparison. A value's ceiling is its scale times `element_max`.
+struct TilePair<'a> {
     found: &'a [f32],
     original: &'a [f32],
     scales: &'a [f32],
-    reach: f32,
-    /// The share of a value that its error may have besides.
+    element_max: f32,
+    /// An additional allowance for each error, as a fraction of the original value.
     slack: f32,
     limit: Limit<'a>,
 }
 
-impl Sides<'_> {
+impl TilePair<'_> {
     #[inline(always)]
     fn compare<S: Simd>(&self, simd: S, errors: &mut Tile<f32>) -> Difference {
         let errors = &mut errors.0[..self.found.len()];
-        match self.if_plainly_sound(simd, errors) {
+        match self.fast_path(simd, errors) {
             Some(difference) => difference,
-            None => self.in_general(simd, errors),
+            None => self.general_path(simd, errors),
         }
     }
 
-    /// The same as [`Sides::in_general`] where all is finite, and no error needs clipping to explain it.
+    /// Gives the result of [`TilePair::general_path`] if every value is finite and within its limit without
+    /// an allowance for clipping. Returns `None` otherwise.
     #[inline(always)]
-    fn if_plainly_sound<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Option<Difference> {
-        let (lanes, zeros) = (Floats::<S>::LEN, Floats::<S>::splat(simd, 0.0));
-        let (mut largest, mut saturated, mut within) =
-            (zeros, S::i32s::splat(simd, 0), S::i32s::splat(simd, 0));
+    fn fast_path<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Option<Difference> {
+        let lanes = Floats::<S>::LEN;
+        let zeros = Floats::<S>::splat(simd, 0.0);
+        let mut largest = zeros;
+        let mut saturated = S::i32s::splat(simd, 0);
+        let mut within = S::i32s::splat(simd, 0);
         let sides = self.found.chunks_exact(lanes).zip(self.original.chunks_exact(lanes));
         for ((errors, scales), (found, original)) in
             errors.chunks_exact_mut(lanes).zip(self.scales.chunks_exact(lanes)).zip(sides)
         {
             let original = Floats::<S>::from_slice(simd, original);
             let error = (Floats::<S>::from_slice(simd, found) - original).abs();
-            let (size, ceiling) =
-                (original.abs(), (Floats::<S>::from_slice(simd, scales) * self.reach).abs());
-            within -=
-                error.simd_le(ceiling * self.limit.step + size * self.slack + self.limit.floor).to_vector();
-            saturated -= size.simd_gt(ceiling * (1.0 + ROUNDING)).to_vector();
+            let magnitude = original.abs();
+            let ceiling = (Floats::<S>::from_slice(simd, scales) * self.element_max).abs();
+            within -= error
+                .simd_le(ceiling * self.limit.step + magnitude * self.slack + self.limit.floor)
+                .to_vector();
+            saturated -= magnitude.simd_gt(ceiling * (1.0 + ROUNDING)).to_vector();
             largest = largest.max(error);
             error.store_slice(errors);
         }
@@ -175,20 +190,24 @@ impl Sides<'_> {
     }
 
     #[inline(always)]
-    fn in_general<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Difference {
-        let (limit, mut largest, mut saturated, mut strays) = (self.limit, 0, 0u32, 0u32);
+    fn general_path<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Difference {
+        let limit = self.limit;
+        let mut largest = 0;
+        let mut saturated = 0u32;
+        let mut strays = 0u32;
         for (((error, found), original), scale) in
             errors.iter_mut().zip(self.found).zip(self.original).zip(self.scales)
         {
             let is_same = (found == original) | (found.is_nan() & original.is_nan());
             let distance = if is_same { 0.0 } else { (found - original).abs() };
             *error = if distance.is_nan() { f32::INFINITY } else { distance };
-            let (size, ceiling) = (original.abs(), (scale * self.reach).abs());
-            let is_clipped = limit.clips & (size > ceiling * (1.0 + ROUNDING));
+            let magnitude = original.abs();
+            let ceiling = (scale * self.element_max).abs();
+            let is_clipped = limit.clips & (magnitude > ceiling * (1.0 + ROUNDING));
             // No scale rule clips a value to less than half.
-            let clipped = if is_clipped & (size <= 2.0 * ceiling) { size - ceiling } else { 0.0 };
+            let clipped = if is_clipped & (magnitude <= 2.0 * ceiling) { magnitude - ceiling } else { 0.0 };
             let is_within =
-                is_same | (*error <= limit.step * ceiling + clipped + self.slack * size + limit.floor);
+                is_same | (*error <= limit.step * ceiling + clipped + self.slack * magnitude + limit.floor);
             largest = largest.max(error.to_bits());
             saturated += u32::from(is_clipped);
             strays += u32::from(!is_within);
@@ -207,13 +226,15 @@ impl Sides<'_> {
     }
 }
 
-/// In 32 lanes and then across them, whatever the instruction set. The CUDA kernel has the same order.
+/// Sums in 32 lanes and then across them on every instruction set. The CUDA kernel uses the same order, so
+/// that all results agree bit for bit.
 #[inline(always)]
 fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f64 {
-    let ((rows, tail), mut lanes) = (values.as_chunks::<32>(), [f64x8::splat(simd, 0.0); 4]);
+    let (rows, tail) = values.as_chunks::<32>();
+    let mut lanes = [f64x8::splat(simd, 0.0); 4];
     for row in rows {
-        let ((a, b), (c, d)) =
-            (f32x16::from_slice(simd, &row[..16]).widen(), f32x16::from_slice(simd, &row[16..]).widen());
+        let (a, b) = f32x16::from_slice(simd, &row[..16]).widen();
+        let (c, d) = f32x16::from_slice(simd, &row[16..]).widen();
         for (lanes, values) in lanes.iter_mut().zip([a, b, c, d]) {
             // An f32's square is exact in f64, so it does not matter whether this is fused.
             *lanes = values.mul_add(values, *lanes);

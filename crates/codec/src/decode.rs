@@ -1,51 +1,51 @@
-//! From codes and scales back to values, and from one float type to another.
+//! Decodes codes and scales to floats, and casts between float types.
 
 use fearless_simd::prelude::*;
 
-use crate::columns::Floats;
-use crate::float::{Element, SIGN, with_element};
-use crate::isa::vectorised;
-use crate::number::{Code, with_code};
+use crate::float::{FloatType, SIGN, with_float_type};
+use crate::isa::{Floats, vectorised};
+use crate::number::{Element, with_element};
 use crate::tile::{TILE, Tile};
 use crate::{Float, Isa, Number};
 
-/// So many values in a row that share a scale.
+/// Consecutive values that share a scale.
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
     pub values: u32,
     pub scale: f32,
 }
 
-/// Values as they are stored. Each is `code * scale`, computed in f32.
+/// Quantised values as they are stored. Each value is `code * scale`, computed in f32.
 #[derive(Clone, Copy)]
 pub struct Coded<'a> {
     pub number: Number,
     pub packed: &'a [u8],
-    /// They must cover the values.
+    /// The runs must cover every code in `packed`.
     pub runs: &'a [Run],
 }
 
-/// What was met on the way to the output type.
+/// The non-finite values that a decode or a cast came across.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Findings {
-    /// A value was NaN or infinite already.
+    /// The input already held NaN or infinity.
     pub not_finite: bool,
     /// A finite value became infinite.
     pub overflow: bool,
 }
 
-/// Writes the values, rounded once.
+/// Decodes `coded` into `out`, rounding each value once to the type `to`.
 pub fn decode(isa: Isa, coded: Coded, to: Float, out: &mut [u8]) -> Findings {
     vectorised!(isa, simd => {
-        let (mut tiles, mut findings) = (Tiles::new(coded), Findings::default());
+        let mut tiles = TileDecoder::new(coded);
+        let mut findings = Findings::default();
         for out in out.chunks_mut(TILE * to.size()) {
-            store(tiles.next(simd)[0], to, out, &mut findings);
+            store(tiles.next(simd).values, to, out, &mut findings);
         }
         findings
     })
 }
 
-/// Writes, in F32, each value's scale times `factor`.
+/// Writes one F32 for each value of `runs`: the value's scale times `factor`.
 pub fn spread(isa: Isa, runs: &[Run], factor: f32, out: &mut [u8]) {
     let mut rest = out.as_chunks_mut::<4>().0;
     vectorised!(isa, {
@@ -57,9 +57,11 @@ pub fn spread(isa: Isa, runs: &[Run], factor: f32, out: &mut [u8]) {
     })
 }
 
+/// Converts `values` from one float type to another, rounding to nearest even.
 pub fn cast(isa: Isa, from: Float, values: &[u8], to: Float, out: &mut [u8]) -> Findings {
     vectorised!(isa, {
-        let (mut loaded, mut findings) = (Tile::new(), Findings::default());
+        let mut loaded = Tile::new();
+        let mut findings = Findings::default();
         for (values, out) in values.chunks(TILE * from.size()).zip(out.chunks_mut(TILE * to.size())) {
             store(loaded.load(from, values), to, out, &mut findings);
         }
@@ -67,7 +69,7 @@ pub fn cast(isa: Isa, from: Float, values: &[u8], to: Float, out: &mut [u8]) -> 
     })
 }
 
-/// The values of codes that are a byte each, with no scale.
+/// Decodes one-byte codes that have no scale.
 pub fn face_values(isa: Isa, number: Number, codes: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; codes.len()];
     let coded = Coded { number, packed: codes, runs: &[Run { values: codes.len() as u32, scale: 1.0 }] };
@@ -75,51 +77,62 @@ pub fn face_values(isa: Isa, number: Number, codes: &[u8]) -> Vec<f32> {
     values
 }
 
-/// A short run is filled with one store of this many, which the next run then overwrites.
+/// The number of scales in one store. A shorter run spills past its end, and the next run overwrites the
+/// excess.
 const SPILL: usize = 16;
 
-/// Decodes a tile at a time.
+/// Decodes one tile at a time, so that the intermediate values stay in the L1 cache.
 #[repr(C, align(64))]
-pub(crate) struct Tiles<'a> {
+pub(crate) struct TileDecoder<'a> {
     scales: [f32; TILE + SPILL],
     codes: Tile<u8>,
     values: Tile<f32>,
     rest: Coded<'a>,
-    /// What is left of the run that the last tile ended in.
+    /// The remainder of the run in which the last tile ended.
     run: Run,
 }
 
-impl<'a> Tiles<'a> {
+pub(crate) struct DecodedTile<'a> {
+    pub values: &'a [f32],
+    /// The scale of each value.
+    pub scales: &'a [f32],
+}
+
+impl<'a> TileDecoder<'a> {
     #[inline(always)]
-    pub fn new(rest: Coded<'a>) -> Tiles<'a> {
+    pub fn new(rest: Coded<'a>) -> TileDecoder<'a> {
         let run = Run { values: 0, scale: 0.0 };
-        Tiles { scales: [0.0; TILE + SPILL], codes: Tile::new(), values: Tile::new(), rest, run }
+        TileDecoder { scales: [0.0; TILE + SPILL], codes: Tile::new(), values: Tile::new(), rest, run }
     }
 
-    /// The next values, and the scale of each.
+    /// Decodes the next tile.
     #[inline(always)]
-    pub fn next<S: Simd>(&mut self, simd: S) -> [&[f32]; 2] {
-        let (bits, packed) = (self.rest.number.bits(), self.rest.packed);
+    pub fn next<S: Simd>(&mut self, simd: S) -> DecodedTile<'_> {
+        let bits = self.rest.number.bits();
+        let packed = self.rest.packed;
         let own;
         (own, self.rest.packed) = packed.split_at(packed.len().min(TILE * bits / 8));
         let count = own.len() * 8 / bits;
         self.fill_scales(count);
-        // In whole vectors. What comes of the codes past `count` is ignored.
+        // The count is rounded up to whole vectors. The values decoded past `count` are ignored.
         let whole = count.next_multiple_of(S::u8s::LEN);
         let codes =
             if bits == 8 && count == whole { own } else { &unpack(own, bits, &mut self.codes)[..whole] };
-        with_code!(self.rest.number, C => multiply::<S, C>(simd, codes, &self.scales, &mut self.values.0));
-        [&self.values.0[..count], &self.scales[..count]]
+        with_element!(self.rest.number, E => multiply::<S, E>(simd, codes, &self.scales, &mut self.values.0));
+        DecodedTile { values: &self.values.0[..count], scales: &self.scales[..count] }
     }
 
     #[inline(always)]
     fn fill_scales(&mut self, count: usize) {
-        let (mut runs, mut run, mut filled) = (self.rest.runs.iter(), self.run, 0);
+        let mut runs = self.rest.runs.iter();
+        let mut run = self.run;
+        let mut filled = 0;
         loop {
             let own = (run.values as usize).min(count - filled);
             self.scales[filled..filled + SPILL].fill(run.scale);
             if own > SPILL {
-                // Opaque, or the compiler makes a general loop of it, which costs more than a short run.
+                // Without `black_box`, the compiler emits a general fill loop, whose setup costs more than
+                // a short run does.
                 for at in (SPILL..own).step_by(SPILL) {
                     self.scales[filled + std::hint::black_box(at)..][..SPILL].fill(run.scale);
                 }
@@ -131,25 +144,28 @@ impl<'a> Tiles<'a> {
             }
             run = *runs.next().expect("a scale for every value");
         }
-        (self.rest.runs, self.run) = (runs.as_slice(), run);
+        self.rest.runs = runs.as_slice();
+        self.run = run;
     }
 }
 
 #[inline(always)]
-fn multiply<S: Simd, C: Code>(simd: S, codes: &[u8], scales: &[f32], values: &mut [f32]) {
-    let (count, lanes) = (S::u8s::LEN, Floats::<S>::LEN);
+fn multiply<S: Simd, E: Element>(simd: S, codes: &[u8], scales: &[f32], values: &mut [f32]) {
+    let count = S::u8s::LEN;
+    let lanes = Floats::<S>::LEN;
     let steps = codes.chunks_exact(count).zip(scales.chunks_exact(count));
     for (values, (codes, scales)) in values.chunks_exact_mut(count).zip(steps) {
         let (low, high) = S::u8s::from_slice(simd, codes).widen();
-        let ((a, b), (c, d)) = (low.widen(), high.widen());
+        let (a, b) = low.widen();
+        let (c, d) = high.widen();
         for (at, codes) in [a, b, c, d].into_iter().enumerate() {
             let scales = Floats::<S>::from_slice(simd, &scales[at * lanes..][..lanes]);
-            (C::decode(simd, codes) * scales).store_slice(&mut values[at * lanes..][..lanes]);
+            (E::decode(simd, codes) * scales).store_slice(&mut values[at * lanes..][..lanes]);
         }
     }
 }
 
-/// Spreads the codes in `packed`, at `bits` each, to a byte each.
+/// Unpacks codes of `bits` each to one byte each.
 #[inline(always)]
 fn unpack<'a>(packed: &[u8], bits: usize, Tile(codes): &'a mut Tile<u8>) -> &'a [u8] {
     match bits {
@@ -173,14 +189,14 @@ fn unpack<'a>(packed: &[u8], bits: usize, Tile(codes): &'a mut Tile<u8>) -> &'a 
 
 #[inline(always)]
 fn store(values: &[f32], to: Float, out: &mut [u8], findings: &mut Findings) {
-    let mut largest = 0;
-    with_element!(to, E => {
+    let mut amax_bits = 0;
+    with_float_type!(to, F => {
         for (raw, value) in bytemuck::cast_slice_mut(out).iter_mut().zip(values) {
-            *raw = E::narrow_number(*value);
-            largest = largest.max(value.to_bits() & !SIGN);
+            *raw = F::narrow_number(*value);
+            amax_bits = amax_bits.max(value.to_bits() & !SIGN);
         }
     });
-    if largest > to.max().to_bits() {
+    if amax_bits > to.max().to_bits() {
         out.copy_from_slice(&to.store(values));
         findings.not_finite |= values.iter().any(|value| !value.is_finite());
         findings.overflow |= values.iter().any(|value| value.is_finite() && to.round(value.abs()) > to.max());

@@ -3,8 +3,7 @@
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
-use crate::columns::{Floats, Words};
-use crate::isa::{Isa, vectorised};
+use crate::isa::{Floats, Isa, Words, vectorised};
 
 /// A float type that a weight can be quantised from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,33 +18,33 @@ pub enum Float {
 #[error("holds NaN or infinity")]
 pub struct NotFinite;
 
-/// Runs `$body` with `$element` standing for the [`Element`] of `$float`.
-macro_rules! with_element {
-    ($float:expr, $element:ident => $body:expr) => {
+/// Runs `$body` with the type `$float_type` bound to the [`FloatType`] for `$float`.
+macro_rules! with_float_type {
+    ($float:expr, $float_type:ident => $body:expr) => {
         match $float {
             $crate::Float::Bf16 => {
-                type $element = $crate::float::Bf16;
+                type $float_type = $crate::float::Bf16;
                 $body
             }
             $crate::Float::F16 => {
-                type $element = $crate::float::F16;
+                type $float_type = $crate::float::F16;
                 $body
             }
             $crate::Float::F32 => {
-                type $element = $crate::float::F32;
+                type $float_type = $crate::float::F32;
                 $body
             }
         }
     };
 }
-pub(crate) use with_element;
+pub(crate) use with_float_type;
 
 impl Float {
     pub const ALL: [Float; 3] = [Float::Bf16, Float::F16, Float::F32];
 
-    /// Bytes in one value.
+    /// Returns the size of one value in bytes.
     pub fn size(self) -> usize {
-        with_element!(self, E => size_of::<<E as Element>::Raw>())
+        with_float_type!(self, F => size_of::<<F as FloatType>::Raw>())
     }
 
     pub fn max(self) -> f32 {
@@ -56,7 +55,7 @@ impl Float {
         }
     }
 
-    /// The step from 1 to the next value.
+    /// Returns the distance from 1 to the next larger value.
     pub fn epsilon(self) -> f32 {
         match self {
             Float::Bf16 => bf16::EPSILON.to_f32(),
@@ -65,38 +64,39 @@ impl Float {
         }
     }
 
-    /// The least value above zero.
+    /// Returns the smallest positive value, which is subnormal.
     pub fn least(self) -> f32 {
         self.load(&1u32.to_le_bytes()[..self.size()])[0]
     }
 
-    /// Rounds to this type's precision, ties to even. A value beyond its range stays beyond it.
+    /// Rounds `value` to this type's precision, ties to even. The result is not clamped, so the caller can
+    /// detect overflow by comparing it with [`Float::max`].
     #[inline(always)]
     pub fn round(self, value: f32) -> f32 {
-        with_element!(self, E => E::round(value))
+        with_float_type!(self, F => F::round(value))
     }
 
-    /// The largest absolute value in `bytes`.
-    pub fn largest(self, isa: Isa, bytes: &[u8]) -> Result<f32, NotFinite> {
-        with_element!(self, E => vectorised!(isa, E::largest_finite(E::view(bytes))))
+    /// Returns the largest absolute value in `bytes`.
+    pub fn amax(self, isa: Isa, bytes: &[u8]) -> Result<f32, NotFinite> {
+        with_float_type!(self, F => vectorised!(isa, F::finite_amax(F::view(bytes))))
     }
 
-    /// The values that `bytes` holds.
+    /// Widens the values in `bytes` to f32.
     pub fn load(self, bytes: &[u8]) -> Vec<f32> {
-        with_element!(self, E => E::view(bytes).iter().map(|raw| E::widen(*raw)).collect())
+        with_float_type!(self, F => F::view(bytes).iter().map(|raw| F::widen(*raw)).collect())
     }
 
-    /// The bytes of `values`, each rounded to the nearest of this type.
+    /// Rounds `values` to this type and returns their bytes.
     pub fn store(self, values: &[f32]) -> Vec<u8> {
-        with_element!(self, E => values.iter().flat_map(|value| E::narrow(*value)).collect())
+        with_float_type!(self, F => values.iter().flat_map(|value| F::narrow(*value)).collect())
     }
 }
 
 pub(crate) const SIGN: u32 = 1 << 31;
 pub(crate) const EXPONENT: u32 = 0xff << 23;
 
-/// One [`Float`] as a type, so that each gets its own loops.
-pub(crate) trait Element {
+/// A [`Float`] at the type level, so that the compiler specialises the loops for each.
+pub(crate) trait FloatType {
     type Raw: bytemuck::Pod;
     const FLOAT: Float;
 
@@ -104,30 +104,32 @@ pub(crate) trait Element {
 
     fn narrow(value: f32) -> Self::Raw;
 
-    /// Rounds to this type's precision, ties to even. A value beyond its range stays beyond it.
+    /// Implements [`Float::round`].
     fn round(value: f32) -> f32;
 
-    /// [`Element::round`] on each lane.
+    /// Applies [`FloatType::round`] to each lane.
     fn round_lanes<S: Simd>(values: Floats<S>) -> Floats<S>;
 
-    /// [`Element::narrow`] for a value that is not NaN.
+    /// A faster [`FloatType::narrow`] for a value that is not NaN.
     #[inline(always)]
     fn narrow_number(value: f32) -> Self::Raw {
         Self::narrow(value)
     }
 
-    /// The largest absolute value; NaN if there is one.
-    fn largest(values: &[Self::Raw]) -> f32;
+    /// Returns the largest absolute value, or NaN if any value is NaN.
+    fn amax(values: &[Self::Raw]) -> f32;
 
-    /// The least and the greatest of finite values.
+    /// Returns the minimum and the maximum of `values`, which must be finite.
     #[inline(always)]
     fn range(values: &[Self::Raw]) -> (f32, f32) {
-        // Its own inverse: it makes floats order as signed integers do.
+        // This mapping makes floats order as signed integers do, and is its own inverse.
         let ordered = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
-        let (mut least, mut most) = (i32::MAX, i32::MIN);
+        let mut least = i32::MAX;
+        let mut most = i32::MIN;
         for raw in values {
             let key = ordered(Self::widen(*raw).to_bits() as i32);
-            (least, most) = (least.min(key), most.max(key));
+            least = least.min(key);
+            most = most.max(key);
         }
         (f32::from_bits(ordered(least) as u32), f32::from_bits(ordered(most) as u32))
     }
@@ -138,14 +140,14 @@ pub(crate) trait Element {
     }
 
     #[inline(always)]
-    fn largest_finite(values: &[Self::Raw]) -> Result<f32, NotFinite> {
-        Some(Self::largest(values)).filter(|largest| largest.is_finite()).ok_or(NotFinite)
+    fn finite_amax(values: &[Self::Raw]) -> Result<f32, NotFinite> {
+        Some(Self::amax(values)).filter(|amax| amax.is_finite()).ok_or(NotFinite)
     }
 }
 
-/// An [`Element`] of 16 bits.
+/// A [`FloatType`] of 16 bits.
 pub(crate) trait Half {
-    /// [`Element::widen`] on words whose low halves are zero.
+    /// Widens the value in the high half of each word. The low halves must be zero.
     fn widen_high_halves<S: Simd>(words: Words<S>) -> Floats<S>;
 }
 
@@ -168,14 +170,14 @@ impl Half for Bf16 {
     }
 }
 
-/// Without the sign, floats order as their bits do, and NaN comes last.
+/// Compares bits as integers: without the sign, floats order as their bits do, with NaN last.
 #[inline(always)]
-fn largest_16_bit(values: &[[u8; 2]]) -> [u8; 2] {
-    let mut largest = 0;
+fn amax_16_bit(values: &[[u8; 2]]) -> [u8; 2] {
+    let mut amax = 0;
     for raw in values {
-        largest = largest.max(i16::from_le_bytes(*raw) & i16::MAX);
+        amax = amax.max(i16::from_le_bytes(*raw) & i16::MAX);
     }
-    largest.to_le_bytes()
+    amax.to_le_bytes()
 }
 
 /// Clears the `dropped` low bits of an f32, rounding to nearest even.
@@ -192,7 +194,7 @@ fn round_mantissas<S: Simd>(bits: Words<S>, dropped: u32) -> Words<S> {
 
 pub(crate) struct Bf16;
 
-impl Element for Bf16 {
+impl FloatType for Bf16 {
     type Raw = [u8; 2];
     const FLOAT: Float = Float::Bf16;
 
@@ -223,8 +225,8 @@ impl Element for Bf16 {
     }
 
     #[inline(always)]
-    fn largest(values: &[[u8; 2]]) -> f32 {
-        Self::widen(largest_16_bit(values))
+    fn amax(values: &[[u8; 2]]) -> f32 {
+        Self::widen(amax_16_bit(values))
     }
 }
 
@@ -232,7 +234,7 @@ pub(crate) struct F16;
 
 const F16_LEAST_NORMAL: f32 = 1.0 / 16384.0;
 
-impl Element for F16 {
+impl FloatType for F16 {
     type Raw = [u8; 2];
     const FLOAT: Float = Float::F16;
 
@@ -259,7 +261,7 @@ impl Element for F16 {
     #[inline(always)]
     fn round(value: f32) -> f32 {
         let magnitude = value.abs();
-        // One step of 0.5 in f32 is F16's least subnormal, so the addition does the rounding.
+        // The last place of the f32 0.5 equals F16's smallest subnormal, so adding 0.5 does the rounding.
         let subnormal = ((magnitude + 0.5) - 0.5).to_bits();
         let normal = round_mantissa(magnitude.to_bits(), 13);
         let rounded = if magnitude < F16_LEAST_NORMAL { subnormal } else { normal };
@@ -274,14 +276,14 @@ impl Element for F16 {
     }
 
     #[inline(always)]
-    fn largest(values: &[[u8; 2]]) -> f32 {
-        Self::widen(largest_16_bit(values))
+    fn amax(values: &[[u8; 2]]) -> f32 {
+        Self::widen(amax_16_bit(values))
     }
 }
 
 pub(crate) struct F32;
 
-impl Element for F32 {
+impl FloatType for F32 {
     type Raw = [u8; 4];
     const FLOAT: Float = Float::F32;
 
@@ -306,16 +308,16 @@ impl Element for F32 {
     }
 
     #[inline(always)]
-    fn largest(values: &[[u8; 4]]) -> f32 {
-        let mut largest = 0;
+    fn amax(values: &[[u8; 4]]) -> f32 {
+        let mut amax = 0;
         for raw in values {
-            largest = largest.max(i32::from_le_bytes(*raw) & i32::MAX);
+            amax = amax.max(i32::from_le_bytes(*raw) & i32::MAX);
         }
-        f32::from_le_bytes(largest.to_le_bytes())
+        f32::from_le_bytes(amax.to_le_bytes())
     }
 }
 
-/// Random weights for tests: bell-shaped at a random size, with zeros and outliers among them.
+/// Generates weights for tests: bell-shaped at a random magnitude, with zeros and tiny values mixed in.
 #[cfg(test)]
 pub(crate) fn sample(random: &mut fastrand::Rng, float: Float, count: usize) -> Vec<u8> {
     let exponents = if float == Float::F16 { -26..10 } else { -140..120 };

@@ -2,7 +2,16 @@
 
 use std::sync::LazyLock;
 
-use fearless_simd::Level;
+use fearless_simd::{Level, Simd};
+
+/// A vector of f32 in the native width of the instruction set `S`.
+pub(crate) type Floats<S> = <S as Simd>::f32s;
+
+/// A vector of u32 with as many lanes as [`Floats`].
+pub(crate) type Words<S> = <S as Simd>::u32s;
+
+/// The number of 32-bit lanes in the widest vectors, which are AVX-512's.
+pub(crate) const MAX_LANES: usize = 16;
 
 /// An instruction set that this CPU has. Results never depend on it.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +24,7 @@ impl Isa {
     /// The environment variable that selects a lesser instruction set, by name.
     pub const VARIABLE: &str = "CKPTFORGE_SIMD";
 
-    /// Every usable instruction set, best first.
+    /// Lists the instruction sets that this CPU has, best first.
     pub fn available() -> Vec<Isa> {
         let best = Level::new();
         let levels = [
@@ -30,7 +39,7 @@ impl Isa {
         levels.into_iter().filter_map(|(name, level)| Some(Isa { name, level: level? })).collect()
     }
 
-    /// The one that [`Isa::VARIABLE`] names if the CPU has it, else the best.
+    /// Returns the instruction set that [`Isa::VARIABLE`] names if the CPU has it, and otherwise the best.
     pub fn current() -> Isa {
         static CURRENT: LazyLock<Isa> = LazyLock::new(|| {
             let wanted = std::env::var(Isa::VARIABLE).unwrap_or_default();
@@ -45,8 +54,8 @@ impl Isa {
     }
 }
 
-/// Compiles `$body` for every instruction set and runs the one for `$isa`.
-/// Whatever it calls must be `#[inline(always)]` to be compiled with it.
+/// Compiles `$body` for every instruction set and runs the version for `$isa`. Functions that the body
+/// calls must be `#[inline(always)]`, or they are compiled for the baseline only.
 macro_rules! vectorised {
     ($isa:expr, $simd:ident => $body:expr) => {
         fearless_simd::dispatch!($isa.level, $simd => $body)

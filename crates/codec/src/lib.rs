@@ -2,8 +2,11 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 //!
-//! Slices of bytes hold little-endian values and need no alignment. The fast paths are written once and
-//! compiled once for each instruction set; each is tested against a plain twin.
+//! Byte slices hold little-endian values and need no alignment. Each fast path is written once, compiled
+//! for every instruction set, and tested against a plain scalar implementation.
+//!
+//! Throughout, a *code* is a stored value before scaling, and *amax* is the largest absolute value of the
+//! values that share a scale.
 
 pub mod affine;
 mod columns;
@@ -13,6 +16,7 @@ pub mod df11;
 mod float;
 pub mod grouped;
 mod isa;
+mod loss;
 mod number;
 pub mod scaled;
 #[cfg(test)]
@@ -21,4 +25,5 @@ mod tile;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;
+pub use loss::Loss;
 pub use number::{Number, power_of_two};

@@ -2,56 +2,56 @@
 
 use fearless_simd::prelude::*;
 
-use crate::columns::{Floats, Words};
 use crate::float::{EXPONENT, F16, Half, SIGN};
+use crate::isa::{Floats, Words};
 
-/// What one code is.
+/// The number type of a quantised weight's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Number {
     E4m3,
     E5m2,
     E4m3Fnuz,
     Int8,
-    /// Two in a byte, the first in the low bits.
+    /// FP4. A byte holds two codes, the first in the low bits.
     E2m1,
-    /// Eight in three bytes, the first in the low bits.
+    /// Three bytes hold eight codes, the first in the low bits.
     Nf3,
 }
 
-/// Runs `$body` with `$code` standing for the [`Code`] of `$number`.
-macro_rules! with_code {
-    ($number:expr, $code:ident => $body:expr) => {
-        $crate::number::with_code!(@arms $number, $code, $body, E4m3 E5m2 E4m3Fnuz Int8 E2m1 Nf3)
+/// Runs `$body` with the type `$element` bound to the [`Element`] for `$number`.
+macro_rules! with_element {
+    ($number:expr, $element:ident => $body:expr) => {
+        $crate::number::with_element!(@arms $number, $element, $body, E4m3 E5m2 E4m3Fnuz Int8 E2m1 Nf3)
     };
-    (@arms $number:expr, $code:ident, $body:expr, $($name:ident)*) => {
+    (@arms $number:expr, $element:ident, $body:expr, $($name:ident)*) => {
         match $number {
             $($crate::Number::$name => {
-                type $code = $crate::number::$name;
+                type $element = $crate::number::$name;
                 $body
             })*
         }
     };
 }
-pub(crate) use with_code;
+pub(crate) use with_element;
 
 impl Number {
-    /// The largest value.
+    /// Returns the largest finite value of this type, such as 448 for E4M3.
     pub fn max(self) -> f32 {
-        with_code!(self, C => C::MAX)
+        with_element!(self, E => E::MAX)
     }
 
-    /// The bits that one code takes.
+    /// Returns the width of one code in bits.
     pub fn bits(self) -> usize {
-        with_code!(self, C => C::BITS)
+        with_element!(self, E => E::BITS)
     }
 }
 
-/// One [`Number`] as a type, so that each gets its own loops.
-pub(crate) trait Code: Copy {
+/// A [`Number`] at the type level, so that the compiler specialises the loops for each.
+pub(crate) trait Element: Copy {
     const MAX: f32;
     const BITS: usize = 8;
 
-    /// Clamps, then rounds to nearest. Callers keep NaN out.
+    /// Clamps the values to the type's range and rounds them to the nearest code. They must not be NaN.
     fn encode<S: Simd>(simd: S, values: Floats<S>) -> Words<S>;
 
     fn decode<S: Simd>(simd: S, codes: Words<S>) -> Floats<S>;
@@ -65,14 +65,15 @@ impl<const SIGN_BIT: u32, const M: u32, const BIAS: u32> Mini<SIGN_BIT, M, BIAS>
     const REBIAS: u32 = (127 - BIAS) << 23;
     const LEAST_NORMAL: f32 = f32::from_bits(Self::REBIAS + (1 << 23));
 
-    /// The magnitudes' codes, and the sign bits. Ties go to even.
+    /// Returns the codes of the magnitudes and, separately, the sign bits. Ties round to even.
     #[inline(always)]
     fn encode<S: Simd>(values: Floats<S>, max: f32) -> (Words<S>, Words<S>) {
         let magnitudes = values.abs().min(max);
         let exponents =
             Floats::<S>::from_bits(magnitudes.to_bits() & EXPONENT).max(Self::LEAST_NORMAL).to_bits();
-        // Adding an f32 that moves in the steps of this exponent rounds, and leaves the steps in the
-        // low bits. What starts there cancels the bias, which comes with the exponent.
+        // Adding an f32 whose last place equals this exponent's step rounds the magnitude, and leaves the
+        // number of steps in the low bits. Those bits start at `unbias`, which cancels the bias of the
+        // exponent that is added below.
         let unbias = (Self::LEAST_NORMAL.to_bits() >> Self::DROPPED).wrapping_neg() & 0xff;
         let steps = magnitudes + Floats::<S>::from_bits(exponents + ((Self::DROPPED << 23) + unbias));
         (
@@ -81,12 +82,13 @@ impl<const SIGN_BIT: u32, const M: u32, const BIAS: u32> Mini<SIGN_BIT, M, BIAS>
         )
     }
 
-    /// As if no code were NaN or infinite.
+    /// Decodes every code as a finite number. The caller handles the codes for NaN and infinity.
     #[inline(always)]
     fn decode<S: Simd>(codes: Words<S>) -> Floats<S> {
         let as_normal =
             Floats::<S>::from_bits(((codes & ((1 << SIGN_BIT) - 1)) << Self::DROPPED) + Self::REBIAS);
-        // The second is a subnormal's value, and is the greater for all others.
+        // The second operand is the value of a subnormal code. For a normal code it is never the smaller,
+        // so `min` picks the right one without a branch.
         let magnitudes = as_normal.min(as_normal + as_normal - Self::LEAST_NORMAL);
         Floats::<S>::from_bits(magnitudes.to_bits() | (codes << (31 - SIGN_BIT)) & SIGN)
     }
@@ -95,8 +97,8 @@ impl<const SIGN_BIT: u32, const M: u32, const BIAS: u32> Mini<SIGN_BIT, M, BIAS>
 #[derive(Clone, Copy)]
 pub(crate) struct E4m3;
 
-impl Code for E4m3 {
-    // Not the float8 crate's `MAX`, which is 416.
+impl Element for E4m3 {
+    // The float8 crate's `MAX` is 416, but the largest finite E4M3 value is 448.
     const MAX: f32 = 448.0;
 
     #[inline(always)]
@@ -116,7 +118,7 @@ impl Code for E4m3 {
 #[derive(Clone, Copy)]
 pub(crate) struct E5m2;
 
-impl Code for E5m2 {
+impl Element for E5m2 {
     const MAX: f32 = 57344.0;
 
     #[inline(always)]
@@ -125,18 +127,18 @@ impl Code for E5m2 {
         magnitudes | signs
     }
 
-    /// It is the high byte of an F16.
+    /// An E5M2 code is the high byte of an F16, so the F16 conversion decodes it.
     #[inline(always)]
     fn decode<S: Simd>(_: S, codes: Words<S>) -> Floats<S> {
         F16::widen_high_halves::<S>(codes << 24)
     }
 }
 
-/// Has no negative zero: that code is NaN.
+/// E4M3 without a negative zero: the code 0x80 means NaN.
 #[derive(Clone, Copy)]
 pub(crate) struct E4m3Fnuz;
 
-impl Code for E4m3Fnuz {
+impl Element for E4m3Fnuz {
     const MAX: f32 = 240.0;
 
     #[inline(always)]
@@ -154,10 +156,11 @@ impl Code for E4m3Fnuz {
 #[derive(Clone, Copy)]
 pub(crate) struct Int8;
 
-/// An f32 of this size moves in steps of one, so adding it rounds to a whole number in the low bits.
+/// 1.5 * 2^23. The last place of this f32 is 1, so adding it rounds a value to an integer and leaves that
+/// integer in the low bits.
 pub(crate) const INTEGER_ROUNDER: f32 = 12_582_912.0;
 
-impl Code for Int8 {
+impl Element for Int8 {
     const MAX: f32 = 127.0;
 
     #[inline(always)]
@@ -174,7 +177,7 @@ impl Code for Int8 {
 #[derive(Clone, Copy)]
 pub(crate) struct E2m1;
 
-impl Code for E2m1 {
+impl Element for E2m1 {
     const MAX: f32 = 6.0;
     const BITS: usize = 4;
 
@@ -190,7 +193,7 @@ impl Code for E2m1 {
     }
 }
 
-/// Eight levels, symmetric about zero and without it.
+/// NF3 has eight levels, symmetric about zero. Zero itself is not a level.
 #[derive(Clone, Copy)]
 pub(crate) struct Nf3;
 
@@ -199,18 +202,20 @@ impl Nf3 {
     const MIDPOINTS: [f32; 3] = [0.2419, 0.4805, 0.80235];
 }
 
-impl Code for Nf3 {
+impl Element for Nf3 {
     const MAX: f32 = 1.0;
     const BITS: usize = 3;
 
-    /// Ties go up.
+    /// Ties round towards positive infinity.
     #[inline(always)]
     fn encode<S: Simd>(simd: S, values: Floats<S>) -> Words<S> {
-        // A mask counts as -1. So a negative value's size is a step less, which sends its ties up.
+        // A true mask is -1. Adding it lowers a negative value's magnitude by one last place, so that its
+        // ties round towards positive infinity too.
         let negatives = values.simd_lt(0.0).to_vector();
-        let (sizes, mut codes) = (values.abs().bitcast::<S::i32s>() + negatives, S::i32s::splat(simd, 4));
+        let magnitudes = values.abs().bitcast::<S::i32s>() + negatives;
+        let mut codes = S::i32s::splat(simd, 4);
         for midpoint in Self::MIDPOINTS {
-            codes -= sizes.simd_gt(midpoint.to_bits() as i32 - 1).to_vector();
+            codes -= magnitudes.simd_gt(midpoint.to_bits() as i32 - 1).to_vector();
         }
         ((codes ^ negatives) & 7).cast_unsigned()
     }
@@ -218,7 +223,8 @@ impl Code for Nf3 {
     #[inline(always)]
     fn decode<S: Simd>(simd: S, codes: Words<S>) -> Floats<S> {
         let negatives = (codes & 4).simd_eq(0).to_vector().cast_unsigned();
-        let (ranks, mut levels) = ((codes ^ negatives) & 3, Floats::<S>::splat(simd, Self::LEVELS[0]));
+        let ranks = (codes ^ negatives) & 3;
+        let mut levels = Floats::<S>::splat(simd, Self::LEVELS[0]);
         for rank in 1..4 {
             levels =
                 ranks.simd_eq(rank).select(Floats::<S>::splat(simd, Self::LEVELS[rank as usize]), levels);
@@ -227,7 +233,7 @@ impl Code for Nf3 {
     }
 }
 
-/// The value of an E8M0 scale.
+/// Decodes an E8M0 scale, which is `2^(byte - 127)`.
 pub fn power_of_two(byte: u8) -> f32 {
     match byte {
         0 => f32::MIN_POSITIVE / 2.0,

@@ -1,8 +1,8 @@
-//! Scratch space for loops that take several steps over the same values, and so must stay in the L1 cache.
+//! Scratch space for loops that make several passes over the same values, and so must stay in the L1 cache.
 
-use crate::float::{Element, Float, with_element};
+use crate::float::{Float, FloatType, with_float_type};
 
-/// Values in a tile.
+/// The number of values in a tile.
 pub(crate) const TILE: usize = 2048;
 
 /// Scratch space for one tile.
@@ -17,12 +17,12 @@ impl<T: Copy + Default> Tile<T> {
 }
 
 impl Tile<f32> {
-    /// Widens the values in `bytes`, a tile of them at most.
+    /// Widens the values in `bytes` to f32. `bytes` must hold at most [`TILE`] values.
     #[inline(always)]
     pub fn load(&mut self, float: Float, bytes: &[u8]) -> &[f32] {
-        with_element!(float, E => {
-            for (value, raw) in self.0.iter_mut().zip(E::view(bytes)) {
-                *value = E::widen(*raw);
+        with_float_type!(float, F => {
+            for (value, raw) in self.0.iter_mut().zip(F::view(bytes)) {
+                *value = F::widen(*raw);
             }
         });
         &self.0[..bytes.len() / float.size()]

@@ -59,5 +59,7 @@ fn loss(name: &str, tensor: &Tensor, executor: Executor) -> Result<[f64; 2]> {
         let bytes = tensor.read(values.start * size..values.end * size)?;
         nf3_loss(Isa::current(), float, &bytes).map_err(|why| refuse_to_encode(name, why))
     })?;
-    Ok(blocks.into_iter().fold([0.0; 2], |[error, size], block| [error + block[0], size + block[1]]))
+    Ok(blocks
+        .into_iter()
+        .fold([0.0; 2], |[error, size], block| [error + block.squared_error, size + block.squared_original]))
 }

@@ -1,4 +1,5 @@
-//! Reading a group as the official kernel does: every chunk from its own gap.
+//! Checks a group by reading it as the official kernel does: one lane for each chunk, starting at that
+//! chunk's gap.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +12,10 @@ const CHUNK: usize = CHUNK_BITS as usize;
 
 const TABLE_BITS: u32 = 12;
 
-/// Lanes that are followed at once.
+/// The number of lanes that are interleaved, to hide the latency of the table lookups.
 const TOGETHER: usize = 2;
 
-/// The bit at which the lane of `chunk` starts.
+/// Returns the stream bit at which the lane of `chunk` starts.
 #[inline(always)]
 fn lane_start(gaps: &[u8], chunk: usize) -> usize {
     let byte = |at: usize| gaps.get(5 * chunk / 8 + at).copied().unwrap_or(0);
@@ -24,8 +25,9 @@ fn lane_start(gaps: &[u8], chunk: usize) -> usize {
 /// Checks the blocks of one group.
 pub struct Checker<'a> {
     decoder: &'a Decoder,
-    /// By the next bits, for the codes that lie whole in them: the bits used and their number, a byte
-    /// each, and then a 1 where each starts.
+    /// Indexed by the next [`TABLE_BITS`] of the stream. An entry describes the codes that lie wholly
+    /// within them: a byte for the bits consumed, a byte for the number of codes, and then a 1 where each
+    /// code starts.
     table: Box<[u32; 1 << TABLE_BITS]>,
 }
 
@@ -50,11 +52,13 @@ impl Decoder {
 }
 
 impl<'a> Checker<'a> {
-    /// Fails unless any bits lead to a code.
+    /// Fails if some bit pattern leads to no code.
     pub fn new(decoder: &'a Decoder) -> Result<Checker<'a>, Damage> {
         decoder.check_luts()?;
         let entry = |index: usize| {
-            let (mut used, mut count, mut starts) = (0, 0, 0);
+            let mut used = 0;
+            let mut count = 0;
+            let mut starts = 0;
             for (_, end) in decoder.whole_codes(index as u64, TABLE_BITS) {
                 (used, count, starts) = (end, count + 1, (starts << 1 | 1) << (end - used - 1));
             }
@@ -63,18 +67,21 @@ impl<'a> Checker<'a> {
         Ok(Checker { decoder, table: Box::new(std::array::from_fn(entry)) })
     }
 
-    /// Checks a block of so many `values`: each lane must start where the one before stopped.
-    /// Returns the bit after its last code.
+    /// Checks a block that holds `values` values: each lane must start where the previous one stopped.
+    /// Returns the bit after the last code.
     ///
-    /// `stream` and `gaps` begin at the block. `stream` holds it, a chunk more, and the padding.
+    /// `stream` and `gaps` start at the block. `stream` must hold the block, one more chunk, and
+    /// [`Decoder::PADDING`].
     pub fn check_block(&self, isa: Isa, stream: &[u8], gaps: &[u8], values: usize) -> Result<u64, Damage> {
         vectorised!(isa, self.check_chunks(stream, gaps, values))
     }
 
     #[inline(always)]
     fn check_chunks(&self, stream: &[u8], gaps: &[u8], values: usize) -> Result<u64, Damage> {
-        let (mut bit, mut left, mut first) = (lane_start(gaps, 0), values, 0);
-        // While there are values enough, every lane decodes its whole chunk.
+        let mut bit = lane_start(gaps, 0);
+        let mut left = values;
+        let mut first = 0;
+        // While enough values remain, every lane decodes its whole chunk.
         while left > TOGETHER * CHUNK && first < BLOCK_CHUNKS as usize {
             let mut starts = [0; TOGETHER];
             for (lane, start) in starts.iter_mut().enumerate() {
@@ -93,21 +100,25 @@ impl<'a> Checker<'a> {
                     count -= beyond.count_ones() as usize;
                 } else {
                     while bit < first * CHUNK {
-                        (bit, count) = (bit + self.code_bits(stream, bit)?, count + 1);
+                        bit += self.code_bits(stream, bit)?;
+                        count += 1;
                     }
                 }
                 left -= count;
             }
         }
         for chunk in first..BLOCK_CHUNKS as usize {
-            let (start, end) = (lane_start(gaps, chunk), (chunk + 1) * CHUNK);
+            let start = lane_start(gaps, chunk);
+            let end = (chunk + 1) * CHUNK;
             if left > 0 && start != bit {
                 return Err(Damage::Stream);
             }
             while left > 0 && bit < end {
-                (bit, left) = (bit + self.code_bits(stream, bit)?, left - 1);
+                bit += self.code_bits(stream, bit)?;
+                left -= 1;
             }
-            // What a lane reads after the last value is thrown away, but it must come to an end.
+            // The kernel discards what a lane decodes after the last value, but the lane must still
+            // terminate.
             let mut idle = if left == 0 { start } else { end };
             while idle < end {
                 idle += self.code_bits(stream, idle)?;
@@ -116,13 +127,15 @@ impl<'a> Checker<'a> {
         if left == 0 { Ok(bit as u64) } else { Err(Damage::Stream) }
     }
 
-    /// For each lane, the sum of some table entries, and the marks of the last codes' starts.
+    /// Returns, for each lane, the sum of the table entries that it looked up and a mask of where its last
+    /// codes start.
     ///
     /// The number of lookups is fixed, and nearly always passes the chunk's end. So there is no branch
     /// to mispredict, and the lanes hide each other's latency.
     #[inline(always)]
     fn look_ahead(&self, stream: &[u8], starts: [usize; TOGETHER]) -> Result<[(u32, u64); TOGETHER], Damage> {
-        let (mut lanes, mut windows) = ([(0u32, 0u64); TOGETHER], [0; TOGETHER]);
+        let mut lanes = [(0u32, 0u64); TOGETHER];
+        let mut windows = [0; TOGETHER];
         for lookups in [4, 3] {
             for ((window, start), (sum, _)) in windows.iter_mut().zip(starts).zip(lanes) {
                 *window = window_at(stream, start + usize::from(sum as u8))?;
@@ -130,7 +143,8 @@ impl<'a> Checker<'a> {
             for _ in 0..lookups {
                 for (window, (sum, marks)) in windows.iter_mut().zip(&mut lanes) {
                     let entry = self.table[(*window >> (64 - TABLE_BITS)) as usize];
-                    (*window, *sum) = (window.wrapping_shl(entry), sum.wrapping_add(entry));
+                    *window = window.wrapping_shl(entry);
+                    *sum = sum.wrapping_add(entry);
                     *marks = marks.wrapping_shl(entry) | u64::from(entry >> 16);
                 }
             }

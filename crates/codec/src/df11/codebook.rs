@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use super::{FIRST_POINTER, Histogram, MAX_CODE_BITS, MAX_LUT_ROWS};
 
-/// Why a group cannot be stored so that the official kernel reads it rightly.
+/// Why a group cannot be stored in a form that the official kernel decodes correctly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
     #[error("it holds NaN, infinity or a value of 2^113 or more, for which DF11 has no code")]
@@ -22,21 +22,23 @@ pub(super) struct Code {
     pub len: u32,
 }
 
-/// Codes by exponent. Not canonical: the lengths alone do not give them.
+/// The Huffman code of each exponent. The codes are not canonical, so their lengths alone do not determine
+/// them.
 #[derive(Clone, Debug)]
 pub struct Codebook {
     pub(super) codes: [Code; 256],
-    /// The end mark. It takes part in the tree, and only ever pads the last byte.
+    /// The code of the end mark. It is a leaf of the tree, but is written only to pad the last byte.
     pub(super) end: Code,
 }
 
 impl Codebook {
-    /// The codes that dfloat11 gives to these counts.
+    /// Builds the codes that dfloat11 builds for these exponent counts.
     pub fn reference(counts: &[u64; 256]) -> Result<Codebook, Unfit> {
         if counts[usize::from(FIRST_POINTER)..].iter().any(|count| *count > 0) {
             return Err(Unfit::HugeExponent);
         }
-        // Too deep a tree is flattened by counting ever more of the rarest exponents as one each.
+        // If the tree is too deep, the counts of more and more of the rarest exponents are set to 1 until
+        // it fits.
         let mut rarest: Vec<usize> = (0..256).filter(|exponent| counts[*exponent] > 0).collect();
         rarest.sort_by_key(|exponent| counts[*exponent]);
         let flattened = (2..=rarest.len()).map(|flat| {
@@ -48,8 +50,8 @@ impl Codebook {
         books.find(Codebook::is_shallow).ok_or(Unfit::Incompressible)
     }
 
-    /// Codes of two bits or more whose table has no more rows than the kernel can point to.
-    /// For counts that [`Codebook::reference`] accepts, and whose codes the kernel would misread.
+    /// Builds codes of at least two bits whose table has no more rows than the kernel can point to. This is
+    /// for counts that [`Codebook::reference`] accepts, but whose codes the kernel would misread.
     pub fn repaired(counts: &[u64; 256]) -> Result<Codebook, Unfit> {
         let top = counts.iter().copied().max().unwrap_or(1);
         for floor in (0..48).map(|doublings| 1 << doublings) {
@@ -68,7 +70,8 @@ impl Codebook {
         Err(Unfit::Incompressible)
     }
 
-    /// Joins the two least nodes by (weight, tag). The lesser takes bit 0 and names the parent.
+    /// Builds the tree by joining the two smallest nodes, ordered by (weight, tag). The smaller takes bit 0
+    /// and gives its tag to the parent.
     fn huffman(counts: &[u64; 256]) -> Codebook {
         // Tag 0 is the end mark, and tag e + 1 is exponent e.
         let mut codes = [Code::default(); 257];
@@ -95,12 +98,13 @@ impl Codebook {
         self.end.len <= MAX_CODE_BITS && self.codes.iter().all(|code| code.len <= MAX_CODE_BITS)
     }
 
-    /// The bits and the length of each exponent's code, and last of the end mark.
+    /// Returns the table that the CUDA encoder reads: `[bits, length]` for each exponent, and then for the
+    /// end mark.
     pub fn table(&self) -> Vec<[u32; 2]> {
         self.codes.iter().chain([&self.end]).map(|code| [code.bits as u32, code.len]).collect()
     }
 
-    /// The length of the shortest code.
+    /// Returns the length of the shortest code in bits.
     pub fn shortest(&self) -> u32 {
         self.used().map(|(_, code)| code.len).min().unwrap_or(0)
     }
@@ -110,7 +114,7 @@ impl Codebook {
         self.row_prefixes().len() < MAX_LUT_ROWS
     }
 
-    /// The bits that values with these counts take.
+    /// Returns the number of stream bits that values with these counts take.
     pub fn bits(&self, counts: &Histogram) -> u64 {
         let bits = |(exponent, count): &(u8, u32)| {
             u64::from(*count) * u64::from(self.codes[usize::from(*exponent)].len)
@@ -118,7 +122,8 @@ impl Codebook {
         counts.iter().map(bits).sum()
     }
 
-    /// The (length, bits) of every proper prefix of whole bytes, in the order of their rows.
+    /// Returns the (length, bits) of every proper prefix of a code that is a whole number of bytes. Each
+    /// has a row in `luts`, in this order.
     fn row_prefixes(&self) -> Vec<(u32, u64)> {
         let prefixes = self.used().flat_map(|(_, code)| {
             (0..code.len).step_by(8).map(move |len| (len, code.bits >> (code.len - len)))
@@ -126,7 +131,8 @@ impl Codebook {
         prefixes.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// The `luts` tensor of a book that [`Codebook::fits_luts`]: 256 cells a row, lengths last.
+    /// Builds the `luts` tensor: rows of 256 cells, with the code lengths in the last row.
+    /// [`Codebook::fits_luts`] must hold.
     pub fn luts(&self) -> Vec<u8> {
         let prefixes = self.row_prefixes();
         let row_of = |prefix: (u32, u64)| prefixes.partition_point(|other| *other < prefix);
@@ -140,8 +146,8 @@ impl Codebook {
             let first = row * 256 + ((code.bits << (8 - own_bits)) & 255) as usize;
             cells[first..][..1 << (8 - own_bits)].fill(Some(exponent));
         }
-        // The end mark's cells repeat the cell before them. Where there is none, or where that is a
-        // pointer which could send the kernel in circles, they take the end mark's sibling.
+        // As in dfloat11, the end mark's cells repeat the cell before them. If there is none, or if it is a
+        // pointer that could make the kernel loop forever, they take the end mark's sibling.
         let sibling = cells.iter().skip_while(|cell| cell.is_some()).find_map(|cell| *cell).unwrap_or(0);
         let repeat = |before: &mut u8, cell: &Option<u8>| {
             *before = cell.unwrap_or(*before);
@@ -156,8 +162,8 @@ impl Codebook {
     }
 }
 
-/// Whether some bits lead to a pointer in the kernel's fourth and last lookup. It takes that for
-/// an exponent with a code of no length, and never advances.
+/// Whether some input reaches a pointer in the kernel's fourth and last lookup. The kernel would read the
+/// pointer as an exponent whose code has length 0, and never advance.
 fn can_circle(rows: &[u8]) -> bool {
     let mut reached = BTreeSet::from([0]);
     for _ in 0..MAX_CODE_BITS / 8 {

@@ -1,4 +1,5 @@
-//! Decoding. Blocks are independent, and four run interleaved to hide each one's latency.
+//! Decodes the stream of exponents. Blocks are independent, so four are interleaved to hide the latency of
+//! the table lookups.
 
 use super::{FIRST_POINTER, MAX_CODE_BITS, MAX_LUT_ROWS};
 use crate::Isa;
@@ -17,7 +18,7 @@ pub enum Damage {
     Stream,
 }
 
-/// The gap of a block's first chunk, from the first of its bytes in `gaps`.
+/// Returns the gap of a block's first chunk, given the block's first byte in `gaps`.
 pub fn first_gap(byte: u8) -> u64 {
     u64::from(byte >> 3)
 }
@@ -31,11 +32,12 @@ pub struct Block {
 
 const TABLE_BITS: u32 = 11;
 
-/// Lookups that one 64-bit load is good for, and the most exponents that each gives.
+/// The number of table lookups that one 64-bit load has enough bits for.
 const LOOKUPS: usize = 5;
+/// The most exponents that one lookup yields.
 const PER_LOOKUP: usize = 6;
 
-/// Room for one round of lookups, each of which stores eight bytes.
+/// The output bytes that one round of lookups may touch, since each lookup stores eight bytes.
 const ROUND_ROOM: usize = 32 + 8;
 
 const _: () = assert!(LOOKUPS * PER_LOOKUP < ROUND_ROOM - 8);
@@ -43,8 +45,9 @@ const _: () = assert!(LOOKUPS * PER_LOOKUP < ROUND_ROOM - 8);
 /// Decodes the stream of one group.
 pub struct Decoder {
     pub(super) luts: Vec<u8>,
-    /// By the next bits: the bits used, the number of exponents, then those exponents, a byte each.
-    /// All zero where the first code is longer than the index.
+    /// Indexed by the next [`TABLE_BITS`] of the stream. An entry's bytes are the number of bits consumed,
+    /// the number of exponents, and then the exponents. It is zero if the first code is longer than the
+    /// index.
     table: Box<[u64; 1 << TABLE_BITS]>,
 }
 
@@ -55,14 +58,16 @@ struct Lane<'a> {
 }
 
 impl Decoder {
-    /// Zero bytes to put after the stream, since a lookup loads more than it uses.
+    /// The number of zero bytes that must follow the stream, since a lookup loads more bits than it
+    /// consumes.
     pub const PADDING: usize = 16;
 
     pub fn new(luts: Vec<u8>) -> Result<Decoder, Damage> {
         if !luts.len().is_multiple_of(256) || !(2..=MAX_LUT_ROWS).contains(&(luts.len() / 256)) {
             return Err(Damage::TableShape);
         }
-        // Only the fourth lookup takes such a cell for an exponent.
+        // The kernel reads such an exponent as a pointer, unless its code is long enough to end in the
+        // fourth lookup.
         let huge = &luts[luts.len() - 256..][usize::from(FIRST_POINTER)..];
         if huge.iter().any(|len| (1..=MAX_CODE_BITS - 8).contains(&u32::from(*len))) {
             return Err(Damage::HugeExponent);
@@ -77,23 +82,26 @@ impl Decoder {
     fn table_entry(&self, index: u64) -> u64 {
         let mut entry = [0; 8];
         for (count, (exponent, end)) in self.whole_codes(index, TABLE_BITS).take(PER_LOOKUP).enumerate() {
-            (entry[0], entry[1], entry[2 + count]) = (end as u8, count as u8 + 1, exponent);
+            entry[0] = end as u8;
+            entry[1] = count as u8 + 1;
+            entry[2 + count] = exponent;
         }
         u64::from_le_bytes(entry)
     }
 
-    /// The codes that lie whole in the `bits` of `index`: each one's exponent, and where it ends.
+    /// Yields the exponent and the end bit of each code that lies wholly within the `bits` of `index`.
     pub(super) fn whole_codes(&self, index: u64, bits: u32) -> impl Iterator<Item = (u8, u32)> {
         let mut used = 0;
         std::iter::from_fn(move || {
-            // Unknown bits are ones. The end mark ends in a zero, and its cells hold a wrong answer.
+            // The bits past the index are filled with ones. Zeros could complete the end mark, whose cells
+            // hold another exponent.
             let (exponent, len) = self.lookup(!(!index << (64 - bits) << used)).ok()?;
             used += len;
             (used <= bits).then_some((exponent, used))
         })
     }
 
-    /// The exponent and the length of the code at the top of `window`, as the kernel finds them.
+    /// Returns the exponent and the length of the code at the top of `window`, by the kernel's own lookups.
     #[inline(always)]
     pub(super) fn lookup(&self, window: u64) -> Result<(u8, u32), Damage> {
         let (rows, lengths) = self.luts.split_at(self.luts.len() - 256);
@@ -148,7 +156,8 @@ impl Decoder {
             while lane.done < lane.out.len() {
                 let (exponent, len) = self.lookup(window_at(stream, lane.bit)?)?;
                 lane.out[lane.done] = exponent;
-                (lane.done, lane.bit) = (lane.done + 1, lane.bit + len as usize);
+                lane.done += 1;
+                lane.bit += len as usize;
             }
         }
         Ok(())
@@ -159,13 +168,15 @@ impl Decoder {
     fn rounds<const N: usize>(&self, stream: &[u8], lanes: &mut [Lane; N]) -> Result<(), Damage> {
         let table = &*self.table;
         loop {
-            // A round gives fewer values than this, so that many rounds need no look at the ends.
+            // A round writes fewer than `ROUND_ROOM` values, so `room / ROUND_ROOM` rounds need no check
+            // for the end of the output.
             let room = lanes.iter().map(|lane| lane.out.len() - lane.done).min().unwrap_or(0);
             if room < ROUND_ROOM {
                 return Ok(());
             }
             for _ in 0..room / ROUND_ROOM {
-                let (mut windows, mut sums) = ([0; N], [0u64; N]);
+                let mut windows = [0; N];
+                let mut sums = [0u64; N];
                 for (window, lane) in windows.iter_mut().zip(&*lanes) {
                     *window = window_at(stream, lane.bit)?;
                 }
@@ -173,13 +184,15 @@ impl Decoder {
                 for (out, lane) in outs.iter_mut().zip(&mut *lanes) {
                     *out = &mut lane.out[lane.done..][..ROUND_ROOM];
                 }
-                // Entries add up in their two low bytes: the bits used, and the exponents written.
+                // Summing the entries accumulates their two low bytes: the bits consumed and the exponents
+                // written.
                 for _ in 0..LOOKUPS {
                     for ((window, sum), out) in windows.iter_mut().zip(&mut sums).zip(&mut outs) {
                         let entry = table[(*window >> (64 - TABLE_BITS)) as usize];
                         let written = (*sum >> 8) as usize % (ROUND_ROOM - 8);
                         out[written..written + 8].copy_from_slice(&(entry >> 16).to_le_bytes());
-                        (*window, *sum) = (window.wrapping_shl(entry as u32), sum.wrapping_add(entry));
+                        *window = window.wrapping_shl(entry as u32);
+                        *sum = sum.wrapping_add(entry);
                     }
                 }
                 for (lane, mut sum) in lanes.iter_mut().zip(sums) {
@@ -196,7 +209,7 @@ impl Decoder {
     }
 }
 
-/// At least 57 bits of the stream from `bit` on, at the top of a word.
+/// Returns at least 57 bits of the stream from `bit` on, aligned to the top of a word.
 #[inline(always)]
 pub(super) fn window_at(stream: &[u8], bit: usize) -> Result<u64, Damage> {
     let bytes = stream.get(bit / 8..).and_then(|rest| rest.first_chunk()).ok_or(Damage::Stream)?;

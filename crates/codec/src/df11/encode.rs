@@ -1,8 +1,8 @@
 //! The second pass over a group: the stream, `gaps` and `output_positions`, piece by piece.
 //!
-//! The histograms give every piece's first bit, so pieces are encoded independently. Each owns the
-//! stream from the first 512-bit boundary inside it to the first inside the next: eight chunks,
-//! which is a whole number of bytes in the stream and in `gaps` alike.
+//! The histograms give the first bit of every piece, so pieces are encoded independently. A piece writes
+//! its *span*: the stream from the first 512-bit boundary in it to the first one in the next piece. 512
+//! bits are eight chunks, which take whole bytes in both the stream and `gaps`.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::isa::vectorised;
 
 const SPAN_ALIGNMENT: u64 = 8 * CHUNK_BITS;
 
-/// Values after a piece that are enough to fill its span, since each takes a bit or more.
+/// The number of values after a piece that always fill its span, since each takes at least one bit.
 pub const LOOKAHEAD: u64 = SPAN_ALIGNMENT;
 
 /// The totals of a whole group.
@@ -25,9 +25,10 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// The entries of `output_positions`: one for each block in which a code starts, and the total.
+    /// Returns the length of `output_positions`: one entry for each block in which a code starts, and one
+    /// for the total.
     pub fn positions(self) -> u64 {
-        // The end mark counts as a start, but is there only to fill a byte.
+        // The end mark counts as the start of a code, but is written only if the last byte needs padding.
         let last_start =
             if self.bits.is_multiple_of(8) { self.bits - self.last_code_bits } else { self.bits };
         last_start / BLOCK_BITS + 2
@@ -42,7 +43,7 @@ impl Stream {
     }
 }
 
-/// One piece's share of the output. Reuse it, to keep its memory.
+/// The output of one piece. Reusing a span for the next piece saves its allocations.
 #[derive(Default)]
 pub struct Span {
     codes: Vec<u8>,
@@ -63,14 +64,15 @@ impl Span {
     }
 }
 
-/// Exponents that the pair table covers; the rank after the last stands for all others.
+/// The number of consecutive exponents that the pair table covers. An exponent's rank is its offset from
+/// the lowest of them, and rank 31 stands for all others.
 const RANKS: u8 = 31;
 
-/// The most that one write can add to the seven bits that may be waiting.
+/// The most bits that one write can add, since up to seven bits of a 64-bit word may be pending.
 const WRITE_BITS: u32 = 56;
 
-/// The codes of several values: their bits in the low half, and a 1 where each starts in the high
-/// half. One shift then moves both, while they take no more than [`RUN_BITS`].
+/// The codes of several values. The low half of `both` holds their bits, and the high half has a 1 where
+/// each code starts. One shift moves both halves, as long as `len` is at most [`RUN_BITS`].
 #[derive(Clone, Copy, Default)]
 struct Codes {
     both: u64,
@@ -79,10 +81,10 @@ struct Codes {
 
 const RUN_BITS: u32 = 32;
 
-/// The codes of two values, by their ranks.
+/// The joined codes of every pair of values, indexed by their two ranks.
 struct Pairs {
     both: [u64; 1024],
-    /// More than [`RUN_BITS`] for a pair that the table lacks.
+    /// The length of each pair's codes. A length above [`RUN_BITS`] marks a pair that the table lacks.
     lens: [u8; 1024],
 }
 
@@ -145,8 +147,10 @@ impl Encoder {
         let origin = bits.start / SPAN_ALIGNMENT * SPAN_ALIGNMENT;
         let room = values.len() * 4 + 256;
         if span.codes.len() < room {
-            // Fresh zeroed pages, of which only those that the stream reaches are ever touched.
-            (span.codes, span.starts) = (vec![0; room], vec![0; room]);
+            // A new zeroed allocation is cheaper than a resize: only the pages that the stream reaches are
+            // touched.
+            span.codes = vec![0; room];
+            span.starts = vec![0; room];
         }
         let mut writer = Writer::new(&mut span.codes, &mut span.starts, bits.start - origin);
         vectorised!(isa, self.write_values(values, &mut writer));
@@ -180,9 +184,10 @@ impl Encoder {
 
     #[inline(always)]
     fn write_values(&self, values: &[[u8; 2]], out: &mut Writer) {
-        // A local copy stays in registers.
+        // The compiler keeps a local copy of the writer in registers.
         let mut writer = Writer { starts: &mut out.starts[..out.codes.len()], codes: out.codes, ..*out };
-        let (pairs, lowest) = (&*self.pairs, self.lowest);
+        let pairs = &*self.pairs;
+        let lowest = self.lowest;
         let rank = |exponent: u32| (exponent.wrapping_sub(lowest.into()) & 0xff).min(RANKS.into());
         let mut indices = [0u16; 1024];
         for tile in values.chunks(2 * indices.len()) {
@@ -192,7 +197,8 @@ impl Encoder {
             }
             let (runs, tail) = tile.as_chunks::<16>();
             for (values, indices) in runs.iter().zip(indices.as_chunks::<8>().0) {
-                let (first, second) = (pairs.join(&indices[..4]), pairs.join(&indices[4..]));
+                let first = pairs.join(&indices[..4]);
+                let second = pairs.join(&indices[4..]);
                 let len = first.len + second.len;
                 if (first.len <= RUN_BITS) & (second.len <= RUN_BITS) & (len <= WRITE_BITS) {
                     let bits = u64::from(first.both as u32) << second.len | u64::from(second.both as u32);
@@ -210,8 +216,9 @@ impl Encoder {
             }
             self.write_singly(tail, &mut writer);
         }
-        (out.position, out.recent_codes, out.recent_starts) =
-            (writer.position, writer.recent_codes, writer.recent_starts);
+        out.position = writer.position;
+        out.recent_codes = writer.recent_codes;
+        out.recent_starts = writer.recent_starts;
     }
 
     #[inline(always)]
@@ -237,7 +244,8 @@ fn index_chunks(span: &mut Span, origin: u64, chunks: Range<u64>, first_value: u
 
     span.positions.clear();
     let first_block = (origin + chunks.start * CHUNK_BITS).next_multiple_of(BLOCK_BITS);
-    let (mut value, mut counted) = (first_value as u32, 0);
+    let mut value = first_value as u32;
+    let mut counted = 0;
     for chunk in (((first_block - origin) / CHUNK_BITS) as usize..words.len()).step_by(BLOCK_CHUNKS as usize)
     {
         value += words[counted..chunk].iter().map(|word| u64::from_ne_bytes(*word).count_ones()).sum::<u32>();
@@ -282,7 +290,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Clears what an earlier piece left after the last start.
+    /// Clears the bytes after the last start, which an earlier piece may have set.
     fn pad(&mut self) {
         self.starts[self.position.div_ceil(8)..][..(SPAN_ALIGNMENT / 8) as usize].fill(0);
     }

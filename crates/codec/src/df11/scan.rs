@@ -4,12 +4,12 @@ use super::exponent_of;
 use crate::Isa;
 use crate::isa::vectorised;
 
-/// The exponents that occur in a piece of fewer than 2^32 values, and how often.
+/// Pairs of an exponent and its count, for a piece of fewer than 2^32 values.
 pub type Histogram = [(u8, u32)];
 
 const LANES: usize = 64;
 
-/// Values counted at a time: few enough for the L1 cache and for a byte counter in each lane.
+/// The number of values counted at a time. They fit the L1 cache, and no lane's byte counter overflows.
 const TILE: usize = 128 * LANES;
 
 /// Nearly all weights lie within this many exponents of the largest.
@@ -26,24 +26,25 @@ fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> [u32; 256] {
     let mut histogram = [0; 256];
     let mut exponents = [0; TILE];
     for (values, sign_mantissa) in values.chunks(TILE).zip(sign_mantissa.chunks_mut(TILE)) {
-        let mut largest = 0;
+        let mut max_exponent = 0;
         for ((value, raw), exponent) in values.iter().zip(sign_mantissa).zip(&mut exponents) {
             let bits = u16::from_le_bytes(*value);
             *raw = ((bits >> 8) & 0x80 | bits & 0x7f) as u8;
             *exponent = exponent_of(*value);
-            largest = largest.max(*exponent);
+            max_exponent = max_exponent.max(*exponent);
         }
-        count(&exponents[..values.len()], largest, &mut histogram);
+        count(&exponents[..values.len()], max_exponent, &mut histogram);
     }
     histogram
 }
 
-/// Counts the window under `largest` by vector compares, and the rare rest one by one.
+/// Counts the [`WINDOW`] exponents up to `max_exponent` with vector compares, and the rare smaller ones one
+/// by one.
 #[inline(always)]
-fn count(exponents: &[u8], largest: u8, histogram: &mut [u32; 256]) {
+fn count(exponents: &[u8], max_exponent: u8, histogram: &mut [u32; 256]) {
     let (rows, tail) = exponents.as_chunks::<LANES>();
-    let lowest = largest.saturating_sub(WINDOW - 1);
-    for wanted in lowest..=largest {
+    let lowest = max_exponent.saturating_sub(WINDOW - 1);
+    for wanted in lowest..=max_exponent {
         let mut lanes = [0u8; LANES];
         for row in rows {
             for (lane, exponent) in lanes.iter_mut().zip(row) {

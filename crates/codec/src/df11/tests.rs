@@ -1,4 +1,4 @@
-//! The fast encoder and decoder against a plain twin that works one bit at a time.
+//! Tests the fast encoder and decoder against a plain twin that works one bit at a time.
 
 use super::*;
 use crate::Isa;
@@ -31,7 +31,8 @@ fn bytes_of(bits: &[u8]) -> Vec<u8> {
 }
 
 fn plain_twin(book: &Codebook, exponents: &[u8]) -> Encoded {
-    let (mut bits, mut starts) = (Vec::new(), Vec::new());
+    let mut bits = Vec::new();
+    let mut starts = Vec::new();
     for exponent in exponents {
         let code = book.codes[usize::from(*exponent)];
         starts.push(bits.len());
@@ -65,7 +66,9 @@ fn encode(isa: Isa, book: &Codebook, values: &[u8], piece: usize) -> Encoded {
         bits: edges[edges.len() - 1],
         last_code_bits: book.bits(&scan(isa, &values[values.len() - 2..], &mut [0])),
     };
-    let (encoder, mut span, mut whole) = (Encoder::new(book.clone()), Span::default(), Encoded::default());
+    let encoder = Encoder::new(book.clone());
+    let mut span = Span::default();
+    let mut whole = Encoded::default();
     for (index, edge) in edges.windows(2).enumerate() {
         let first = index * piece;
         let end = (2 * (first + piece + LOOKAHEAD as usize)).min(values.len());
@@ -103,7 +106,8 @@ fn decode(isa: Isa, luts: Vec<u8>, encoded: &Encoded) -> Result<Vec<u8>, Damage>
 
 /// Checks both directions on every instruction set, and returns the encoding.
 fn check(book: &Codebook, exponents: &[u8], piece: usize) -> Encoded {
-    let (values, expected) = (values_of(exponents), plain_twin(book, exponents));
+    let values = values_of(exponents);
+    let expected = plain_twin(book, exponents);
     for isa in Isa::available() {
         let mut sign_mantissa = vec![0; exponents.len()];
         let mut counts = [0; 256];
@@ -223,8 +227,8 @@ fn damage_gives_an_error_or_other_values_but_never_a_panic() {
     let book = Codebook::reference(&counts_of(&exponents)).unwrap();
     let mut errors = 0;
     for round in 0..200 {
-        let (mut encoded, mut luts) =
-            (encode(Isa::current(), &book, &values_of(&exponents), 1 << 20), book.luts());
+        let mut encoded = encode(Isa::current(), &book, &values_of(&exponents), 1 << 20);
+        let mut luts = book.luts();
         let target = if round % 2 == 0 { &mut encoded.stream } else { &mut luts };
         let at = random.usize(..target.len() - 40);
         random.fill(&mut target[at..at + 40]);
@@ -235,10 +239,13 @@ fn damage_gives_an_error_or_other_values_but_never_a_panic() {
 
 #[test]
 fn no_bits_send_the_kernel_in_circles() {
-    // Each count outweighs all before it, and ties give the deeper side bit 1 from some level up.
-    let (mut random, mut departures) = (fastrand::Rng::with_seed(6), 0);
+    // Each count is about the sum of all before it, which makes the tree a chain. Ties decide on which side
+    // of it the end mark lies.
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut departures = 0;
     for _ in 0..3000 {
-        let (mut counts, mut sum) = ([0; 256], 1);
+        let mut counts = [0; 256];
+        let mut sum = 1;
         for count in &mut counts[100..random.usize(108..126)] {
             *count = sum + u64::from(random.u8(..8) == 0) - u64::from(sum > 1);
             sum += *count;

@@ -4,35 +4,46 @@ use std::marker::PhantomData;
 
 use fearless_simd::prelude::*;
 
-use super::PowerRule;
 use super::rows::{Kernel, ROW, Scales};
-use crate::columns::{Floats, Words};
-use crate::number::{Code, E2m1, E4m3};
+use crate::isa::{Floats, Words};
+use crate::number::{E2m1, E4m3, Element};
 
-/// Works on the bits of the largest values: a mantissa past the rule's mark carries into the exponent.
-#[derive(Clone, Copy)]
-pub(super) struct Mx<C> {
-    carry: u32,
-    code: PhantomData<C>,
+/// When a power-of-two scale doubles, for an amax of `m * 2^e` with `m` in [1, 2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PowerRule {
+    /// The scale doubles as soon as a value would be clipped, as in vLLM, ModelOpt and torchao's `RCEIL`.
+    Ceil,
+    /// The scale doubles from `m` = 1.75.
+    CompressedTensors,
+    /// The scale depends on `e` alone, as in the OCP standard, so large values are clipped.
+    Floor,
 }
 
-impl<C: Code> Mx<C> {
-    pub fn new(rule: PowerRule) -> Mx<C> {
+/// MXFP8 or MXFP4. The scale comes from the bits of amax: adding `carry` increments the exponent exactly
+/// when the mantissa has reached the rule's threshold.
+#[derive(Clone, Copy)]
+pub(super) struct Mx<E> {
+    carry: u32,
+    element: PhantomData<E>,
+}
+
+impl<E: Element> Mx<E> {
+    pub fn new(rule: PowerRule) -> Mx<E> {
         let carry = match rule {
-            PowerRule::Ceil => !C::MAX.to_bits() & 0x7f_ffff,
+            PowerRule::Ceil => !E::MAX.to_bits() & 0x7f_ffff,
             PowerRule::CompressedTensors => 1 << 21,
             PowerRule::Floor => 0,
         };
-        Mx { carry, code: PhantomData }
+        Mx { carry, element: PhantomData }
     }
 }
 
-impl<C: Code> Kernel for Mx<C> {
-    type Code = C;
+impl<E: Element> Kernel for Mx<E> {
+    type Element = E;
 
     #[inline(always)]
-    fn scales<S: Simd>(self, simd: S, largest: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
-        let bytes = ((largest.to_bits() + self.carry) >> 23).saturating_sub((C::MAX.to_bits() >> 23) - 127);
+    fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
+        let bytes = ((amax.to_bits() + self.carry) >> 23).saturating_sub((E::MAX.to_bits() >> 23) - 127);
         let factors = Floats::<S>::from_bits((Words::<S>::splat(simd, 254) - bytes) << 23);
         Scales { bytes, units: factors.recip(), factors }
     }
@@ -43,17 +54,17 @@ impl<C: Code> Kernel for Mx<C> {
     }
 }
 
-/// ModelOpt's formula, with the global scale.
+/// NVFP4 by ModelOpt's formula. The field is the tensor's global scale.
 #[derive(Clone, Copy)]
 pub(super) struct Nvfp4(pub f32);
 
 impl Kernel for Nvfp4 {
-    type Code = E2m1;
+    type Element = E2m1;
     const GROUP: usize = 16;
 
     #[inline(always)]
-    fn scales<S: Simd>(self, simd: S, largest: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
-        let wanted = largest / (E2m1::MAX * self.0);
+    fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
+        let wanted = amax / (E2m1::MAX * self.0);
         let wanted = wanted.simd_eq(0.0).select(Floats::<S>::splat(simd, 1.0), wanted.max(1.0 / 512.0));
         let bytes = E4m3::encode(simd, wanted);
         let units = E4m3::decode(simd, bytes) * self.0;

@@ -1,53 +1,38 @@
 //! Formats with a one-byte scale for every 16 or 32 values: MXFP8, MXFP4, NVFP4 and NF3.
 
+mod error;
 mod kernels;
 mod nf3;
 mod rows;
 
+pub use self::error::Unencodable;
+pub use self::kernels::PowerRule;
 use self::kernels::{Mx, Nvfp4};
 pub use self::nf3::{Nf3Rule, nf3_loss};
 use self::rows::{Sums, encode_rows};
 use crate::isa::vectorised;
-use crate::number::{Code, E2m1, E4m3};
-use crate::{Float, Isa, NotFinite, Number};
+use crate::number::{E2m1, E4m3, Element};
+use crate::{Float, Isa, Loss, Number};
 
-/// A format, with how its scales are chosen.
+/// A grouped format, together with the rule that chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Grouped {
     Mxfp8(PowerRule),
     Mxfp4(PowerRule),
-    /// With the scale of the whole tensor, from [`nvfp4_global_scale`].
+    /// The field is the tensor's global scale, from [`nvfp4_global_scale`].
     Nvfp4(f32),
     Nf3(Nf3Rule),
 }
 
-/// When a power-of-two scale steps up, for a largest value of `m * 2^e`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PowerRule {
-    /// As soon as a value would be clipped: vLLM, ModelOpt, torchao's `RCEIL`.
-    Ceil,
-    /// From `m` = 1.75.
-    CompressedTensors,
-    /// Never, as in the OCP standard; large values are clipped.
-    Floor,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unencodable {
-    #[error(transparent)]
-    NotFinite(#[from] NotFinite),
-    #[error("holds a value of 32 or more, which is beyond NF3's largest scale")]
-    TooLarge,
-}
-
-/// NVFP4's second scale, which multiplies: it makes the largest block's scale 448.
-pub fn nvfp4_global_scale(largest: f32) -> f32 {
-    // Near zero, the least block scale times this would underflow, and be divided by.
-    Some(largest / (E2m1::MAX * E4m3::MAX)).filter(|scale| scale.is_normal()).unwrap_or(1.0)
+/// Computes NVFP4's global scale from the tensor's amax. It multiplies every group's scale, and is chosen
+/// so that the largest of those is 448.
+pub fn nvfp4_global_scale(amax: f32) -> f32 {
+    // With a subnormal global scale, a group's scale could underflow to zero and then be a divisor.
+    Some(amax / (E2m1::MAX * E4m3::MAX)).filter(|scale| scale.is_normal()).unwrap_or(1.0)
 }
 
 impl Grouped {
-    /// The values that share a scale.
+    /// Returns the number of values that share a scale.
     pub fn group(self) -> usize {
         if let Grouped::Nvfp4(_) = self { 16 } else { 32 }
     }
@@ -69,10 +54,10 @@ impl Grouped {
         codes: &mut [u8],
         scales: &mut [u8],
     ) -> Result<(), Unencodable> {
-        self.run(isa, float, values, [codes, scales], None)
+        self.run(isa, float, values, codes, scales, None)
     }
 
-    /// As [`Grouped::encode`]. Returns the sum of the squared errors, and that of the squared values.
+    /// Encodes as [`Grouped::encode`] does, and measures the loss of every value.
     pub fn encode_measured(
         self,
         isa: Isa,
@@ -80,9 +65,9 @@ impl Grouped {
         values: &[u8],
         codes: &mut [u8],
         scales: &mut [u8],
-    ) -> Result<[f64; 2], Unencodable> {
+    ) -> Result<Loss, Unencodable> {
         let mut sums = Sums::default();
-        self.run(isa, float, values, [codes, scales], Some(&mut sums)).map(|()| sums.totals())
+        self.run(isa, float, values, codes, scales, Some(&mut sums)).map(|()| sums.totals())
     }
 
     fn run(
@@ -90,12 +75,13 @@ impl Grouped {
         isa: Isa,
         float: Float,
         values: &[u8],
-        outputs: [&mut [u8]; 2],
+        codes: &mut [u8],
+        scales: &mut [u8],
         sums: Option<&mut Sums>,
     ) -> Result<(), Unencodable> {
         macro_rules! with {
             ($kernel:expr) => {
-                vectorised!(isa, simd => encode_rows(simd, $kernel, float, values, outputs, sums))
+                vectorised!(isa, simd => encode_rows(simd, $kernel, float, values, codes, scales, sums))
             };
         }
         match self {

@@ -3,64 +3,71 @@
 use fearless_simd::prelude::*;
 
 use super::Unencodable;
-use crate::columns::{self, Floats, MAX_LANES, Words};
+use crate::columns;
 use crate::float::SIGN;
-use crate::number::Code;
-use crate::{Float, NotFinite};
+use crate::isa::{Floats, MAX_LANES, Words};
+use crate::number::Element;
+use crate::{Float, Loss, NotFinite};
 
-/// The values of one lane: a group, or two of NVFP4's.
+/// The number of values in one lane: one group, or two of NVFP4's groups of 16.
 pub(super) const ROW: usize = 32;
 
 /// The scales of one group in each lane.
 #[derive(Clone, Copy)]
 pub(super) struct Scales<S: Simd> {
     pub bytes: Words<S>,
-    /// What a code's value is multiplied by to decode it.
+    /// The decoded scales. A value is its code times this.
     pub units: Floats<S>,
-    /// What [`Kernel::scaled`] takes.
+    /// The factors that [`Kernel::scaled`] applies to values before they are encoded.
     pub factors: Floats<S>,
 }
 
 /// The arithmetic of one format.
 pub(super) trait Kernel: Copy {
-    type Code: Code;
+    type Element: Element;
     const GROUP: usize = ROW;
-    /// No value may reach this.
+    /// The format cannot encode a magnitude of this or more.
     const LIMIT: f32 = f32::INFINITY;
 
-    fn scales<S: Simd>(self, simd: S, largest: Floats<S>, row: &[Floats<S>; ROW]) -> Scales<S>;
+    fn scales<S: Simd>(self, simd: S, amax: Floats<S>, row: &[Floats<S>; ROW]) -> Scales<S>;
 
     #[inline(always)]
     fn scaled<S: Simd>(values: Floats<S>, factors: Floats<S>) -> Floats<S> {
         values / factors
     }
 
-    /// What encoding takes from `values`, with either sign.
+    /// Returns the rounding error of each value. Its sign is arbitrary, since callers square it.
     #[inline(always)]
     fn errors<S: Simd>(simd: S, values: Floats<S>, scales: Scales<S>) -> Floats<S> {
-        let codes = Self::Code::encode(simd, Self::scaled::<S>(values, scales.factors));
-        values - Self::Code::decode(simd, codes) * scales.units
+        let codes = Self::Element::encode(simd, Self::scaled::<S>(values, scales.factors));
+        values - Self::Element::decode(simd, codes) * scales.units
     }
 }
 
-/// Squared errors and squared values. A row's place decides its sum, so the vectors' width does not.
+/// Accumulates a [`Loss`]. Row `n` always goes to accumulator `n % MAX_LANES`, so the totals do not depend
+/// on the vector width.
 #[derive(Default)]
 pub(super) struct Sums {
-    lanes: [[f64; MAX_LANES]; 2],
+    squared_error: [f64; MAX_LANES],
+    squared_original: [f64; MAX_LANES],
     rows: usize,
 }
 
 impl Sums {
     #[inline(always)]
     pub fn add<S: Simd, K: Kernel>(&mut self, simd: S, row: &[Floats<S>; ROW], scales: &[Scales<S>; 2]) {
-        let mut squares = [Floats::<S>::splat(simd, 0.0); 2];
+        let mut squared_error = Floats::<S>::splat(simd, 0.0);
+        let mut squared_original = Floats::<S>::splat(simd, 0.0);
         for (group, scales) in row.chunks_exact(K::GROUP).zip(scales) {
             for values in group {
                 let errors = K::errors(simd, *values, *scales);
-                squares = [squares[0] + errors * errors, squares[1] + *values * *values];
+                squared_error += errors * errors;
+                squared_original += *values * *values;
             }
         }
-        for (lanes, squares) in self.lanes.iter_mut().zip(squares) {
+        for (lanes, squares) in
+            [(&mut self.squared_error, squared_error), (&mut self.squared_original, squared_original)]
+        {
             let own = &mut lanes[self.rows % MAX_LANES..][..Floats::<S>::LEN];
             for (sum, square) in own.iter_mut().zip(squares.as_slice()) {
                 *sum += f64::from(*square);
@@ -69,12 +76,16 @@ impl Sums {
         self.rows += Floats::<S>::LEN;
     }
 
-    pub fn totals(&self) -> [f64; 2] {
-        self.lanes.map(|lanes| lanes.iter().sum())
+    pub fn totals(&self) -> Loss {
+        Loss {
+            squared_error: self.squared_error.iter().sum(),
+            squared_original: self.squared_original.iter().sum(),
+        }
     }
 }
 
-/// Loads a row for each lane, with zeros for what `bytes` lacks, and finds the scales of its groups.
+/// Loads one row into each lane, padding a short `bytes` with zeros, and computes the scales of the row's
+/// groups.
 #[inline(always)]
 pub(super) fn load_and_scale<S: Simd, K: Kernel>(
     simd: S,
@@ -92,24 +103,24 @@ pub(super) fn load_and_scale<S: Simd, K: Kernel>(
         &padded
     };
     columns::load::<S, ROW, { ROW / 2 }>(simd, float, whole, row);
-    let first = kernel.scales(simd, largest::<S, K>(simd, &row[..K::GROUP])?, row);
+    let first = kernel.scales(simd, amax::<S, K>(simd, &row[..K::GROUP])?, row);
     if K::GROUP == ROW {
         return Ok([first; 2]);
     }
-    Ok([first, kernel.scales(simd, largest::<S, K>(simd, &row[K::GROUP..])?, row)])
+    Ok([first, kernel.scales(simd, amax::<S, K>(simd, &row[K::GROUP..])?, row)])
 }
 
 #[inline(always)]
-fn largest<S: Simd, K: Kernel>(simd: S, group: &[Floats<S>]) -> Result<Floats<S>, Unencodable> {
+fn amax<S: Simd, K: Kernel>(simd: S, group: &[Floats<S>]) -> Result<Floats<S>, Unencodable> {
     // Without the sign, floats order as their bits do, and NaN comes last.
-    let mut largest = S::i32s::splat(simd, 0);
+    let mut amax = S::i32s::splat(simd, 0);
     for values in group {
-        largest = largest.max((values.to_bits() & !SIGN).cast_signed());
+        amax = amax.max((values.to_bits() & !SIGN).cast_signed());
     }
-    let largest: Floats<S> = largest.bitcast();
-    match largest.simd_lt(K::LIMIT).all_true() {
-        true => Ok(largest),
-        false if largest.is_finite().all_true() => Err(Unencodable::TooLarge),
+    let amax: Floats<S> = amax.bitcast();
+    match amax.simd_lt(K::LIMIT).all_true() {
+        true => Ok(amax),
+        false if amax.is_finite().all_true() => Err(Unencodable::TooLarge),
         false => Err(NotFinite.into()),
     }
 }
@@ -120,13 +131,16 @@ pub(super) fn encode_rows<S: Simd, K: Kernel>(
     kernel: K,
     float: Float,
     values: &[u8],
-    [codes, scale_bytes]: [&mut [u8]; 2],
+    codes: &mut [u8],
+    scale_bytes: &mut [u8],
     mut sums: Option<&mut Sums>,
 ) -> Result<(), Unencodable> {
-    let (count, groups) = (Floats::<S>::LEN * ROW, ROW / K::GROUP);
+    let count = Floats::<S>::LEN * ROW;
+    let groups = ROW / K::GROUP;
     let mut row = [Floats::<S>::splat(simd, 0.0); ROW];
     let mut staged = [0; MAX_LANES * ROW];
-    let outputs = codes.chunks_mut(count * K::Code::BITS / 8).zip(scale_bytes.chunks_mut(count / K::GROUP));
+    let outputs =
+        codes.chunks_mut(count * K::Element::BITS / 8).zip(scale_bytes.chunks_mut(count / K::GROUP));
     for (bytes, (codes, scale_bytes)) in values.chunks(count * float.size()).zip(outputs) {
         let scales = load_and_scale(simd, kernel, float, bytes, &mut row)?;
         pack::<S, K>(simd, &row, &scales, &mut staged);
@@ -135,7 +149,7 @@ pub(super) fn encode_rows<S: Simd, K: Kernel>(
         for (bytes, pair) in staged_scales.chunks_exact_mut(groups).zip(pairs.as_slice()) {
             bytes.copy_from_slice(&pair.to_le_bytes()[..groups]);
         }
-        copy_start(&staged[..count * K::Code::BITS / 8], codes);
+        copy_start(&staged[..count * K::Element::BITS / 8], codes);
         copy_start(&staged_scales[..count / K::GROUP], scale_bytes);
         if let Some(sums) = &mut sums {
             sums.add::<S, K>(simd, &row, &scales);
@@ -144,7 +158,8 @@ pub(super) fn encode_rows<S: Simd, K: Kernel>(
     Ok(())
 }
 
-/// The usual case has a size that the compiler knows, and so costs no call.
+/// Fills `to` from the start of `from`. In the usual case the compiler knows the length, and inlines the
+/// copy.
 #[inline(always)]
 fn copy_start(from: &[u8], to: &mut [u8]) {
     match to.get_mut(..from.len()) {
@@ -156,12 +171,14 @@ fn copy_start(from: &[u8], to: &mut [u8]) {
 /// Writes the codes of each lane's row, one row after another.
 #[inline(always)]
 fn pack<S: Simd, K: Kernel>(simd: S, row: &[Floats<S>; ROW], scales: &[Scales<S>; 2], out: &mut [u8]) {
-    let (bits, zeros) = (K::Code::BITS, Words::<S>::splat(simd, 0));
-    let (per_word, mut words) = (if bits == 8 { 4 } else { 8 }, [zeros; 8]);
+    let bits = K::Element::BITS;
+    let zeros = Words::<S>::splat(simd, 0);
+    let per_word = if bits == 8 { 4 } else { 8 };
+    let mut words = [zeros; 8];
     for (index, (word, columns)) in words.iter_mut().zip(row.chunks_exact(per_word)).enumerate() {
         let factors = scales[index * per_word / K::GROUP].factors;
         for (place, values) in (0..).zip(columns) {
-            *word |= K::Code::encode(simd, K::scaled::<S>(*values, factors)) << (place * bits as u32);
+            *word |= K::Element::encode(simd, K::scaled::<S>(*values, factors)) << (place * bits as u32);
         }
     }
     let [a, b, c, d, ..] = words;

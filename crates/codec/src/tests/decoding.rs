@@ -65,7 +65,8 @@ fn casting_equals_the_half_crate_and_notices_overflow() {
 fn comparing_counts_errors_clipping_and_strays() {
     let mut sides = [[1f32; 3000]; 3];
     for (at, found, original) in [(0, 1.0, 1.5), (40, 0.5, 0.55), (2100, 0.0, 0.5), (2999, 1.0, 3.0)] {
-        (sides[0][at], sides[1][at]) = (found, original);
+        sides[0][at] = found;
+        sides[1][at] = original;
     }
     let [found, original, ceilings] = sides.map(|side| Float::F32.store(&side));
     let limit = Limit { ceilings: Some(&ceilings), step: 0.1, floor: 0.0, clips: true };

@@ -10,16 +10,17 @@ fn encode_grouped(
     values: &[u8],
 ) -> Result<(Vec<u8>, Vec<u8>), Unencodable> {
     let count = values.len() / float.size();
-    let (mut codes, mut scales) =
-        (vec![0; count * format.number().bits() / 8], vec![0; count / format.group()]);
+    let mut codes = vec![0; count * format.number().bits() / 8];
+    let mut scales = vec![0; count / format.group()];
     format.encode(isa, float, values, &mut codes, &mut scales).map(|()| (codes, scales))
 }
 
-/// A group's scale byte, and what its values are divided by.
+/// Returns a group's scale byte and the divisor of its values.
 fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
-    let (largest, max) = (largest(group), f64::from(format.number().max()));
+    let amax = amax(group);
+    let max = f64::from(format.number().max());
     let e4m3 = |byte: u8| plain_decode(Number::E4m3, byte);
-    let absmax = plain_encode(Number::E4m3, largest).min(0x5f);
+    let absmax = plain_encode(Number::E4m3, amax).min(0x5f);
     let nf3 = |byte: u8| (byte, if byte == 0 { 1.0 } else { f64::from(e4m3(byte)) });
     match format {
         Grouped::Mxfp8(rule) | Grouped::Mxfp4(rule) => {
@@ -28,12 +29,11 @@ fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
                 PowerRule::CompressedTensors => scaled < 1.75 * max.log2().floor().exp2(),
                 PowerRule::Floor => scaled < 2.0 * max.log2().floor().exp2(),
             };
-            let exponent =
-                (-127..128).find(|exponent| fits(f64::from(largest) / 2f64.powi(*exponent))).unwrap();
+            let exponent = (-127..128).find(|exponent| fits(f64::from(amax) / 2f64.powi(*exponent))).unwrap();
             ((exponent + 127) as u8, 2f64.powi(exponent))
         }
         Grouped::Nvfp4(global) => {
-            let wanted = largest / (6.0 * global);
+            let wanted = amax / (6.0 * global);
             let byte = if wanted == 0.0 { 0x38 } else { plain_encode(Number::E4m3, wanted).max(1) };
             (byte, f64::from(e4m3(byte) * global))
         }
@@ -59,7 +59,8 @@ fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
 }
 
 fn assert_grouped_equals_the_twin(format: Grouped, float: Float, bytes: &[u8]) {
-    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    let mut codes = Vec::new();
+    let mut scales = Vec::new();
     for group in float.load(bytes).chunks(format.group()) {
         let (scale, divisor) = plain_scale(format, group);
         scales.push(scale);
@@ -91,7 +92,7 @@ fn groups_equal_the_plain_twin() {
         let tame = float.store(
             &(0..32 * groups).map(|at| (random.f32() - random.f32()) * sizes[at / 32]).collect::<Vec<_>>(),
         );
-        let global = nvfp4_global_scale(largest(&float.load(&tame)));
+        let global = nvfp4_global_scale(amax(&float.load(&tame)));
         for format in [Grouped::Nvfp4(global), Grouped::Nf3(Nf3Rule::Absmax), Grouped::Nf3(Nf3Rule::Weighted)]
         {
             assert_grouped_equals_the_twin(format, float, &tame);
@@ -103,12 +104,14 @@ fn groups_equal_the_plain_twin() {
 fn measured_errors_equal_plain_sums_and_are_the_same_on_every_instruction_set() {
     let mut random = fastrand::Rng::with_seed(5);
     let values: Vec<f32> = (0..32 * 203).map(|_| round(Float::Bf16, random.f32() - random.f32())).collect();
-    let (bytes, absmax) = (Float::Bf16.store(&values), Grouped::Nf3(Nf3Rule::Absmax));
+    let bytes = Float::Bf16.store(&values);
+    let absmax = Grouped::Nf3(Nf3Rule::Absmax);
     let formats = [Grouped::Mxfp8(PowerRule::Ceil), Grouped::Mxfp4(PowerRule::Floor), Grouped::Nvfp4(0.001)];
     for format in formats.into_iter().chain([absmax, Grouped::Nf3(Nf3Rule::Weighted)]) {
         let mut expected = [0.0; 2];
         for group in values.chunks(format.group()) {
-            let (divisor, number) = (plain_scale(format, group).1, format.number());
+            let divisor = plain_scale(format, group).1;
+            let number = format.number();
             for value in group.iter().map(|value| f64::from(*value)) {
                 let face = plain_decode(number, plain_encode(number, (value / divisor) as f32));
                 expected =
@@ -121,7 +124,11 @@ fn measured_errors_equal_plain_sums_and_are_the_same_on_every_instruction_set() 
         };
         let sums = measure(Isa::current());
         assert!(
-            sums.iter().zip(expected).all(|(ours, plain)| (ours / plain - 1.0).abs() < 1e-5),
+            [sums.squared_error, sums.squared_original].iter().zip(expected).all(|(ours, plain)| (ours
+                / plain
+                - 1.0)
+                .abs()
+                < 1e-5),
             "{format:?}"
         );
         for isa in Isa::available() {
@@ -134,7 +141,7 @@ fn measured_errors_equal_plain_sums_and_are_the_same_on_every_instruction_set() 
 #[test]
 fn every_bf16_value_can_be_the_largest_of_its_group() {
     let values: Vec<u8> = (0..0x7f80u16)
-        .flat_map(|largest| (0..32).flat_map(move |below| largest.saturating_sub(below * 83).to_le_bytes()))
+        .flat_map(|amax| (0..32).flat_map(move |below| amax.saturating_sub(below * 83).to_le_bytes()))
         .collect();
     assert_grouped_equals_the_twin(Grouped::Mxfp8(PowerRule::Ceil), Float::Bf16, &values);
 }
@@ -145,7 +152,7 @@ fn groups_give_the_published_bytes_and_refuse_what_they_cannot_hold() {
     let encode = |format, values: &[f32]| {
         encode_grouped(Isa::current(), format, Float::Bf16, &Float::Bf16.store(values))
     };
-    let global = nvfp4_global_scale(largest(&values));
+    let global = nvfp4_global_scale(amax(&values));
     assert_eq!(global.to_bits(), 0x37e7_9e7a);
     let vectors = [
         (

@@ -1,4 +1,5 @@
-//! Every fast path against a plain twin, on every instruction set, and against other libraries' bytes.
+//! Tests every fast path against a plain scalar twin on every instruction set, and against the bytes that
+//! other libraries write.
 
 mod decoding;
 mod grouped;
@@ -7,10 +8,9 @@ mod scaled;
 use fearless_simd::prelude::*;
 use float8::{F8E4M3, F8E5M2};
 
-use crate::columns::Floats;
 use crate::float::sample;
-use crate::isa::vectorised;
-use crate::number::{Code, with_code};
+use crate::isa::{Floats, vectorised};
+use crate::number::{Element, with_element};
 use crate::{Float, Isa, NotFinite, Number};
 
 const NF3_LEVELS: [f32; 8] = [-1.0, -0.6047, -0.3563, -0.1275, 0.1275, 0.3563, 0.6047, 1.0];
@@ -32,7 +32,7 @@ fn plain_decode(number: Number, code: u8) -> f32 {
 }
 
 fn plain_encode(number: Number, value: f32) -> u8 {
-    // The nearest magnitude by search, and of two the even one.
+    // Searches for the nearest magnitude. A tie goes to the even code.
     let nearest = |sign: u8| {
         let distance = |code: &u8| {
             (
@@ -60,7 +60,7 @@ fn plain_pack(codes: &[u8], bits: usize) -> Vec<u8> {
     stream.chunks(8).map(|byte| byte.iter().rev().fold(0, |all, bit| all << 1 | bit)).collect()
 }
 
-/// By the half crate.
+/// Rounds with the half crate, which is independent of the code under test.
 fn round(float: Float, value: f32) -> f32 {
     match float {
         Float::Bf16 => half::bf16::from_f32(value).to_f32(),
@@ -69,8 +69,8 @@ fn round(float: Float, value: f32) -> f32 {
     }
 }
 
-fn largest<'a>(values: impl IntoIterator<Item = &'a f32>) -> f32 {
-    values.into_iter().fold(0.0, |largest, value| largest.max(value.abs()))
+fn amax<'a>(values: impl IntoIterator<Item = &'a f32>) -> f32 {
+    values.into_iter().fold(0.0, |amax, value| amax.max(value.abs()))
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -78,11 +78,11 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 #[inline(always)]
-fn encode_all<S: Simd, C: Code>(simd: S, values: &[f32], codes: &mut Vec<u8>) {
+fn encode_all<S: Simd, E: Element>(simd: S, values: &[f32], codes: &mut Vec<u8>) {
     for values in values.chunks(Floats::<S>::LEN) {
         let mut vector = Floats::<S>::splat(simd, 0.0);
         vector.as_mut_slice()[..values.len()].copy_from_slice(values);
-        codes.extend(C::encode(simd, vector).as_slice()[..values.len()].iter().map(|code| *code as u8));
+        codes.extend(E::encode(simd, vector).as_slice()[..values.len()].iter().map(|code| *code as u8));
     }
 }
 
@@ -91,7 +91,7 @@ fn assert_encodes_as_the_twin(number: Number, bits: impl Iterator<Item = u32>) {
     let expected: Vec<u8> = values.iter().map(|value| plain_encode(number, *value)).collect();
     for isa in Isa::available() {
         let mut codes = Vec::with_capacity(values.len());
-        with_code!(number, C => vectorised!(isa, simd => encode_all::<_, C>(simd, &values, &mut codes)));
+        with_element!(number, E => vectorised!(isa, simd => encode_all::<_, E>(simd, &values, &mut codes)));
         let wrong = codes.iter().zip(&expected).position(|(ours, theirs)| ours != theirs);
         assert_eq!(wrong.map(|at| values[at]), None, "{number:?} {}", isa.name());
     }

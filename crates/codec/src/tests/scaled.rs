@@ -1,7 +1,7 @@
 //! Formats with a float scale for each row, block or group.
 
 use super::*;
-use crate::affine::Slab;
+use crate::affine::{GroupScale, Slab};
 use crate::scaled::{self, Rule};
 
 fn encode_scaled(
@@ -9,15 +9,15 @@ fn encode_scaled(
     float: Float,
     rule: Rule,
     width: usize,
-    tile: [usize; 2],
+    block: [usize; 2],
     values: &[u8],
 ) -> Result<(Vec<u8>, Vec<f32>), NotFinite> {
     let mut codes = vec![0; values.len() / float.size()];
-    scaled::encode(isa, float, rule, width, tile, values, &mut codes).map(|scales| (codes, scales))
+    scaled::encode(isa, float, rule, width, block, values, &mut codes).map(|scales| (codes, scales))
 }
 
 #[test]
-fn scaled_tiles_equal_the_plain_twin() {
+fn scaled_blocks_equal_the_plain_twin() {
     let mut random = fastrand::Rng::with_seed(1);
     let quanto = [Number::E4m3, Number::E5m2, Number::E4m3Fnuz, Number::Int8].map(Rule::Quanto);
     let rules = quanto.into_iter().chain([
@@ -28,22 +28,28 @@ fn scaled_tiles_equal_the_plain_twin() {
     ]);
     for (rule, float) in rules.flat_map(|rule| Float::ALL.map(|float| (rule, float))) {
         for width in (1..300).step_by(7) {
-            let tile = if random.bool() { [1, width] } else { [2, 128] };
+            let block = if random.bool() { [1, width] } else { [2, 128] };
             let bytes: Vec<u8> = (0..5).flat_map(|_| sample(&mut random, float, width)).collect();
             let values = float.load(&bytes);
-            let tile_of = |at: usize| at / width / tile[0] * width.div_ceil(tile[1]) + at % width / tile[1];
+            let block_of =
+                |at: usize| at / width / block[0] * width.div_ceil(block[1]) + at % width / block[1];
             let maximum = |index: usize| {
-                largest(
-                    values.iter().enumerate().filter(|(at, _)| tile_of(*at) == index).map(|(_, value)| value),
+                amax(
+                    values
+                        .iter()
+                        .enumerate()
+                        .filter(|(at, _)| block_of(*at) == index)
+                        .map(|(_, value)| value),
                 )
             };
-            let maxima: Vec<f32> = (0..=tile_of(values.len() - 1)).map(maximum).collect();
-            let scales: Vec<f32> = maxima.iter().map(|largest| rule.scale(float, *largest).stored).collect();
+            let maxima: Vec<f32> = (0..=block_of(values.len() - 1)).map(maximum).collect();
+            let scales: Vec<f32> = maxima.iter().map(|amax| rule.scale(float, *amax).stored).collect();
             let code = |(at, value): (usize, &f32)| {
-                let (scale, largest) = (scales[tile_of(at)], maxima[tile_of(at)]);
+                let scale = scales[block_of(at)];
+                let amax = maxima[block_of(at)];
                 let scaled = match rule {
                     Rule::Quanto(_) | Rule::CompressedTensors => round(float, value / scale),
-                    Rule::Transformers if scale != 1.0 => value * (1.0 / largest * 448.0),
+                    Rule::Transformers if scale != 1.0 => value * (1.0 / amax * 448.0),
                     Rule::Transformers | Rule::PowerOfTwo => value / scale,
                     Rule::Comfy => round(float, value * round(float, 1.0 / scale)),
                 };
@@ -52,7 +58,7 @@ fn scaled_tiles_equal_the_plain_twin() {
             let expected = Ok((values.iter().enumerate().map(code).collect(), scales.clone()));
             for isa in Isa::available() {
                 assert_eq!(
-                    encode_scaled(isa, float, rule, width, tile, &bytes),
+                    encode_scaled(isa, float, rule, width, block, &bytes),
                     expected,
                     "{rule:?} {float:?} {isa:?}"
                 );
@@ -85,7 +91,7 @@ fn rows_give_the_bytes_that_quanto_gives() {
             assert_eq!(quanto(float, 3, &[1.0, bad, 2.0]), Err(NotFinite));
         }
     }
-    // One rounding would give 7e7d.
+    // quanto rounds the quotient to the float type first. Without that step the codes would be 7e7d.
     assert_eq!(quanto(Float::Bf16, 2, &[1.0, 123.0 / 128.0]).unwrap().0, "7e7e");
     assert_eq!(quanto(Float::F16, 2, &[1.0, 987.0 / 1024.0]).unwrap().0, "7e7e");
 }
@@ -97,17 +103,18 @@ fn affine_groups_equal_the_plain_twin_both_ways() {
         .into_iter()
         .flat_map(|float| [(float, 4, 128), (float, 2, 96), (float, 4, 7), (float, 2, 1)])
     {
-        let (slab, top, round) =
-            (Slab { float, bits, group, index: 1 }, ((1 << bits) - 1) as f32, |value| round(float, value));
+        let slab = Slab { float, bits, group, index: 1 };
+        let top = ((1 << bits) - 1) as f32;
+        let round = |value| round(float, value);
         let bytes: Vec<u8> = (0..40).flat_map(|_| sample(&mut random, float, group)).collect();
-        let (mut codes, mut stored, mut decoded) = (Vec::new(), Vec::new(), Vec::new());
+        let mut codes = Vec::new();
+        let mut stored = Vec::new();
+        let mut decoded = Vec::new();
         for values in float.load(&bytes).chunks(group) {
-            let (least, most) = (
-                values.iter().copied().fold(f32::MAX, f32::min),
-                values.iter().copied().fold(f32::MIN, f32::max),
-            );
+            let least = values.iter().copied().fold(f32::MAX, f32::min);
+            let most = values.iter().copied().fold(f32::MIN, f32::max);
             let scale = round(round(most - least) / top);
-            stored.push([scale, -least]);
+            stored.push(GroupScale { scale, shift: -least });
             for value in values {
                 let code = round(round(value - least) / scale).round_ties_even().clamp(0.0, top) as u8;
                 codes.push(code << bits | 1);
@@ -115,10 +122,11 @@ fn affine_groups_equal_the_plain_twin_both_ways() {
             }
         }
         for isa in Isa::available() {
-            let (mut packed, mut values) = (vec![1; codes.len()], vec![0; 4 * codes.len()]);
+            let mut packed = vec![1; codes.len()];
+            let mut values = vec![0; 4 * codes.len()];
             assert_eq!((slab.encode(isa, &bytes, &mut packed), &packed), (Ok(stored.clone()), &codes));
-            let [scales, shifts] =
-                [0, 1].map(|side| stored.iter().map(|pair| pair[side]).collect::<Vec<_>>());
+            let scales: Vec<f32> = stored.iter().map(|group| group.scale).collect();
+            let shifts: Vec<f32> = stored.iter().map(|group| group.shift).collect();
             slab.decode(isa, &packed, &scales, &shifts, &mut values);
             assert_eq!(Float::F32.load(&values), decoded);
         }

@@ -74,7 +74,7 @@ impl Stored {
 }
 
 pub(super) fn grouped_formats(sample: &Sample) -> Vec<(&'static str, Grouped)> {
-    let global = nvfp4_global_scale(sample.float.largest(Isa::current(), &sample.bytes).unwrap_or(1.0));
+    let global = nvfp4_global_scale(sample.float.amax(Isa::current(), &sample.bytes).unwrap_or(1.0));
     let mut formats = vec![("nvfp4", Grouped::Nvfp4(global))];
     formats.extend([("nf3", Grouped::Nf3(Nf3Rule::Weighted)), ("nf3 absmax", Grouped::Nf3(Nf3Rule::Absmax))]);
     for rule in [PowerRule::Ceil, PowerRule::CompressedTensors, PowerRule::Floor] {

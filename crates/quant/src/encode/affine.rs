@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use ckptforge_codec::affine::Slab;
+use ckptforge_codec::affine::{GroupScale, Slab};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Dtype, Result, Spec, Tensor, Transform, Units};
 
@@ -108,11 +108,11 @@ impl Transform for Slabs {
             let slab = Slab { float: weight.float, bits: self.bits, group: self.group, index };
             let found = slab.encode(Isa::current(), &values, codes).map_err(|why| weight.refuse(why))?;
             // That kernel keeps the middle of the range, and quanto gets the shift back from it.
-            let shift = |[scale, shift]: &[f32; 2]| {
+            let shift = |GroupScale { scale, shift }: &GroupScale| {
                 if self.is_tinygemm { 8.0 * scale - Float::Bf16.round(8.0 * scale - shift) } else { *shift }
             };
             scales.copy_from_slice(
-                &weight.float.store(&found.iter().map(|[scale, _]| *scale).collect::<Vec<_>>()),
+                &weight.float.store(&found.iter().map(|group| group.scale).collect::<Vec<_>>()),
             );
             shifts.copy_from_slice(&weight.float.store(&found.iter().map(shift).collect::<Vec<_>>()));
         }

@@ -80,9 +80,11 @@ impl Transform for Groups {
         };
         let values = weight.read(groups, format.group() as u64)?;
         let encoded = match weight.diagnostics.is_measuring() {
-            true => format
-                .encode_measured(Isa::current(), weight.float, &values, codes, scales)
-                .map(|sums| weight.diagnostics.measure(&weight.name, sums)),
+            true => {
+                format.encode_measured(Isa::current(), weight.float, &values, codes, scales).map(|sums| {
+                    weight.diagnostics.measure(&weight.name, [sums.squared_error, sums.squared_original])
+                })
+            }
             false => format.encode(Isa::current(), weight.float, &values, codes, scales),
         };
         encoded.map_err(|why| weight.refuse(why))

@@ -26,7 +26,7 @@ impl Amax {
         let scan = Scan::new(weight.tensor.clone(), move |offset, bytes| {
             let first = offset / size as u64;
             split_at_spans(first..first + (bytes.len() / size) as u64, span).try_for_each(|(index, part)| {
-                let largest = float.largest(Isa::current(), &bytes[part.start * size..part.end * size]);
+                let largest = float.amax(Isa::current(), &bytes[part.start * size..part.end * size]);
                 shared[index].fetch_max(
                     largest.map_err(|error| refuse_to_encode(&name, error.into()))?.to_bits(),
                     Relaxed,

@@ -174,7 +174,7 @@ impl Transform for LongRowCodes {
         let (bytes, size) = (weight.read(values.clone(), 1)?, weight.float.size());
         for (row, part) in split_at_spans(values, self.0.width) {
             let values = &bytes[part.start * size..part.end * size];
-            scaled::encode_part(
+            scaled::encode_with_scale(
                 Isa::current(),
                 weight.float,
                 *rule,
