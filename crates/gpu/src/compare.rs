@@ -7,7 +7,8 @@ use ckptforge_engine::Result;
 use crate::lane::{Buffer, Grid, Lane, pointer, value};
 use crate::types::{Floats, float_id};
 
-/// The values that a warp of 32 threads sums, as the CPU sums a tile.
+/// The number of values that one warp of 32 threads sums. The CPU sums as many at a time, so that the two
+/// round alike.
 const TALLY_VALUES: u64 = 2048;
 
 /// The bytes in which two tensors differ.
@@ -18,11 +19,22 @@ pub struct Mismatches {
 }
 
 impl Mismatches {
-    pub(crate) fn then(self, later: Mismatches) -> Mismatches {
+    /// Adds the mismatches of a later piece of the same tensors.
+    pub(crate) fn merge(self, later: Mismatches) -> Mismatches {
         Mismatches { count: self.count + later.count, first: self.first.or(later.first) }
     }
 }
 
+/// The result of the kernel `compare_bytes`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ByteTally {
+    count: u64,
+    /// The bitwise complement of the first differing offset. A cleared buffer then means that none differs.
+    not_first: u64,
+}
+
+/// The result of the kernel `compare_values` for one warp.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Tally {
@@ -36,36 +48,42 @@ struct Tally {
 impl From<&Tally> for Difference {
     fn from(tally: &Tally) -> Difference {
         let Tally { squared_error, squared_original, largest_error, saturated, strays } = *tally;
-        let (saturated, strays) = (saturated.into(), strays.into());
-        Difference { squared_error, squared_original, largest_error, saturated, strays }
+        Difference {
+            squared_error,
+            squared_original,
+            largest_error,
+            saturated: saturated.into(),
+            strays: strays.into(),
+        }
     }
 }
 
 impl Lane {
-    /// The two begin at `offset` in their tensors.
+    /// Compares two buffers that both begin at byte `offset` of their tensors.
     pub fn compare_bytes(&mut self, found: Buffer, original: Buffer, offset: u64) -> Result<Mismatches> {
         assert_eq!(found.len, original.len);
-        let (bytes, out) = (found.len as u64, self.zeros(16)?);
+        let bytes = found.len as u64;
+        let out = self.zeros(size_of::<ByteTally>())?;
         let arguments = [pointer(found), pointer(original), value(bytes), pointer(out)];
         // SAFETY: both inputs hold `bytes`, and the output two counters.
         unsafe { self.launch(c"compare_bytes", Grid::covering(bytes, 16), arguments) }?;
-        let [count, not_first] = self.download::<[u64; 2]>(out)?[0];
+        let ByteTally { count, not_first } = self.download(out)?[0];
         Ok(Mismatches { count, first: (count > 0).then(|| offset.saturating_add(!not_first)) })
     }
 
-    /// One difference for every `block` values, each summed in the order in which the CPU sums a block.
-    /// `ceilings` stands in for those of `limit`.
+    /// Returns one difference for every `block` values, summed in the same order as on the CPU. `ceilings`
+    /// replaces `limit.ceilings`, which is in host memory.
     pub fn compare_values(
         &mut self,
-        [found, original]: [Floats; 2],
+        found: Floats,
+        original: Floats,
         ceilings: Option<Buffer>,
         limit: Limit,
         block: u64,
     ) -> Result<Vec<Difference>> {
         let count = found.count();
-        assert!(
-            original.count() == count && ceilings.is_none_or(|ceilings| ceilings.len as u64 == 4 * count)
-        );
+        assert_eq!(original.count(), count);
+        assert!(ceilings.is_none_or(|ceilings| ceilings.len as u64 == 4 * count));
         let out = self.scratch(count.div_ceil(TALLY_VALUES) as usize * size_of::<Tally>())?;
         let arguments = [
             pointer(found.buffer),

@@ -10,7 +10,7 @@ use crate::error::GpuError;
 use crate::lane::{Buffer, Grid, Lane, pointer, value};
 use crate::types::{Floats, Tiles, float_id, number_id, scale_id};
 
-/// A weight as it is stored.
+/// A quantised weight as it is stored.
 #[derive(Clone)]
 pub struct Coded {
     pub number: Number,
@@ -20,13 +20,14 @@ pub struct Coded {
     pub global: Global,
 }
 
-/// What a scale for the whole tensor does to the others.
+/// A global scale, which multiplies or divides every other scale of the tensor.
 #[derive(Clone, Copy, Debug)]
 pub enum Global {
     Times(f32),
     Over(f32),
 }
 
+/// Mirrors `Scaling` in `kernels/decode.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Scaling {
@@ -40,7 +41,8 @@ struct Scaling {
 }
 
 impl Lane {
-    /// Decodes `values`, which start at a multiple of eight, and if asked their ceilings.
+    /// Decodes the range `values`, which must start at a multiple of eight. With `with_ceilings`, it also
+    /// returns the ceiling of each value.
     pub fn decode(
         &mut self,
         coded: &Coded,
@@ -48,8 +50,10 @@ impl Lane {
         float: Float,
         with_ceilings: bool,
     ) -> Result<(Floats, Option<Buffer>)> {
-        let (count, bits) = (values.end - values.start, coded.number.bits() as u64);
-        let (tiles, scale_bytes) = (coded.tiles.around(values), coded.scales.spec.dtype.bitsize() as u64 / 8);
+        let count = values.end - values.start;
+        let bits = coded.number.bits() as u64;
+        let tiles = coded.tiles.around(values);
+        let scale_bytes = coded.scales.spec.dtype.bitsize() as u64 / 8;
         if scale_bytes == 0 || tiles.end > coded.scales.spec.values() {
             return Err(GpuError::Unsuitable("scales that do not cover their codes").into());
         }

@@ -12,25 +12,33 @@ use crate::lane::{Buffer, Grid, Lane, THREADS, pointer, value};
 
 const DECODER_THREADS: u64 = 512;
 
-/// Blocks of threads that stay on one multiprocessor, for kernels whose start-up is worth sharing.
+/// The number of thread blocks for each multiprocessor, in kernels that are costly to start. Each block then
+/// loops over its share of the work.
 const RESIDENT_BLOCKS: u64 = 4;
 
-/// What the official kernel needs in shared memory besides its values.
+/// The shared memory that the official kernel needs in addition to its decoded values.
 const OFFICIAL_SHARED_BYTES: u32 = 2052;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Df11Kernel {
     Ours,
-    /// dfloat11's.
+    /// The kernel of the dfloat11 package.
     Official,
 }
 
-/// What encoding makes, besides the raw bytes and the tables.
+/// The parts of a DF11 group that depend on its Huffman codes.
 #[derive(PartialEq, Eq)]
 pub(crate) struct Packed {
     pub stream: Vec<u8>,
     pub gaps: Vec<u8>,
     pub positions: Vec<u32>,
+}
+
+/// The result of the encoder's first pass over BF16 values.
+pub(crate) struct Scanned {
+    pub sign_mantissa: Vec<u8>,
+    /// The number of values with each exponent.
+    pub counts: [u64; 256],
 }
 
 impl Lane {
@@ -91,10 +99,11 @@ impl Lane {
         self.context.multiprocessors * RESIDENT_BLOCKS
     }
 
-    /// The raw byte of each of the BF16 `values`, and how often each exponent occurs.
-    pub fn df11_histogram(&mut self, values: Buffer) -> Result<(Vec<u8>, [u64; 256])> {
-        let (count, raw, counts) =
-            (values.len as u64 / 2, self.scratch(values.len / 2)?, self.zeros(8 * 256)?);
+    /// Splits off the sign and mantissa of each of the BF16 `values`, and counts their exponents.
+    pub fn df11_histogram(&mut self, values: Buffer) -> Result<Scanned> {
+        let count = values.len as u64 / 2;
+        let raw = self.scratch(values.len / 2)?;
+        let counts = self.zeros(8 * 256)?;
         let whole = Grid::covering(count, 8);
         let grid = Grid { blocks: whole.blocks.min(self.resident_blocks()), ..whole };
         // SAFETY: the input and the raw bytes hold `count` values, and the counts every exponent.
@@ -105,19 +114,21 @@ impl Lane {
                 [pointer(values), value(count), pointer(raw), pointer(counts)],
             )
         }?;
-        Ok((self.download(raw)?, self.download(counts)?[0]))
+        Ok(Scanned { sign_mantissa: self.download(raw)?, counts: self.download(counts)?[0] })
     }
 
     /// Encodes a whole group.
     ///
     /// # Safety
-    /// `totals` must be those of `values` under `book`.
+    /// `totals` must describe the stream that `book` makes of `values`, because it sizes the outputs.
     pub unsafe fn df11_pack(&mut self, values: Buffer, book: &Codebook, totals: Stream) -> Result<Packed> {
-        let (count, book) = (totals.values, self.upload(&book.table())?);
+        let count = totals.values;
+        let book = self.upload(&book.table())?;
         let grid = Grid::covering(count, 8);
-        let (bits, starts) =
-            (self.scratch(4 * grid.blocks as usize)?, self.scratch(8 * grid.blocks as usize)?);
-        let (stream, gaps) = (self.zeros(totals.bytes() as usize)?, self.zeros(totals.gap_bytes() as usize)?);
+        let bits = self.scratch(4 * grid.blocks as usize)?;
+        let starts = self.scratch(8 * grid.blocks as usize)?;
+        let stream = self.zeros(totals.bytes() as usize)?;
+        let gaps = self.zeros(totals.gap_bytes() as usize)?;
         let positions = self.zeros(4 * totals.positions() as usize)?;
         let inputs = || [pointer(values), value(count), pointer(book)].into_iter();
         let measuring: Vec<_> = inputs().chain([pointer(bits)]).collect();

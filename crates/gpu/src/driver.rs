@@ -1,4 +1,4 @@
-//! The driver, the first device, and the kernels loaded on it.
+//! Loads the driver, opens the first device, and loads the kernels on it.
 
 use std::ffi::CStr;
 
@@ -6,15 +6,15 @@ use cudarc::driver::DriverError;
 use cudarc::driver::result::{self, ctx, device, module, primary_ctx};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
-use crate::error::{Doing, GpuError};
+use crate::error::{Doing, GpuError, PtxProblem};
 use crate::official::OfficialPtx;
 
 const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
 
-/// The entry of dfloat11's module. Every other name is one of ours.
+/// The name of dfloat11's kernel. Every other kernel comes from `kernels/kernels.ptx`.
 pub(crate) const OFFICIAL: &CStr = c"decode";
 
-/// All that this crate calls. cudarc panics at a call that the driver lacks, so they are looked for first.
+/// The driver functions that this crate calls. cudarc panics if one is missing, so they are looked up first.
 const CALLS: [&str; 26] = [
     "cuInit",
     "cuDeviceGet",
@@ -74,23 +74,23 @@ impl Context {
         let name = device::get_name(device).doing(OPENING)?;
         let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         // SAFETY: the device came from the driver.
-        let (multiprocessors, handle) = unsafe {
-            let count = device::get_attribute(device, attribute).doing(OPENING)?;
-            (count.max(1) as u64, primary_ctx::retain(device).doing(OPENING)?)
-        };
+        let multiprocessors =
+            unsafe { device::get_attribute(device, attribute) }.doing(OPENING)?.max(1) as u64;
+        // SAFETY: the device came from the driver.
+        let handle = unsafe { primary_ctx::retain(device) }.doing(OPENING)?;
         let mut context = Context { name, multiprocessors, device, handle, ours: None, official: None };
         context.bind()?;
-        // SAFETY: the text ends in a zero.
+        // SAFETY: the text ends in a NUL byte.
         let ours = unsafe { module::load_data(PTX.as_ptr().cast()) };
         context.ours = Some(ours.map_err(|DriverError(code)| match code {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => GpuError::OutOfMemory("loading the kernels".into()),
             _ => GpuError::Unloadable(code),
         })?);
         if let Some(ptx) = official {
-            // SAFETY: the text ends in a zero.
+            // SAFETY: the text ends in a NUL byte.
             context.official = Some(match unsafe { module::load_data(ptx.text.as_ptr().cast()) } {
                 Err(DriverError(CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_INVALID_IMAGE)) => {
-                    return Err(ptx.refusal("the driver cannot compile it".into()));
+                    return Err(ptx.refusal(PtxProblem::Uncompilable));
                 }
                 loaded => loaded.doing("loading the official kernel")?,
             });
@@ -98,7 +98,7 @@ impl Context {
         Ok(context)
     }
 
-    /// Makes it the calling thread's context, which every other call needs.
+    /// Makes this context current on the calling thread. Every other driver call needs that.
     pub fn bind(&self) -> Result<(), GpuError> {
         // SAFETY: the context is retained until `self` is dropped.
         unsafe { ctx::set_current(self.handle) }.doing("choosing the device")
@@ -120,7 +120,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         // Nothing can be done about a failure here.
         let _ = self.bind();
-        // SAFETY: each lane holds the context, so none is left to use these.
+        // SAFETY: every lane holds a reference to the context, so no lane is left to use the modules.
         unsafe {
             for module in [self.ours, self.official].into_iter().flatten() {
                 let _ = module::unload(module);

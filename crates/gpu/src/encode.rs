@@ -9,14 +9,22 @@ use crate::error::GpuError;
 use crate::lane::{Buffer, Grid, Lane, pointer, value};
 use crate::types::{Floats, Tiles, float_id, number_id};
 
-/// The bytes of the codes and of the scales, or why the values have none.
-pub(crate) type Encoded = Result<[Vec<u8>; 2], Unencodable>;
+/// The bytes that an encoder writes.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Encoded {
+    pub codes: Vec<u8>,
+    pub scales: Vec<u8>,
+}
 
+/// The result of an encoder that ran. It may still have refused the values.
+pub(crate) type Encoding = Result<Encoded, Unencodable>;
+
+/// The bit that a kernel sets in its `refusals` when it meets NaN or infinity.
 const NOT_FINITE: u32 = 1;
 
 impl Lane {
-    /// E4M3 codes, with a scale in F32 for each tile. `values` must be whole matrices.
-    pub fn encode_scaled(&mut self, values: Floats, rule: Rule, tiles: Tiles) -> Result<Encoded> {
+    /// Encodes to E4M3, with one F32 scale for each tile. `values` must be whole matrices.
+    pub fn encode_scaled(&mut self, values: Floats, rule: Rule, tiles: Tiles) -> Result<Encoding> {
         let rule: u32 = match rule {
             Rule::Quanto(Number::E4m3) => 0,
             Rule::Quanto(_) => return Err(GpuError::Unsuitable("eight-bit codes other than E4M3").into()),
@@ -25,15 +33,19 @@ impl Lane {
             Rule::PowerOfTwo => 3,
             Rule::Comfy => 4,
         };
-        let (input, float, count) = (values.buffer, float_id(values.float), values.count());
+        let input = values.buffer;
+        let float = float_id(values.float);
+        let count = values.count();
         let tile_count = tiles.around(&(0..count)).end;
         let tile_bytes = 4 * tile_count as usize;
-        let (largest, scales, factors) =
-            (self.zeros(tile_bytes)?, self.scratch(tile_bytes)?, self.scratch(tile_bytes)?);
-        let (codes, refusals) = (self.scratch(count as usize)?, self.zeros(4)?);
-        let finding = [pointer(input), value(float), value(tiles), value(count), pointer(largest)];
+        let amax = self.zeros(tile_bytes)?;
+        let scales = self.scratch(tile_bytes)?;
+        let factors = self.scratch(tile_bytes)?;
+        let codes = self.scratch(count as usize)?;
+        let refusals = self.zeros(4)?;
+        let finding = [pointer(input), value(float), value(tiles), value(count), pointer(amax)];
         let choosing = [
-            pointer(largest),
+            pointer(amax),
             value(float),
             value(rule),
             value(tile_count),
@@ -59,12 +71,13 @@ impl Lane {
         self.collect(codes, scales, refusals)
     }
 
-    /// `values` must be whole groups.
-    pub fn encode_grouped(&mut self, values: Floats, format: Grouped) -> Result<Encoded> {
-        let (count, number) = (values.count() as usize, format.number());
+    /// Encodes to a format with one-byte scales. `values` must be whole groups.
+    pub fn encode_grouped(&mut self, values: Floats, format: Grouped) -> Result<Encoding> {
+        let count = values.count() as usize;
+        let number = format.number();
         assert!(count.is_multiple_of(format.group()));
-        let (codes, scales) =
-            (self.scratch(count / 8 * number.bits())?, self.scratch(count / format.group())?);
+        let codes = self.scratch(count / 8 * number.bits())?;
+        let scales = self.scratch(count / format.group())?;
         let refusals = self.zeros(4)?;
         let (kernel, settings) = match format {
             Grouped::Mxfp8(rule) | Grouped::Mxfp4(rule) => {
@@ -85,9 +98,9 @@ impl Lane {
         self.collect(codes, scales, refusals)
     }
 
-    fn collect(&mut self, codes: Buffer, scales: Buffer, refusals: Buffer) -> Result<Encoded> {
+    fn collect(&mut self, codes: Buffer, scales: Buffer, refusals: Buffer) -> Result<Encoding> {
         Ok(match self.download::<u32>(refusals)?[0] {
-            0 => Ok([self.download(codes)?, self.download(scales)?]),
+            0 => Ok(Encoded { codes: self.download(codes)?, scales: self.download(scales)? }),
             refusals if refusals & NOT_FINITE != 0 => Err(NotFinite.into()),
             _ => Err(Unencodable::TooLarge),
         })

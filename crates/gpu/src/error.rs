@@ -1,4 +1,4 @@
-//! What can go wrong with a device.
+//! The errors of the CUDA driver and of the kernels' inputs.
 
 use std::path::PathBuf;
 
@@ -23,9 +23,20 @@ pub(crate) enum GpuError {
     #[error("CUDA failed while {doing}: {code:?}")]
     Failed { doing: String, code: CUresult },
     #[error("{}: {problem}; --official-ptx takes decode.ptx from the dfloat11 package", path.display())]
-    NotOfficial { path: PathBuf, problem: String },
+    NotOfficial { path: PathBuf, problem: PtxProblem },
     #[error("the device cannot take {0}")]
     Unsuitable(&'static str),
+}
+
+/// Why a file cannot serve as dfloat11's kernel.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PtxProblem {
+    #[error(transparent)]
+    Unreadable(std::io::Error),
+    #[error("it is not PTX with the DF11 kernel's entry")]
+    NoEntry,
+    #[error("the driver cannot compile it")]
+    Uncompilable,
 }
 
 impl From<GpuError> for Error {
@@ -38,7 +49,7 @@ impl From<GpuError> for Error {
 }
 
 pub(crate) trait Doing<T> {
-    /// Says what a failed call was for.
+    /// Turns a driver's error into one that says what the call was for, such as "allocating device memory".
     fn doing(self, doing: &str) -> Result<T, GpuError>;
 }
 

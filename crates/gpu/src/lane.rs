@@ -1,4 +1,4 @@
-//! One stream, with the pinned and device buffers that its work reuses.
+//! A lane is one CUDA stream, with the device memory and pinned host memory that its work reuses.
 
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 use crate::driver::Context;
 use crate::error::{Doing, GpuError};
 
-/// The threads in a block of most kernels.
+/// The number of threads in a block, for every kernel but the DF11 decoders.
 pub(crate) const THREADS: u64 = 256;
 
 /// Kernels move whole vectors, of up to this many bytes, even at the end of a buffer.
@@ -29,17 +29,20 @@ pub(crate) struct Buffer {
 /// A kernel's parameter.
 pub(crate) struct Argument {
     bytes: Vec<u8>,
-    /// The memory that it points to.
+    /// The size of the buffer that the argument points to. Speeds are computed from it.
     traffic: usize,
 }
 
-pub(crate) fn value(value: impl Pod) -> Argument {
+pub(crate) fn value<T: Pod>(value: T) -> Argument {
     Argument { bytes: bytemuck::bytes_of(&value).into(), traffic: 0 }
 }
 
+/// Passes the address of a buffer, or a null pointer for `None`.
 pub(crate) fn pointer(buffer: impl Into<Option<Buffer>>) -> Argument {
-    let (address, traffic) = buffer.into().map_or((0, 0), |buffer| (buffer.address, buffer.len));
-    Argument { traffic, ..value(address) }
+    match buffer.into() {
+        Some(buffer) => Argument { traffic: buffer.len, ..value(buffer.address) },
+        None => value::<sys::CUdeviceptr>(0),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -50,9 +53,9 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
-    /// A thread for every `each` of `count`.
-    pub fn covering(count: u64, each: u64) -> Grid {
-        Grid { blocks: count.div_ceil(each * THREADS), threads: THREADS, shared_bytes: 0 }
+    /// Returns a grid for `count` items, of which each thread handles `per_thread`.
+    pub fn covering(count: u64, per_thread: u64) -> Grid {
+        Grid { blocks: count.div_ceil(per_thread * THREADS), threads: THREADS, shared_bytes: 0 }
     }
 }
 
@@ -63,35 +66,48 @@ pub(crate) enum Step {
     Launch { kernel: &'static CStr, grid: Grid, arguments: Vec<Argument> },
 }
 
+/// The name of a kernel, and the number of bytes that one launch reads and writes.
+pub(crate) struct Traffic {
+    pub kernel: String,
+    pub bytes: usize,
+}
+
 impl Step {
-    /// What it is called, and the bytes that it reads and writes.
-    pub fn describe(&self) -> Option<(String, usize)> {
+    /// Describes a copy or a launch. Clearing a buffer is not reported.
+    pub fn traffic(&self) -> Option<Traffic> {
         match self {
             Step::Clear(_) => None,
-            Step::Copy { from, to } => Some(("copy".into(), from.len + to.len)),
-            Step::Launch { kernel, arguments, .. } => Some((
-                kernel.to_string_lossy().into(),
-                arguments.iter().map(|argument| argument.traffic).sum(),
-            )),
+            Step::Copy { from, to } => Some(Traffic { kernel: "copy".into(), bytes: from.len + to.len }),
+            Step::Launch { kernel, arguments, .. } => Some(Traffic {
+                kernel: kernel.to_string_lossy().into(),
+                bytes: arguments.iter().map(|argument| argument.traffic).sum(),
+            }),
         }
     }
 }
 
-/// A buffer's memory, as (address, capacity). Only what is uploaded or downloaded has a pinned twin.
+#[derive(Clone, Copy)]
+struct Allocation<Address> {
+    address: Address,
+    capacity: usize,
+}
+
+/// The memory behind a buffer. Pinned host memory is allocated only once the buffer is uploaded or
+/// downloaded.
 #[derive(Default)]
 struct Slot {
-    device: Option<(sys::CUdeviceptr, usize)>,
-    pinned: Option<(*mut c_void, usize)>,
+    device: Option<Allocation<sys::CUdeviceptr>>,
+    pinned: Option<Allocation<*mut c_void>>,
 }
 
 impl Slot {
     /// # Safety
-    /// No queued work may use it.
+    /// No queued work may use the slot.
     unsafe fn free(&mut self) {
         // SAFETY: both came from the driver, and are forgotten here. Nothing can be done about a failure.
         unsafe {
-            let _ = self.device.take().map(|(address, _)| result::free_sync(address));
-            let _ = self.pinned.take().map(|(address, _)| result::free_host(address));
+            let _ = self.device.take().map(|memory| result::free_sync(memory.address));
+            let _ = self.pinned.take().map(|memory| result::free_host(memory.address));
         }
     }
 }
@@ -104,7 +120,7 @@ pub(crate) struct Lane {
     pub steps: Vec<Step>,
 }
 
-// SAFETY: it owns its stream and memory, which are not tied to a thread.
+// SAFETY: a lane owns its stream and memory, which are not tied to a thread.
 unsafe impl Send for Lane {}
 
 fn padded(len: usize) -> usize {
@@ -117,7 +133,7 @@ impl Lane {
         Ok(Lane { context, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
     }
 
-    /// Begins new work on the calling thread. Earlier buffers are void, and their memory is used again.
+    /// Begins new work on the calling thread. Earlier buffers become invalid, and their memory is reused.
     pub fn reset(&mut self) -> Result<()> {
         self.context.bind()?;
         self.wait()?;
@@ -126,7 +142,8 @@ impl Lane {
         Ok(())
     }
 
-    /// As [`Lane::reset`], but frees the memory: new buffers have no room to hide an overrun.
+    /// Resets the lane and frees its memory. Later buffers then have no spare capacity that could hide an
+    /// overrun from the checks.
     pub fn release(&mut self) -> Result<()> {
         let waited = self.reset();
         // SAFETY: the stream has finished, or has failed for good.
@@ -139,17 +156,18 @@ impl Lane {
         unsafe { stream::synchronize(self.stream) }.doing("running the kernels")
     }
 
-    /// With arbitrary contents.
+    /// Returns a buffer of `len` bytes with arbitrary contents.
     pub fn scratch(&mut self, len: usize) -> Result<Buffer> {
         self.slots.resize_with(self.slots.len().max(self.used + 1), Slot::default);
         let slot = &mut self.slots[self.used];
         let address = match slot.device {
-            Some((address, capacity)) if capacity >= padded(len) => address,
+            Some(Allocation { address, capacity }) if capacity >= padded(len) => address,
             // SAFETY: this slot has not been used since the stream last finished.
             _ => unsafe {
                 slot.free();
                 let address = result::malloc_sync(padded(len)).doing("allocating device memory")?;
-                slot.device.insert((address, padded(len))).0
+                slot.device = Some(Allocation { address, capacity: padded(len) });
+                address
             },
         };
         self.used += 1;
@@ -158,38 +176,43 @@ impl Lane {
 
     pub fn zeros(&mut self, len: usize) -> Result<Buffer> {
         let buffer = self.scratch(len)?;
-        self.enqueue(Step::Clear(buffer)).map(|()| buffer)
+        self.enqueue(Step::Clear(buffer))?;
+        Ok(buffer)
     }
 
     pub fn copy(&mut self, from: Buffer) -> Result<Buffer> {
         let to = self.scratch(from.len)?;
-        self.enqueue(Step::Copy { from, to }).map(|()| to)
+        self.enqueue(Step::Copy { from, to })?;
+        Ok(to)
     }
 
     /// # Safety
-    /// No queued work may use the buffer's pinned twin.
+    /// No queued work may use the buffer's pinned memory.
     unsafe fn pinned(&mut self, buffer: Buffer) -> Result<&mut [u8]> {
         let Slot { device, pinned } = &mut self.slots[buffer.slot];
-        // SAFETY: the twin is as large as the slot's device memory, is initialised, and is borrowed with `self`.
+        // SAFETY: the pinned memory is as large as the slot's device memory, is initialised, and is
+        // borrowed with `self`.
         unsafe {
-            if let (None, Some((_, capacity))) = (*pinned, *device) {
+            if let (None, Some(Allocation { capacity, .. })) = (*pinned, *device) {
                 let address = result::malloc_host(capacity, 0).doing("allocating pinned memory")?;
                 address.write_bytes(0, capacity);
-                *pinned = Some((address, capacity));
+                *pinned = Some(Allocation { address, capacity });
             }
-            let (address, capacity) = pinned.expect("a buffer's slot has device memory");
+            let Allocation { address, capacity } = pinned.expect("a buffer's slot has device memory");
             Ok(&mut std::slice::from_raw_parts_mut(address.cast(), capacity)[..padded(buffer.len)])
         }
     }
 
-    /// `fill` writes straight into pinned memory, while earlier copies and kernels run.
+    /// Uploads what `fill` writes. It writes straight into pinned memory, while earlier copies and kernels run.
     fn upload_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Buffer> {
-        let (buffer, stream) = (self.scratch(len)?, self.stream);
+        let buffer = self.scratch(len)?;
+        let stream = self.stream;
         // SAFETY: the buffer is new.
         let pinned = unsafe { self.pinned(buffer) }?;
         fill(&mut pinned[..len])?;
         pinned[len..].fill(0);
-        // SAFETY: both sides hold the padded length, and nothing writes the twin until the stream has finished.
+        // SAFETY: both sides hold the padded length, and nothing writes the pinned memory until the
+        // stream has finished.
         unsafe { result::memcpy_htod_async(buffer.address, pinned, stream) }
             .doing("copying to the device")?;
         Ok(buffer)
@@ -212,7 +235,7 @@ impl Lane {
         })
     }
 
-    /// Waits for all that is queued.
+    /// Waits for the queued work, and then copies the buffer to the host.
     pub fn download<T: Pod>(&mut self, buffer: Buffer) -> Result<Vec<T>> {
         let stream = self.stream;
         self.wait()?;
@@ -227,7 +250,7 @@ impl Lane {
     }
 
     /// # Safety
-    /// `arguments` must be those of the kernel's source, with buffers as large as it takes them to be.
+    /// `arguments` must match the kernel's parameters, and each buffer must be as large as the kernel assumes.
     pub unsafe fn launch(
         &mut self,
         kernel: &'static CStr,
@@ -249,7 +272,7 @@ impl Lane {
             Step::Clear(buffer) => unsafe {
                 result::memset_d8_async(buffer.address, 0, padded(buffer.len), self.stream).doing("clearing")
             },
-            // SAFETY: the two have one length.
+            // SAFETY: both buffers have the same length.
             Step::Copy { from, to } => unsafe {
                 result::memcpy_dtod_async(to.address, from.address, from.len, self.stream).doing("copying")
             },
@@ -258,7 +281,9 @@ impl Lane {
                     arguments.iter().map(|argument| argument.bytes.as_ptr().cast_mut().cast()).collect();
                 // The driver refuses a grid that is too large.
                 let flat = |size: u64| (u32::try_from(size).unwrap_or(u32::MAX), 1, 1);
-                let (blocks, threads, shared) = (flat(grid.blocks), flat(grid.threads), grid.shared_bytes);
+                let blocks = flat(grid.blocks);
+                let threads = flat(grid.threads);
+                let shared = grid.shared_bytes;
                 // SAFETY: the caller of `launch` vouched for the arguments, which the driver only reads.
                 let launch = |function| unsafe {
                     result::launch_kernel(function, blocks, threads, shared, self.stream, &mut pointers)
@@ -268,20 +293,22 @@ impl Lane {
         }
     }
 
-    /// Runs the steps again, and returns each one's seconds; or `None` if the driver has no clock.
+    /// Runs the steps again, and returns the seconds that each took. Returns `None` if the driver has no
+    /// clock.
     pub fn time_steps(&self) -> Result<Option<Vec<f64>>> {
         const TIMING: &str = "timing the kernels";
-        // A run ahead keeps the device busy, so that the first mark does not count a wait for the host.
+        // An untimed run keeps the device busy, so that the first interval does not include waiting for the
+        // host.
         self.steps.iter().try_for_each(|step| self.start(step))?;
-        let mut marks = vec![Mark::now(self).doing(TIMING)?];
+        let mut events = vec![Event::now(self).doing(TIMING)?];
         for step in &self.steps {
             self.start(step)?;
-            marks.push(Mark::now(self).doing(TIMING)?);
+            events.push(Event::now(self).doing(TIMING)?);
         }
         self.wait()?;
         // SAFETY: both events were recorded, and have happened.
-        let between = |pair: &[Mark]| unsafe { event::elapsed(pair[0].0, pair[1].0) };
-        match marks.windows(2).map(|pair| between(pair).map(|millis| f64::from(millis) / 1e3)).collect() {
+        let between = |pair: &[Event]| unsafe { event::elapsed(pair[0].0, pair[1].0) };
+        match events.windows(2).map(|pair| between(pair).map(|millis| f64::from(millis) / 1e3)).collect() {
             Err(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED)) => Ok(None),
             seconds => Ok(Some(seconds.doing(TIMING)?)),
         }
@@ -297,18 +324,18 @@ impl Drop for Lane {
     }
 }
 
-/// A moment in a stream.
-struct Mark(sys::CUevent);
+/// A CUDA event, which records when the stream reaches it.
+struct Event(sys::CUevent);
 
-impl Mark {
-    fn now(lane: &Lane) -> Result<Mark, DriverError> {
-        let mark = Mark(event::create(CUevent_flags::CU_EVENT_DEFAULT)?);
+impl Event {
+    fn now(lane: &Lane) -> Result<Event, DriverError> {
+        let recorded = Event(event::create(CUevent_flags::CU_EVENT_DEFAULT)?);
         // SAFETY: the event and the stream are both alive.
-        unsafe { event::record(mark.0, lane.stream) }.map(|()| mark)
+        unsafe { event::record(recorded.0, lane.stream) }.map(|()| recorded)
     }
 }
 
-impl Drop for Mark {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is not used again.
         let _ = unsafe { event::destroy(self.0) };

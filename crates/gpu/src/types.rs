@@ -1,4 +1,4 @@
-//! The enums and structs of `kernels/numbers.cuh` and `kernels/tiles.cuh`.
+//! Mirrors the enums and structs of `kernels/numbers.cuh` and `kernels/tiles.cuh`.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ pub(crate) fn float_id(float: Float) -> u32 {
     }
 }
 
-/// A scale of one byte that is not E4M3 is an exponent.
+/// Returns the kernels' number for the type of `scales`. One-byte scales are E4M3, or else E8M0.
 pub(crate) fn scale_id(scales: &Spec) -> u32 {
     scales.float().map_or(if scales.dtype == ckptforge_engine::Dtype::F8_E4M3 { 3 } else { 4 }, float_id)
 }
@@ -45,7 +45,7 @@ impl Floats {
     }
 }
 
-/// Which scale each value has.
+/// Maps each value to its scale. A tile is the rectangle of values that share a scale.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Tiles {
@@ -53,21 +53,24 @@ pub struct Tiles {
     width: u64,
     tile_rows: u64,
     tile_columns: u64,
+    /// The number of tiles from the top of a matrix to its bottom.
     down: u64,
+    /// The number of tiles along a row.
     across: u64,
 }
 
 impl Tiles {
-    /// One for so many values in turn.
+    /// Gives one scale to every `span` consecutive values.
     pub fn spans(span: u64) -> Tiles {
         // A power of two spares the kernel a division.
         Tiles::blocks(1, span, [1, span.next_power_of_two()])
     }
 
-    /// One for each block of a stack of matrices, with blocks cut short at the edges.
+    /// Gives one scale to each block of a stack of matrices. Blocks at the edges may be smaller.
     pub fn blocks(rows: u64, width: u64, block: [u64; 2]) -> Tiles {
         let [tile_rows, tile_columns] = block;
-        let (down, across) = (rows.div_ceil(tile_rows), width.div_ceil(tile_columns));
+        let down = rows.div_ceil(tile_rows);
+        let across = width.div_ceil(tile_columns);
         Tiles { rows, width, tile_rows, tile_columns, down, across }
     }
 
@@ -77,9 +80,10 @@ impl Tiles {
         band * self.across + value % self.width / self.tile_columns
     }
 
-    /// A run of tiles that holds those of `values`.
+    /// Returns a range of tiles that includes the tile of each of `values`.
     pub(crate) fn around(self, values: &Range<u64>) -> Range<u64> {
-        let (first, last) = (self.tile_of(values.start), self.tile_of(values.end - 1));
+        let first = self.tile_of(values.start);
+        let last = self.tile_of(values.end - 1);
         if self.tile_rows == 1 || values.start / self.width == (values.end - 1) / self.width {
             first..last + 1
         } else {

@@ -1,4 +1,4 @@
-//! Whole tensors on the device, a piece at a time.
+//! Compares whole tensors on the device, a piece at a time.
 //!
 //! There are two lanes. While one's copies and kernels run, another thread reads into the other's
 //! pinned memory. Device memory grows with a piece, never with a tensor.
@@ -22,7 +22,7 @@ use crate::lane::{Buffer, Lane};
 use crate::official::OfficialPtx;
 use crate::types::Floats;
 
-/// The executor's blocks in one piece, which makes it a million values.
+/// The number of the executor's blocks in one piece. A piece then has about a million values.
 const PIECE_BLOCKS: u64 = 8;
 
 /// The first CUDA device, with the kernels loaded.
@@ -34,14 +34,14 @@ pub struct Gpu {
 
 /// One side of a comparison.
 pub enum Operand<'a> {
-    /// Decoded on the device.
+    /// Codes and scales, which the device decodes.
     Coded(Coded),
-    /// Read, or decoded, on the CPU.
+    /// Floats, which the CPU reads or decodes.
     Floats { values: &'a Tensor, ceilings: Option<&'a Tensor> },
 }
 
 impl Gpu {
-    /// With `official_ptx`, dfloat11's kernel is loaded too.
+    /// Opens the first device. If `official_ptx` is given, dfloat11's kernel is loaded too.
     pub fn open(official_ptx: Option<&Path>) -> Result<Gpu> {
         let official = official_ptx.map(OfficialPtx::read).transpose()?;
         let context = Arc::new(Context::open(official.as_ref())?);
@@ -53,14 +53,16 @@ impl Gpu {
         &self.context.name
     }
 
-    /// The DF11 decoders that are loaded.
+    /// Lists the DF11 decoders that are loaded.
     pub fn df11_kernels(&self) -> Vec<Df11Kernel> {
-        [Df11Kernel::Ours]
-            .into_iter()
-            .chain(self.context.has_official().then_some(Df11Kernel::Official))
-            .collect()
+        let mut kernels = vec![Df11Kernel::Ours];
+        if self.context.has_official() {
+            kernels.push(Df11Kernel::Official);
+        }
+        kernels
     }
 
+    /// Runs `work` on a free lane. If both are busy, callers wait for them in turn.
     pub(crate) fn on_lane<T>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
         let mut lane = self.lanes.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
             let lane = &self.lanes[self.turn.fetch_add(1, Relaxed) % self.lanes.len()];
@@ -70,7 +72,7 @@ impl Gpu {
         work(&mut lane)
     }
 
-    /// What `look` finds in each piece of `count` values, in order.
+    /// Cuts `count` values into pieces, runs `look` on each, and returns the results in order.
     fn survey<T: Send>(
         &self,
         executor: Executor,
@@ -93,11 +95,12 @@ impl Gpu {
                 (lane.read(found, bytes.start, len)?, lane.read(original, bytes.start, len)?);
             lane.compare_bytes(found, original, bytes.start)
         })?;
-        Ok(pieces.fold(Mismatches::default(), Mismatches::then))
+        Ok(pieces.fold(Mismatches::default(), Mismatches::merge))
     }
 
-    /// What the CPU finds in each of the executor's blocks of `count` values, bit for bit. The tensors
-    /// must be prepared. The ceilings are those of `found`, and each value adds `value_bytes` to the progress.
+    /// Compares `count` values, and returns one difference for each of the executor's blocks. The results
+    /// equal the CPU's bit for bit. The tensors must be prepared. The ceilings come from `found`, and each
+    /// value adds `value_bytes` to the progress.
     pub fn differences(
         &self,
         [found, original]: [&Operand; 2],
@@ -109,12 +112,12 @@ impl Gpu {
         let pieces = self.survey(executor, count, value_bytes, |lane, values| {
             let (found, ceilings) = found.put(lane, &values, true)?;
             let (original, _) = original.put(lane, &values, false)?;
-            lane.compare_values([found, original], ceilings, limit, executor.block_bytes / 2)
+            lane.compare_values(found, original, ceilings, limit, executor.block_bytes / 2)
         })?;
         Ok(pieces.flatten().collect())
     }
 
-    /// Where `kernel` decodes a group to something other than its values.
+    /// Decodes a group with `kernel`, and finds the bytes that differ from the CPU's.
     pub fn df11_mismatches(
         &self,
         group: &Df11Group,
@@ -124,7 +127,7 @@ impl Gpu {
         let count = group.sign_mantissa.spec.bytes();
         let pieces =
             self.survey(executor, count, 2, |lane, values| lane.check_df11(group, kernel, values))?;
-        Ok(pieces.fold(Mismatches::default(), Mismatches::then))
+        Ok(pieces.fold(Mismatches::default(), Mismatches::merge))
     }
 }
 

@@ -1,11 +1,11 @@
-//! The two reductions, against the CPU's.
+//! Checks the kernels that compare bytes and values against the CPU's results.
 
 use ckptforge_codec::compare::{Limit, compare};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::Result;
 
-use super::Suite;
 use super::data::{Sample, edge_cases, noise, weights};
+use super::suite::Suite;
 use crate::compare::Mismatches;
 
 impl Suite<'_> {
@@ -17,7 +17,7 @@ impl Suite<'_> {
         }
         for (float, count) in Float::ALL.into_iter().flat_map(|float| [(float, 5), (float, 18_477)]) {
             let errors = weights(count + 1);
-            // Around the values' own size, so that some are clipped and some stray.
+            // The ceilings are about as large as the values, so that some values are clipped and some stray.
             let ceilings = Float::F32.store(&weights(count + 2)[..count]);
             for original in edge_cases(float, count, 32) {
                 let near = |(value, error): (f32, &f32)| value * (1.0 + 4.0 * error);
@@ -30,14 +30,15 @@ impl Suite<'_> {
         Ok(())
     }
 
-    /// `changed` must rise.
+    /// Flips one bit at each of the offsets `changed`, which must be in ascending order.
     pub fn compare_bytes(&mut self, original: &[u8], changed: &[usize]) -> Result<()> {
         let mut found = original.to_vec();
         changed.iter().for_each(|at| found[*at] ^= 1 << (at % 8));
         let expected =
             Mismatches { count: changed.len() as u64, first: changed.first().map(|at| *at as u64) };
         self.case("compare bytes", format!("{} bytes, {expected:?}", original.len()), |lane| {
-            let (found, original) = (lane.upload(&found)?, lane.upload(original)?);
+            let found = lane.upload(&found)?;
+            let original = lane.upload(original)?;
             Ok(lane.compare_bytes(found, original, 0)? == expected)
         })
     }
@@ -52,9 +53,10 @@ impl Suite<'_> {
         let expected =
             compare(Isa::current(), (found.float, &found.bytes), (original.float, &original.bytes), limit);
         self.case("compare values", format!("{found}, with {original}"), |lane| {
-            let sides = [found.upload(lane)?, original.upload(lane)?];
+            let found = found.upload(lane)?;
+            let original = original.upload(lane)?;
             let ceilings = ceilings.map(|ceilings| lane.upload(ceilings)).transpose()?;
-            Ok(lane.compare_values(sides, ceilings, limit, found.count() as u64)? == [expected])
+            Ok(lane.compare_values(found, original, ceilings, limit, found.count())? == [expected])
         })
     }
 }

@@ -43,24 +43,28 @@ pub(super) fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Bell-shaped, as real weights are.
+/// Generates values with a bell-shaped distribution, as real weights have.
 pub(super) fn weights(count: usize) -> Vec<f32> {
     let mut random = Rng::with_seed(count as u64);
     (0..count).map(|_| (random.f32() + random.f32() + random.f32() - 1.5) * 0.04).collect()
 }
 
-/// What tries an encoder, `count` values each, in runs of `run` that share a size.
+/// Generates samples of `count` values that are hard to encode. Every `run` consecutive values share an order
+/// of magnitude.
 pub(super) fn edge_cases(float: Float, count: usize, run: usize) -> Vec<Sample> {
-    let (bell, mut random) = (weights(count), Rng::with_seed(7));
+    let bell = weights(count);
+    let mut random = Rng::with_seed(7);
     let mut made = |about, value: &dyn Fn(usize, &mut Rng) -> f32| {
         Sample::new(about, float, &(0..count).map(|at| value(at, &mut random)).collect::<Vec<_>>())
     };
     let sized = |at: usize, most: f32| {
-        let (low, high) = (float.least().log2(), most.log2());
+        let low = float.least().log2();
+        let high = most.log2();
         let size = f64::from(low + (high - low) * Rng::with_seed((at / run) as u64).f32()).exp2();
         (f64::from(bell[at]) * 16.0 * size) as f32
     };
-    // Few bits, under a largest value that makes the scale exact, put many values between two codes.
+    // The amax makes the scale exact, and the other values have few bits, so many lie halfway between two
+    // codes.
     let tie = |at: usize, random: &mut Rng| match at % 16 {
         0 => [7.0, 6.0, 1.0][at / run % 3],
         _ => random.i32(-32..=32) as f32 / (32 << random.u32(0..14)) as f32 * [4.0, 4.0, 1.0][at / run % 3],

@@ -1,18 +1,18 @@
-//! The DF11 encoder against the CPU's, and the decoders against what was encoded.
+//! Checks the DF11 encoder against the CPU's, and the decoders against the values that were encoded.
 
 use ckptforge_codec::df11::{Codebook, Encoder, MAX_BLOCK_VALUES, Span, Stream, scan};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Df11Group, Dtype, Error, Result};
 
-use super::Suite;
 use super::data::{noise, tensor, weights};
+use super::suite::Suite;
 use crate::compare::Mismatches;
-use crate::df11::{Df11Kernel, Packed};
+use crate::df11::{Df11Kernel, Packed, Scanned};
 
 pub(super) const OURS: &str = "decode df11";
 pub(super) const OFFICIAL: &str = "decode df11, official";
 
-/// BF16 values with these exponents, and random signs and mantissas.
+/// Generates BF16 values with these exponents, and random signs and mantissas.
 fn with_exponents(exponents: impl IntoIterator<Item = u8>) -> Vec<u8> {
     let exponents: Vec<u8> = exponents.into_iter().collect();
     let value = |(exponent, raw): (&u8, u8)| {
@@ -21,7 +21,7 @@ fn with_exponents(exponents: impl IntoIterator<Item = u8>) -> Vec<u8> {
     exponents.iter().zip(noise(exponents.len())).map(value).flat_map(u16::to_le_bytes).collect()
 }
 
-/// Counts whose codes take 1, 2, 3 and so on bits from exponent 100 up, to 32 at 131.
+/// Returns counts that give exponent 100 a code of 1 bit, 101 one of 2 bits, and so on up to 32 bits for 131.
 fn halving_counts() -> [u64; 256] {
     std::array::from_fn(|exponent| if (100..132).contains(&exponent) { 2 << (131 - exponent) } else { 0 })
 }
@@ -45,22 +45,24 @@ impl Suite<'_> {
         Ok(())
     }
 
-    /// With the code book of `book_counts`, or else of the values' own.
+    /// Encodes and decodes `values`. The code book comes from `book_counts` if given, or else from the values.
     pub fn df11(&mut self, about: &str, values: &[u8], book_counts: Option<[u64; 256]>) -> Result<()> {
-        let (isa, count) = (Isa::current(), values.len() as u64 / 2);
-        let (about, mut raw, mut counts) =
-            (format!("{count} values, {about}"), vec![0; count as usize], [0; 256]);
+        let isa = Isa::current();
+        let count = values.len() as u64 / 2;
+        let about = format!("{count} values, {about}");
+        let mut raw = vec![0; count as usize];
+        let mut counts = [0; 256];
         let histogram = scan(isa, values, &mut raw);
         histogram.iter().for_each(|(exponent, count)| counts[usize::from(*exponent)] = u64::from(*count));
         let book = Codebook::reference(&book_counts.unwrap_or(counts)).map_err(Error::check_failed)?;
         let last_code_bits = book.bits(&scan(isa, &values[values.len() - 2..], &mut [0]));
-        let (totals, mut span) =
-            (Stream { values: count, bits: book.bits(&histogram), last_code_bits }, Span::default());
+        let totals = Stream { values: count, bits: book.bits(&histogram), last_code_bits };
+        let mut span = Span::default();
         let is_encoded = Encoder::new(book.clone()).encode(isa, totals, 0, 0..totals.bits, values, &mut span);
         let packed = Packed { stream: span.stream().into(), gaps: span.gaps, positions: span.positions };
         self.case("encode df11", about.clone(), |lane| {
             let input = lane.upload(values)?;
-            let (found_raw, found_counts) = lane.df11_histogram(input)?;
+            let Scanned { sign_mantissa: found_raw, counts: found_counts } = lane.df11_histogram(input)?;
             // SAFETY: the totals were counted from these values, with this book.
             let found = unsafe { lane.df11_pack(input, &book, totals) }?;
             Ok(is_encoded && found_raw == raw && found_counts == counts && found == packed)

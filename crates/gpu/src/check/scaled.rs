@@ -1,4 +1,4 @@
-//! The encoders and the decoder of the FP8, FP4 and NF3 formats, against the CPU's.
+//! Checks the encoders and the decoder of the FP8, FP4 and NF3 formats against the CPU's.
 
 use std::ops::Range;
 
@@ -8,9 +8,10 @@ use ckptforge_codec::scaled::{self, Rule};
 use ckptforge_codec::{Float, Isa, Number, power_of_two};
 use ckptforge_engine::{Dtype, Result};
 
-use super::Suite;
 use super::data::{Sample, edge_cases, noise, tensor};
+use super::suite::Suite;
 use crate::decode::{Coded, Global};
+use crate::encode::Encoded;
 use crate::types::Tiles;
 
 const RULES: [Rule; 5] =
@@ -40,9 +41,10 @@ impl Shape {
         self.rows.div_ceil(self.tile[0]) * self.width.div_ceil(self.tile[1])
     }
 
-    /// By walking the rows, and not by the kernels' arithmetic.
+    /// Finds the scale of each value by walking the rows, which is independent of the kernels' arithmetic.
     fn runs(self, scales: &[f32]) -> Vec<Run> {
-        let ([tall, wide], mut runs) = (self.tile, Vec::new());
+        let [tall, wide] = self.tile;
+        let mut runs = Vec::new();
         for matrix in scales.chunks(self.scale_count()) {
             let rows =
                 matrix.chunks(self.width.div_ceil(wide)).flat_map(|band| std::iter::repeat_n(band, tall));
@@ -54,7 +56,7 @@ impl Shape {
     }
 }
 
-/// A stored format, in two matrices.
+/// The format of a test weight, which is a stack of two matrices.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stored {
     pub number: Number,
@@ -83,7 +85,7 @@ pub(super) fn grouped_formats(sample: &Sample) -> Vec<(&'static str, Grouped)> {
     formats
 }
 
-/// Processors differ in which NaN their arithmetic gives.
+/// Compares bits, except that any two NaNs are equal: processors differ in which NaN they produce.
 fn are_same_floats(float: Float, found: &[u8], expected: &[u8]) -> bool {
     let is_same = |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
     found.len() == expected.len() && float.load(found).into_iter().zip(float.load(expected)).all(is_same)
@@ -108,10 +110,12 @@ impl Suite<'_> {
     }
 
     pub fn encode_scaled(&mut self, name: &str, sample: &Sample, rule: Rule, shape: Shape) -> Result<()> {
-        let (mut codes, Shape { width, tile, .. }) = (vec![0; sample.count()], shape);
+        let Shape { width, tile, .. } = shape;
+        let mut codes = vec![0; sample.count()];
         let scales =
             scaled::encode(Isa::current(), sample.float, rule, width, tile, &sample.bytes, &mut codes);
-        let expected = scales.map(|scales| [codes, Float::F32.store(&scales)]).map_err(Into::into);
+        let expected =
+            scales.map(|scales| Encoded { codes, scales: Float::F32.store(&scales) }).map_err(Into::into);
         self.case(&format!("encode {name}"), format!("{sample}, {rule:?}"), |lane| {
             let values = sample.upload(lane)?;
             Ok(lane.encode_scaled(values, rule, shape.tiles())? == expected)
@@ -130,12 +134,12 @@ impl Suite<'_> {
     }
 
     pub fn encode_grouped(&mut self, name: &str, sample: &Sample, format: Grouped) -> Result<()> {
-        let (mut codes, mut scales) =
-            (vec![0; sample.count() / 8 * format.number().bits()], vec![0; sample.count() / format.group()]);
+        let mut codes = vec![0; sample.count() / 8 * format.number().bits()];
+        let mut scales = vec![0; sample.count() / format.group()];
         let expected = format.encode(Isa::current(), sample.float, &sample.bytes, &mut codes, &mut scales);
         self.case(&format!("encode {name}"), format!("{sample}, {format:?}"), |lane| {
             let values = sample.upload(lane)?;
-            Ok(lane.encode_grouped(values, format)? == expected.map(|()| [codes, scales]))
+            Ok(lane.encode_grouped(values, format)? == expected.map(|()| Encoded { codes, scales }))
         })
     }
 
@@ -172,7 +176,7 @@ impl Suite<'_> {
         Ok(())
     }
 
-    /// On random bytes, so that every code meets scales of every size, NaN and infinity.
+    /// Decodes random bytes, so that every code meets scales of every size, NaN and infinity.
     pub fn decode(
         &mut self,
         name: &str,
@@ -184,7 +188,8 @@ impl Suite<'_> {
         let Stored { number, global, shape, .. } = stored;
         let codes = noise(stored.count() * number.bits() / 8);
         let bytes = noise(2 * shape.scale_count() * stored.scales.bitsize() / 8);
-        let (tiles, scales) = (shape.tiles(), tensor(stored.scales, &bytes));
+        let tiles = shape.tiles();
+        let scales = tensor(stored.scales, &bytes);
         let mut widened = match (scales.spec.float(), stored.scales) {
             (Some(float), _) => float.load(&bytes),
             (None, Dtype::F8_E4M3) => decode::face_values(Isa::current(), Number::E4m3, &bytes),
@@ -195,8 +200,8 @@ impl Suite<'_> {
             Global::Over(global) => *scale /= global,
         });
         let runs = shape.runs(&widened);
-        let (mut expected, mut ceilings) =
-            (vec![0; stored.count() * float.size()], vec![0; stored.count() * 4]);
+        let mut expected = vec![0; stored.count() * float.size()];
+        let mut ceilings = vec![0; stored.count() * 4];
         decode::decode(
             Isa::current(),
             decode::Coded { number, packed: &codes, runs: &runs },

@@ -1,62 +1,25 @@
-//! Each kernel's speed on a large BF16 weight, beside a copy on the device.
+//! Times each kernel on a large BF16 weight, and compares it with a copy on the device.
 
 use ckptforge_codec::grouped::{Grouped, PowerRule};
 use ckptforge_codec::scaled::Rule;
 use ckptforge_codec::{Float, Number};
 use ckptforge_engine::{Dtype, Result};
-use serde::Serialize;
 
 use super::data::{Sample, weights};
+use super::df11;
+use super::report::{GpuCheck, KernelSpeed};
 use super::scaled::{Shape, Stored, grouped_formats};
-use super::{GpuCheck, Suite, df11};
-use crate::lane::Lane;
+use super::suite::Suite;
 
 const WIDTH: usize = 8192;
 
-/// With these, the weight is 128 MiB, which is more than a GPU's cache holds.
+/// With this many rows the weight is 128 MiB, which is more than a GPU's cache holds.
 const ROWS: usize = 8192;
 
-/// Without a clock, the same jobs still run, on this few.
+/// If the driver has no clock, the same jobs still run, but on only this many rows.
 const UNTIMED_ROWS: usize = 4;
 
-const ROUNDS: usize = 7;
-
-/// The best of several runs of one kernel.
-#[derive(Clone, Debug, Serialize)]
-pub struct KernelSpeed {
-    pub job: String,
-    pub kernel: String,
-    pub seconds: f64,
-    /// Of the bytes read and written together.
-    pub gb_per_second: f64,
-    /// That, over a device-to-device copy's.
-    pub share_of_copy: f64,
-}
-
-/// Times what the lane has just run. Nothing, if the driver has no clock.
-pub(super) fn measure(lane: &Lane, job: &str) -> Result<Vec<KernelSpeed>> {
-    let mut best = vec![f64::INFINITY; lane.steps.len()];
-    for _ in 0..ROUNDS {
-        let Some(round) = lane.time_steps()? else { return Ok(Vec::new()) };
-        best.iter_mut().zip(round).for_each(|(best, seconds)| *best = best.min(seconds));
-    }
-    let speed = |((kernel, bytes), seconds): ((String, usize), f64)| KernelSpeed {
-        job: job.into(),
-        kernel,
-        seconds,
-        gb_per_second: bytes as f64 / seconds / 1e9,
-        share_of_copy: 0.0,
-    };
-    Ok(lane
-        .steps
-        .iter()
-        .zip(best)
-        .filter_map(|(step, seconds)| Some((step.describe()?, seconds)))
-        .map(speed)
-        .collect())
-}
-
-/// Relates `speeds` to the first, which is the copy's.
+/// Adds `speeds` to the report, each with its share of the first, which is the speed of a copy.
 fn conclude(mut speeds: Vec<KernelSpeed>, report: &mut GpuCheck) {
     // A DF11 decoder's output is checked by a kernel that has a row of its own.
     speeds.retain(|speed| !(speed.job.starts_with(df11::OURS) && speed.kernel == "compare_bytes"));
@@ -133,6 +96,7 @@ mod tests {
         let mut report = GpuCheck::default();
         conclude(rows.map(speed).into(), &mut report);
         let shares: Vec<f64> = report.speeds.iter().map(|speed| speed.share_of_copy).collect();
-        assert_eq!((shares, report.df11_speedup), (vec![1.0, 0.5, 0.125], Some(4.0)));
+        assert_eq!(shares, [1.0, 0.5, 0.125]);
+        assert_eq!(report.df11_speedup, Some(4.0));
     }
 }
