@@ -1,23 +1,31 @@
-//! Jobs on a disk, from a cold source to a synced output, against `cp` and `sync`.
+//! Times jobs on a disk, from a cold source to a synced output, against `cp` and `sync`.
 
 use std::fs;
 use std::path::Path;
 
+use crate::error::Result;
 use crate::jobs::{self, PREPARED, SOURCE};
+use crate::model;
 use crate::timing::{Bench, OUTPUT, median, print_head, print_row};
-use crate::{Result, model};
 
 const LIMIT: f64 = 1.2;
 
-/// Once, and what readahead and the file system's own blocks add.
-const MOST_READS: f64 = 1.05;
+/// A job may read its source once, plus what readahead and the file system's metadata add.
+const MAX_READS: f64 = 1.05;
 
-const JOBS: [(&str, &str, &str); 5] = [
-    ("rename", SOURCE, "rename source output --map key_map.json"),
-    ("quanto e4m3", SOURCE, "quantize source output"),
-    ("nvfp4", SOURCE, "quantize source output --format nvfp4"),
-    ("DF11 compress", SOURCE, "compress source output --patterns patterns.json"),
-    ("DF11 decompress", PREPARED, "decompress prepared output"),
+struct Job {
+    name: &'static str,
+    /// The folder that the command reads.
+    input: &'static str,
+    command: &'static str,
+}
+
+const JOBS: [Job; 5] = [
+    Job { name: "rename", input: SOURCE, command: "rename source output --map key_map.json" },
+    Job { name: "quanto e4m3", input: SOURCE, command: "quantize source output" },
+    Job { name: "nvfp4", input: SOURCE, command: "quantize source output --format nvfp4" },
+    Job { name: "DF11 compress", input: SOURCE, command: "compress source output --patterns patterns.json" },
+    Job { name: "DF11 decompress", input: PREPARED, command: "decompress prepared output" },
 ];
 
 /// Returns whether every limit was met.
@@ -32,7 +40,7 @@ pub fn table(bench: &Bench, source: &Path) -> Result<bool> {
 
     print_head("job | time over cp and sync | at most | seconds | cp seconds | reads of the source");
     let mut all_met = true;
-    for (name, input, command) in JOBS.into_iter().filter(|(name, ..)| bench.wants(name)) {
+    for Job { name, input, command } in JOBS.into_iter().filter(|job| bench.wants(job.name)) {
         let mut reads = Vec::new();
         let [copy, ours] = bench.interleave(bench.pairs.min(5), |which| {
             if which == 0 {
@@ -46,9 +54,12 @@ pub fn table(bench: &Bench, source: &Path) -> Result<bool> {
             reads.push((bytes_from_disk()? - before) as f64 / bench.size_of(input) as f64);
             Ok(timing)
         })?;
-        let (ratio, reads, ours, copy) = (ours.over(&copy), median(reads), ours.seconds(), copy.seconds());
-        // Under one read, the source was not cold, and the row says nothing.
-        let is_met = ratio <= LIMIT && (0.99..=MOST_READS).contains(&reads);
+        let ratio = ours.over(&copy);
+        let reads = median(reads);
+        let ours = ours.seconds();
+        let copy = copy.seconds();
+        // Less than one read means that the source was still cached, so the timing is not valid.
+        let is_met = ratio <= LIMIT && (0.99..=MAX_READS).contains(&reads);
         all_met &=
             print_row(&format!("{name} | {ratio:.2} | {LIMIT} | {ours:.2} | {copy:.2} | {reads:.2}"), is_met);
     }
@@ -64,7 +75,7 @@ fn evict(bench: &Bench, folder: &str) -> Result<()> {
     Ok(())
 }
 
-/// By this process, and by the children that it has waited for.
+/// Returns the bytes that this process and its finished children have read from disk.
 fn bytes_from_disk() -> Result<u64> {
     let counters = fs::read_to_string("/proc/self/io")?;
     Ok(counters.lines().find_map(|line| line.strip_prefix("read_bytes: ")).ok_or("no counter")?.parse()?)

@@ -1,21 +1,22 @@
-//! Every job against `cp`, with the most that it may take.
+//! Times every job against `cp`, and holds it to a limit.
 
 use std::fs;
 
 use serde_json::{Map, json};
 
-use crate::Result;
+use crate::error::Result;
 use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 
-/// Folders, as the commands below name them.
+// The names of the folders that the commands below use.
 pub const SOURCE: &str = "source";
 pub const MOE: &str = "moe";
 pub const PREPARED: &str = "prepared";
 
 struct Job {
     name: &'static str,
+    /// The most time that the job may take, as a multiple of `cp`'s.
     limit: f64,
-    /// Makes the job's source, and is not timed.
+    /// A command that makes the job's source. It is not timed.
     setup: Option<&'static str>,
     command: &'static str,
 }
@@ -102,7 +103,9 @@ pub fn table(bench: &Bench) -> Result<Vec<Row>> {
 
 fn measure(bench: &Bench, job: &Job) -> Result<Row> {
     const LARGER: &str = "larger";
-    job.setup.map(|line| bench.forge(line)).transpose()?;
+    if let Some(setup) = job.setup {
+        bench.forge(setup)?;
+    }
 
     // cp copies the largest of what the job reads and writes.
     bench.forge(job.command)?;
@@ -114,12 +117,16 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
     let [copy, ours] = bench.interleave(bench.pairs, |which| {
         if which == 0 { bench.copy(copied) } else { bench.forge(job.command) }
     })?;
-    [PREPARED, LARGER].into_iter().for_each(|folder| bench.remove(folder));
+    bench.remove(PREPARED);
+    bench.remove(LARGER);
 
-    let (Job { name, limit, .. }, ratio, rss) = (job, ours.over(&copy), ours.rss_mib());
-    // Noise only ever adds time, so this ratio shows whether it has flattered the other.
+    let Job { name, limit, .. } = job;
+    let ratio = ours.over(&copy);
+    let rss = ours.rss_mib();
+    // Noise only ever adds time, so the ratio of the best runs shows whether noise flattered the median.
     let best = ours.best() / copy.best();
-    let (ours, copy) = (ours.seconds(), copy.seconds());
+    let ours = ours.seconds();
+    let copy = copy.seconds();
     let cells = format!("{name} | {ratio:.2} | {limit:.2} | {best:.2} | {ours:.2} | {copy:.2} | {rss:.0}");
     Ok(Row { name, ratio, limit: *limit, is_met: print_row(&cells, ratio <= *limit && rss < MAX_RSS_MIB) })
 }

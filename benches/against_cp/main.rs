@@ -1,6 +1,7 @@
 //! Times whole ckptforge processes against `cp` and against the peers. Run it with `cargo bench`.
 
 mod disk;
+mod error;
 mod jobs;
 mod model;
 mod peers;
@@ -9,15 +10,13 @@ mod recipe;
 mod scaling;
 mod timing;
 
-use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 
+use crate::error::Result;
 use crate::timing::Bench;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const MIN_SOURCE_BYTES: u64 = 500_000_000;
 
@@ -70,8 +69,8 @@ fn main() -> Result<ExitCode> {
     }
     let wants = |table| arguments.only.is_empty() || arguments.only.contains(&table);
     let bench_in = |parent| Bench::new(parent, arguments.threads, arguments.pairs, &arguments.filter);
-    let (threads, pairs, isa) = (arguments.threads, arguments.pairs, ckptforge_codec::Isa::current().name());
-    println!("{threads} threads, {pairs} pairs, {isa}");
+    let isa = ckptforge_codec::Isa::current().name();
+    println!("{} threads, {} pairs, {isa}", arguments.threads, arguments.pairs);
 
     let bench = bench_in(&arguments.dir)?;
     for (name, given, shapes) in
@@ -91,7 +90,9 @@ fn main() -> Result<ExitCode> {
     if wants(Table::Jobs) {
         let rows = jobs::table(&bench)?;
         all_met &= rows.iter().all(|row| row.is_met);
-        arguments.plot.iter().try_for_each(|path| plot::draw(&rows, path))?;
+        if let Some(path) = &arguments.plot {
+            plot::draw(&rows, path)?;
+        }
     }
     if wants(Table::Recipe) {
         all_met &= recipe::table(&bench)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use half::bf16;
 
-use crate::Result;
+use crate::error::Result;
 
 const WIDTH: usize = 960;
 
@@ -20,7 +20,7 @@ pub const LINEARS: [(&str, [usize; 2]); 7] = [
     ("mlp.down_proj", [WIDTH, 2560]),
 ];
 
-/// Puts the weights and the config in `folder`.
+/// Copies the weights and the config of `model` to `folder`, or generates a model of `shapes` there.
 pub fn provide(model: Option<&Path>, shapes: Shapes, folder: &Path) -> Result<()> {
     fs::create_dir(folder)?;
     let Some(model) = model else { return generate(shapes, folder) };
@@ -62,21 +62,24 @@ pub fn granite() -> Shapes {
     (0..48).flat_map(layer).collect()
 }
 
-/// 8 GB at ten tenths.
+/// Describes one tensor of `tenths` times 0.8 GB.
 pub fn one_tensor(tenths: usize) -> Shapes {
     vec![("model.layers.0.mlp.up_proj.weight".into(), vec![tenths * 25_000, 16_000])]
 }
 
-/// 150,000 at ten tenths.
+/// Describes `tenths` times 15,000 small tensors.
 pub fn many_tensors(tenths: usize) -> Shapes {
     let name = |index: usize| {
-        let (layer, expert, part) = (index / 750, index % 750 / 3, ["gate", "up", "down"][index % 3]);
-        format!("model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight")
+        let layer = index / 750;
+        let expert = index % 750 / 3;
+        let projection = ["gate", "up", "down"][index % 3];
+        format!("model.layers.{layer}.mlp.experts.{expert}.{projection}_proj.weight")
     };
     (0..tenths * 15_000).map(|index| (name(index), vec![128, 128])).collect()
 }
 
-/// Streams the file, since a child's peak RSS counts ours, which must stay small.
+/// Writes a model of random values. The file is streamed, because a child process inherits this process's
+/// peak RSS, which must therefore stay small.
 fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
     let mut file = BufWriter::new(File::create(folder.join("model.safetensors"))?);
     file.write_all(b"--------{\"__metadata__\":{\"format\":\"pt\"}")?;
@@ -89,8 +92,8 @@ fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
     let end = file.stream_position()? + 1;
     write!(file, "}}{}", " ".repeat((end.next_multiple_of(8) - end) as usize))?;
 
-    // A logistic distribution: bell-shaped, with the heavier tails of real weights. Its length is a
-    // prime, so that no two rows are alike.
+    // A logistic distribution: bell-shaped, with the heavier tails of real weights. The values repeat
+    // with a prime period, so that no two rows are alike.
     let mut random = fastrand::Rng::with_seed(1);
     let mut value = || (1.0 / random.f32().clamp(1e-7, 0.999_999_9) - 1.0).ln() * 0.05;
     let values: Vec<u8> = (0..1_000_003).flat_map(|_| bf16::from_f32(value()).to_le_bytes()).collect();

@@ -14,7 +14,8 @@ import torch
 
 Work = Callable[[], object]
 
-SOURCE, OUTPUT = Path("source"), Path("output")
+SOURCE = Path("source")
+OUTPUT = Path("output")
 
 
 def quanto() -> Work:
@@ -54,7 +55,8 @@ def dfloat11() -> Work:
 def zipnn(is_compressing: bool, threads: int) -> float:
     from zipnn import ZipNN
 
-    codec, seconds = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=threads), 0.0
+    codec = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=threads)
+    seconds = 0.0
     OUTPUT.mkdir()
     for path in (SOURCE if is_compressing else Path("zipped")).glob("*.safetensors"):
         data = path.read_bytes()

@@ -1,24 +1,32 @@
-//! The Python tools that do the same jobs, on the same model. `peers.py` runs them.
+//! Times the Python tools that do the same jobs, on the same model. `peers.py` runs them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::Result;
+use crate::error::Result;
 use crate::jobs::PREPARED;
-use crate::timing::{Bench, OUTPUT, Series, print_head, print_row};
+use crate::timing::{Bench, OUTPUT, Series, Timing, print_head, print_row};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// How many times as long as ckptforge's whole process a peer must take.
 enum Bar {
+    /// The peer's whole process is timed.
     Process(f64),
+    /// The peer's start-up is left out.
     OwnWork(f64),
+}
+
+struct PeerRun {
+    process: Timing,
+    /// The seconds that the peer spent on the job itself, without its start-up.
+    own_seconds: f64,
 }
 
 struct Peer {
     name: &'static str,
-    /// As `peers.py` knows it.
+    /// The name of the job in `peers.py`.
     job: &'static str,
     ours: &'static str,
     runs: usize,
@@ -34,7 +42,7 @@ const PEERS: [Peer; 7] = [
     peer("llm-compressor, FP8", "FP8_DYNAMIC", "quantize source output --format fp8-channel"),
     peer("llm-compressor, MXFP8", "MXFP8A16", "quantize source output --format mxfp8"),
     peer("llm-compressor, NVFP4", "NVFP4A16", "quantize source output --format nvfp4"),
-    // It takes minutes.
+    // dfloat11 takes minutes, so it runs once.
     Peer { runs: 1, ..peer("dfloat11", "dfloat11", "compress source output --patterns patterns.json") },
     Peer { bar: Bar::OwnWork(1.0), ..peer("ZipNN, compress", "zip", "compress source output --for storage") },
     Peer { bar: Bar::OwnWork(1.0), ..peer("ZipNN, decompress", "unzip", "decompress prepared output") },
@@ -49,10 +57,11 @@ pub fn table(bench: &Bench) -> Result<bool> {
         command
             .arg(Path::new(ROOT).join("benches/against_cp/peers.py"))
             .args([job, &bench.threads.to_string()]);
-        let timing = bench.time_command(&mut command)?;
-        Result::Ok((timing, fs::read_to_string(bench.path("own-seconds"))?.parse::<f64>()?))
+        let process = bench.time_command(&mut command)?;
+        let own_seconds = fs::read_to_string(bench.path("own-seconds"))?.parse()?;
+        Result::Ok(PeerRun { process, own_seconds })
     };
-    // What the two decompress.
+    // The rows for decompression need a compressed model from each tool.
     run("zip")?;
     fs::rename(bench.path(OUTPUT), bench.path("zipped"))?;
     bench.forge("compress source prepared --for storage")?;
@@ -62,32 +71,38 @@ pub fn table(bench: &Bench) -> Result<bool> {
     );
     let mut all_met = true;
     for Peer { name, job, ours, runs, bar } in PEERS.into_iter().filter(|peer| bench.wants(peer.name)) {
-        let (mut theirs, mut own_work, mut forge) = (Series::default(), Vec::new(), Series::default());
+        let mut theirs = Series::default();
+        let mut own_work = f64::INFINITY;
+        let mut forge = Series::default();
         for _ in 0..runs {
-            let ((timing, seconds), [series]) = (run(job)?, bench.interleave(3, |_| bench.forge(ours))?);
-            theirs.0.push(timing);
-            own_work.push(seconds);
+            let peer_run = run(job)?;
+            theirs.0.push(peer_run.process);
+            own_work = own_work.min(peer_run.own_seconds);
+            let [series] = bench.interleave(3, |_| bench.forge(ours))?;
             forge.0.extend(series.0);
         }
-        // The peer's best against our median, so that noise does not flatter us.
-        let (whole, own_work, ours) =
-            (theirs.best(), own_work.into_iter().fold(f64::INFINITY, f64::min), forge.seconds());
+        // The peer's best time is compared with our median, so that noise does not flatter us.
+        let whole = theirs.best();
+        let ours = forge.seconds();
         let is_met = match bar {
             Bar::Process(times) => whole >= times * ours,
             Bar::OwnWork(times) => own_work >= times * ours,
         };
-        let (their_rss, our_rss, [times, own_times]) =
-            (theirs.rss_mib(), forge.rss_mib(), [whole, own_work].map(|seconds| seconds / ours));
+        let their_rss = theirs.rss_mib();
+        let our_rss = forge.rss_mib();
+        let times = whole / ours;
+        let own_times = own_work / ours;
         let cells = format!(
             "{name} | {whole:.1} | {own_work:.2} | {their_rss:.0} | {ours:.2} | {our_rss:.0} | {times:.0} | {own_times:.1}"
         );
         all_met &= print_row(&cells, is_met);
     }
-    [PREPARED, "zipped"].into_iter().for_each(|folder| bench.remove(folder));
+    bench.remove(PREPARED);
+    bench.remove("zipped");
     Ok(all_met)
 }
 
-/// The Python of the tests' pinned environment, with ZipNN added.
+/// Adds ZipNN to the tests' pinned environment, and returns the path of its Python.
 fn environment(bench: &Bench) -> Result<PathBuf> {
     let made = Command::new(Path::new(ROOT).join("tests/interop/environment")).output()?;
     if !made.status.success() {

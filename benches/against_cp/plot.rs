@@ -1,18 +1,19 @@
-//! The jobs table as a picture.
+//! Draws the jobs table as a bar chart.
 
 use std::path::Path;
 
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::Result;
+use crate::error::Result;
 use crate::jobs::Row;
 
 const ROW_PIXELS: u32 = 19;
 
-/// A bar for each job's time, a tick at its limit, and a line at `cp`.
+/// Draws a bar for each job's time, a tick at its limit, and a line at `cp`.
 pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
-    let (count, font) = (rows.len() as f64, TextStyle::from(("sans-serif", 16)));
+    let count = rows.len() as f64;
+    let font = TextStyle::from(("sans-serif", 16));
     let area = SVGBackend::new(path, (760, ROW_PIXELS * rows.len() as u32 + 75)).into_drawing_area();
     area.fill(&WHITE)?;
     let widest = rows.iter().map(|row| row.ratio.max(row.limit)).fold(1.0, f64::max) + 0.1;
@@ -39,8 +40,8 @@ pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
         )])?;
         let tick = [(row.limit, middle - 0.4), (row.limit, middle + 0.4)];
         chart.draw_series([PathElement::new(tick, BLACK.stroke_width(2))])?;
-        let ((start, y), (end, _)) =
-            (chart.backend_coord(&(0.0, middle)), chart.backend_coord(&(row.ratio, middle)));
+        let (start, y) = chart.backend_coord(&(0.0, middle));
+        let (end, _) = chart.backend_coord(&(row.ratio, middle));
         area.draw_text(row.name, &at_end, (start - 8, y))?;
         area.draw_text(&format!("{:.2}", row.ratio), &at_end.color(&WHITE), (end - 5, y))?;
     }

@@ -8,15 +8,15 @@ use std::time::Instant;
 
 use wait4::Wait4;
 
-use crate::Result;
+use crate::error::Result;
 
 /// The folder that every timed command writes.
 pub const OUTPUT: &str = "output";
 
-/// On two threads, without the plan.
+/// The most memory that a job may use on two threads, not counting its plan.
 pub const MAX_RSS_MIB: f64 = 128.0;
 
-/// Memory that has lain free is slow to touch again, so the first rounds do not count.
+/// The first rounds do not count, because memory that has been free for a while is slow to touch again.
 const WARM_UP_ROUNDS: usize = 2;
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct Timing {
     pub rss_mib: f64,
 }
 
-/// The timings of one command, a round each.
+/// The timings of one command, one for each round.
 #[derive(Clone, Default)]
 pub struct Series(pub Vec<Timing>);
 
@@ -42,7 +42,7 @@ impl Series {
         self.0.iter().map(|timing| timing.rss_mib).fold(0.0, f64::max)
     }
 
-    /// The median of the ratios within each round.
+    /// Divides this series by `other` round by round, and returns the median ratio.
     pub fn over(&self, other: &Series) -> f64 {
         median(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours.seconds / theirs.seconds))
     }
@@ -78,7 +78,7 @@ impl Bench {
         fs::remove_dir_all(self.path(folder)).ok();
     }
 
-    /// Zero for a folder that is not there.
+    /// Returns the total size of a folder's files, or zero if there is no such folder.
     pub fn size_of(&self, folder: &str) -> u64 {
         let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
         entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
@@ -109,7 +109,7 @@ impl Bench {
         Ok(Timing { seconds, rss_mib: finished.rusage.maxrss as f64 / f64::from(1 << 20) })
     }
 
-    /// Runs `N` commands in turn, round after round, so that a slow spell falls on all alike.
+    /// Runs `N` commands in turn, round after round, so that a slow period affects them all alike.
     pub fn interleave<const N: usize>(
         &self,
         rounds: usize,
@@ -119,7 +119,10 @@ impl Bench {
         for round in 0..WARM_UP_ROUNDS + rounds {
             for (which, series) in all.iter_mut().enumerate() {
                 self.remove(OUTPUT);
-                series.0.extend(Some(run(which)?).filter(|_| round >= WARM_UP_ROUNDS));
+                let timing = run(which)?;
+                if round >= WARM_UP_ROUNDS {
+                    series.0.push(timing);
+                }
             }
         }
         self.remove(OUTPUT);
@@ -132,7 +135,7 @@ pub fn print_head(columns: &str) {
     println!("\n| {columns} |\n|{}", "---|".repeat(columns.split('|').count()));
 }
 
-/// Returns `is_met`.
+/// Prints a row of the table, marked if it missed its limit. Returns `is_met`.
 pub fn print_row(cells: &str, is_met: bool) -> bool {
     println!("| {cells} |{}", if is_met { "" } else { " MISSED" });
     is_met

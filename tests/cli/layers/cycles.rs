@@ -1,6 +1,7 @@
 //! No files of a crate import each other in a circle, so each can be read knowing only those below it.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::path::Path;
 
 use super::modules::{self, Imports};
 use super::sources;
@@ -40,15 +41,22 @@ fn cycles(imports: &Imports) -> Vec<String> {
     cycles
 }
 
+/// Describes the cycles of the crate whose root is the file `root` in `folder`.
+fn cycles_in(name: &str, folder: &Path, root: &str) -> Vec<String> {
+    let imports = modules::imports(&sources::read(folder), root);
+    assert!(!imports.is_empty(), "no imports were found in {name}");
+    cycles(&imports).into_iter().map(|cycle| format!("{name}: {cycle}")).collect()
+}
+
 #[test]
 #[ignore = "some crates still have cycles"]
 fn no_files_of_a_crate_import_each_other_in_a_circle() {
     let mut found = Vec::new();
     for (name, folder) in sources::crates() {
-        let imports = modules::imports(&sources::read(&folder.join("src")), "lib.rs");
-        assert!(!imports.is_empty(), "no imports were found in {name}");
-        found.extend(cycles(&imports).into_iter().map(|cycle| format!("{name}: {cycle}")));
+        found.extend(cycles_in(&name, &folder.join("src"), "lib.rs"));
     }
+    let benchmark = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/against_cp");
+    found.extend(cycles_in("the benchmark", &benchmark, "main.rs"));
     assert!(found.is_empty(), "these files import each other:\n{}", found.join("\n"));
 }
 
