@@ -3,10 +3,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8};
 
-use crate::decode::{Coded, DecodedTile, TileDecoder};
+use crate::decode::{Coded, DecodedStrip, StripDecoder};
 use crate::isa::{Floats, vectorised};
-use crate::tile::{TILE, Tile};
-use crate::{Float, Isa, Number};
+use crate::strip::{STRIP, Strip};
+use crate::{Float, Isa, Loss, Number};
 
 /// The most error that a correct encoding has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,7 +85,7 @@ impl Difference {
     /// Returns the RMS of the error over the RMS of the original. It is infinite if only the original is
     /// zero, or if a value is finite on one side only.
     pub fn relative_rms(&self) -> f64 {
-        if self.squared_error == 0.0 { 0.0 } else { (self.squared_error / self.squared_original).sqrt() }
+        Loss { squared_error: self.squared_error, squared_original: self.squared_original }.relative_rms()
     }
 }
 
@@ -95,18 +95,18 @@ const ROUNDING: f32 = 1.0 / 128.0;
 /// Compares two slices of floats, each given as its type and its bytes.
 pub fn compare(isa: Isa, found: (Float, &[u8]), original: (Float, &[u8]), limit: Limit) -> Difference {
     vectorised!(isa, simd => {
-        let [mut founds, mut originals, mut ceilings, mut errors] = [const { Tile([0.0; TILE]) }; 4];
+        let [mut founds, mut originals, mut ceilings, mut errors] = [const { Strip([0.0; STRIP]) }; 4];
         let mut total = Difference::default();
-        let tiles = found.1.chunks(TILE * found.0.size()).zip(original.1.chunks(TILE * original.0.size()));
-        for (index, (found_bytes, original_bytes)) in tiles.enumerate() {
+        let strips = found.1.chunks(STRIP * found.0.size()).zip(original.1.chunks(STRIP * original.0.size()));
+        for (index, (found_bytes, original_bytes)) in strips.enumerate() {
             let found = founds.load(found.0, found_bytes);
             let original = originals.load(original.0, original_bytes);
             let scales = match limit.ceilings {
-                Some(bytes) => ceilings.load(Float::F32, &bytes[4 * TILE * index..][..4 * found.len()]),
+                Some(bytes) => ceilings.load(Float::F32, &bytes[4 * STRIP * index..][..4 * found.len()]),
                 None => original,
             };
             let slack = if limit.ceilings.is_some() { 2.0 * ROUNDING } else { 0.0 };
-            let pair = TilePair { found, original, scales, element_max: 1.0, slack, limit };
+            let pair = StripPair { found, original, scales, element_max: 1.0, slack, limit };
             total = total.merge(pair.compare(simd, &mut errors));
         }
         total
@@ -116,23 +116,23 @@ pub fn compare(isa: Isa, found: (Float, &[u8]), original: (Float, &[u8]), limit:
 /// Decodes `found` and compares it as [`compare`] does, with the ceilings that its scales give.
 pub fn compare_coded(isa: Isa, found: Coded, original: (Float, &[u8]), limit: Limit) -> Difference {
     vectorised!(isa, simd => {
-        let mut tiles = TileDecoder::new(found);
+        let mut strips = StripDecoder::new(found);
         let element_max = found.number.max();
-        let mut originals = Tile::new();
-        let mut errors = Tile::new();
+        let mut originals = Strip::new();
+        let mut errors = Strip::new();
         let mut total = Difference::default();
-        for bytes in original.1.chunks(TILE * original.0.size()) {
-            let DecodedTile { values: found, scales } = tiles.next(simd);
+        for bytes in original.1.chunks(STRIP * original.0.size()) {
+            let DecodedStrip { values: found, scales } = strips.next(simd);
             let original = originals.load(original.0, bytes);
-            let pair = TilePair { found, original, scales, element_max, slack: 2.0 * ROUNDING, limit };
+            let pair = StripPair { found, original, scales, element_max, slack: 2.0 * ROUNDING, limit };
             total = total.merge(pair.compare(simd, &mut errors));
         }
         total
     })
 }
 
-/// One tile from each side of a comparison. A value's ceiling is its scale times `element_max`.
-struct TilePair<'a> {
+/// One strip from each side of a comparison. A value's ceiling is its scale times `element_max`.
+struct StripPair<'a> {
     found: &'a [f32],
     original: &'a [f32],
     scales: &'a [f32],
@@ -142,9 +142,9 @@ struct TilePair<'a> {
     limit: Limit<'a>,
 }
 
-impl TilePair<'_> {
+impl StripPair<'_> {
     #[inline(always)]
-    fn compare<S: Simd>(&self, simd: S, errors: &mut Tile<f32>) -> Difference {
+    fn compare<S: Simd>(&self, simd: S, errors: &mut Strip<f32>) -> Difference {
         let errors = &mut errors.0[..self.found.len()];
         match self.fast_path(simd, errors) {
             Some(difference) => difference,
@@ -152,7 +152,7 @@ impl TilePair<'_> {
         }
     }
 
-    /// Gives the result of [`TilePair::general_path`] if every value is finite and within its limit without
+    /// Gives the result of [`StripPair::general_path`] if every value is finite and within its limit without
     /// an allowance for clipping. Returns `None` otherwise.
     #[inline(always)]
     fn fast_path<S: Simd>(&self, simd: S, errors: &mut [f32]) -> Option<Difference> {

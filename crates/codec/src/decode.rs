@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use crate::float::{FloatType, SIGN, with_float_type};
 use crate::isa::{Floats, vectorised};
 use crate::number::{Element, with_element};
-use crate::tile::{TILE, Tile};
+use crate::strip::{STRIP, Strip};
 use crate::{Float, Isa, Number};
 
 /// Consecutive values that share a scale.
@@ -35,11 +35,32 @@ pub struct Findings {
 
 /// Decodes `coded` into `out`, rounding each value once to the type `to`.
 pub fn decode(isa: Isa, coded: Coded, to: Float, out: &mut [u8]) -> Findings {
+    let findings = decode_strips(isa, coded, to, out);
+    if findings.not_finite { trace_not_finite(isa, coded, findings) } else { findings }
+}
+
+/// Finds out where the values that are not finite came from. A finite code times a finite scale can be
+/// infinite even in f32, and that is an overflow, not something that the input held.
+#[cold]
+fn trace_not_finite(isa: Isa, coded: Coded, findings: Findings) -> Findings {
+    let mut findings = Findings { not_finite: false, ..findings };
+    let scales = coded.runs.iter().flat_map(|run| std::iter::repeat_n(run.scale, run.values as usize));
+    for (code, scale) in face_values(isa, coded.number, coded.packed).into_iter().zip(scales) {
+        if code.is_finite() && scale.is_finite() {
+            findings.overflow |= (code * scale).is_infinite();
+        } else {
+            findings.not_finite = true;
+        }
+    }
+    findings
+}
+
+fn decode_strips(isa: Isa, coded: Coded, to: Float, out: &mut [u8]) -> Findings {
     vectorised!(isa, simd => {
-        let mut tiles = TileDecoder::new(coded);
+        let mut strips = StripDecoder::new(coded);
         let mut findings = Findings::default();
-        for out in out.chunks_mut(TILE * to.size()) {
-            store(tiles.next(simd).values, to, out, &mut findings);
+        for out in out.chunks_mut(STRIP * to.size()) {
+            store(strips.next(simd).values, to, out, &mut findings);
         }
         findings
     })
@@ -60,20 +81,20 @@ pub fn spread(isa: Isa, runs: &[Run], factor: f32, out: &mut [u8]) {
 /// Converts `values` from one float type to another, rounding to nearest even.
 pub fn cast(isa: Isa, from: Float, values: &[u8], to: Float, out: &mut [u8]) -> Findings {
     vectorised!(isa, {
-        let mut loaded = Tile::new();
+        let mut loaded = Strip::new();
         let mut findings = Findings::default();
-        for (values, out) in values.chunks(TILE * from.size()).zip(out.chunks_mut(TILE * to.size())) {
+        for (values, out) in values.chunks(STRIP * from.size()).zip(out.chunks_mut(STRIP * to.size())) {
             store(loaded.load(from, values), to, out, &mut findings);
         }
         findings
     })
 }
 
-/// Decodes one-byte codes that have no scale.
-pub fn face_values(isa: Isa, number: Number, codes: &[u8]) -> Vec<f32> {
-    let mut values = vec![0.0; codes.len()];
-    let coded = Coded { number, packed: codes, runs: &[Run { values: codes.len() as u32, scale: 1.0 }] };
-    decode(isa, coded, Float::F32, bytemuck::cast_slice_mut(&mut values));
+/// Decodes codes that have no scale.
+pub fn face_values(isa: Isa, number: Number, packed: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; packed.len() * 8 / number.bits()];
+    let coded = Coded { number, packed, runs: &[Run { values: values.len() as u32, scale: 1.0 }] };
+    decode_strips(isa, coded, Float::F32, bytemuck::cast_slice_mut(&mut values));
     values
 }
 
@@ -81,37 +102,37 @@ pub fn face_values(isa: Isa, number: Number, codes: &[u8]) -> Vec<f32> {
 /// excess.
 const SPILL: usize = 16;
 
-/// Decodes one tile at a time, so that the intermediate values stay in the L1 cache.
+/// Decodes one strip at a time, so that the intermediate values stay in the L1 cache.
 #[repr(C, align(64))]
-pub(crate) struct TileDecoder<'a> {
-    scales: [f32; TILE + SPILL],
-    codes: Tile<u8>,
-    values: Tile<f32>,
+pub(crate) struct StripDecoder<'a> {
+    scales: [f32; STRIP + SPILL],
+    codes: Strip<u8>,
+    values: Strip<f32>,
     rest: Coded<'a>,
-    /// The remainder of the run in which the last tile ended.
+    /// The remainder of the run in which the last strip ended.
     run: Run,
 }
 
-pub(crate) struct DecodedTile<'a> {
+pub(crate) struct DecodedStrip<'a> {
     pub values: &'a [f32],
     /// The scale of each value.
     pub scales: &'a [f32],
 }
 
-impl<'a> TileDecoder<'a> {
+impl<'a> StripDecoder<'a> {
     #[inline(always)]
-    pub fn new(rest: Coded<'a>) -> TileDecoder<'a> {
+    pub fn new(rest: Coded<'a>) -> StripDecoder<'a> {
         let run = Run { values: 0, scale: 0.0 };
-        TileDecoder { scales: [0.0; TILE + SPILL], codes: Tile::new(), values: Tile::new(), rest, run }
+        StripDecoder { scales: [0.0; STRIP + SPILL], codes: Strip::new(), values: Strip::new(), rest, run }
     }
 
-    /// Decodes the next tile.
+    /// Decodes the next strip.
     #[inline(always)]
-    pub fn next<S: Simd>(&mut self, simd: S) -> DecodedTile<'_> {
+    pub fn next<S: Simd>(&mut self, simd: S) -> DecodedStrip<'_> {
         let bits = self.rest.number.bits();
         let packed = self.rest.packed;
         let own;
-        (own, self.rest.packed) = packed.split_at(packed.len().min(TILE * bits / 8));
+        (own, self.rest.packed) = packed.split_at(packed.len().min(STRIP * bits / 8));
         let count = own.len() * 8 / bits;
         self.fill_scales(count);
         // The count is rounded up to whole vectors. The values decoded past `count` are ignored.
@@ -119,7 +140,7 @@ impl<'a> TileDecoder<'a> {
         let codes =
             if bits == 8 && count == whole { own } else { &unpack(own, bits, &mut self.codes)[..whole] };
         with_element!(self.rest.number, E => multiply::<S, E>(simd, codes, &self.scales, &mut self.values.0));
-        DecodedTile { values: &self.values.0[..count], scales: &self.scales[..count] }
+        DecodedStrip { values: &self.values.0[..count], scales: &self.scales[..count] }
     }
 
     #[inline(always)]
@@ -167,7 +188,7 @@ fn multiply<S: Simd, E: Element>(simd: S, codes: &[u8], scales: &[f32], values: 
 
 /// Unpacks codes of `bits` each to one byte each.
 #[inline(always)]
-fn unpack<'a>(packed: &[u8], bits: usize, Tile(codes): &'a mut Tile<u8>) -> &'a [u8] {
+fn unpack<'a>(packed: &[u8], bits: usize, Strip(codes): &'a mut Strip<u8>) -> &'a [u8] {
     match bits {
         4 => {
             for (pair, packed) in codes.as_chunks_mut().0.iter_mut().zip(packed) {

@@ -13,15 +13,17 @@ mod columns;
 pub mod compare;
 pub mod decode;
 pub mod df11;
+mod exact_sum;
 mod float;
 pub mod grouped;
 mod isa;
 mod loss;
 mod number;
+pub mod ruin;
 pub mod scaled;
+mod strip;
 #[cfg(test)]
 mod tests;
-mod tile;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;

@@ -2,22 +2,22 @@
 
 use crate::float::{Float, FloatType, with_float_type};
 
-/// The number of values in a tile.
-pub(crate) const TILE: usize = 2048;
+/// The number of values in a strip.
+pub(crate) const STRIP: usize = 2048;
 
-/// Scratch space for one tile.
+/// Scratch space for one strip.
 #[repr(align(64))]
-pub(crate) struct Tile<T>(pub [T; TILE]);
+pub(crate) struct Strip<T>(pub [T; STRIP]);
 
-impl<T: Copy + Default> Tile<T> {
+impl<T: Copy + Default> Strip<T> {
     #[inline(always)]
-    pub fn new() -> Tile<T> {
-        Tile([T::default(); TILE])
+    pub fn new() -> Strip<T> {
+        Strip([T::default(); STRIP])
     }
 }
 
-impl Tile<f32> {
-    /// Widens the values in `bytes` to f32. `bytes` must hold at most [`TILE`] values.
+impl Strip<f32> {
+    /// Widens the values in `bytes` to f32. `bytes` must hold at most [`STRIP`] values.
     #[inline(always)]
     pub fn load(&mut self, float: Float, bytes: &[u8]) -> &[f32] {
         with_float_type!(float, F => {

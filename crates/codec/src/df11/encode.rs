@@ -190,12 +190,12 @@ impl Encoder {
         let lowest = self.lowest;
         let rank = |exponent: u32| (exponent.wrapping_sub(lowest.into()) & 0xff).min(RANKS.into());
         let mut indices = [0u16; 1024];
-        for tile in values.chunks(2 * indices.len()) {
-            for (index, pair) in indices.iter_mut().zip(tile.as_flattened().as_chunks().0) {
+        for strip in values.chunks(2 * indices.len()) {
+            for (index, pair) in indices.iter_mut().zip(strip.as_flattened().as_chunks().0) {
                 let pair = u32::from_le_bytes(*pair);
                 *index = (rank(pair >> 7) << 5 | rank(pair >> 23)) as u16;
             }
-            let (runs, tail) = tile.as_chunks::<16>();
+            let (runs, tail) = strip.as_chunks::<16>();
             for (values, indices) in runs.iter().zip(indices.as_chunks::<8>().0) {
                 let first = pairs.join(&indices[..4]);
                 let second = pairs.join(&indices[4..]);

@@ -10,22 +10,22 @@ pub type Histogram = [(u8, u32)];
 const LANES: usize = 64;
 
 /// The number of values counted at a time. They fit the L1 cache, and no lane's byte counter overflows.
-const TILE: usize = 128 * LANES;
+const STRIP: usize = 128 * LANES;
 
 /// Nearly all weights lie within this many exponents of the largest.
 const WINDOW: u8 = 16;
 
 /// Writes one `sign_mantissa` byte for each of the BF16 `values`, and counts their exponents.
 pub fn scan(isa: Isa, values: &[u8], sign_mantissa: &mut [u8]) -> Box<Histogram> {
-    let counts = vectorised!(isa, scan_tiles(values.as_chunks().0, sign_mantissa));
+    let counts = vectorised!(isa, scan_strips(values.as_chunks().0, sign_mantissa));
     (0..=u8::MAX).zip(counts).filter(|(_, count)| *count > 0).collect()
 }
 
 #[inline(always)]
-fn scan_tiles(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> [u32; 256] {
+fn scan_strips(values: &[[u8; 2]], sign_mantissa: &mut [u8]) -> [u32; 256] {
     let mut histogram = [0; 256];
-    let mut exponents = [0; TILE];
-    for (values, sign_mantissa) in values.chunks(TILE).zip(sign_mantissa.chunks_mut(TILE)) {
+    let mut exponents = [0; STRIP];
+    for (values, sign_mantissa) in values.chunks(STRIP).zip(sign_mantissa.chunks_mut(STRIP)) {
         let mut max_exponent = 0;
         for ((value, raw), exponent) in values.iter().zip(sign_mantissa).zip(&mut exponents) {
             let bits = u16::from_le_bytes(*value);

@@ -3,6 +3,7 @@
 
 mod decoding;
 mod grouped;
+mod ruin;
 mod scaled;
 
 use fearless_simd::prelude::*;
