@@ -1,4 +1,4 @@
-//! One input as several files, each after a line `@@ NAME`.
+//! Splits one fuzz input into several files, each of which follows a line `@@ NAME`.
 //!
 //! Lengths and offsets would spoil most mutations, so some kinds of file are completed here:
 //!
@@ -25,7 +25,7 @@ pub fn file(name: &str, contents: impl AsRef<[u8]>) -> Vec<u8> {
     [MARK, name.as_bytes(), b"\n", contents.as_ref()].concat()
 }
 
-/// Makes the files of `input` all that the current folder holds.
+/// Empties the scratch folder, makes it the current folder, and writes the files of `input` there.
 pub fn unpack(input: &[u8]) {
     env::set_current_dir("/").unwrap();
     let _ = fs::remove_dir_all("/scratch");
@@ -44,7 +44,7 @@ pub fn unpack_in(folder: &Path, input: &[u8]) {
             "pickle" => (format!("{stem}.pth"), zipped(contents, false)),
             _ => (name.to_string(), contents.to_vec()),
         };
-        // One name may be in the way of another.
+        // Errors are ignored, because an input may use one name for both a file and a folder.
         let path = folder.join(name);
         let _ = fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes));
     }
@@ -54,7 +54,8 @@ pub fn unpack_in(folder: &Path, input: &[u8]) {
 pub fn pack(folder: &str) -> Vec<u8> {
     let entries = WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
     let files = entries.filter(|entry| entry.file_type().is_file()).flat_map(|entry| {
-        let (name, mut bytes) = (entry.path().to_str().unwrap(), fs::read(entry.path()).unwrap());
+        let name = entry.path().to_str().unwrap();
+        let mut bytes = fs::read(entry.path()).unwrap();
         if name.ends_with(".safetensors") || name.ends_with(".overlay") {
             let length = usize::from_le_bytes(*bytes.first_chunk().unwrap());
             bytes = [&bytes[8..8 + length], b"\n", &bytes[8 + length..]].concat();
@@ -74,8 +75,8 @@ fn first_line(bytes: &[u8]) -> (&[u8], &[u8]) {
 fn split(input: &[u8]) -> Files<'_> {
     let marks = (0..input.len()).filter(|at| input[*at] == MARK[0] && input[*at..].starts_with(MARK));
     let edges: Vec<usize> = marks.chain([input.len()]).collect();
-    let is_plain = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.bytes().all(|byte| byte.is_ascii_graphic())
+    let is_plain = |component: &str| {
+        component.starts_with(char::is_alphanumeric) && component.bytes().all(|byte| byte.is_ascii_graphic())
     };
     let files = edges.windows(2).filter_map(|edge| {
         let (name, contents) = first_line(&input[edge[0] + MARK.len()..edge[1]]);
@@ -89,6 +90,7 @@ fn with_length(header: &[u8], data: &[u8]) -> Vec<u8> {
     [&header.len().to_le_bytes(), header, data].concat()
 }
 
+/// A safetensors file from a line of JSON and data, which is cut or padded to the size that the JSON needs.
 fn framed(contents: &[u8]) -> Vec<u8> {
     let (header, data) = first_line(contents);
     let tensors: Map<String, Value> = serde_json::from_slice(header).unwrap_or_default();
@@ -98,12 +100,15 @@ fn framed(contents: &[u8]) -> Vec<u8> {
     with_length(header, &data)
 }
 
+/// A safetensors file from a listing in the `X.tensors` form.
 fn listed(listing: &[u8], files: &Files) -> Vec<u8> {
-    let (mut header, mut metadata, mut data) = (Map::new(), Map::new(), Vec::new());
+    let mut header = Map::new();
+    let mut metadata = Map::new();
+    let mut data = Vec::new();
     for line in String::from_utf8_lossy(listing).lines() {
         if let Some((key, value)) = line.strip_prefix('#').and_then(|line| line.split_once(' ')) {
             metadata.insert(key.into(), value.into());
-        } else if let Some((name, dtype, shape, bytes)) =
+        } else if let Some(ListedTensor { name, dtype, shape, bytes }) =
             tensor(line, files, MOST_DATA.saturating_sub(data.len()))
             && !header.contains_key(name)
         {
@@ -116,21 +121,31 @@ fn listed(listing: &[u8], files: &Files) -> Vec<u8> {
     with_length(Value::from(header).to_string().as_bytes(), &data)
 }
 
-fn tensor<'a>(line: &'a str, files: &Files, room: usize) -> Option<(&'a str, Dtype, Vec<usize>, Vec<u8>)> {
+struct ListedTensor<'a> {
+    name: &'a str,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+/// Parses one line of a listing. Returns `None` if it is malformed, or its made-up data exceeds `room`.
+fn tensor<'a>(line: &'a str, files: &Files, room: usize) -> Option<ListedTensor<'a>> {
     let mut words = line.split(' ');
-    let (name, dtype): (_, Dtype) = (words.next()?, serde_json::from_value(words.next()?.into()).ok()?);
+    let name = words.next()?;
+    let dtype: Dtype = serde_json::from_value(words.next()?.into()).ok()?;
     let sides = words.next().unwrap_or_default().split(',');
     let mut shape: Vec<usize> = sides.filter_map(|side| side.parse().ok()).collect();
     let size =
         |sides: &[usize]| sides.iter().fold(dtype.bitsize(), |bits, side| bits.saturating_mul(*side)) / 8;
     if let Some((_, bytes)) = words.next().and_then(|wanted| files.iter().find(|(name, _)| *name == wanted)) {
         shape[0] = bytes.len().checked_div(size(shape.get(1..)?))?;
-        return Some((name, dtype, shape.clone(), bytes[..size(&shape)].to_vec()));
+        let bytes = bytes[..size(&shape)].to_vec();
+        return Some(ListedTensor { name, dtype, shape, bytes });
     }
     let len = Some(size(&shape)).filter(|len| *len <= room)?;
     let mut random = fastrand::Rng::with_seed(len as u64);
     let values = std::iter::repeat_with(|| half::bf16::from_f32(random.f32() - 0.5).to_le_bytes());
-    Some((name, dtype, shape, values.flatten().take(len).collect()))
+    Some(ListedTensor { name, dtype, shape, bytes: values.flatten().take(len).collect() })
 }
 
 /// A PyTorch file whose storage `0` holds 48 bytes.

@@ -23,10 +23,15 @@ fn start() {
     let mut refused = Vec::new();
     for (number, seed) in (TARGET.seeds)().into_iter().enumerate() {
         // A seed that is refused would leave everything beyond its parser unfuzzed.
-        refused.extend((TARGET.run)(&seed).err().map(|error| format!("seed {number}: {error}")));
+        if let Err(error) = (TARGET.run)(&seed) {
+            refused.push(format!("seed {number}: {error}"));
+        }
         fs::write(format!("/corpus/seed-{number}"), seed).unwrap();
     }
     assert!(refused.is_empty(), "{refused:#?}");
 }
 
-libfuzzer_sys::fuzz_target!(init: start(), |input: &[u8]| drop((TARGET.run)(input)));
+libfuzzer_sys::fuzz_target!(init: start(), |input: &[u8]| {
+    // Refusing an input is correct behaviour. Only a panic is a finding.
+    let _ = (TARGET.run)(input);
+});

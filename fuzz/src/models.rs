@@ -35,8 +35,9 @@ pub fn model(folder: &str, listing: &str) -> Vec<u8> {
 pub fn converted(folder: &str, listing: &str, recipe: &str, keeps_records: bool) -> Vec<u8> {
     bundle::unpack(&model("src", listing));
     runs::convert("src", &runs::recipe(recipe).unwrap()).unwrap();
-    let checkpoint = Checkpoint::open("out".as_ref()).unwrap().0;
-    let (mut listing, mut data) = (String::new(), Vec::new());
+    let (checkpoint, _) = Checkpoint::open("out".as_ref()).unwrap();
+    let mut listing = String::new();
+    let mut data = Vec::new();
     if keeps_records && !checkpoint.group_records.is_empty() {
         let mut records = serde_json::Value::from(checkpoint.group_records);
         // The signs and mantissas are made up again, so they have no checksums.
@@ -53,7 +54,7 @@ pub fn converted(folder: &str, listing: &str, recipe: &str, keeps_records: bool)
             !name.ends_with("sign_mantissa") && [Dtype::U8, Dtype::I64].contains(&tensor.spec.dtype);
         if is_table && recipe.contains("compress") {
             listing += &format!(" {name}");
-            data.extend(file(name, tensor.to_vec().unwrap()));
+            data.extend(file(name, tensor.prepared().unwrap().to_vec().unwrap()));
         }
         listing += "\n";
     }
@@ -61,7 +62,7 @@ pub fn converted(folder: &str, listing: &str, recipe: &str, keeps_records: bool)
     [file(&format!("{folder}/model.tensors"), listing), config, data].concat()
 }
 
-/// The models that inputs are applied to, which no input changes.
+/// Writes the models that inputs are applied to. No input changes them.
 pub fn write_fixed() {
     let foreign = converted("foreign", DENSE, "kind = 'compress'", false);
     let models = [model("dense", DENSE), model("stacked", STACKED), model("wide", WIDE), foreign];

@@ -1,4 +1,4 @@
-//! Commands, with what must hold after them whatever the input.
+//! Runs commands, and asserts what must hold after them whatever the input.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -6,8 +6,8 @@ use std::path::Path;
 use ckptforge_engine::Checkpoint;
 use ckptforge_pipeline::{Checks, Error, ErrorKind, Options, Progress, Recipe};
 
-/// Why an input was refused.
-pub type Outcome<T = ()> = Result<T, String>;
+/// The result of running an input. An error says why the input was refused.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// Larger outputs are planned and not written, which keeps runs short.
 const MOST_WRITTEN: u64 = 1 << 20;
@@ -18,26 +18,26 @@ pub fn options() -> Options {
     options
 }
 
-/// Nothing fails here but the input, so no error may blame the system.
-pub fn judged<T>(result: Result<T, Error>) -> Outcome<T> {
+/// Passes `result` on, and panics if its error blames the system: only the input can be at fault here.
+pub fn blaming_input<T>(result: Result<T, Error>) -> Outcome<T> {
     result.map_err(|error| {
         assert!(error.kind() < ErrorKind::Io, "bad input was taken for an I/O failure: {error}");
-        error.to_string()
+        error.into()
     })
 }
 
 /// A recipe of one stage with these keys.
 pub fn recipe(keys: &str) -> Outcome<Recipe> {
-    judged(Recipe::from_toml(&format!("[[stage]]\n{keys}")))
+    blaming_input(Recipe::from_toml(&format!("[[stage]]\n{keys}")))
 }
 
 /// Checks what a command left at `out`: nothing after an error, and else something that can be opened.
 pub fn check_output<T>(result: Result<T, Error>) -> Outcome {
-    let outcome = judged(result).map(drop);
+    let outcome = blaming_input(result).map(drop);
     assert_eq!(Path::new("out").exists(), outcome.is_ok());
     assert!(!Path::new("out.partial").exists());
     if outcome.is_ok() && !Path::new("out/ckptforge-overlay.json").exists() {
-        Checkpoint::open("out".as_ref()).map(drop).expect("our own output opens");
+        Checkpoint::open("out".as_ref()).expect("our own output opens");
     }
     outcome
 }
@@ -45,14 +45,14 @@ pub fn check_output<T>(result: Result<T, Error>) -> Outcome {
 /// Converts `source` to `out`.
 pub fn convert(source: &str, recipe: &Recipe) -> Outcome {
     clear_output();
-    let bytes = Checkpoint::open(source.as_ref()).map_err(|error| error.to_string())?.0.bytes();
+    let (checkpoint, _) = Checkpoint::open(source.as_ref())?;
     let mut options = options();
-    options.dry_run = bytes > MOST_WRITTEN;
+    options.dry_run = checkpoint.bytes() > MOST_WRITTEN;
     let result = ckptforge_pipeline::convert(source, "out", recipe, &options, &Progress::default());
-    if options.dry_run { judged(result).map(drop) } else { check_output(result) }
+    if options.dry_run { blaming_input(result).map(drop) } else { check_output(result) }
 }
 
-/// An input may have put files there.
+/// Removes the output and its staging folder, since an input may have put files there.
 pub fn clear_output() {
     for name in ["out", "out.partial"] {
         let _ = std::fs::remove_dir_all(name).or_else(|_| std::fs::remove_file(name));
@@ -61,7 +61,16 @@ pub fn clear_output() {
 
 pub fn verify(path: &str, against: Option<&str>, base: Option<&str>) -> Outcome {
     let mut checks = Checks::default();
-    (checks.against, checks.base) = (against.map(Into::into), base.map(Into::into));
-    let found = judged(ckptforge_pipeline::verify(path, &checks, &options(), &Progress::default()))?;
-    found.problems.into_iter().next().map_or(Ok(()), Err)
+    checks.against = against.map(Into::into);
+    checks.base = base.map(Into::into);
+    let found = blaming_input(ckptforge_pipeline::verify(path, &checks, &options(), &Progress::default()))?;
+    fail_with_first(found.problems)
+}
+
+/// Refuses the input with the first of a report's `messages`, if it has any.
+pub fn fail_with_first(messages: impl IntoIterator<Item = String>) -> Outcome {
+    match messages.into_iter().next() {
+        Some(message) => Err(message.into()),
+        None => Ok(()),
+    }
 }

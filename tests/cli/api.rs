@@ -73,6 +73,9 @@ fields!(Verification {
     input: Totals, formats: BTreeMap<String, Totals>, checks: Vec<String>, lossy: Vec<Measured>,
     device: Option<String>, on_cpu: Vec<String>, problems: Vec<String>, warnings: Vec<String>,
 });
+fields!(Verification { not_checked: Vec<NotChecked> });
+fields!(Report { not_checked: Vec<NotChecked> });
+fields!(NotChecked { what: String, why: String, names: Vec<String> });
 fields!(Measured {
     name: String, format: String, relative_rms: f64, largest_error: f32, saturated: u64, strays: u64,
     budget: &'static str, limit: f64, ok: bool,
@@ -88,8 +91,11 @@ traits!(Part => std::str::FromStr + Display);
 
 #[test]
 fn a_program_converts_in_parts_verifies_and_cancels() {
-    let (sandbox, progress, mut options) = (Sandbox::with(&llama()), Progress::default(), Options::default());
-    let (source, output) = (sandbox.path("src"), sandbox.path("out"));
+    let sandbox = Sandbox::with(&llama());
+    let progress = Progress::default();
+    let mut options = Options::default();
+    let source = sandbox.path("src");
+    let output = sandbox.path("out");
     let recipe = Recipe::from_toml("[[stage]]\nkind = 'quantize'").unwrap();
     options.part = Some("0/1".parse().unwrap());
     let report = convert(&source, &output, &recipe, &options, &progress).unwrap();

@@ -103,7 +103,10 @@ fn a_job_that_cannot_be_planned_stops_all_unless_told_to_keep_going() {
         &["earlier\n###", "| out/a | done |", r"| out/c\<\&\> | failed |"],
     );
     let junit = text(sandbox.read("reports/junit.xml"));
-    assert_says(&junit, &[r#"tests="4" failures="1""#, r#"name="out/c&lt;&amp;&gt;""#, "<failure message="]);
+    assert_says(
+        &junit,
+        &[r#"tests="4""#, r#"failures="1""#, r#"name="out/c&lt;&amp;&gt;""#, "<failure message="],
+    );
     assert_eq!(
         statuses(&sandbox.run("batch ci/jobs.toml --keep-going", 2)),
         "skipped skipped failed skipped"
@@ -163,6 +166,7 @@ fn a_jobs_file_that_is_wrong_is_refused_whole() {
         ("out/fp8.safetensors", "out/a/inner", &["inside another dst"]),
         ("\"models/a\"", "'out/b'", &["written by another job"]),
         ("name = ", "nmae = ", &["job 2", "nmae", "`name`"]),
+        ("name = ", "max-shard-size = ", &["job 2", "is not a size", "5GB or 2GiB\"]"]),
         ("dst = \"out/{name}\"", "", &["job 1", "missing field `dst`"]),
         ("[[job]]", "[[jobs]]", &["unknown field `jobs`"]),
         ("models/*", "modles/*", &["modles/*", "nothing matches"]),

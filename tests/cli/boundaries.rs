@@ -23,7 +23,8 @@ fn edit(sandbox: &Sandbox, name: &str, change: impl FnOnce(&mut Value)) {
 #[test]
 fn a_caches_links_are_followed_and_so_are_those_that_the_user_names() {
     let sandbox = Sandbox::with(&llama());
-    let (cache, snapshot) = ("hf/hub/models--org--m", "hf/hub/models--org--m/snapshots/abc");
+    let cache = "hf/hub/models--org--m";
+    let snapshot = "hf/hub/models--org--m/snapshots/abc";
     fs::create_dir_all(sandbox.path(snapshot)).unwrap();
     for (number, name) in sandbox.list("src").iter().enumerate() {
         sandbox.write(&format!("{cache}/blobs/{number}"), sandbox.read(&format!("src/{name}")));

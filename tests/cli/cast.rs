@@ -32,12 +32,14 @@ fn only_floats_change_and_the_config_follows() {
 
 #[test]
 fn overflow_is_refused_by_name_and_scales_are_left_alone() {
-    let (mut model, name) = (llama(), "model.norm.weight");
+    let mut model = llama();
+    let name = "model.norm.weight";
     model.insert(name.into(), model[name].with_value(5, -65536.0));
     let sandbox = Sandbox::with(&model);
     sandbox.refuses("cast src out --dtype f16", &[name, "too large for F16"]);
     sandbox.ok("quantize src fp8 --format fp8-block");
     sandbox.ok("cast fp8 out --dtype f16 --exclude model.norm");
-    let (before, after) = (sandbox.load("fp8"), sandbox.load("out"));
+    let before = sandbox.load("fp8");
+    let after = sandbox.load("out");
     assert_eq!(after.keys().filter(|name| after[*name] != before[*name]).count(), 4);
 }

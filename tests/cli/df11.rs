@@ -64,7 +64,8 @@ fn folders_shards_and_single_files_all_come_back() {
 
 #[test]
 fn a_group_that_the_kernel_cannot_read_stays_plain() {
-    let (mut model, name) = (llama(), "model.layers.1.mlp.up_proj.weight");
+    let mut model = llama();
+    let name = "model.layers.1.mlp.up_proj.weight";
     model.insert(name.into(), model[name].with_value(9, f32::INFINITY));
     let sandbox = with_patterns(&model);
     assert_says(
@@ -172,7 +173,8 @@ fn members_that_the_loader_cannot_run_are_named() {
 fn damage_is_found_in_every_one_of_the_six_tensors() {
     let sandbox = with_patterns(&llama());
     sandbox.ok("compress src good.safetensors --patterns patterns.json");
-    let (file, stored) = (sandbox.read("good.safetensors"), sandbox.load("good.safetensors"));
+    let file = sandbox.read("good.safetensors");
+    let stored = sandbox.load("good.safetensors");
     for (part, at, status) in [
         ("sign_mantissa", 77, 1),
         ("encoded_exponent", 50, 2),

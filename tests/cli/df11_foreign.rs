@@ -43,7 +43,7 @@ fn sizes_that_disagree_are_refused() {
     set_in_config(&sandbox, "vocab_size", json!(50));
     sandbox.refuses("decompress theirs back", &["lm_head.weight", "--shapes"]);
     set_in_config(&sandbox, "hidden_size", json!(32));
-    sandbox.refuses("decompress theirs back", &["model.layers.{0,1}.mlp.up_proj.weight", "--shapes"]);
+    sandbox.refuses("decompress theirs back", &["model.layers.{0,1}.mlp.down_proj.weight", "--shapes"]);
     sandbox.write_json("shapes.json", json!({"lm_head.weight": [3, 3]}));
     set_in_config(&sandbox, "hidden_size", json!(64));
     set_in_config(&sandbox, "vocab_size", json!(100));

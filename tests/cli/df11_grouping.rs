@@ -198,7 +198,8 @@ fn many_tensors_share_their_groups_in_storage() {
 #[test]
 fn groups_stay_within_the_kernels_counters() {
     // Three weights of 1.6 billion values, in a sparse file.
-    let (sandbox, bytes) = (Sandbox::new(), 2 * 40_000u64 * 40_000);
+    let sandbox = Sandbox::new();
+    let bytes = 2 * 40_000u64 * 40_000;
     let entry = |at: u64| {
         let info = json!({"dtype": "BF16", "shape": [40_000, 40_000], "data_offsets": [at * bytes, (at + 1) * bytes]});
         (format!("h.0.w{at}.weight"), info)

@@ -112,7 +112,7 @@ fn scales_are_stacked_and_respelt_and_mtp_is_carried() {
 
 /// Sparse files with the tensors of DeepSeek-V4-Flash.
 #[cfg(unix)]
-fn flash() -> Sandbox {
+pub fn flash() -> Sandbox {
     let mut list = String::new();
     flate2::read::GzDecoder::new(std::fs::File::open(fixture("dsv4-flash.tensors.tsv.gz")).unwrap())
         .read_to_string(&mut list)

@@ -8,7 +8,8 @@ use crate::support::*;
 
 /// The command for `line`, as the last arguments of `wrapper`.
 pub fn under(sandbox: &Sandbox, wrapper: &[&str], line: &str) -> Command {
-    let (inner, mut command) = (sandbox.command(line), Command::new(wrapper[0]));
+    let inner = sandbox.command(line);
+    let mut command = Command::new(wrapper[0]);
     command.args(&wrapper[1..]).arg(inner.get_program()).args(inner.get_args()).current_dir(sandbox.path(""));
     for (name, value) in inner.get_envs() {
         match value {

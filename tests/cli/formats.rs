@@ -99,7 +99,8 @@ fn a_chain_through_any_format_equals_its_steps() {
 
 #[test]
 fn fused_siblings_share_one_global_scale_across_shards() {
-    let (mut model, name) = (llama(), "model.layers.0.self_attn.v_proj.weight");
+    let mut model = llama();
+    let name = "model.layers.0.self_attn.v_proj.weight";
     model.insert(name.into(), model[name].with_value(3, -8.0));
     let sandbox = Sandbox::with(&model);
     sandbox.ok("quantize src out --format nvfp4 --layout modelopt --max-shard-size 1");

@@ -60,7 +60,7 @@ fn a_subfolder_serves_as_source_as_shapes_and_to_verify_against() {
     hub.state().files = files.into_iter().map(|(name, bytes)| (format!("encoder/{name}"), bytes)).collect();
     assert_says(
         &hub.run(&sandbox, "inspect hf://org/model", 2)["errors"],
-        &["name the one to use: encoder/"],
+        &["is meant: encoder/; name the one"],
     );
     hub.run(&sandbox, "compress hf://org/model/encoder df11", 0);
     hub.run(&sandbox, "verify df11 --against hf://org/model/encoder", 0);

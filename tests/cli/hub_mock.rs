@@ -56,10 +56,12 @@ impl Hub {
         let [url, cdn] =
             listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
         for (listener, is_cdn) in listeners.into_iter().zip([false, true]) {
-            let (state, cdn) = (state.clone(), cdn.clone());
+            let state = state.clone();
+            let cdn = cdn.clone();
             thread::spawn(move || {
                 for stream in listener.incoming().flatten() {
-                    let (state, cdn) = (state.clone(), cdn.clone());
+                    let state = state.clone();
+                    let cdn = cdn.clone();
                     thread::spawn(move || serve(stream, is_cdn, &cdn, &state));
                 }
             });

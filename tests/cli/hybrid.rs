@@ -69,7 +69,8 @@ fn a_hybrid_has_the_tensors_and_the_config_that_its_loaders_read() {
         (vec![("mxfp8", 28), ("nf3", 18), ("nvfp4/modelopt", 18)], &json!(3.25))
     );
 
-    let (block, output) = (block(&sandbox, "out"), sandbox.load("out"));
+    let block = block(&sandbox, "out");
+    let output = sandbox.load("out");
     assert_eq!(
         (&block["quant_algo"], &block["hybrid_bit_map"]["1"], block["hybrid_bit_map"].get("3")),
         (&json!("NVFP4"), &json!([3, 3, 4, 3]), None)
@@ -93,7 +94,8 @@ fn a_hybrid_has_the_tensors_and_the_config_that_its_loaders_read() {
     assert_eq!(sandbox.json("out/mxfp8_tier.json"), sandbox.text("tier src").parse::<Value>().unwrap());
 
     sandbox.ok("dequantize out back --dtype f32");
-    let (back, source) = (sandbox.load("back"), sandbox.load("src"));
+    let back = sandbox.load("back");
+    let source = sandbox.load("src");
     let whole = |model: &Model| {
         let values: Vec<f32> = modules_with(&output, ".weight_packed")
             .iter()
@@ -225,7 +227,8 @@ fn the_source_may_be_stacked_native_or_quantised() {
 
 #[test]
 fn weights_too_small_for_nf3_get_a_warning() {
-    let (sandbox, name) = (mixture(), "model.layers.2.mlp.experts.1.down_proj.weight");
+    let sandbox = mixture();
+    let name = "model.layers.2.mlp.experts.1.down_proj.weight";
     let mut model = sandbox.load("src");
     model.insert(
         name.into(),

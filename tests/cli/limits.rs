@@ -215,7 +215,8 @@ fn pickles_and_zip_directories() {
     sandbox.resize("bad.pth", size as usize);
     refused(&sandbox, "inspect bad.pth", &["zip directory is missing"]);
     // A directory that claims four billion entries.
-    let (count, half) = ((1u64 << 32).to_le_bytes(), (size / 2).to_le_bytes());
+    let count = (1u64 << 32).to_le_bytes();
+    let half = (size / 2).to_le_bytes();
     let ending: [&[u8]; 9] = [
         b"PK\x06\x06\x2c\0\0\0\0\0\0\0\x2d\0\x2d\0\0\0\0\0\0\0\0\0",
         &count,

@@ -6,15 +6,18 @@ mod batch;
 #[cfg(unix)]
 mod boundaries;
 mod cast;
+mod declarations;
 mod destination;
 mod df11;
 mod df11_foreign;
 mod df11_grouping;
+mod documents;
 mod dsv4;
 #[cfg(target_os = "linux")]
 mod faults;
 mod formats;
 mod gpu;
+mod guard;
 mod hub;
 mod hub_mock;
 mod hybrid;
@@ -24,6 +27,8 @@ mod layers;
 #[cfg(target_os = "linux")]
 mod limits;
 mod manual;
+mod mutations;
+mod not_understood;
 #[cfg(target_os = "linux")]
 mod oddities;
 mod overlay;
@@ -36,9 +41,12 @@ mod rename;
 mod restructure;
 #[cfg(target_os = "linux")]
 mod resume;
+mod ruin;
 mod samples;
 mod snapshots;
+mod stale;
 mod stored_formats;
 mod support;
 mod terminal;
 mod verify;
+mod verify_recipes;

@@ -22,7 +22,8 @@ pub struct Page {
 
 impl Page {
     pub fn read(path: &Path) -> Page {
-        let (mut page, mut text) = (Page { path: path.into(), ..Page::default() }, String::new());
+        let mut page = Page { path: path.into(), ..Page::default() };
+        let mut text = String::new();
         for event in Parser::new_ext(&fs::read_to_string(path).unwrap(), Options::ENABLE_TABLES) {
             match event {
                 Event::Start(Tag::CodeBlock(kind)) => {

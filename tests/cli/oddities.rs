@@ -27,7 +27,8 @@ fn ok(sandbox: &Sandbox, line: &str) -> Value {
 
 /// A file whose data begins at an odd offset.
 fn unaligned(model: &Model) -> Vec<u8> {
-    let (mut header, mut data) = (serde_json::Map::new(), Vec::<u8>::new());
+    let mut header = serde_json::Map::new();
+    let mut data = Vec::<u8>::new();
     for (name, tensor) in model {
         let offsets = [data.len(), data.len() + tensor.data.len()];
         header.insert(

@@ -116,7 +116,8 @@ fn files_that_are_damaged_or_beyond_the_reader_are_refused() {
 
 #[test]
 fn no_one_damaged_byte_of_a_pickle_causes_a_panic() {
-    let (sandbox, pickle) = (Sandbox::new(), dict(&[("w", view(1, &[2, 3], &[1, 4]))]));
+    let sandbox = Sandbox::new();
+    let pickle = dict(&[("w", view(1, &[2, 3], &[1, 4]))]);
     let mut refused = 0;
     for at in 0..pickle.len() {
         for byte in *b"\x00\xff\x8a\x8bte0R" {

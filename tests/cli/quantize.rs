@@ -14,7 +14,9 @@ fn e4m3() -> Value {
 /// quanto's codes and scales, by its formula and the half and float8 crates.
 fn quanto_parts(weight: &Tensor) -> (Tensor, Vec<f32>) {
     let round = |values: &[f32]| Tensor::new(weight.dtype, &[], values).values();
-    let (values, mut scaled, mut scales) = (weight.values(), Vec::new(), Vec::new());
+    let values = weight.values();
+    let mut scaled = Vec::new();
+    let mut scales = Vec::new();
     for row in values.chunks(values.len() / weight.shape[0]) {
         let scale = round(&[row.iter().fold(0f32, |a, b| a.max(b.abs())) / 448.0])[0];
         scaled.extend(round(&row.iter().map(|value| value / scale).collect::<Vec<_>>()));
@@ -103,7 +105,8 @@ fn nan_and_infinity_are_refused_by_name() {
     for (format, bad) in
         [("quanto", f32::NAN), ("quanto", f32::INFINITY), ("mxfp8", f32::NAN), ("mxfp8", f32::NEG_INFINITY)]
     {
-        let (mut model, name) = (llama(), "model.layers.1.mlp.up_proj.weight");
+        let mut model = llama();
+        let name = "model.layers.1.mlp.up_proj.weight";
         model.insert(name.into(), model[name].with_value(5000, bad));
         let sandbox = Sandbox::with(&model);
         sandbox.refuses(&format!("quantize src out --format {format}"), &[name, "NaN or infinity"]);
@@ -123,7 +126,7 @@ fn a_map_that_cannot_be_honoured_is_refused() {
     sandbox.write_json("map.json", map);
     sandbox.refuses(
         "quantize src out --map map.json",
-        &["qfloat7", "calibration", "nearest: `model.layers.1.mlp.up_proj`", "cannot quantise model.norm"],
+        &["qfloat7", "calibration", "nearest: `model.layers.1.mlp.up_proj`", "of a Conv2d: model.norm"],
     );
     sandbox.write_json("tier.json", json!({"module_prefixes": []}));
     sandbox.refuses("quantize src out --map tier.json", &["tier.json", "expected a quanto map"]);
@@ -138,7 +141,8 @@ fn a_tied_head_is_made_from_the_embedding() {
     sandbox.write_json("src/config.json", json!({"tie_word_embeddings": true}));
     sandbox.write_json("map.json", json!({"lm_head": e4m3()}));
     sandbox.ok("quantize src out --map map.json");
-    let (output, embedding) = (sandbox.load("out"), &model["model.embed_tokens.weight"]);
+    let output = sandbox.load("out");
+    let embedding = &model["model.embed_tokens.weight"];
     assert_eq!(
         (&output["lm_head.weight._data"], &output["model.embed_tokens.weight"]),
         (&quanto_parts(embedding).0, embedding)
@@ -168,8 +172,8 @@ fn mxfp8_decodes_to_the_source_and_its_config_ignores_the_rest() {
     let output = sandbox.load("out");
     assert_eq!(modules_with(&output, ".weight_scale").len(), 12);
     for module in modules_with(&output, ".weight_scale") {
-        let (codes, scales) =
-            (output[&format!("{module}.weight")].values(), &output[&format!("{module}.weight_scale")]);
+        let codes = output[&format!("{module}.weight")].values();
+        let scales = &output[&format!("{module}.weight_scale")];
         let source = &model[&format!("{module}.weight")];
         assert_eq!(
             (scales.dtype, &scales.shape[..]),

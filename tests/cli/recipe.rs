@@ -101,7 +101,8 @@ fn a_dry_run_writes_nothing_and_marks_its_estimates() {
     let planned = sandbox.ok("run src out --recipe conf/recipe.toml --dry-run");
     assert_eq!(sandbox.list(""), ["conf", "src"]);
     let done = sandbox.ok("run src out --recipe conf/recipe.toml");
-    let (model, tensors) = (sandbox.load("out"), planned["tensors"].as_array().unwrap());
+    let model = sandbox.load("out");
+    let tensors = planned["tensors"].as_array().unwrap();
     assert_eq!(
         (tensors.len(), &planned["output"]["estimate"], &planned["files"]),
         (model.len(), &json!(true), &done["files"])

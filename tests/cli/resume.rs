@@ -90,8 +90,10 @@ fn a_replacement_killed_at_any_point_leaves_the_old_output_or_the_new_or_none() 
     if !has_strace() {
         return;
     }
-    let (line, source) = ("quantize src out --force --threads 1", source());
-    let (old, new) = (unbroken("rename src out", "out"), unbroken(line, "out"));
+    let line = "quantize src out --force --threads 1";
+    let source = source();
+    let old = unbroken("rename src out", "out");
+    let new = unbroken(line, "out");
     let prepare = || {
         let sandbox = source();
         sandbox.ok("rename src out");
@@ -126,7 +128,8 @@ fn a_part_or_a_finish_killed_at_any_point_can_be_run_again() {
     if !has_strace() {
         return;
     }
-    let (expected, source) = (unbroken(SHARDED, "out"), source());
+    let expected = unbroken(SHARDED, "out");
+    let source = source();
     let [first, second] = [0, 1].map(|part| format!("{SHARDED} --part {part}/2"));
     let after = |lines: &[&str]| {
         let sandbox = source();

@@ -76,7 +76,8 @@ fn both_df11_configs_give_their_groups() {
         [("df11-deepseek-ocr.config.json", "table bars", 8), ("df11-hidream.config.json", "a title line", 2)]
     {
         let dict = sample(name)["dfloat11_config"]["pattern_dict"].clone();
-        let (mut groups, mut weights) = (Vec::new(), Vec::new());
+        let mut groups = Vec::new();
+        let mut weights = Vec::new();
         for (regex, members) in dict.as_object().unwrap() {
             let group = regex.replace(r"[1-9]\d*", "11").replace(r"\d+", "3").replace('\\', "");
             let members = members.as_array().unwrap();

@@ -160,7 +160,8 @@ impl Sandbox {
     /// Saves tensors of zeros that take no room, where the file system has sparse files.
     #[cfg(unix)]
     pub fn save_sparse(&self, name: &str, tensors: &[(String, Dtype, Vec<usize>)]) {
-        let (mut header, mut end) = (serde_json::Map::new(), 0);
+        let mut header = serde_json::Map::new();
+        let mut end = 0;
         for (name, dtype, shape) in tensors {
             let start = end;
             end += shape.iter().product::<usize>() * dtype.bitsize() / 8;

@@ -9,8 +9,6 @@ use ckptforge_pipeline::{
 };
 use clap::{Args, Parser, Subcommand};
 
-use crate::batch::BatchArgs;
-
 const COMMON: &str = "Common options";
 const CHECKPOINT: &str =
     "A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]";
@@ -23,12 +21,12 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     #[command(flatten)]
-    pub global: Global,
+    pub global: GlobalArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = COMMON)]
-pub struct Global {
+pub struct GlobalArgs {
     /// Print one JSON object on stdout, on failure too
     #[arg(long, global = true, display_order = 100)]
     pub json: bool,
@@ -41,7 +39,7 @@ pub struct Global {
 }
 
 #[derive(Subcommand)]
-#[allow(clippy::large_enum_variant, reason = "a process has one")]
+#[allow(clippy::large_enum_variant, reason = "only one value is ever made")]
 pub enum Command {
     /// Show a checkpoint's tensors, dtypes, sizes and quantised layouts
     #[command(after_help = "Example:\n  ckptforge inspect model/")]
@@ -56,7 +54,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Rename,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Quantise chosen layers
     #[command(
@@ -67,7 +65,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Quantize,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Turn quantised weights back into floats
     #[command(after_help = "Example:\n  ckptforge dequantize DeepSeek-V4-Flash/ bf16/")]
@@ -75,7 +73,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Dequantize,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Change the type of float tensors
     #[command(after_help = "Example:\n  ckptforge cast model/ bf16/ --dtype bf16 --exclude '*norm*'")]
@@ -83,21 +81,21 @@ pub enum Command {
         #[command(flatten)]
         stage: Cast,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Write a tier file: the attention, shared experts and dense MLPs, under their runtime names
     #[command(after_help = "Example:\n  ckptforge tier model/ --exclude layers.0 -o mxfp8_tier.json")]
     Tier {
         #[command(flatten)]
-        survey: Surveying,
+        survey: SurveyArgs,
         #[command(flatten)]
-        choice: TierOptions,
+        selection: TierOptions,
     },
     /// Rank each layer's experts by what NF3 would lose: a heuristic, from the weights alone
     #[command(after_help = "Example:\n  ckptforge score model/ -o scores.json")]
     Score {
         #[command(flatten)]
-        survey: Surveying,
+        survey: SurveyArgs,
     },
     /// Build a mixture of experts with MXFP8 attention, NVFP4 for its best experts and NF3 for the rest
     #[command(after_help = "Example:\n  ckptforge hybrid model/ hybrid/ --keep-experts 64")]
@@ -105,7 +103,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Hybrid,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Make the whole model from a base and an overlay
     #[command(after_help = "Example:\n  ckptforge apply model/ overlay/ whole/")]
@@ -120,7 +118,7 @@ pub enum Command {
         #[arg(long, value_name = "SIZE")]
         max_shard_size: Option<Size>,
         #[command(flatten)]
-        manner: Manner,
+        flags: WriteFlags,
     },
     /// Compress BF16 weights losslessly with DFloat11
     #[command(
@@ -130,7 +128,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Compress,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Get the BF16 weights back from DFloat11
     #[command(after_help = "Example:\n  ckptforge decompress df11/ model/")]
@@ -138,7 +136,7 @@ pub enum Command {
         #[command(flatten)]
         stage: Decompress,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Run a chain of stages in one pass
     #[command(
@@ -152,7 +150,7 @@ pub enum Command {
         #[arg(long, value_name = "STAGE.KEY=VALUE")]
         set: Vec<String>,
         #[command(flatten)]
-        conversion: Conversion,
+        conversion: ConversionArgs,
     },
     /// Check a checkpoint's structure, config and checksums, and its values against its source
     #[command(after_help = "Example:\n  ckptforge verify fp8/ --against model/ --report errors.html")]
@@ -200,12 +198,12 @@ pub enum Command {
         /// Where to keep the model, the recipe and the output, with three more models to try commands on [default: nowhere]
         dir: Option<PathBuf>,
         #[command(flatten)]
-        writing: Writing,
+        output: OutputArgs,
     },
 }
 
 #[derive(Args)]
-pub struct Conversion {
+pub struct ConversionArgs {
     #[arg(help = CHECKPOINT)]
     pub src: PathBuf,
     #[arg(help = DESTINATION)]
@@ -214,21 +212,21 @@ pub struct Conversion {
     #[arg(long, value_name = "I/N", help_heading = COMMON, display_order = 99)]
     pub part: Option<Part>,
     #[command(flatten)]
-    pub writing: Writing,
+    pub output: OutputArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = COMMON)]
-pub struct Writing {
+pub struct OutputArgs {
     #[command(flatten)]
-    settings: Settings,
+    pub settings: Settings,
     #[command(flatten)]
-    manner: Manner,
+    pub flags: WriteFlags,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = COMMON)]
-pub struct Manner {
+pub struct WriteFlags {
     /// Plan and report, but write nothing
     #[arg(long)]
     dry_run: bool,
@@ -240,7 +238,7 @@ pub struct Manner {
     verify: bool,
 }
 
-impl Global {
+impl GlobalArgs {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.threads = self.threads;
@@ -248,22 +246,33 @@ impl Global {
     }
 }
 
-impl Manner {
-    pub fn options(&self, global: &Global) -> Options {
+impl WriteFlags {
+    pub fn options(&self, global: &GlobalArgs) -> Options {
         let mut options = global.options();
-        (options.dry_run, options.force, options.verify) = (self.dry_run, self.force, self.verify);
+        options.dry_run = self.dry_run;
+        options.force = self.force;
+        options.verify = self.verify;
         options
     }
 }
 
-impl Writing {
-    pub fn resolve(self, global: &Global) -> (Settings, Options) {
-        (self.settings, self.manner.options(global))
-    }
+#[derive(Args)]
+pub struct BatchArgs {
+    /// A TOML file of [[job]] tables, each with src, dst and recipe
+    #[arg(value_name = "JOBS.toml")]
+    pub jobs: PathBuf,
+    /// Run the other jobs when one fails
+    #[arg(long)]
+    pub keep_going: bool,
+    /// Also write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    #[command(flatten)]
+    pub flags: WriteFlags,
 }
 
 #[derive(Args)]
-pub struct Surveying {
+pub struct SurveyArgs {
     #[arg(help = CHECKPOINT)]
     pub src: PathBuf,
     /// Where to write [default: stdout]
@@ -274,8 +283,8 @@ pub struct Surveying {
     force: bool,
 }
 
-impl Surveying {
-    pub fn options(&self, global: &Global) -> Options {
+impl SurveyArgs {
+    pub fn options(&self, global: &GlobalArgs) -> Options {
         let mut options = global.options();
         options.force = self.force;
         options

@@ -4,19 +4,20 @@ use ckptforge_pipeline::{GpuCheck, KernelCheck, KernelSpeed};
 
 pub fn lines(report: &GpuCheck) -> Vec<String> {
     let mut lines = vec![format!("device    {}", report.device)];
-    lines.extend(report.checks.iter().map(|KernelCheck { name, cases, failed, .. }| {
+    for KernelCheck { name, cases, failed, .. } in &report.checks {
         let verdict = if failed.is_empty() { "checked" } else { "FAILED" };
-        format!("{verdict:10}{name}: {} of {cases} cases equal the CPU", cases - failed.len())
-    }));
+        lines.push(format!("{verdict:10}{name}: {} of {cases} cases equal the CPU", cases - failed.len()));
+    }
     if !report.speeds.is_empty() {
-        lines.extend([String::new(), format!("{:24}{:20}{:>8}{:>10}", "job", "kernel", "GB/s", "of copy")]);
-        lines.extend(report.speeds.iter().map(
-            |KernelSpeed { job, kernel, gb_per_second, share_of_copy, .. }| {
-                format!("{job:24}{kernel:20}{gb_per_second:8.1}{:9.0}%", 100.0 * share_of_copy)
-            },
-        ));
-        let speedup = |times| format!("DF11 decodes at {times:.2} times the official kernel's speed");
-        lines.extend(report.df11_speedup.map(speedup).into_iter().chain([String::new()]));
+        lines.push(String::new());
+        lines.push(format!("{:24}{:20}{:>8}{:>10}", "job", "kernel", "GB/s", "of copy"));
+        for KernelSpeed { job, kernel, gb_per_second, share_of_copy, .. } in &report.speeds {
+            lines.push(format!("{job:24}{kernel:20}{gb_per_second:8.1}{:9.0}%", 100.0 * share_of_copy));
+        }
+        if let Some(times) = report.df11_speedup {
+            lines.push(format!("DF11 decodes at {times:.2} times the official kernel's speed"));
+        }
+        lines.push(String::new());
     }
     lines.push(if report.problems.is_empty() { "passed" } else { "FAILED" }.into());
     lines
@@ -26,10 +27,11 @@ pub fn lines(report: &GpuCheck) -> Vec<String> {
 mod tests {
     use super::*;
 
-    /// No test has a driver with a clock.
+    /// The stand-in driver of the other tests has no clock, so only this test sees the table.
     #[test]
     fn speeds_make_a_table() {
-        let (job, kernel) = ("decode df11".into(), "df11_decode".into());
+        let job = "decode df11".into();
+        let kernel = "df11_decode".into();
         let speeds =
             vec![KernelSpeed { job, kernel, seconds: 1.0, gb_per_second: 12.34, share_of_copy: 0.5 }];
         let lines = lines(&GpuCheck { speeds, df11_speedup: Some(1.5), ..GpuCheck::default() });

@@ -8,8 +8,8 @@ use ckptforge_pipeline::{Error, ErrorKind, Survey};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::args::Global;
-use crate::escape::{harmless, harmless_json, is_harmful};
+use crate::args::GlobalArgs;
+use crate::escape::{for_terminal, json_for_terminal, needs_escape};
 
 const SCHEMA: u32 = 1;
 
@@ -18,12 +18,26 @@ const BAD_INPUT: u8 = 2;
 const IO_FAILED: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
 
-/// What a command that ran to its end has to say.
+/// What a command prints once it has run to its end.
 pub struct Output {
     stdout: Vec<String>,
     warnings: Vec<String>,
-    errors: Vec<String>,
-    failure: Option<ErrorKind>,
+    failure: Failure,
+}
+
+/// What went wrong in a command that still has a report to give. The default means success.
+#[derive(Default)]
+pub struct Failure {
+    /// The kind with the highest exit status so far.
+    kind: Option<ErrorKind>,
+    messages: Vec<String>,
+}
+
+impl Failure {
+    pub fn add(&mut self, kind: ErrorKind, messages: impl IntoIterator<Item = String>) {
+        self.kind = self.kind.max(Some(kind));
+        self.messages.extend(messages);
+    }
 }
 
 #[derive(Serialize)]
@@ -37,76 +51,85 @@ struct Envelope<'a, T> {
 
 fn to_json(body: impl Serialize, errors: &[String]) -> Vec<String> {
     let envelope = Envelope { schema: SCHEMA, ok: errors.is_empty(), body, errors };
-    vec![harmless_json(&serde_json::to_string(&envelope).expect("reports have only string keys"))]
+    vec![json_for_terminal(&serde_json::to_string(&envelope).expect("reports have only string keys"))]
 }
 
 impl Output {
-    pub fn new(body: &impl Serialize, summary: Vec<String>, warnings: &[String], global: &Global) -> Output {
-        Output::of_check(body, summary, warnings, &[], global)
+    pub fn new(
+        body: &impl Serialize,
+        summary: Vec<String>,
+        warnings: &[String],
+        global: &GlobalArgs,
+    ) -> Output {
+        Output::with_failure(body, summary, warnings, Failure::default(), global)
     }
 
+    /// The output of a check, which has failed if there are any `problems`.
     pub fn of_check(
         body: &impl Serialize,
         summary: Vec<String>,
         warnings: &[String],
         problems: &[String],
-        global: &Global,
+        global: &GlobalArgs,
     ) -> Output {
-        let failure = (!problems.is_empty()).then_some(ErrorKind::Check);
-        Output::ending(body, summary, warnings, (failure, problems.to_vec()), global)
+        let mut failure = Failure::default();
+        if !problems.is_empty() {
+            failure.add(ErrorKind::Check, problems.to_vec());
+        }
+        Output::with_failure(body, summary, warnings, failure, global)
     }
 
-    /// For a command that has a report to give even when it fails.
-    pub fn ending(
+    /// `body` is printed under `--json`, and `summary` otherwise.
+    pub fn with_failure(
         body: &impl Serialize,
         summary: Vec<String>,
         warnings: &[String],
-        (failure, errors): (Option<ErrorKind>, Vec<String>),
-        global: &Global,
+        failure: Failure,
+        global: &GlobalArgs,
     ) -> Output {
         let stdout = match global {
-            Global { json: true, .. } => to_json(body, &errors),
-            Global { quiet: true, .. } => Vec::new(),
-            _ => summary.iter().map(|line| harmless(line)).collect(),
+            GlobalArgs { json: true, .. } => to_json(body, &failure.messages),
+            GlobalArgs { quiet: true, .. } => Vec::new(),
+            _ => summary.iter().map(|line| for_terminal(line)).collect(),
         };
-        Output { stdout, warnings: warnings.to_vec(), errors, failure }
+        Output { stdout, warnings: warnings.to_vec(), failure }
     }
 
-    /// A small file, which goes to stdout unless it was `written` somewhere. There, it is no chatter to silence.
-    pub fn of_file(survey: &Survey, written: Option<&Path>, global: &Global) -> Output {
+    /// The output of `tier` or `score`. Unless the result was `written` to a file, it goes to stdout, even
+    /// under `--quiet`.
+    pub fn of_survey(survey: &Survey, written: Option<&Path>, global: &GlobalArgs) -> Output {
         let summary = written.map(|path| format!("wrote {}", path.display()));
-        let output = Output::new(survey, Vec::from_iter(summary), &survey.warnings, global);
-        if written.is_some() || global.json {
-            output
-        } else {
-            Output { stdout: survey.text.lines().map(harmless_json).collect(), ..output }
+        let mut output = Output::new(survey, Vec::from_iter(summary), &survey.warnings, global);
+        if written.is_none() && !global.json {
+            output.stdout = survey.text.lines().map(json_for_terminal).collect();
         }
+        output
     }
 
     pub fn print(self) -> ExitCode {
-        say("warning", &self.warnings);
-        say("error", &self.errors);
+        print_messages("warning", &self.warnings);
+        print_messages("error", &self.failure.messages);
         match print_lines(io::stdout(), &self.stdout) {
-            // A reader that has seen enough, such as `head`, is no failure.
+            // A reader such as `head` closes the pipe once it has enough, which is not a failure.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                say("error", &[format!("cannot write to stdout: {error}")]);
+                print_messages("error", &[format!("cannot write to stdout: {error}")]);
                 IO_FAILED.into()
             }
-            _ => self.failure.map_or(ExitCode::SUCCESS, status),
+            _ => self.failure.kind.map_or(ExitCode::SUCCESS, exit_code),
         }
     }
 }
 
-pub fn failure(error: &Error, global: &Global) -> ExitCode {
-    say("warning", error.warnings());
-    say("error", &error.messages());
+pub fn print_error(error: &Error, global: &GlobalArgs) -> ExitCode {
+    print_messages("warning", error.warnings());
+    print_messages("error", &error.messages());
     if global.json {
-        print_failure(error.warnings(), &error.messages());
+        print_json_failure(error.warnings(), &error.messages());
     }
-    status(error.kind())
+    exit_code(error.kind())
 }
 
-fn status(kind: ErrorKind) -> ExitCode {
+fn exit_code(kind: ErrorKind) -> ExitCode {
     ExitCode::from(match kind {
         ErrorKind::Check => CHECK_FAILED,
         ErrorKind::Io => IO_FAILED,
@@ -116,11 +139,11 @@ fn status(kind: ErrorKind) -> ExitCode {
 }
 
 /// Prints help, the version, or a mistake in the arguments.
-pub fn usage(error: &clap::Error) -> ExitCode {
-    // clap quotes arguments as they are.
-    let is_quotable = || std::env::args_os().all(|argument| !argument.to_string_lossy().contains(is_harmful));
-    let _ = if error.use_stderr() && !is_quotable() {
-        print_lines(io::stderr(), &Vec::from_iter(error.to_string().lines().map(harmless)))
+pub fn print_usage(error: &clap::Error) -> ExitCode {
+    // clap quotes arguments without escaping them, so its own printing is used only if none needs that.
+    let are_plain = || std::env::args_os().all(|argument| !argument.to_string_lossy().contains(needs_escape));
+    let _ = if error.use_stderr() && !are_plain() {
+        print_lines(io::stderr(), &Vec::from_iter(error.to_string().lines().map(for_terminal)))
     } else {
         error.print()
     };
@@ -130,19 +153,19 @@ pub fn usage(error: &clap::Error) -> ExitCode {
     if std::env::args_os().any(|argument| argument == "--json") {
         let text = error.to_string();
         let message = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-        print_failure(&[], &[message.split_whitespace().collect::<Vec<_>>().join(" ")]);
+        print_json_failure(&[], &[message.split_whitespace().collect::<Vec<_>>().join(" ")]);
     }
     BAD_INPUT.into()
 }
 
-fn print_failure(warnings: &[String], errors: &[String]) {
-    // The exit status already says that it failed.
+fn print_json_failure(warnings: &[String], errors: &[String]) {
+    // If stdout fails too, the exit status still reports the first failure.
     let _ = print_lines(io::stdout(), &to_json(json!({"warnings": warnings}), errors));
 }
 
-pub fn say(level: &str, messages: &[String]) {
+pub fn print_messages(level: &str, messages: &[String]) {
     let lines: Vec<String> =
-        messages.iter().map(|message| format!("{level}: {}", harmless(message))).collect();
+        messages.iter().map(|message| format!("{level}: {}", for_terminal(message))).collect();
     // There is nowhere left to report a failure of stderr.
     let _ = print_lines(io::stderr(), &lines);
 }

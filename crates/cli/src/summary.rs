@@ -1,15 +1,22 @@
-//! Reports as lines for people.
+//! The text summaries that commands print.
 
 use std::path::Path;
 
 use bytesize::ByteSize;
-use ckptforge_pipeline::{Demo, Inspection, MapInfo, Report, Tally, Totals, Verification};
+use ckptforge_pipeline::{
+    Demo, Folded, Inspection, MapInfo, NotChecked, Report, StageReport, Tally, TierReport, Totals,
+    Verification,
+};
 
-/// Folded names shown for one thing that happened. `--json` has them all.
+/// How many folded names a summary shows for one tally. `--json` has them all.
 const CHANGED_LINES: usize = 12;
-const WIDEST_NAME: usize = 110;
+const CHANGED_LINES_IN_CHAIN: usize = 4;
 const LEFT_ALONE_LINES: usize = 3;
-/// One long cell must not push every other row off the screen.
+/// Nobody expects norms and biases to change, so a tally with this reason shows no names.
+const NOT_A_MATRIX: &str = "no weight matrix";
+/// A scattered choice of experts can fold to a very long name, which is cut at this width.
+const WIDEST_NAME: usize = 110;
+/// A wider cell does not widen its column, since it would push every other row off the screen.
 const WIDEST_COLUMN: usize = 72;
 
 pub fn column_widths<const N: usize>(rows: &[[String; N]]) -> [usize; N] {
@@ -23,107 +30,127 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
+/// A count with its noun: `1 file`, `2 files`.
 fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{plural}")
 }
 
 fn totals(totals: Totals) -> String {
-    format!(
-        "{}, {}{}",
-        counted(totals.tensors, "tensor"),
-        if totals.estimate { "about " } else { "" },
-        size(totals.bytes)
-    )
+    let about = if totals.estimate { "about " } else { "" };
+    format!("{}, {about}{}", counted(totals.tensors, "tensor"), size(totals.bytes))
 }
 
-fn tally(lines: &mut Vec<String>, heading: String, tally: &Tally, most: usize) {
-    lines.push(format!("  {heading}: {}", tally.count));
+fn clipped(name: &str) -> String {
+    match name.char_indices().nth(WIDEST_NAME) {
+        Some((end, _)) => format!("{}...", &name[..end]),
+        None => name.into(),
+    }
+}
+
+fn tally_lines(heading: &str, tally: &Tally, most: usize) -> Vec<String> {
+    // A line that says "and 1 more" would take as much room as the name that it hides.
     let shown = if tally.names.len() > most + 1 { most } else { tally.names.len() };
-    // A scattered choice of experts can fold to a very long line.
-    let clip = |name: &String| {
-        if name.chars().count() > WIDEST_NAME {
-            name.chars().take(WIDEST_NAME).chain("...".chars()).collect()
-        } else {
-            name.clone()
-        }
-    };
-    lines.extend(tally.names[..shown].iter().map(|name| format!("    {}", clip(name))));
+    let mut lines = vec![format!("  {heading}: {}", tally.count)];
+    for name in &tally.names[..shown] {
+        lines.push(format!("    {}", clipped(name)));
+    }
     if shown < tally.names.len() {
         lines.push(format!("    ... and {} more such lines", tally.names.len() - shown));
-    }
-}
-
-pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
-    let mut lines = Vec::new();
-    // The stages of a chain share the screen, and what one leaves alone the next may well take.
-    let is_chain = report.stages.len() > 1;
-    for stage in &report.stages {
-        lines.push(stage.kind.to_owned());
-        for changed in &stage.changed {
-            tally(
-                &mut lines,
-                changed.what.clone(),
-                changed,
-                if is_chain { CHANGED_LINES / 3 } else { CHANGED_LINES },
-            );
-        }
-        if is_chain && !stage.left_alone.is_empty() {
-            let reasons: Vec<String> =
-                stage.left_alone.iter().map(|left| format!("{} ({})", left.count, left.what)).collect();
-            lines.push(format!("  left alone: {}", reasons.join(", ")));
-        }
-        for left in stage.left_alone.iter().filter(|_| !is_chain) {
-            tally(&mut lines, format!("left alone ({})", left.what), left, LEFT_ALONE_LINES);
-        }
-    }
-    let share = 100.0 * report.output.bytes as f64 / report.input.bytes.max(1) as f64;
-    lines.push(String::new());
-    lines.push(format!("before    {}", totals(report.input)));
-    lines.push(format!("after     {} ({share:.1}%)", totals(report.output)));
-    for tier in &report.tiers {
-        let error =
-            tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
-        lines.push(format!(
-            "  {:15} {}, {}, {:.2} bits a weight{error}",
-            tier.format,
-            counted(tier.weights, "tensor"),
-            size(tier.bytes),
-            tier.bits_per_weight
-        ));
-    }
-    if !report.not_copied.is_empty() {
-        lines.push(format!("skipped   {}", report.not_copied.join(", ")));
-    }
-    lines.push(format!("opens in  {}", report.loaders));
-    lines.extend(checked(&report.checks));
-    let files = counted(report.files.len(), "file");
-    if report.resumed > 0 {
-        lines.push(format!("resumed   {} from an earlier run", counted(report.resumed, "finished file")));
-    }
-    match destination {
-        _ if report.dry_run => lines.push(format!("dry run   {files} planned, nothing written")),
-        Some(destination) if report.part.is_some() => lines.extend(report.part.iter().map(|share| {
-            let next = format!("when all parts are done: ckptforge finish {}", destination.display());
-            format!("wrote     part {} ({files}); {next}", share.part)
-        })),
-        Some(destination) => lines.push(format!("wrote     {} ({files})", destination.display())),
-        None => {}
     }
     lines
 }
 
-fn checked(checks: &[String]) -> impl Iterator<Item = String> {
-    checks.iter().map(|check| format!("checked   {check}"))
+/// A stage of a chain gets fewer lines: the stages share the screen, and a later one may well take
+/// what this one leaves alone.
+fn stage_lines(stage: &StageReport, is_in_chain: bool) -> Vec<String> {
+    let mut lines = vec![stage.kind.to_owned()];
+    let most = if is_in_chain { CHANGED_LINES_IN_CHAIN } else { CHANGED_LINES };
+    for changed in &stage.changed {
+        lines.extend(tally_lines(&changed.what, changed, most));
+    }
+    if !is_in_chain {
+        for left in &stage.left_alone {
+            let heading = format!("left alone ({})", left.what);
+            if left.what == NOT_A_MATRIX {
+                lines.push(format!("  {heading}: {}", left.count));
+            } else {
+                lines.extend(tally_lines(&heading, left, LEFT_ALONE_LINES));
+            }
+        }
+    } else if !stage.left_alone.is_empty() {
+        let reason = |left: &Tally| format!("{} ({})", left.count, left.what);
+        let reasons: Vec<String> = stage.left_alone.iter().map(reason).collect();
+        lines.push(format!("  left alone: {}", reasons.join(", ")));
+    }
+    lines
+}
+
+fn tier_line(tier: &TierReport) -> String {
+    let tensors = counted(tier.weights, "tensor");
+    let bits = tier.bits_per_weight;
+    let error = tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
+    format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}", tier.format, size(tier.bytes))
+}
+
+fn check_lines(checks: &[String], not_checked: &[NotChecked]) -> Vec<String> {
+    let checked = checks.iter().map(|check| format!("checked   {check}"));
+    let skipped = not_checked.iter().map(|skipped| format!("not checked: {skipped}"));
+    checked.chain(skipped).collect()
+}
+
+/// The last line of a conversion's summary. The demo has no destination to name.
+fn outcome_line(report: &Report, destination: Option<&Path>) -> Option<String> {
+    let files = counted(report.files.len(), "file");
+    if report.dry_run {
+        return Some(format!("dry run   {files} planned, nothing written"));
+    }
+    let destination = destination?.display();
+    Some(match &report.part {
+        Some(share) => format!(
+            "wrote     part {} ({files}); when all parts are done: ckptforge finish {destination}",
+            share.part
+        ),
+        None => format!("wrote     {destination} ({files})"),
+    })
+}
+
+pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
+    let mut lines = Vec::new();
+    for stage in &report.stages {
+        lines.extend(stage_lines(stage, report.stages.len() > 1));
+    }
+    let percent = 100.0 * report.output.bytes as f64 / report.input.bytes.max(1) as f64;
+    lines.push(String::new());
+    lines.push(format!("before    {}", totals(report.input)));
+    lines.push(format!("after     {} ({percent:.1}%)", totals(report.output)));
+    lines.extend(report.tiers.iter().map(tier_line));
+    lines.push(format!("opens in  {}", report.loaders));
+    if !report.not_copied.is_empty() {
+        lines.push(format!("skipped   {}", report.not_copied.join(", ")));
+    }
+    lines.extend(check_lines(&report.checks, &report.not_checked));
+    if report.resumed > 0 {
+        lines.push(format!("resumed   {} from an earlier run", counted(report.resumed, "finished file")));
+    }
+    lines.extend(outcome_line(report, destination));
+    lines
 }
 
 pub fn verification(verification: &Verification) -> Vec<String> {
-    let verdict = match verification.problems.len() {
+    let mut lines = Vec::new();
+    if let Some(device) = &verification.device {
+        lines.push(format!("device    {device}"));
+    }
+    for work in &verification.on_cpu {
+        lines.push(format!("on CPU    {work}"));
+    }
+    lines.extend(check_lines(&verification.checks, &verification.not_checked));
+    lines.push(match verification.problems.len() {
         0 => format!("passed    {}", totals(verification.input)),
         problems => format!("FAILED    {}", counted(problems, "problem")),
-    };
-    let device = verification.device.iter().map(|device| format!("device    {device}"));
-    let on_cpu = verification.on_cpu.iter().map(|work| format!("on CPU    {work}"));
-    device.chain(on_cpu).chain(checked(&verification.checks)).chain([verdict]).collect()
+    });
+    lines
 }
 
 pub fn finished(output: Totals, destination: &Path) -> Vec<String> {
@@ -134,45 +161,52 @@ pub fn demo(demo: &Demo) -> Vec<String> {
     let mut lines = conversion(&demo.report, None);
     lines.push(String::new());
     lines.push(match &demo.folder {
-        Some(folder) => format!("{folder} has the source, the recipe and the output, and three models to try commands on: llama, moe and deepseek-v4."),
+        Some(folder) => format!(
+            "{folder} has the source, the recipe and the output, and three models to try commands on: \
+             llama, moe and deepseek-v4."
+        ),
         None => "To keep these files, and get small models to try commands on: ckptforge demo DIR".into(),
     });
     lines
 }
 
-pub fn inspection(inspection: &Inspection) -> Vec<String> {
-    let rows: Vec<[String; 5]> = (inspection.folded.iter())
-        .map(|row| {
-            let shape = row.shape.as_ref().map_or("varies".into(), |shape| format!("{shape:?}"));
-            [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
-        })
-        .collect();
-    let [a, b, c, d, e] = column_widths(&rows);
-    let mut lines: Vec<String> = rows
-        .iter()
-        .map(|[name, dtype, shape, count, size]| {
-            format!("{name:a$}  {dtype:b$}  {shape:c$}  {count:>d$}  {size:>e$}")
-        })
-        .collect();
-
-    lines.push(String::new());
-    lines.push(format!(
-        "total      {} in {}",
-        totals(inspection.input),
-        counted(inspection.files.len(), "file")
-    ));
-    lines.extend(inspection.dtypes.iter().map(|(dtype, share)| format!("  {dtype:8} {}", totals(*share))));
-    let layout = |(layout, count): (&&str, &usize)| {
-        format!("{layout} ({})", counted(*count, if *layout == "df11" { "group" } else { "weight" }))
+fn tensor_table(folded: &[Folded]) -> Vec<String> {
+    let cells = |row: &Folded| {
+        let shape = row.shape.as_ref().map_or("varies".into(), |shape| format!("{shape:?}"));
+        [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
     };
-    let layouts: Vec<String> = inspection.layouts.iter().map(layout).collect();
-    lines.push(format!("quantised  {}", if layouts.is_empty() { "none".into() } else { layouts.join(", ") }));
+    let rows: Vec<[String; 5]> = folded.iter().map(cells).collect();
+    let [names, dtypes, shapes, counts, sizes] = column_widths(&rows);
+    let line = |[name, dtype, shape, count, size]: &[String; 5]| {
+        format!("{name:names$}  {dtype:dtypes$}  {shape:shapes$}  {count:>counts$}  {size:>sizes$}")
+    };
+    rows.iter().map(line).collect()
+}
+
+fn layouts(inspection: &Inspection) -> String {
+    let mut layouts = Vec::new();
+    for (layout, count) in &inspection.layouts {
+        let noun = if *layout == "df11" { "group" } else { "weight" };
+        layouts.push(format!("{layout} ({})", counted(*count, noun)));
+    }
+    if layouts.is_empty() { "none".into() } else { layouts.join(", ") }
+}
+
+pub fn inspection(inspection: &Inspection) -> Vec<String> {
+    let mut lines = tensor_table(&inspection.folded);
+    let files = counted(inspection.files.len(), "file");
+    lines.push(String::new());
+    lines.push(format!("total      {} in {files}", totals(inspection.input)));
+    for (dtype, of_dtype) in &inspection.dtypes {
+        lines.push(format!("  {dtype:8} {}", totals(*of_dtype)));
+    }
+    lines.push(format!("quantised  {}", layouts(inspection)));
+    if let Some(method) = &inspection.quant_method {
+        lines.push(format!("method     {method}"));
+    }
     if let Some(family) = &inspection.family {
-        lines.push(format!(
-            "key map    {}, dialect {}",
-            family.map,
-            family.dialect.as_deref().unwrap_or("mixed or ambiguous")
-        ));
+        let dialect = family.dialect.as_deref().unwrap_or("mixed or ambiguous");
+        lines.push(format!("key map    {}, dialect {dialect}", family.map));
     }
     if !inspection.made_by.is_empty() {
         lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
@@ -180,20 +214,17 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     lines
 }
 
+/// The list of key maps, or the text of the one map that the user named.
 pub fn maps(maps: &[MapInfo]) -> Vec<String> {
+    if let Some(text) = maps.iter().find_map(|map| map.text) {
+        return text.lines().map(str::to_owned).collect();
+    }
     let mut lines = Vec::new();
     for map in maps {
-        if let Some(text) = map.text {
-            return text.lines().map(str::to_owned).collect();
-        }
         lines.push(format!("{}: {}", map.name, map.about));
         for dialect in &map.dialects {
-            lines.push(format!(
-                "  {:20}{}{}",
-                dialect.name,
-                dialect.about,
-                if dialect.input_only { " (input only)" } else { "" }
-            ));
+            let note = if dialect.input_only { " (input only)" } else { "" };
+            lines.push(format!("  {:20}{}{note}", dialect.name, dialect.about));
         }
     }
     lines

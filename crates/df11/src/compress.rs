@@ -1,19 +1,22 @@
-//! The compress stage: which tensors go in which groups.
+//! The compress step: which tensors go in which groups.
 
 use std::sync::Arc;
 
 use ckptforge_engine::{
-    Checkpoint, Dtype, Error, Input, PlanContext, Result, Stage, layout, names, roles, some_of,
+    Checkpoint, Contents, Dtype, Error, HasInputs, Input, PlanContext, Result, names, some_of,
 };
+use ckptforge_formats::df11::CONFIG_KEY;
+use ckptforge_formats::roles;
 use serde::{Deserialize, Serialize};
 
+use crate::audience::Audience;
 use crate::error::Df11Error;
 use crate::group::{Member, weight_name};
 use crate::grouping::Grouping;
 use crate::infer::Inferred;
-use crate::packer::{Audience, GroupPacker};
-use crate::patterns::{CONFIG_KEY, PatternDict};
-use crate::plain::{self, Judge, Reason};
+use crate::packer::GroupPacker;
+use crate::patterns::PatternDict;
+use crate::plain::{self, Classifier, Reason};
 use crate::presets::{self, Preset};
 use crate::{storage, tied};
 
@@ -47,7 +50,7 @@ enum Purpose {
 /// A pattern_dict, and where it came from.
 struct Choice {
     dict: PatternDict,
-    /// For the summary.
+    /// How the summary describes the groups, such as "inferred groups".
     origin: String,
     audience: Audience,
     caveat: Option<&'static str>,
@@ -67,14 +70,16 @@ impl Choice {
         if let Some(preset) = presets::named(patterns) {
             return Ok(Choice::of(preset, checkpoint));
         }
-        let dict = PatternDict::read(patterns, context)?;
+        let dict = presets::read_dict(patterns, context)?;
         dict.check_python_syntax(context);
         Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11, caveat: None })
     }
 
-    fn by_names(checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Choice> {
+    /// Chooses the preset that fits the checkpoint's names, or else infers groups from them.
+    fn by_names(contents: &Contents, context: &mut PlanContext) -> Result<Choice> {
+        let checkpoint = &contents.checkpoint;
         let inferred = Inferred::new(checkpoint);
-        // A preset that fits only a corner of the model was made for another one.
+        // A preset that covers less than three quarters of what inference would was made for another model.
         let best_after = |prefix: &str| {
             let (preset, values) = presets::best_for(checkpoint, prefix, tied::is_untied(checkpoint))?;
             (values >= inferred.values / 4 * 3).then_some(preset)
@@ -82,7 +87,7 @@ impl Choice {
         if let Some(preset) = best_after("") {
             let choice = Choice::of(preset, checkpoint);
             if inferred.values == 0
-                || Grouping::new(&choice.dict, checkpoint, &mut PlanContext::default()).is_ok()
+                || Grouping::new(&choice.dict, contents, &mut PlanContext::default()).is_ok()
             {
                 return Ok(choice);
             }
@@ -100,7 +105,7 @@ impl Choice {
             ));
         }
         if inferred.values == 0 {
-            return Err(Error::rejected(other_floats(checkpoint).unwrap_or(Df11Error::NothingToInfer)));
+            return Err(Error::rejected(other_floats(contents).unwrap_or(Df11Error::NothingToInfer)));
         }
         Ok(Choice {
             dict: inferred.dict(checkpoint)?,
@@ -111,45 +116,56 @@ impl Choice {
     }
 }
 
-impl Stage for Compress {
+impl HasInputs for Compress {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
         let files = self.patterns.iter_mut().filter(|patterns| presets::named(patterns).is_none());
         files.map(|patterns| ("patterns", patterns)).collect()
     }
+}
 
-    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
-        let given = self
-            .patterns
-            .as_ref()
-            .map(|patterns| Choice::given(patterns, checkpoint, context))
-            .transpose()?;
-        match (self.purpose, given) {
-            (Some(Purpose::Storage), given) => for_storage(given, checkpoint, context),
-            (_, Some(given)) => for_loader(given, checkpoint, context),
-            (_, None) => for_loader(Choice::by_names(checkpoint, context)?, checkpoint, context),
-        }
+impl Compress {
+    /// Moves tensors into groups, after the model is lowered. Returns what can run the result, or `None`
+    /// if there is no group.
+    pub fn apply(&self, contents: &mut Contents, context: &mut PlanContext) -> Result<Option<Audience>> {
+        let given =
+            self.patterns.as_ref().map(|patterns| Choice::given(patterns, &contents.checkpoint, context));
+        let audience = match (self.purpose, given.transpose()?) {
+            (Some(Purpose::Storage), given) => for_storage(given, contents, context)?,
+            (_, Some(given)) => for_loader(given, contents, context)?,
+            (_, None) => for_loader(Choice::by_names(contents, context)?, contents, context)?,
+        };
+        Ok((!contents.checkpoint.packers.is_empty()).then_some(audience))
     }
 }
 
-fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
-    let tied = roles::tied_embedding(checkpoint).map(|(name, tensor)| (name.clone(), tensor.clone()));
+fn for_loader(mut choice: Choice, contents: &mut Contents, context: &mut PlanContext) -> Result<Audience> {
+    let tied = tied::embedding(&contents.checkpoint).cloned();
     let head = names::weight_of(roles::head_module());
-    checkpoint.tensors.extend(tied.iter().map(|(_, embedding)| (head.clone(), embedding.clone())));
-    let grouping = Grouping::new(&choice.dict, checkpoint, context)?;
-    context.mismatch(grouping.groups.is_empty().then(|| "there is no weight to compress".into()));
-
-    context.warnings.extend(choice.caveat.map(str::to_owned));
+    if let Some(embedding) = &tied {
+        let tensors = &mut contents.checkpoint.tensors;
+        tensors.insert(head.clone(), tensors[embedding].clone());
+    }
+    let grouping = Grouping::new(&choice.dict, contents, context)?;
+    let checkpoint = &mut contents.checkpoint;
+    if grouping.groups.is_empty() {
+        context.mismatch(Some("there is no weight to compress".into()));
+    }
+    if let Some(caveat) = choice.caveat {
+        context.warn(caveat);
+    }
 
     // The loader does not tie a head to a compressed embedding: it would give wrong logits.
     let holder =
-        tied.as_ref().and_then(|(embedding, _)| grouping.holder_of(embedding).or(grouping.holder_of(&head)));
-    match (&tied, holder) {
-        (Some((embedding, _)), Some(_)) => context.warn(format!(
-            "`{head}` is tied to `{embedding}`; the loader needs both once either is compressed, so the head is stored too. \
-             Leaving both out of the pattern_dict gives a smaller file"
-        )),
-        (Some(_), None) => drop(checkpoint.tensors.remove(&head)),
-        (None, _) => {}
+        tied.as_ref().and_then(|embedding| grouping.holder_of(embedding).or(grouping.holder_of(&head)));
+    if let Some(embedding) = &tied {
+        if holder.is_some() {
+            context.warn(format!(
+                "`{head}` is tied to `{embedding}`; the loader needs both once either is compressed, so the head is stored too. \
+                 Leaving both out of the pattern_dict gives a smaller file"
+            ));
+        } else {
+            checkpoint.tensors.remove(&head);
+        }
     }
 
     let members = grouping.groups.iter().flat_map(|(group, members)| {
@@ -165,9 +181,10 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, context: &mut Pla
         ));
     }
 
-    let judge = Judge::new(checkpoint);
+    let classifier = Classifier::new(checkpoint);
     let has_plain_experts = checkpoint.tensors.iter().any(|(name, tensor)| {
-        judge.objection(name, &tensor.spec) == Some(Reason::Experts) && grouping.holder_of(name).is_none()
+        classifier.objection(name, &tensor.spec) == Some(Reason::Experts)
+            && grouping.holder_of(name).is_none()
     });
     if has_plain_experts && choice.audience == Audience::Dfloat11 {
         choice.audience = Audience::SameExpertNames;
@@ -177,38 +194,56 @@ fn for_loader(mut choice: Choice, checkpoint: &mut Checkpoint, context: &mut Pla
         );
     }
 
-    pack(&grouping, &choice, holder.map(|group| (group, &head)), checkpoint, context);
-    let judge = Judge::new(checkpoint);
-    plain::report(checkpoint, |name, spec| judge.objection(name, spec).unwrap_or(Reason::NoGroup), context);
+    let tied_copy = holder.map(|group| TiedCopy { group, head: &head });
+    pack(&grouping, &choice, tied_copy, checkpoint, context);
     if !grouping.groups.is_empty() {
         // A single file has no config.json, and its loader must be given the pattern_dict.
         checkpoint.metadata.insert(CONFIG_KEY.into(), grouping.config.to_string());
         checkpoint.metadata.entry("format".into()).or_insert("pt".into());
         checkpoint.config.values.insert(CONFIG_KEY.into(), grouping.config);
     }
-    Ok(())
+    let classifier = Classifier::new(&contents.checkpoint);
+    plain::report(
+        contents,
+        |name, spec| classifier.objection(name, spec).unwrap_or(Reason::NoGroup),
+        context,
+    );
+    Ok(choice.audience)
 }
 
 /// The config gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
-fn for_storage(given: Option<Choice>, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+fn for_storage(
+    given: Option<Choice>,
+    contents: &mut Contents,
+    context: &mut PlanContext,
+) -> Result<Audience> {
     if let Some(given) = given {
-        let grouping = Grouping::new(&given.dict, checkpoint, context)?;
-        pack(&grouping, &Choice { audience: Audience::Nobody, ..given }, None, checkpoint, context);
+        let grouping = Grouping::new(&given.dict, contents, context)?;
+        pack(&grouping, &given, None, &mut contents.checkpoint, context);
     }
-    storage::pack(checkpoint, context);
-    if checkpoint.packers.is_empty() {
-        other_floats(checkpoint).map_or(Ok(()), |error| Err(Error::rejected(error)))?;
+    storage::pack(contents, context);
+    if contents.checkpoint.packers.is_empty() {
+        if let Some(error) = other_floats(contents) {
+            return Err(Error::rejected(error));
+        }
         context.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
     }
-    plain::report(checkpoint, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), context);
-    Ok(())
+    plain::report(contents, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), context);
+    Ok(Audience::Nobody)
 }
 
-/// Moves the members of each group into its packer. `tied_copy` is a group, and the head that it records.
+/// An output head that is stored only because the loader needs it, and the group whose record says so.
+#[derive(Clone, Copy)]
+struct TiedCopy<'a> {
+    group: &'a str,
+    head: &'a str,
+}
+
+/// Moves the members of each group into its packer.
 fn pack(
     grouping: &Grouping,
     choice: &Choice,
-    tied_copy: Option<(&String, &String)>,
+    tied_copy: Option<TiedCopy>,
     checkpoint: &mut Checkpoint,
     context: &mut PlanContext,
 ) {
@@ -218,19 +253,20 @@ fn pack(
             Some((Member::new(member, tensor.spec.shape.clone()), tensor))
         };
         let members = members.iter().filter_map(take).collect();
-        let copy = tied_copy.filter(|(holder, _)| *holder == group).map(|(_, head)| head.clone());
-        let packer = GroupPacker::new(group, members, copy, choice.audience, context.diagnostics.clone());
+        let copy = tied_copy.filter(|copy| copy.group == group).map(|copy| copy.head.to_owned());
+        let packer = GroupPacker::new(group, members, copy, context.diagnostics.clone());
         checkpoint.packers.push(Arc::new(packer));
         context.changed(&format!("compressed to DF11, as {}", choice.origin), group);
     }
 }
 
 /// The error for a model whose matrices are F16 or F32.
-fn other_floats(checkpoint: &Checkpoint) -> Option<Df11Error> {
-    let plain = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors));
+fn other_floats(contents: &Contents) -> Option<Df11Error> {
+    let plain = contents.lone_tensors();
     let matrices =
         || plain.iter().filter(|(_, tensor)| tensor.spec.shape.len() >= 2 && tensor.spec.float().is_some());
-    let dtype = matrices().max_by_key(|(_, tensor)| tensor.spec.values())?.1.spec.dtype;
+    let (_, largest) = matrices().max_by_key(|(_, tensor)| tensor.spec.values())?;
+    let dtype = largest.spec.dtype;
     let members =
         names::fold(matrices().filter(|(_, tensor)| tensor.spec.dtype == dtype).map(|(name, _)| name));
     (dtype != Dtype::BF16).then(|| Df11Error::NotBf16 { dtype: dtype.to_string(), members })

@@ -1,16 +1,17 @@
-//! The decompress stage: from groups back to their members.
+//! The decompress step: from groups back to their members.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ckptforge_engine::shapes;
-use ckptforge_engine::{Checkpoint, Dtype, Error, Input, PlanContext, Result, Spec, Stage, layout};
+use ckptforge_engine::{Checkpoint, Dtype, Error, HasInputs, Input, PlanContext, Result, Spec};
+use ckptforge_formats::df11::{self, CONFIG_KEY};
+use ckptforge_formats::shapes;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Df11Error;
 use crate::foreign::Foreign;
-use crate::group::{PARTS, Record, modules_of, part_name, weight_name};
-use crate::patterns::{CONFIG_KEY, Entry, PatternDict};
+use crate::group::{Record, SUFFIXES, child_name, modules_of, weight_name};
+use crate::patterns::{Entry, PatternDict};
 use crate::reader::StoredGroup;
 use crate::{presets, tied};
 
@@ -28,34 +29,33 @@ pub struct Decompress {
 }
 
 impl Decompress {
-    /// With `shapes` for the members that have none of their own.
+    /// A stage that takes from `shapes` the shape of each member whose file does not record it.
     pub fn with_shapes(shapes: &shapes::Shapes) -> Decompress {
         Decompress { shapes: Some(serde_json::json!(shapes).into()), ..Decompress::default() }
     }
 }
 
-impl Stage for Decompress {
+impl HasInputs for Decompress {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
         let patterns = self.patterns.as_mut().filter(|patterns| presets::named(patterns).is_none());
-        [("shapes", self.shapes.as_mut()), ("patterns", patterns)]
-            .into_iter()
-            .filter_map(|(key, input)| Some((key, input?)))
-            .collect()
+        let shapes = self.shapes.as_mut().map(|input| ("shapes", input));
+        shapes.into_iter().chain(patterns.map(|input| ("patterns", input))).collect()
     }
+}
 
-    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+impl Decompress {
+    /// Replaces each group by its members. It runs before the checkpoint is lifted.
+    pub fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
         let shapes =
             self.shapes.as_ref().map(|input| shapes::read(input, context)).transpose()?.unwrap_or_default();
         let given = self.patterns.as_ref().map(|patterns| match presets::named(patterns) {
-            Some(preset) => {
-                Ok(preset.dict(layout::df11_groups(&checkpoint.tensors).into_iter().any(tied::is_end)))
-            }
-            None => PatternDict::read(patterns, context),
+            Some(preset) => Ok(preset.dict(df11::groups(&checkpoint.tensors).into_iter().any(tied::is_end))),
+            None => presets::read_dict(patterns, context),
         });
         let given = given.transpose()?;
 
         let find = |name| context.keep(StoredGroup::find(name, &checkpoint.tensors));
-        let groups: Vec<_> = layout::df11_groups(&checkpoint.tensors).into_iter().filter_map(find).collect();
+        let groups: Vec<_> = df11::groups(&checkpoint.tensors).into_iter().filter_map(find).collect();
         context.check()?;
         if groups.is_empty() {
             check_all_stayed_plain(checkpoint)?;
@@ -94,7 +94,7 @@ impl Stage for Decompress {
         checkpoint.group_records.clear();
         checkpoint.metadata.remove(CONFIG_KEY);
         checkpoint.config.values.shift_remove(CONFIG_KEY);
-        Ok(())
+        checkpoint.check_limits()
     }
 }
 
@@ -107,7 +107,8 @@ fn own_dict(checkpoint: &Checkpoint) -> Option<Result<PatternDict>> {
     Some(PatternDict::parse(&block, &Input::named("the header's metadata")))
 }
 
-/// A source with no group is DF11 only if it has a dict, and holds plain what that names.
+/// A source without groups counts as DF11 only if it has a pattern_dict, and stores every weight that
+/// the dict names uncompressed.
 fn check_all_stayed_plain(checkpoint: &Checkpoint) -> Result<()> {
     let dict = own_dict(checkpoint).ok_or_else(|| Error::rejected(Df11Error::NotCompressed))??;
     let assigned = dict.assign(modules_of(checkpoint.tensors.keys().map(String::as_str)))?;
@@ -122,11 +123,12 @@ fn check_all_stayed_plain(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 fn restore(group: &Arc<StoredGroup>, record: &Record, checkpoint: &mut Checkpoint) -> Result<()> {
-    for part in PARTS {
-        checkpoint.tensors.remove(&part_name(&group.name, part));
+    for suffix in SUFFIXES {
+        checkpoint.tensors.remove(&child_name(&group.name, suffix));
     }
     for (member, values) in record.members.iter().zip(group.member_ranges(record.members.len())?) {
-        let (name, found) = (member.tensor_name(&group.name), values.end - values.start);
+        let name = member.tensor_name(&group.name);
+        let found = values.end - values.start;
         if Spec::new(Dtype::BF16, member.shape.clone()).values() != found {
             return Err(Error::rejected(Df11Error::WrongShape {
                 group: group.name.clone(),

@@ -2,12 +2,10 @@
 
 use ckptforge_engine::some_of;
 
-use crate::presets;
-
 #[derive(Debug, thiserror::Error)]
 pub enum Df11Error {
-    #[error("--patterns {0}: no such file or preset; the presets are {presets}", presets = presets::names().join(", "))]
-    NoSuchPreset(String),
+    #[error("--patterns {name}: no such file or preset; the presets are {}", presets.join(", "))]
+    NoSuchPreset { name: String, presets: Vec<&'static str> },
     #[error(
         "the pattern `{pattern}` uses `{syntax}`, which Python's `re`, and so the loader, does not read that way; write it in Python's syntax"
     )]

@@ -1,9 +1,10 @@
-//! What the groups of another tool's files hold. They record neither their members nor their shapes.
+//! Works out the members and shapes of groups that another tool wrote, since its files record neither.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ckptforge_engine::{Checkpoint, Error, PlanContext, Result, names, some_of};
+use ckptforge_formats::shapes::{Deducer, Shapes};
 use serde_json::Value;
 
 use crate::error::Df11Error;
@@ -11,9 +12,8 @@ use crate::group::{Member, Record, modules_of, weight_name};
 use crate::patterns::PatternDict;
 use crate::presets::{self, Preset};
 use crate::reader::StoredGroup;
-use ckptforge_engine::shapes::{Deducer, Shapes};
 
-/// More blocks than any model has; it bounds the search for absent ones.
+/// The bound on the search for missing blocks. It is more than any model has.
 const MAX_BLOCKS: u32 = 4096;
 
 pub struct Foreign<'a> {
@@ -26,8 +26,8 @@ impl Foreign<'_> {
         self.groups.iter().map(|group| group.name.as_str())
     }
 
-    /// The dict for files that came with none. Only ComfyUI's nodes fix the order of the members:
-    /// any other file may have been made with a dict of its maker's own.
+    /// Picks a preset for files that came without a pattern_dict. Only a ComfyUI preset is safe to assume:
+    /// its nodes fix the order of the members, whereas other files may follow their maker's own dict.
     pub fn preset_dict(&self, context: &mut PlanContext) -> Result<PatternDict> {
         let fitting: Vec<Preset> = presets::all().filter(|preset| self.fits(*preset)).collect();
         match fitting[..] {
@@ -47,7 +47,8 @@ impl Foreign<'_> {
 
     /// Whether the preset has just these groups, with as many members, and leaves no bias without a weight.
     fn fits(&self, preset: Preset) -> bool {
-        let (tensors, dict) = (&self.checkpoint.tensors, preset.dict(true));
+        let tensors = &self.checkpoint.tensors;
+        let dict = preset.dict(true);
         let Ok(assigned) = dict.assign(self.names()) else { return false };
         let group_fits = |group: &&Arc<StoredGroup>| {
             let Some(entry) = assigned.get(group.name.as_str()) else { return false };
@@ -66,7 +67,7 @@ impl Foreign<'_> {
             && needed.0.iter().all(|entry| entry.pattern.has_matched())
     }
 
-    /// No index lists the files of the groups, so only the names can tell that one is missing.
+    /// Reports missing groups. No index lists their files, so a gap in the block numbers is the only sign.
     pub fn check_is_whole(&self, dict: &PatternDict, context: &mut PlanContext) -> Result<()> {
         let modules = modules_of(self.checkpoint.tensors.keys().map(String::as_str));
         let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
@@ -84,10 +85,14 @@ impl Foreign<'_> {
         let absent: Vec<String> =
             blocks.filter(|block| !modules.contains(block.as_str())).take(MAX_BLOCKS as usize).collect();
         let missing = names::fold(dict.assign(absent.iter().map(String::as_str))?.into_keys());
-        context.mismatch((!missing.is_empty()).then(|| {
-            format!("no file holds these groups, so the download is not whole: {}", some_of(&missing))
-        }));
+        if !missing.is_empty() {
+            let missing = some_of(&missing);
+            context.mismatch(Some(format!(
+                "no file holds these groups, so the download is not whole: {missing}"
+            )));
+        }
 
+        // Assigning marks the patterns that match, which is all that is needed here.
         dict.assign(modules)?;
         let dead: Vec<&String> = dict
             .0
@@ -119,8 +124,9 @@ impl Foreign<'_> {
         let weights = assigned.iter().flat_map(|(group, entry)| {
             entry.member_names().into_iter().map(|member| weight_name(group, member))
         });
-        let deducer = Deducer::new(self.checkpoint, weights.collect());
-        let (mut records, mut shapeless) = (BTreeMap::new(), Vec::new());
+        let deducer = Deducer::new(&self.checkpoint.config, &self.checkpoint.tensors, weights.collect());
+        let mut records = BTreeMap::new();
+        let mut shapeless = Vec::new();
         for group in &self.groups {
             let Some(names) = assigned.get(group.name.as_str()).map(|entry| entry.member_names()) else {
                 continue;

@@ -12,15 +12,18 @@ pub const LUTS: &str = "luts";
 pub const GAPS: &str = "gaps";
 pub const ENCODED_EXPONENT: &str = "encoded_exponent";
 
-pub const PARTS: [&str; 6] = [SIGN_MANTISSA, SPLIT_POSITIONS, OUTPUT_POSITIONS, LUTS, GAPS, ENCODED_EXPONENT];
+/// The last segments of the names of a group's six tensors.
+pub const SUFFIXES: [&str; 6] =
+    [SIGN_MANTISSA, SPLIT_POSITIONS, OUTPUT_POSITIONS, LUTS, GAPS, ENCODED_EXPONENT];
 
-pub fn part_name(group: &str, part: &str) -> String {
-    format!("{group}.{part}")
+/// The full name of the tensor or module `child` beneath `module`.
+pub fn child_name(module: &str, child: &str) -> String {
+    format!("{module}.{child}")
 }
 
 /// The tensor that a member stands for. The empty member is the group's own module.
 pub fn weight_name(group: &str, member: &str) -> String {
-    if member.is_empty() { names::weight_of(group) } else { names::weight_of(&part_name(group, member)) }
+    if member.is_empty() { names::weight_of(group) } else { names::weight_of(&child_name(group, member)) }
 }
 
 /// Every module that one of `tensors` lies beneath.
@@ -28,10 +31,11 @@ pub fn modules_of<'a>(tensors: impl IntoIterator<Item = &'a str>) -> BTreeSet<&'
     tensors.into_iter().flat_map(names::ancestors).collect()
 }
 
-/// What the six tensors do not say. It lives in the header's metadata, which no loader reads.
+/// What ckptforge records about a group beyond its six tensors. It is in the header's metadata, which
+/// no loader reads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
-    /// In the order of their values.
+    /// The members, in the order in which the group holds their values.
     pub members: Vec<Member>,
     /// A tied head that was stored only for the loader's sake, and that decompressing removes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -45,7 +49,7 @@ pub struct Member {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_whole_name: bool,
     pub shape: Vec<usize>,
-    /// Of the BF16 bytes. The format has no checksum of its own.
+    /// The checksum of the member's BF16 bytes. DF11 has no checksum of its own.
     pub crc32: Option<Checksum>,
 }
 

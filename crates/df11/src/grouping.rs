@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_codec::df11::MAX_VALUES;
-use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Result, layout, names, some_of};
+use ckptforge_engine::{Checkpoint, Contents, Dtype, PlanContext, Result, names, some_of};
 use serde_json::Value;
 
 use crate::error::Df11Error;
-use crate::group::{PARTS, modules_of, part_name, weight_name};
+use crate::group::{SUFFIXES, child_name, modules_of, weight_name};
 use crate::patterns::{Entry, PatternDict};
 
 /// The members of each group.
@@ -20,8 +20,8 @@ pub struct Grouping {
 }
 
 impl Grouping {
-    pub fn new(dict: &PatternDict, checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Grouping> {
-        let modules = Vec::from_iter(modules_of(checkpoint.tensors.keys().map(String::as_str)));
+    pub fn new(dict: &PatternDict, contents: &Contents, context: &mut PlanContext) -> Result<Grouping> {
+        let modules = Vec::from_iter(modules_of(contents.checkpoint.tensors.keys().map(String::as_str)));
         let assigned = dict.assign(modules.iter().copied())?;
         let dead = dict.0.iter().filter(|entry| !entry.pattern.has_matched());
         context.unmatched(
@@ -30,7 +30,7 @@ impl Grouping {
             &modules,
         );
         check_nesting(&assigned, context);
-        let groups = usable_members(&assigned, checkpoint, context);
+        let groups = usable_members(&assigned, contents, context);
         context.check()?;
         let config = dict.render(&assigned, &groups);
         let owned = |(group, members): (&str, Vec<&str>)| {
@@ -48,10 +48,12 @@ impl Grouping {
     }
 }
 
-/// Whether a group of so many values can be stored under this name. If not, `context` is told why.
+/// Whether a group of `values` values can be stored under the name `group`. If not, `context` is told why.
 pub fn can_store(group: &str, values: u64, checkpoint: &Checkpoint, context: &mut PlanContext) -> bool {
-    if let Some(name) =
-        PARTS.iter().map(|part| part_name(group, part)).find(|name| checkpoint.tensors.contains_key(name))
+    if let Some(name) = SUFFIXES
+        .iter()
+        .map(|suffix| child_name(group, suffix))
+        .find(|name| checkpoint.tensors.contains_key(name))
     {
         context.problem(Df11Error::NameTaken(name));
         return false;
@@ -62,35 +64,36 @@ pub fn can_store(group: &str, values: u64, checkpoint: &Checkpoint, context: &mu
     values <= MAX_VALUES
 }
 
-/// All groups decode into one buffer, so an inner one would overwrite the one around it.
+/// Refuses nested groups. The loader decodes all groups into one buffer, so the inner would overwrite the outer.
 fn check_nesting(assigned: &BTreeMap<&str, &Entry>, context: &mut PlanContext) {
-    let outer_of = |inner: &&str| {
-        Some((
-            inner.to_string(),
-            names::ancestors(inner).find(|outer| assigned.contains_key(outer))?.to_owned(),
-        ))
-    };
-    if let Some((inner, outer)) = assigned.keys().find_map(outer_of) {
-        context.problem(Df11Error::Nested { inner, outer });
+    for inner in assigned.keys() {
+        if let Some(outer) = names::ancestors(inner).find(|outer| assigned.contains_key(outer)) {
+            context.problem(Df11Error::Nested { inner: inner.to_string(), outer: outer.into() });
+            return;
+        }
     }
 }
 
 /// The groups that can be made. Members that are absent or quantised count as unmatched.
 fn usable_members<'a>(
     assigned: &BTreeMap<&'a str, &'a Entry>,
-    checkpoint: &Checkpoint,
+    contents: &Contents,
     context: &mut PlanContext,
 ) -> Groups<'a> {
-    let quantised: BTreeSet<String> =
-        layout::recognise(&checkpoint.tensors).into_iter().map(|weight| weight.name).collect();
-    let (mut groups, mut absent, mut taken) = (Groups::new(), Vec::new(), Vec::new());
+    let checkpoint = &contents.checkpoint;
+    let quantized: BTreeSet<&String> =
+        contents.weights.iter().flat_map(|weight| weight.tensors.iter().chain([&weight.name])).collect();
+    let mut groups = Groups::new();
+    let mut absent = Vec::new();
+    let mut quantized_members = Vec::new();
     let mut other_dtypes: BTreeMap<Dtype, Vec<String>> = BTreeMap::new();
     for (group, entry) in assigned {
-        let (mut members, mut values) = (Vec::new(), 0);
+        let mut members = Vec::new();
+        let mut values = 0;
         for member in entry.member_names() {
             let name = weight_name(group, member);
             match checkpoint.tensors.get(&name).map(|tensor| &tensor.spec) {
-                _ if quantised.contains(&name) => taken.push(name),
+                _ if quantized.contains(&name) => quantized_members.push(name),
                 None => absent.push(name),
                 Some(spec) if spec.dtype != Dtype::BF16 => {
                     other_dtypes.entry(spec.dtype).or_default().push(name)
@@ -112,10 +115,10 @@ fn usable_members<'a>(
         }
     }
     context.unmatched("the pattern_dict's members", &absent, &checkpoint.tensors.keys().collect::<Vec<_>>());
-    if !taken.is_empty() {
+    if !quantized_members.is_empty() {
         context.mismatch(Some(format!(
             "the pattern_dict lists weights that are quantised, which DF11 cannot hold: {}",
-            some_of(&names::fold(taken))
+            some_of(&names::fold(quantized_members))
         )));
     }
     for (dtype, members) in other_dtypes {

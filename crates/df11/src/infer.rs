@@ -2,42 +2,50 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Checkpoint, Result, names};
+use ckptforge_engine::names::{self, is_numbered};
+use ckptforge_engine::{Checkpoint, Result};
 use fancy_regex::escape;
 use indexmap::IndexMap;
 
 use crate::group::modules_of;
 use crate::patterns::PatternDict;
-use crate::plain::Judge;
+use crate::plain::Classifier;
 use crate::tied;
-use ckptforge_engine::names::is_numbered;
 
-/// A block this large nears the kernel's counters, so each of its weights becomes a group.
+/// A block with this many values is near the limit of the kernel's 32-bit counters, so each of its
+/// weights becomes a group of its own.
 const SPLIT_FROM_VALUES: u64 = 1 << 31;
 
 pub struct Inferred<'a> {
-    /// The members of each group; none if it is its own.
+    /// The members of each group. The list is empty if the group is itself a weight's module.
     groups: BTreeMap<&'a str, Vec<&'a str>>,
-    /// In all the groups.
+    /// The number of values in all the groups.
     pub values: u64,
+}
+
+/// The modules of one numbered block that can be compressed, and the number of their values.
+#[derive(Default)]
+struct Block<'a> {
+    modules: Vec<&'a str>,
+    values: u64,
 }
 
 impl<'a> Inferred<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Inferred<'a> {
-        let judge = Judge::new(checkpoint);
-        let mut blocks: BTreeMap<&str, (Vec<&str>, u64)> = BTreeMap::new();
+        let classifier = Classifier::new(checkpoint);
+        let mut blocks: BTreeMap<&str, Block> = BTreeMap::new();
         for (name, tensor) in &checkpoint.tensors {
             if let Some(module) = names::module_of_weight(name)
-                && judge.objection(name, &tensor.spec).is_none()
+                && classifier.objection(name, &tensor.spec).is_none()
                 && let Some(block) = block_of(module)
             {
-                let (modules, values) = blocks.entry(block).or_default();
-                modules.push(module);
-                *values += tensor.spec.values();
+                let block = blocks.entry(block).or_default();
+                block.modules.push(module);
+                block.values += tensor.spec.values();
             }
         }
         let mut inferred = Inferred { groups: BTreeMap::new(), values: 0 };
-        for (block, (mut modules, values)) in blocks {
+        for (block, Block { mut modules, values }) in blocks {
             inferred.values += values;
             if modules == [block] || values >= SPLIT_FROM_VALUES {
                 inferred.groups.extend(modules.into_iter().map(|module| (module, Vec::new())));
@@ -51,7 +59,7 @@ impl<'a> Inferred<'a> {
         inferred
     }
 
-    /// One regex for the groups that differ only in their numbers and have the same members.
+    /// Builds the pattern_dict. Groups that differ only in their numbers and have the same members share a regex.
     pub fn dict(&self, checkpoint: &Checkpoint) -> Result<PatternDict> {
         let mut namesakes: BTreeMap<String, Vec<Vec<u32>>> = BTreeMap::new();
         for module in modules_of(checkpoint.tensors.keys().map(String::as_str)) {
@@ -98,7 +106,8 @@ fn any_number(module: &str) -> String {
     regex_for(module, || r"\d+".into())
 }
 
-/// Regexes that match `groups` and no other of their namesakes, which have the numbers `all`.
+/// Regexes that match exactly `groups`. `all` has the numbers of every module whose name differs from
+/// theirs only in its numbers.
 fn listing(groups: &[&str], all: &[Vec<u32>]) -> Vec<String> {
     let own: Vec<Vec<u32>> = groups.iter().map(|group| numbers_in(group)).collect();
     let sets: Vec<BTreeSet<u32>> =

@@ -2,16 +2,17 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod audience;
 mod check;
 mod compress;
 mod decompress;
+mod device;
 mod error;
 mod foreign;
 mod group;
 mod grouping;
 mod infer;
 mod packer;
-mod parts;
 mod patterns;
 mod plain;
 mod presets;
@@ -19,7 +20,8 @@ mod reader;
 mod storage;
 mod tied;
 
+pub use audience::Audience;
 pub use check::check_groups;
 pub use compress::Compress;
 pub use decompress::Decompress;
-pub use parts::group_parts;
+pub use device::group_for_device;

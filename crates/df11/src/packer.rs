@@ -9,15 +9,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, Codebook, Encoder, Histogram, Span, Stream, Unfit};
 use ckptforge_engine::{
-    Buffer, Checksum, Dtype, Error, Outcome, Packer, Packing, Result, RunDiagnostics, Sink, Spec, Tensor,
+    Buffer, Checksum, Dtype, Error, Executor, Outcome, Packer, Packing, Prepared, Result, RunDiagnostics,
+    ScannedOutput, Sink, Spec, Tensor,
 };
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use crate::error::Df11Error;
-use crate::group::{Member, PARTS, Record, part_name};
+use crate::group::{Member, Record, SUFFIXES, child_name};
 
-/// The outputs, numbered as in [`PARTS`].
+/// The outputs, numbered as in [`SUFFIXES`].
 #[derive(Clone, Copy)]
 enum Output {
     SignMantissa,
@@ -30,26 +31,16 @@ enum Output {
 
 const FIXED_OUTPUTS: usize = 2;
 
-/// What the exponents of real weights take, in tenths of a bit.
+/// The typical size of a real weight's encoded exponent, in tenths of a bit.
 const LIKELY_DECIBITS: u64 = 27;
 
-/// About how many bytes DF11 saves on so many values. Each 64 bits of the stream have a gap of 5.
+/// Estimates the bytes that DF11 saves on `values` values. Every 64 bits of the stream add a 5-bit gap.
 pub fn likely_saving(values: u64) -> u64 {
     values - values / 80 * LIKELY_DECIBITS * 69 / 64
 }
 
 thread_local! {
     static SPAN: RefCell<Span> = RefCell::default();
-}
-
-/// What can run the groups as they are.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Audience {
-    Dfloat11,
-    /// dfloat11, where the model's experts are named as in the files.
-    SameExpertNames,
-    ComfyUi,
-    Nobody,
 }
 
 pub struct GroupPacker {
@@ -60,7 +51,6 @@ pub struct GroupPacker {
     /// All members, end to end.
     values: Tensor,
     tied_copy: Option<String>,
-    audience: Audience,
     diagnostics: RunDiagnostics,
 }
 
@@ -69,21 +59,30 @@ impl GroupPacker {
         name: &str,
         members: Vec<(Member, Tensor)>,
         tied_copy: Option<String>,
-        audience: Audience,
         diagnostics: RunDiagnostics,
     ) -> GroupPacker {
         let tensors = || members.iter().map(|(_, tensor)| tensor.clone());
         let ends = running_totals(tensors().map(|tensor| tensor.spec.bytes()));
         let count = tensors().map(|tensor| tensor.spec.values() as usize).sum::<usize>();
         let values = Tensor::joined(Spec::new(Dtype::BF16, [count]), tensors());
-        GroupPacker { name: name.into(), members, ends, values, tied_copy, audience, diagnostics }
+        GroupPacker { name: name.into(), members, ends, values, tied_copy, diagnostics }
+    }
+
+    /// The group's record for the header. `checksum` gives the checksum of the member with a given number.
+    fn record(&self, checksum: impl Fn(usize) -> Checksum) -> Value {
+        let members = self
+            .members
+            .iter()
+            .enumerate()
+            .map(|(index, (member, _))| Member { crc32: Some(checksum(index)), ..member.clone() });
+        json!(Record { members: members.collect(), tied_copy: self.tied_copy.clone() })
     }
 
     fn count(&self) -> u64 {
         self.values.spec.values()
     }
 
-    /// A byte a value is the most that an optimal code takes; the rest is slack for tiny groups.
+    /// The longest stream. An optimal code takes at most a byte per value; the rest is slack for tiny groups.
     fn most_bits(&self) -> u64 {
         8 * self.count() + 4096
     }
@@ -118,17 +117,8 @@ impl Packer for GroupPacker {
         &self.name
     }
 
-    fn loaders(&self, is_single_file: bool) -> Option<&'static str> {
-        match self.audience {
-            Audience::Nobody => Some("only ckptforge: run `ckptforge decompress` before use"),
-            Audience::SameExpertNames if !is_single_file => Some(
-                "dfloat11, only with model code that names the experts as these files do; any other loader needs `ckptforge decompress` first",
-            ),
-            Audience::ComfyUi if is_single_file => Some(
-                "ComfyUI-DFloat11-Extended, whose member order it follows; any other loader needs `ckptforge decompress` first",
-            ),
-            _ => None,
-        }
+    fn layout(&self) -> &'static str {
+        ckptforge_formats::df11::NAME
     }
 
     fn inputs(&self) -> Vec<(String, Tensor)> {
@@ -138,30 +128,41 @@ impl Packer for GroupPacker {
     fn fixed_outputs(&self) -> Vec<(String, Spec)> {
         let specs =
             [Spec::new(Dtype::U8, [self.count() as usize]), Spec::new(Dtype::I64, [self.members.len() - 1])];
-        PARTS.iter().map(|part| part_name(&self.name, part)).zip(specs).collect()
+        SUFFIXES.iter().map(|suffix| child_name(&self.name, suffix)).zip(specs).collect()
     }
 
-    fn scanned_outputs(&self) -> Vec<(String, Spec, Spec)> {
+    fn scanned_outputs(&self) -> Vec<ScannedOutput> {
         let largest = scanned_specs(self.stream(self.most_bits(), 0), df11::MAX_LUT_ROWS);
         let likely = scanned_specs(self.stream(self.count() * LIKELY_DECIBITS / 10, 0), 5);
-        let names = PARTS[FIXED_OUTPUTS..].iter().map(|part| part_name(&self.name, part));
-        names.zip(largest).zip(likely).map(|((name, largest), likely)| (name, largest, likely)).collect()
+        let names = SUFFIXES[FIXED_OUTPUTS..].iter().map(|suffix| child_name(&self.name, suffix));
+        names
+            .zip(largest)
+            .zip(likely)
+            .map(|((name, largest), likely)| ScannedOutput { name, largest, likely })
+            .collect()
     }
 
-    fn start(&self, block_bytes: u64) -> Box<dyn Packing + '_> {
-        let piece_values = block_bytes / 2;
-        Box::new(Run {
+    fn longest_record(&self) -> Value {
+        self.record(|_| Checksum::default())
+    }
+
+    fn start(&self, executor: Executor) -> Result<Box<dyn Packing + '_>> {
+        let piece_values = executor.block_bytes / 2;
+        Ok(Box::new(Run {
             group: self,
+            values: executor.prepare(&self.values)?,
             piece_values,
             histograms: (0..self.count().div_ceil(piece_values)).map(|_| OnceLock::new()).collect(),
             sums: self.members.iter().map(|_| AtomicU32::new(0)).collect(),
             coding: None,
-        })
+        }))
     }
 }
 
 struct Run<'a> {
     group: &'a GroupPacker,
+    /// All members, end to end.
+    values: Prepared,
     piece_values: u64,
     histograms: Vec<OnceLock<Box<Histogram>>>,
     /// The checksum of each member.
@@ -189,14 +190,16 @@ impl Run<'_> {
     }
 
     fn add_to_checksums(&self, offset: u64, bytes: &[u8]) {
-        let (ends, mut at, mut rest) = (&self.group.ends, offset, bytes);
+        let ends = &self.group.ends;
+        let mut at = offset;
+        let mut rest = bytes;
         let first = ends.partition_point(|end| *end <= offset);
         for (end, sum) in ends.iter().zip(&self.sums).skip(first) {
             if rest.is_empty() {
                 break;
             }
-            let own;
-            (own, rest) = rest.split_at(rest.len().min((end - at) as usize));
+            let (own, later) = rest.split_at(rest.len().min((end - at) as usize));
+            rest = later;
             at += own.len() as u64;
             sum.fetch_xor(Checksum::share(own, end - at), Relaxed);
         }
@@ -206,12 +209,12 @@ impl Run<'_> {
         let edges =
             running_totals([0].into_iter().chain(self.histograms().map(|histogram| book.bits(histogram))));
         let size = self.group.values.spec.bytes();
-        let last = df11::scan(Isa::current(), &self.group.values.read(size - 2..size)?, &mut [0]);
+        let last = df11::scan(Isa::current(), &self.values.read(size - 2..size)?, &mut [0]);
         let stream = self.group.stream(edges[edges.len() - 1], book.bits(&last));
         Ok(Coding { luts: book.luts(), stream, edges, encoder: Encoder::new(book) })
     }
 
-    /// The reference's codes wherever the official kernel reads them rightly, else repaired ones.
+    /// Chooses dfloat11's own codes if the official kernel would decode them correctly, and else repaired ones.
     fn choose_coding(&self) -> Result<Result<Coding, Unfit>> {
         let mut counts = [0; 256];
         for (exponent, count) in self.histograms().flatten() {
@@ -229,9 +232,12 @@ impl Run<'_> {
                 return Ok(Ok(coding));
             }
         }
-        let remark = "the official kernel would misread dfloat11's own codes, so others that it does read were chosen for";
-        self.group.diagnostics.add(remark, &self.group.name);
-        Codebook::repaired(&counts).map_or_else(|unfit| Ok(Err(unfit)), |book| self.coding(book).map(Ok))
+        let warning = "the official kernel would misread dfloat11's own codes, so others that it does read were chosen for";
+        self.group.diagnostics.add(warning, &self.group.name);
+        match Codebook::repaired(&counts) {
+            Ok(book) => Ok(Ok(self.coding(book)?)),
+            Err(unfit) => Ok(Err(unfit)),
+        }
     }
 
     fn fullest_block(&self, coding: &Coding) -> Result<u32> {
@@ -250,13 +256,13 @@ impl Run<'_> {
     ) -> Result<T> {
         let own = self.values_of(piece);
         let values =
-            self.group.values.read(2 * own.start..2 * self.group.count().min(own.end + df11::LOOKAHEAD))?;
+            self.values.read(2 * own.start..2 * self.group.count().min(own.end + df11::LOOKAHEAD))?;
         let bits = coding.edges[piece]..coding.edges[piece + 1];
         SPAN.with_borrow_mut(|span| {
-            match coding.encoder.encode(Isa::current(), coding.stream, own.start, bits, &values, span) {
-                true => use_span(span),
-                false => Err(Error::check_failed(Df11Error::Changed(self.group.name.clone()))),
+            if !coding.encoder.encode(Isa::current(), coding.stream, own.start, bits, &values, span) {
+                return Err(Error::check_failed(Df11Error::Changed(self.group.name.clone())));
             }
+            use_span(span)
         })
     }
 }
@@ -268,7 +274,7 @@ impl Packing for Run<'_> {
 
     fn scan(&self, piece: usize, sink: Sink) -> Result<()> {
         let own = self.values_of(piece);
-        let values = self.group.values.read(2 * own.start..2 * own.end)?;
+        let values = self.values.read(2 * own.start..2 * own.end)?;
         let mut sign_mantissa = Buffer::new(values.len() / 2);
         self.histograms[piece].get_or_init(|| df11::scan(Isa::current(), &values, &mut sign_mantissa));
         self.add_to_checksums(2 * own.start, &values);
@@ -286,7 +292,10 @@ impl Packing for Run<'_> {
             stream if stream.bits > self.group.most_bits() => Err(Unfit::Incompressible),
             _ => Ok(coding),
         });
-        self.histograms.iter_mut().for_each(|histogram| drop(histogram.take()));
+        // The histograms have served their purpose, so their memory is freed before the write.
+        for histogram in &mut self.histograms {
+            histogram.take();
+        }
         match coding {
             Ok(coding) => {
                 let specs = scanned_specs(coding.stream, coding.luts.len() / 256);
@@ -317,14 +326,7 @@ impl Packing for Run<'_> {
     }
 
     fn record(&self) -> Value {
-        let member = |((member, _), sum): (&(Member, Tensor), &AtomicU32)| Member {
-            crc32: Some(Checksum(sum.load(Relaxed))),
-            ..member.clone()
-        };
-        json!(Record {
-            members: self.group.members.iter().zip(&self.sums).map(member).collect(),
-            tied_copy: self.group.tied_copy.clone()
-        })
+        self.group.record(|member| Checksum(self.sums[member].load(Relaxed)))
     }
 }
 
@@ -338,12 +340,15 @@ mod tests {
         // 240 equally likely exponents take nearly a byte each.
         let bytes: Vec<u8> =
             (0..240 * 4096).flat_map(|at| (((at % 240) as u16) << 7).to_le_bytes()).collect();
-        let part = Tensor::inline(Spec::new(Dtype::BF16, [bytes.len() / 2]), bytes);
-        let members = vec![(Member::new("", part.spec.shape.clone()), part); 2350];
+        let tensor = Tensor::inline(Spec::new(Dtype::BF16, [bytes.len() / 2]), bytes);
+        let members = vec![(Member::new("", tensor.spec.shape.clone()), tensor); 2350];
         let diagnostics = RunDiagnostics::default();
-        let packer = GroupPacker::new("g", members, None, Audience::Dfloat11, diagnostics.clone());
-        let mut run = packer.start(1 << 20);
-        (0..run.pieces()).for_each(|piece| run.scan(piece, &|_, _, _| Ok(())).unwrap());
+        let packer = GroupPacker::new("g", members, None, diagnostics.clone());
+        let progress = ckptforge_engine::Progress::default();
+        let mut run = packer.start(Executor { progress: &progress, block_bytes: 1 << 20 }).unwrap();
+        for piece in 0..run.pieces() {
+            run.scan(piece, &|_, _, _| Ok(())).unwrap();
+        }
         assert!(matches!(run.conclude().unwrap(), Outcome::Declined));
         assert!(diagnostics.take()[0].contains("2 GiB"));
     }

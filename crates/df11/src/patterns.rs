@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use ckptforge_engine::{Error, Input, Pattern, PlanContext, RegexBudget, Result};
+use ckptforge_formats::df11::CONFIG_KEY;
 use fancy_regex::Regex;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
 use crate::error::Df11Error;
-
-pub const CONFIG_KEY: &str = "dfloat11_config";
 
 const EXPECTED: &str = r#"a config.json with `dfloat11_config`, or a pattern_dict, {"regex": ["member"]}"#;
 
@@ -18,7 +17,7 @@ pub struct PatternDict(pub Vec<Entry>);
 
 pub struct Entry {
     pub pattern: Pattern,
-    /// As written: empty if the group is itself the only member.
+    /// The members as the dict lists them. The list is empty if the group is itself the only member.
     pub members: Vec<String>,
 }
 
@@ -30,18 +29,7 @@ impl Entry {
 }
 
 impl PatternDict {
-    /// Reads a file, or the contents that a recipe gives.
-    pub fn read(input: &Input, context: &mut PlanContext) -> Result<PatternDict> {
-        let is_bare_word = |name: &&str| !name.contains(['/', '\\', '.']);
-        if let Some(name) = input.name().filter(is_bare_word)
-            && input.path().is_some_and(|path| !path.exists())
-        {
-            return Err(Error::rejected(Df11Error::NoSuchPreset(name.into())));
-        }
-        PatternDict::parse(input.contents(context)?, input)
-    }
-
-    /// `value` is a config, its `dfloat11_config`, or the dict. Errors name `origin`.
+    /// Parses a config, its `dfloat11_config`, or a bare pattern_dict. Errors name `origin`.
     pub fn parse(value: &Value, origin: &Input) -> Result<PatternDict> {
         let block = value.get(CONFIG_KEY).unwrap_or(value);
         for (key, fixed) in [("threads_per_block", json!([512])), ("bytes_per_thread", json!(8))] {
@@ -86,10 +74,11 @@ impl PatternDict {
         let mut groups = BTreeMap::new();
         for module in modules {
             for entry in &self.0 {
-                if let Some(first) =
-                    entry.pattern.matches(module)?.then(|| groups.insert(module, entry)).flatten()
+                if entry.pattern.matches(module)?
+                    && let Some(first) = groups.insert(module, entry)
                 {
-                    let (first, second) = (first.pattern.text.clone(), entry.pattern.text.clone());
+                    let first = first.pattern.text.clone();
+                    let second = entry.pattern.text.clone();
                     return Err(Error::rejected(Df11Error::Overlap { group: module.into(), first, second }));
                 }
             }
@@ -97,7 +86,7 @@ impl PatternDict {
         Ok(groups)
     }
 
-    /// The config block for the groups that were made, which have these members.
+    /// Renders the `dfloat11_config`. `made` has the groups that were made, each with its members.
     ///
     /// An entry whose groups all have the same members keeps its regex. Otherwise each group gets its own.
     pub fn render(&self, assigned: &BTreeMap<&str, &Entry>, made: &BTreeMap<&str, Vec<&str>>) -> Value {
@@ -120,9 +109,9 @@ impl PatternDict {
     }
 }
 
-/// The first part of `regex` that Python's `re` refuses, or reads otherwise.
+/// The first construct in `regex` that Python's `re` refuses, or reads otherwise.
 fn foreign_syntax(regex: &str) -> Option<&str> {
-    // The last choice takes any other escape whole, so that what it escapes is not looked at.
+    // The last alternative consumes any other escape, so that an escaped `(` is not taken for a group.
     static FOREIGN: LazyLock<Regex> = LazyLock::new(|| {
         let escapes = r"\\[xuU]\{|\\[ceghijklmopqyzCE-MO-RTVXY<>]";
         let groups = r"\(\?<(?![=!])|\(\?'|\(\?P>|(?<=.)\(\?[a-zA-Z]+\)|\[:\^?[a-z]+:\]";

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use ckptforge_engine::roles::Role;
-use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, layout, names};
+use ckptforge_engine::{Checkpoint, Contents, Dtype, PlanContext, Spec, names};
+use ckptforge_formats::roles::Role;
 
-use crate::group::part_name;
+use crate::group::child_name;
 use crate::packer::likely_saving;
 use crate::tied;
 
@@ -18,7 +18,7 @@ pub enum Reason {
     NotLinear,
     Small,
     NotBf16,
-    Quantised,
+    Quantized,
 }
 
 impl Reason {
@@ -30,20 +30,20 @@ impl Reason {
             Reason::NotLinear => "not a Linear's weight",
             Reason::Small => "too small to gain",
             Reason::NotBf16 => "not BF16",
-            Reason::Quantised => "quantised",
+            Reason::Quantized => "quantised",
         }
     }
 }
 
-/// Judges the tensors of one checkpoint by their names and shapes.
-pub struct Judge<'a> {
+/// Classifies the tensors of one checkpoint by their names and shapes.
+pub struct Classifier<'a> {
     checkpoint: &'a Checkpoint,
     is_untied: bool,
 }
 
-impl Judge<'_> {
-    pub fn new(checkpoint: &Checkpoint) -> Judge<'_> {
-        Judge { checkpoint, is_untied: tied::is_untied(checkpoint) }
+impl Classifier<'_> {
+    pub fn new(checkpoint: &Checkpoint) -> Classifier<'_> {
+        Classifier { checkpoint, is_untied: tied::is_untied(checkpoint) }
     }
 
     /// Why the loader cannot take this tensor compressed, if it cannot.
@@ -65,11 +65,11 @@ impl Judge<'_> {
             return (!self.is_untied).then_some(Reason::Tied);
         }
         let is_transposed =
-            tensors.get(&part_name(module, "bias")).is_some_and(|bias| bias.spec.shape != [rows]);
+            tensors.get(&child_name(module, "bias")).is_some_and(|bias| bias.spec.shape != [rows]);
         // torch's MultiheadAttention and T5's feed-forward read these without calling their modules.
         let is_read_directly = module.ends_with("DenseReluDense.wo")
             || names::parent(module)
-                .is_some_and(|parent| tensors.contains_key(&part_name(parent, "in_proj_weight")));
+                .is_some_and(|parent| tensors.contains_key(&child_name(parent, "in_proj_weight")));
         let is_linear = rows > 0
             && columns > 0
             && !is_transposed
@@ -79,8 +79,8 @@ impl Judge<'_> {
     }
 }
 
-/// Whether the loader would surely fail on this member: it reshapes each as a Linear, and only a
-/// group of one may be an Embedding.
+/// Whether the loader is certain to fail on this member. It reshapes every member as a Linear's weight,
+/// and accepts an Embedding only as a group of its own.
 pub fn breaks_loader(weight: &str, is_alone: bool, checkpoint: &Checkpoint) -> bool {
     let role = Role::of(names::module_of(weight), &checkpoint.config);
     checkpoint.tensors[weight].spec.shape.len() != 2
@@ -88,27 +88,35 @@ pub fn breaks_loader(weight: &str, is_alone: bool, checkpoint: &Checkpoint) -> b
         || (role == Role::Embedding && !is_alone)
 }
 
-/// Tallies the tensors that are left in `checkpoint` by their reasons, each with its size and cost.
-pub fn report(checkpoint: &Checkpoint, reason: impl Fn(&str, &Spec) -> Reason, context: &mut PlanContext) {
-    let weights = layout::recognise(&checkpoint.tensors);
-    let mut left: BTreeMap<Reason, (Vec<&String>, u64)> = BTreeMap::new();
-    let plain = layout::plain(&checkpoint.tensors, &weights).into_iter();
+/// The tensors that stay plain for one reason.
+#[derive(Default)]
+struct LeftPlain<'a> {
+    names: Vec<&'a String>,
+    bytes: u64,
+}
+
+/// Tallies the tensors that are in no group by their reasons, each with its size and cost.
+pub fn report(contents: &Contents, reason: impl Fn(&str, &Spec) -> Reason, context: &mut PlanContext) {
+    let mut left: BTreeMap<Reason, LeftPlain> = BTreeMap::new();
+    let plain = contents.lone_tensors().into_iter();
     let plain = plain.map(|(name, tensor)| (reason(name, &tensor.spec), name, tensor.spec.bytes()));
-    let quantised = weights.iter().map(|weight| {
-        let bytes = weight.bytes(checkpoint);
-        (Reason::Quantised, &weight.name, bytes)
+    let quantized = contents.weights.iter().map(|weight| {
+        let bytes = weight.tensors.iter().map(|name| contents.checkpoint.tensors[name].spec.bytes()).sum();
+        (Reason::Quantized, &weight.name, bytes)
     });
-    for (reason, name, bytes) in plain.chain(quantised) {
-        let (names, total) = left.entry(reason).or_default();
-        names.push(name);
-        *total += bytes;
+    for (reason, name, bytes) in plain.chain(quantized) {
+        let entry = left.entry(reason).or_default();
+        entry.names.push(name);
+        entry.bytes += bytes;
     }
     let size = |bytes: u64| ByteSize(bytes).display().si();
-    for (reason, (names, bytes)) in &left {
+    for (reason, LeftPlain { names, bytes }) in &left {
         let mut why = format!("{}; {}", reason.text(), size(*bytes));
-        if ![Reason::Small, Reason::NotBf16, Reason::Quantised].contains(reason) {
+        if ![Reason::Small, Reason::NotBf16, Reason::Quantized].contains(reason) {
             why += &format!(", about {} more than in DF11", size(likely_saving(bytes / 2)));
         }
-        names.iter().for_each(|name| context.left_alone(&why, *name));
+        for name in names {
+            context.left_alone(&why, *name);
+        }
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Checkpoint, Input, Pattern, RegexBudget, Spec};
+use ckptforge_engine::{Checkpoint, Error, Input, Pattern, PlanContext, RegexBudget, Result, Spec};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+use crate::error::Df11Error;
 use crate::group::{modules_of, weight_name};
 use crate::patterns::{Entry, PatternDict};
 
@@ -44,16 +45,24 @@ pub fn all() -> impl Iterator<Item = Preset> {
     TABLE.presets.iter().map(|(name, definition)| Preset { name, definition })
 }
 
-pub fn names() -> Vec<&'static str> {
-    all().map(|preset| preset.name).collect()
+/// Reads a `--patterns` that is no preset: a file, or the contents that a recipe gives.
+pub fn read_dict(input: &Input, context: &mut PlanContext) -> Result<PatternDict> {
+    let is_bare_word = |name: &&str| !name.contains(['/', '\\', '.']);
+    if let Some(name) = input.name().filter(is_bare_word)
+        && input.path().is_some_and(|path| !path.exists())
+    {
+        let presets = all().map(|preset| preset.name).collect();
+        return Err(Error::rejected(Df11Error::NoSuchPreset { name: name.into(), presets }));
+    }
+    PatternDict::parse(input.contents(context)?, input)
 }
 
-/// The preset that `--patterns` names. It goes before a file of that name.
+/// The preset that `--patterns` names. A preset takes precedence over a file of the same name.
 pub fn named(patterns: &Input) -> Option<Preset> {
     all().find(|preset| Some(preset.name) == patterns.name())
 }
 
-/// What a whole ComfyUI checkpoint puts before the names that a preset knows.
+/// The prefixes that a whole ComfyUI checkpoint may put before the names that a preset knows.
 pub fn prefixes() -> &'static [String] {
     &TABLE.prefixes
 }
@@ -91,7 +100,7 @@ impl Preset {
         PatternDict(self.entries(is_untied).collect())
     }
 
-    /// Lazy, so that a preset which does not fit costs one regex or two.
+    /// The entries are compiled lazily, so a preset that does not fit costs only a regex or two.
     fn entries(self, is_untied: bool) -> impl Iterator<Item = Entry> {
         let Definition { extends, untied, groups, .. } = self.definition;
         let inherited = extends.iter().flat_map(|base| &TABLE.presets[base].groups);
@@ -103,7 +112,8 @@ impl Preset {
         })
     }
 
-    /// The values in its groups, if every regex finds a group and every member is a float matrix.
+    /// Counts the values in the preset's groups. Returns `None` unless every regex finds a group and
+    /// every member is a float matrix.
     fn coverage(
         self,
         specs: &BTreeMap<&str, &Spec>,
@@ -115,10 +125,15 @@ impl Preset {
             for group in modules.iter().filter(|module| entry.pattern.matches(module).unwrap_or(false)) {
                 for member in entry.member_names() {
                     let spec = specs.get(weight_name(group, member).as_str())?;
-                    values += (spec.shape.len() == 2 && spec.float().is_some()).then(|| spec.values())?;
+                    if spec.shape.len() != 2 || spec.float().is_none() {
+                        return None;
+                    }
+                    values += spec.values();
                 }
             }
-            entry.pattern.has_matched().then_some(())?;
+            if !entry.pattern.has_matched() {
+                return None;
+            }
         }
         Some(values)
     }
@@ -126,8 +141,6 @@ impl Preset {
 
 #[cfg(test)]
 mod tests {
-    use ckptforge_engine::PlanContext;
-
     use super::*;
 
     #[test]

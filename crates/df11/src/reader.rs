@@ -7,22 +7,22 @@ use std::sync::Arc;
 
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Block, Damage, Decoder};
-use ckptforge_engine::{Buffer, Dtype, Error, Result, Spec, Tensor, Transform, Units, limits};
+use ckptforge_engine::{Buffer, Dtype, Error, Prepared, Result, Spec, Tensor, Transform, Units, limits};
 
 use crate::error::Df11Error;
-use crate::group::{self, Member, part_name};
+use crate::group::{self, Member, child_name};
 
 pub struct StoredGroup {
     pub name: String,
-    pub sign_mantissa: Tensor,
-    splits: Tensor,
-    positions: Tensor,
-    pub luts: Tensor,
-    pub gaps: Tensor,
-    pub stream: Tensor,
+    pub sign_mantissa: Prepared,
+    splits: Prepared,
+    positions: Prepared,
+    pub luts: Prepared,
+    pub gaps: Prepared,
+    pub stream: Prepared,
 }
 
-/// What decoding a group needs at hand.
+/// The tables that decoding a group keeps in memory.
 pub struct Tables {
     pub group: Arc<StoredGroup>,
     pub decoder: Decoder,
@@ -30,7 +30,8 @@ pub struct Tables {
 }
 
 thread_local! {
-    /// A thread stays with one group for long, so one entry is cache enough, and memory stays fixed.
+    /// The tables that this thread used last. A thread works on one group for a long time, so one entry
+    /// is enough, and memory stays fixed.
     static TABLES: RefCell<Option<Tables>> = const { RefCell::new(None) };
 }
 
@@ -41,10 +42,12 @@ pub fn damaged(group: &str, problem: impl ToString) -> Error {
 impl StoredGroup {
     /// Finds the six tensors of `name`, and checks what their shapes can tell.
     pub fn find(name: &str, tensors: &BTreeMap<String, Tensor>) -> Result<Arc<StoredGroup>> {
-        let take = |part: &str, dtypes: &[Dtype]| match tensors.get(&part_name(name, part)) {
-            Some(tensor) if dtypes.contains(&tensor.spec.dtype) => Ok(tensor.clone()),
-            Some(tensor) => Err(damaged(name, format!("{part} is {}, not {}", tensor.spec.dtype, dtypes[0]))),
-            None => Err(damaged(name, format!("{part} is missing"))),
+        let take = |suffix: &str, dtypes: &[Dtype]| match tensors.get(&child_name(name, suffix)) {
+            Some(tensor) if dtypes.contains(&tensor.spec.dtype) => tensor.prepared(),
+            Some(tensor) => {
+                Err(damaged(name, format!("{suffix} is {}, not {}", tensor.spec.dtype, dtypes[0])))
+            }
+            None => Err(damaged(name, format!("{suffix} is missing"))),
         };
         let group = StoredGroup {
             name: name.into(),
@@ -55,41 +58,45 @@ impl StoredGroup {
             gaps: take(group::GAPS, &[Dtype::U8])?,
             stream: take(group::ENCODED_EXPONENT, &[Dtype::U8])?,
         };
-        let blocks = group.stream.spec.bytes().div_ceil(BLOCK_BYTES);
-        let position_bytes = group.positions.spec.bytes();
-        let faults = [
-            (
-                group.count() == 0 || group.count() > u64::from(u32::MAX),
-                "sign_mantissa has an impossible length",
-            ),
-            (
-                group.stream.spec.bytes() > 4 * group.count(),
-                "encoded_exponent is longer than its values could need",
-            ),
-            (
-                position_bytes < 8 || ![4 * blocks, 4 * blocks + 4].contains(&position_bytes),
-                "output_positions does not fit encoded_exponent",
-            ),
-            (group.gaps.spec.bytes() < blocks * BLOCK_GAP_BYTES, "gaps is too short for encoded_exponent"),
-            (
-                group.luts.spec.bytes() > 256 * df11::MAX_LUT_ROWS as u64,
-                "luts has more rows than can be pointed to",
-            ),
-            (group.luts.spec.shape.last() != Some(&256), "the rows of luts are not 256 cells long"),
-            (limits::TENSORS.check(group.splits.spec.values()).is_err(), "split_positions is too long"),
-        ];
-        match faults.iter().find(|(is_faulty, _)| *is_faulty) {
-            Some((_, problem)) => Err(damaged(name, problem)),
-            None => Ok(Arc::new(group)),
+        group.check_shapes()?;
+        Ok(Arc::new(group))
+    }
+
+    fn check_shapes(&self) -> Result<()> {
+        let refuse = |problem: &str| Err(damaged(&self.name, problem));
+        let stream_bytes = self.stream.spec().bytes();
+        let blocks = stream_bytes.div_ceil(BLOCK_BYTES);
+        let position_bytes = self.positions.spec().bytes();
+        if self.count() == 0 || self.count() > u64::from(u32::MAX) {
+            return refuse("sign_mantissa has an impossible length");
         }
+        if stream_bytes > 4 * self.count() {
+            return refuse("encoded_exponent is longer than its values could need");
+        }
+        if position_bytes < 8 || ![4 * blocks, 4 * blocks + 4].contains(&position_bytes) {
+            return refuse("output_positions does not fit encoded_exponent");
+        }
+        if self.gaps.spec().bytes() < blocks * BLOCK_GAP_BYTES {
+            return refuse("gaps is too short for encoded_exponent");
+        }
+        if self.luts.spec().bytes() > 256 * df11::MAX_LUT_ROWS as u64 {
+            return refuse("luts has more rows than can be pointed to");
+        }
+        if self.luts.spec().shape.last() != Some(&256) {
+            return refuse("the rows of luts are not 256 cells long");
+        }
+        if limits::TENSORS.check(self.splits.spec().values()).is_err() {
+            return refuse("split_positions is too long");
+        }
+        Ok(())
     }
 
     pub fn count(&self) -> u64 {
-        self.sign_mantissa.spec.values()
+        self.sign_mantissa.spec().values()
     }
 
     pub fn member_count(&self) -> usize {
-        self.splits.spec.values() as usize + 1
+        self.splits.spec().values() as usize + 1
     }
 
     /// The values of each member, of which there should be `expected`.
@@ -101,7 +108,8 @@ impl StoredGroup {
             return Err(damaged(&self.name, "split_positions does not rise"));
         }
         if self.member_count() != expected {
-            let (group, found) = (self.name.clone(), self.member_count());
+            let group = self.name.clone();
+            let found = self.member_count();
             return Err(Error::rejected(Df11Error::WrongMembers { group, found, expected }));
         }
         Ok(edges.windows(2).map(|edge| edge[0]..edge[1]).collect())
@@ -111,7 +119,7 @@ impl StoredGroup {
     pub fn member(self: &Arc<Self>, first: u64, member: &Member) -> Tensor {
         let spec = Spec::new(Dtype::BF16, member.shape.clone());
         let units = Units { count: spec.values(), cost: 2 };
-        let [mut tensor] = Tensor::computed(Decoding { group: self.clone(), first }, units, [(spec, 2)]);
+        let [mut tensor] = Tensor::computed(Decoding { group: self.clone(), first }, [], units, [(spec, 2)]);
         tensor.checksum = member.crc32;
         tensor
     }
@@ -136,17 +144,19 @@ impl StoredGroup {
 impl Tables {
     /// Fails unless the stream ends with its last code, which ends at `bit`.
     pub fn check_end(&self, bit: u64) -> Result<()> {
-        let (used, size) = (bit.div_ceil(8), self.group.stream.spec.bytes());
-        // A stream that was cut after a whole block keeps the next chunk, which its last lane loads.
+        let used = bit.div_ceil(8);
+        let size = self.group.stream.spec().bytes();
+        // A stream that was cut after a whole block keeps 8 more bytes, which the block's last GPU thread loads.
         let blocks_end = (self.positions.len() as u64 - 1) * BLOCK_BYTES;
         let is_cut = size == blocks_end + 8 && (blocks_end..size).contains(&used);
         if used == size || is_cut { Ok(()) } else { Err(damaged(&self.group.name, Damage::Stream)) }
     }
 
-    /// The stream of `blocks` and of the chunk after them, then zeros.
+    /// Reads the stream of `blocks` and the 8 bytes after them, padded with zeros.
     pub fn read_stream(&self, blocks: Range<usize>) -> Result<Buffer> {
-        let (start, len) = (blocks.start as u64 * BLOCK_BYTES, blocks.len() * BLOCK_BYTES as usize + 8);
-        let stored = len.min((self.group.stream.spec.bytes() - start) as usize);
+        let start = blocks.start as u64 * BLOCK_BYTES;
+        let len = blocks.len() * BLOCK_BYTES as usize + 8;
+        let stored = len.min((self.group.stream.spec().bytes() - start) as usize);
         let mut stream = Buffer::new(len + Decoder::PADDING);
         self.group.stream.read_into(start, &mut stream[..stored])?;
         stream[stored..].fill(0);
@@ -157,7 +167,7 @@ impl Tables {
         let Tables { group, decoder, positions } = self;
         let first = positions.partition_point(|position| u64::from(*position) <= values.start) - 1;
         let end = positions.partition_point(|position| u64::from(*position) < values.end);
-        // The next block too, with no values, so that the decoder checks where ours end.
+        // The next block is included with no values, so that the decoder checks where the last real one ends.
         let has_next = end + 1 < positions.len();
         let gaps = group
             .gaps
@@ -188,17 +198,12 @@ struct Decoding {
 }
 
 impl Transform for Decoding {
-    fn inputs(&self) -> Vec<&Tensor> {
-        // A group is only ever read from files, which need no preparing.
-        Vec::new()
-    }
-
-    /// The stream's blocks at the two ends are decoded twice.
+    /// The stream's blocks at both ends of a range are decoded twice, so larger ranges waste less.
     fn block_factor(&self) -> u64 {
         2
     }
 
-    fn run(&self, values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
+    fn run(&self, _: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         TABLES.with_borrow_mut(|cached| {
             let tables = cached.take().filter(|tables| Arc::ptr_eq(&tables.group, &self.group));
             let tables = cached.insert(tables.map_or_else(|| self.group.tables(), Ok)?);

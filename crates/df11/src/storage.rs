@@ -3,18 +3,18 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, layout};
+use ckptforge_engine::{Contents, Dtype, PlanContext, Spec};
 
 use crate::group::Member;
 use crate::grouping::can_store;
-use crate::packer::{Audience, GroupPacker};
+use crate::packer::GroupPacker;
 use crate::plain::Reason;
 
-/// Below this, a group's tables and its entries in the header take much of what it saves.
+/// The smallest tensor worth compressing. Below it, a group's tables and header entries take much of the saving.
 const WORTHWHILE_VALUES: u64 = 1 << 14;
 
-/// Alone in a group, a tensor gets codes of its own, and a NaN in it spoils no other. But a group is
-/// six tensors, so beyond this many, neighbours share one, which keeps the headers and the plan small.
+/// The most tensors that each get a group of their own. Alone, a tensor has its own codes, and a NaN in
+/// it affects no other. But a group takes six header entries, so beyond this number neighbours share one.
 const MOST_ALONE: usize = 4096;
 const MOST_SHARED_VALUES: u64 = 1 << 28;
 
@@ -26,31 +26,35 @@ pub fn objection(spec: &Spec) -> Option<Reason> {
     }
 }
 
-/// Moves every tensor that is worth it into a group, which is named after its first.
-pub fn pack(checkpoint: &mut Checkpoint, context: &mut PlanContext) {
-    for names in groups(checkpoint, context) {
+/// Moves every tensor that is worth it into a group, which is named after its first tensor.
+pub fn pack(contents: &mut Contents, context: &mut PlanContext) {
+    for names in groups(contents, context) {
+        let checkpoint = &mut contents.checkpoint;
         let take = |name: &String| {
             let tensor = checkpoint.tensors.remove(name)?;
             Some((Member { is_whole_name: true, ..Member::new(name, tensor.spec.shape.clone()) }, tensor))
         };
         let members = names.iter().filter_map(take).collect();
-        let packer =
-            GroupPacker::new(&names[0], members, None, Audience::Nobody, context.diagnostics.clone());
+        let packer = GroupPacker::new(&names[0], members, None, context.diagnostics.clone());
         checkpoint.packers.push(Arc::new(packer));
-        names.into_iter().for_each(|name| context.changed("compressed to DF11, for storage", name));
+        for name in names {
+            context.changed("compressed to DF11, for storage", name);
+        }
     }
 }
 
-fn groups(checkpoint: &Checkpoint, context: &mut PlanContext) -> Vec<Vec<String>> {
+fn groups(contents: &Contents, context: &mut PlanContext) -> Vec<Vec<String>> {
+    let checkpoint = &contents.checkpoint;
     let taken: BTreeSet<&str> = checkpoint.packers.iter().map(|packer| packer.name()).collect();
-    let mut tensors = layout::plain(&checkpoint.tensors, &layout::recognise(&checkpoint.tensors));
+    let mut tensors = contents.lone_tensors();
     tensors.retain(|(name, tensor)| {
         objection(&tensor.spec).is_none()
             && !taken.contains(name.as_str())
             && can_store(name, tensor.spec.values(), checkpoint, context)
     });
     let most_members = tensors.len().div_ceil(MOST_ALONE);
-    let (mut groups, mut values) = (Vec::<Vec<String>>::new(), 0);
+    let mut groups: Vec<Vec<String>> = Vec::new();
+    let mut values = 0;
     for (name, tensor) in tensors {
         values += tensor.spec.values();
         match groups.last_mut() {

@@ -1,19 +1,23 @@
 //! An output head that shares the token embedding.
 
-use ckptforge_engine::roles::{self, Role, TIE_KEY};
 use ckptforge_engine::{Checkpoint, PlanContext, Result, Tensor, names};
+use ckptforge_formats::config;
+use ckptforge_formats::roles::{self, Role, TIE_KEY};
+use ckptforge_formats::shapes::Shapes;
 
-use ckptforge_engine::shapes::Shapes;
-
-/// Each switch between two groups reads their tables again, so the steps are large.
+/// The bytes compared in one step. Each switch between two groups rereads their tables, so steps are large.
 const COMPARED_AT_ONCE: u64 = 4 << 20;
 
 pub use roles::is_end;
 
-/// What the config says, for the model or for its text part.
+/// Whether the head is tied, if the config says so for the model or for its text model.
 fn stated(checkpoint: &Checkpoint) -> Option<bool> {
-    let config = &checkpoint.config;
-    config.get(TIE_KEY).or_else(|| config.get("text_config")?.get(TIE_KEY))?.as_bool()
+    config::stated(&checkpoint.config, TIE_KEY)?.as_bool()
+}
+
+/// The name of the embedding that the output head shares, if the head is not stored.
+pub fn embedding(checkpoint: &Checkpoint) -> Option<&String> {
+    roles::tied_embedding(&checkpoint.config, checkpoint.tensors.keys())
 }
 
 /// Whether the head is a weight of its own, so that it and the embedding can be compressed.
@@ -34,7 +38,7 @@ pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, context: &mut Plan
         names::module_of_weight(name)
             .is_some_and(|module| Role::of(module, &checkpoint.config) == Role::Embedding)
     };
-    let says_tied = stated(checkpoint) == Some(true) || roles::tied_embedding(checkpoint).is_some();
+    let says_tied = stated(checkpoint) == Some(true) || embedding(checkpoint).is_some();
     for (embedding, tensor) in &checkpoint.tensors {
         if tensor.spec == head.spec && is_embedding(embedding) && are_equal(tensor, &head)? {
             if says_tied || given.contains_key(embedding) {
@@ -53,6 +57,8 @@ pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, context: &mut Plan
 
 fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     let size = a.spec.bytes();
+    let a = a.prepared()?;
+    let b = b.prepared()?;
     for start in (0..size).step_by(COMPARED_AT_ONCE as usize) {
         let bytes = start..size.min(start + COMPARED_AT_ONCE);
         if *a.read(bytes.clone())? != *b.read(bytes)? {

@@ -9,7 +9,7 @@ thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Bytes with arbitrary contents, which go back to the thread's pool when dropped.
+/// A buffer starts with arbitrary contents, and returns its memory to the thread's pool when dropped.
 pub struct Buffer {
     memory: Vec<u8>,
     range: Range<usize>,
@@ -19,7 +19,7 @@ impl Buffer {
     pub fn new(len: usize) -> Buffer {
         let needed = len + CACHE_LINE;
         let mut memory = SPARE.with_borrow_mut(|spare| {
-            // The smallest that fits; if none does, one is replaced, which bounds the pool.
+            // Take the smallest spare that fits. If none fits, the largest is replaced, so the pool stays bounded.
             let best = (0..spare.len())
                 .min_by_key(|at| (spare[*at].len() < needed, spare[*at].len().abs_diff(needed)));
             best.map(|at| spare.swap_remove(at)).unwrap_or_default()

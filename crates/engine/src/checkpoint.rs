@@ -1,6 +1,6 @@
-//! A checkpoint as a value.
+//! A checkpoint as it is stored: tensors, a config and side files, with no knowledge of what they mean.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::Manifest;
 use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
-use crate::quanto_map::{self, QuantoMap};
+use crate::side_file::SideFile;
 use crate::tensor::Tensor;
 
 /// The key in a file's metadata for the records of the packed groups in it.
@@ -23,35 +23,29 @@ pub struct Checkpoint {
     pub tensors: BTreeMap<String, Tensor>,
     /// Groups to be packed on the way out. Their members are no longer in `tensors`.
     pub packers: Vec<Arc<dyn Packer>>,
-    /// What the headers say of the groups that were packed on the way in.
+    /// The records that the source's headers hold for its packed groups, by group name.
     pub group_records: Map<String, Value>,
     pub metadata: Metadata,
     pub config: Config,
-    pub side_files: BTreeMap<String, PathBuf>,
-    /// Side files that a stage has written anew, by name.
-    pub rewritten: BTreeMap<String, String>,
+    /// The side files, by their names within the folder.
+    pub side_files: BTreeMap<String, SideFile>,
     pub naming: Naming,
-    /// The source's quanto map, for what the tensors cannot tell, such as activations.
-    pub quanto_map: QuantoMap,
-    /// The modules of the tier file, if one is to be written anew.
-    pub tier: Option<BTreeSet<String>>,
-    /// Whether a stage changed which weights are quantised, so the config must say it anew.
-    pub is_requantised: bool,
-    pub is_renamed: bool,
 }
 
 /// Where a checkpoint was read from.
 #[derive(Default)]
 pub struct Origin {
-    /// Absent for a lone file.
+    /// The file, index or folder that the user named.
+    pub path: PathBuf,
+    /// The checkpoint's folder, or `None` for a lone file.
     pub folder: Option<PathBuf>,
     pub files: Vec<Arc<InputFile>>,
-    /// What the folder holds that is neither this checkpoint nor a side file.
+    /// The entries of the folder that are neither this checkpoint nor a side file.
     pub left_out: Vec<String>,
-    /// Never carried into another output.
+    /// The source's own manifest. It is never copied into another output.
     pub manifest: Option<Manifest>,
     pub warnings: Vec<String>,
-    /// Where the index disagrees with the shards, though they can be read.
+    /// The disagreements between the index and the shards that do not prevent reading.
     pub index_faults: Vec<String>,
 }
 
@@ -59,7 +53,7 @@ impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
         Checkpoint::read(path).or_else(|error| match error.kind() {
-            // A later format explains whatever else is wrong with the input.
+            // If a later release wrote the input, that is the likely cause, so it is reported instead.
             ErrorKind::Input => Manifest::check_version_in(path).and(Err(error)),
             _ => Err(error),
         })
@@ -69,15 +63,29 @@ impl Checkpoint {
         if path.join(overlay::FILE).exists() {
             return Err(Error::rejected(OverlayError::NotAModel(path.into())));
         }
-        let Source { folder, files, tensors, naming, config, side_files, left_out, warnings, index_faults } =
-            Source::open(path)?;
+        let Source {
+            folder,
+            files,
+            tensors,
+            naming,
+            config,
+            mut side_files,
+            left_out,
+            warnings,
+            index_faults,
+        } = Source::open(path)?;
         let tensors = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();
+        let manifest_file = side_files.remove(Manifest::FILE);
+        let side_files = side_files.into_iter().map(|(name, path)| (name, SideFile::Copied(path))).collect();
         let mut checkpoint = Checkpoint { tensors, naming, config, side_files, ..Checkpoint::default() };
-        let mut origin = Origin { folder, left_out, warnings, index_faults, ..Origin::default() };
+        let mut origin =
+            Origin { path: path.into(), folder, left_out, warnings, index_faults, ..Origin::default() };
         for (file, mut metadata) in files {
             let records =
                 metadata.remove(GROUPS_KEY).and_then(|text| serde_json::from_str::<Map<_, _>>(&text).ok());
-            records.iter().flat_map(Map::values).try_for_each(|record| format::check(record, file.path()))?;
+            for record in records.iter().flat_map(Map::values) {
+                format::check(record, file.path())?;
+            }
             checkpoint.group_records.extend(records.unwrap_or_default());
             if let Some(text) = metadata.remove(Manifest::KEY) {
                 origin.manifest = Some(Manifest::parse(&text, file.path())?);
@@ -86,28 +94,16 @@ impl Checkpoint {
             checkpoint.metadata = metadata;
             origin.files.push(file);
         }
-        if let Some(path) = checkpoint.side_files.remove(Manifest::FILE) {
+        if let Some(path) = manifest_file {
             origin.manifest = Some(Manifest::read(&path)?);
-        }
-        checkpoint.quanto_map = quanto_map::take_from_source(&mut checkpoint, path)?;
-        for (module, entry) in &mut checkpoint.quanto_map {
-            entry.shape = origin.manifest.as_ref().and_then(|manifest| manifest.shapes.get(module).cloned());
         }
         Ok((checkpoint, origin))
     }
 
-    /// Fails for what a stage or an overlay has made, and ckptforge would refuse to read.
+    /// Fails if a stage or an overlay has made a checkpoint that ckptforge would refuse to read.
     pub fn check_limits(&self) -> Result<()> {
-        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Error::beyond("the output", limit))?;
-        self.tensors.iter().try_for_each(|(name, tensor)| {
-            limits::check_tensor(name, &tensor.spec.shape)
-                .map_err(|limit| Error::beyond(format!("tensor `{}`", clipped(name)), limit))
-        })
-    }
-
-    pub fn remove_side_file(&mut self, name: &str) {
-        self.side_files.remove(name);
-        self.rewritten.remove(name);
+        check_tensor_count(self.tensors.len())?;
+        self.tensors.iter().try_for_each(|(name, tensor)| tensor.check_limits(name))
     }
 
     /// The bytes of tensor data, without the groups to be packed.
@@ -120,5 +116,18 @@ impl Origin {
     /// The files and the folder, which no output may touch.
     pub fn paths(&self) -> Vec<PathBuf> {
         self.folder.iter().cloned().chain(self.files.iter().map(|file| file.path().to_owned())).collect()
+    }
+}
+
+/// Fails if an output with `count` tensors could not be read again.
+pub fn check_tensor_count(count: usize) -> Result<()> {
+    limits::TENSORS.check(count).map_err(|limit| Error::beyond("the output", limit))
+}
+
+impl Tensor {
+    /// Fails if a tensor of this name and shape could not be read again.
+    pub fn check_limits(&self, name: &str) -> Result<()> {
+        limits::check_tensor(name, &self.spec.shape)
+            .map_err(|limit| Error::beyond(format!("tensor `{}`", clipped(name)), limit))
     }
 }

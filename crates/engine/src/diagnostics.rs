@@ -1,103 +1,80 @@
-//! What is learnt about the data while it streams.
+//! Warnings and measurements that arise while the data streams.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ckptforge_codec::Loss;
+use ckptforge_codec::ruin::{Ruin, RuinCheck};
 use ckptforge_store::some_of;
-use serde::Serialize;
 
 use crate::names;
 
 #[derive(Default)]
 struct Findings {
+    /// The names that each warning is about.
     warnings: BTreeMap<String, BTreeSet<String>>,
-    /// By weight, the sums of its squared errors and of its squared values. Absent unless asked for.
-    errors: Option<BTreeMap<String, [f64; 2]>>,
+    /// The evidence of ruined values, by the weight's name and the command that converts it.
+    ruin_checks: BTreeMap<(Arc<str>, &'static str), RuinCheck>,
+    /// The loss of each weight, or `None` if nobody asked to measure it.
+    losses: Option<BTreeMap<String, Loss>>,
 }
 
-/// Shared by all that streams. Saying a thing twice is harmless.
+/// Collects findings from every thread of a run. Clones share them.
 #[derive(Clone, Default)]
 pub struct RunDiagnostics(Arc<Mutex<Findings>>);
-
-/// The weights of one format in a hybrid.
-#[derive(Default)]
-pub struct TierPlan {
-    pub format: &'static str,
-    pub weights: Vec<String>,
-    pub values: u64,
-    pub bytes: u64,
-    /// The relative RMS beyond which a weight gets a warning.
-    pub warn_above: Option<f64>,
-}
-
-/// The size and the error of one format in a hybrid.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct TierReport {
-    /// The layout's name.
-    pub format: &'static str,
-    /// How many weights have it.
-    pub weights: usize,
-    /// The bytes of their codes and scales.
-    pub bytes: u64,
-    /// Scales included.
-    pub bits_per_weight: f64,
-    /// Over the weights that this run encoded; absent if there were none.
-    pub relative_rms: Option<f64>,
-}
 
 impl RunDiagnostics {
     fn findings(&self) -> MutexGuard<'_, Findings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn add(&self, remark: &str, name: &str) {
-        self.findings().warnings.entry(remark.into()).or_default().insert(name.into());
+    /// Adds `name` to the list that follows `warning`. Adding it twice is harmless.
+    pub fn add(&self, warning: &str, name: &str) {
+        self.findings().warnings.entry(warning.into()).or_default().insert(name.into());
     }
 
+    /// Adds the evidence from one block of the weight `name`, which `command` converts.
+    pub fn add_ruin_check(&self, name: &Arc<str>, command: &'static str, check: RuinCheck) {
+        *self.findings().ruin_checks.entry((name.clone(), command)).or_default() += check;
+    }
+
+    /// Returns the warnings so far, and forgets them.
     pub fn take(&self) -> Vec<String> {
-        let diagnostics = std::mem::take(&mut self.findings().warnings);
-        diagnostics
+        let checks = std::mem::take(&mut self.findings().ruin_checks);
+        for ((name, command), check) in checks {
+            let what = match check.ruin() {
+                None => continue,
+                Some(Ruin::Overflow) => "a finite value now decodes to infinity".into(),
+                Some(Ruin::FlushedToZero) => "every value is now zero, being too small for the format".into(),
+                Some(Ruin::BeyondBudget { budget, .. }) => {
+                    format!("the error is beyond the {} budget", budget.name)
+                }
+            };
+            self.add(&format!("{command} has ruined tensors, in which {what}"), &name);
+        }
+        let warnings = std::mem::take(&mut self.findings().warnings);
+        warnings
             .iter()
-            .map(|(remark, names)| format!("{remark}: {}", some_of(&names::fold(names))))
+            .map(|(warning, names)| format!("{warning}: {}", some_of(&names::fold(names))))
             .collect()
     }
 
+    /// Asks encoders to measure their loss, which costs time.
     pub fn start_measuring(&self) {
-        self.findings().errors.get_or_insert_default();
+        self.findings().losses.get_or_insert_default();
     }
 
     pub fn is_measuring(&self) -> bool {
-        self.findings().errors.is_some()
+        self.findings().losses.is_some()
     }
 
-    pub fn measure(&self, weight: &str, [error, size]: [f64; 2]) {
-        let mut findings = self.findings();
-        let sums = findings.errors.get_or_insert_default().entry(weight.into()).or_default();
-        *sums = [sums[0] + error, sums[1] + size];
+    /// Adds the loss of one block of `weight`.
+    pub fn measure(&self, weight: &str, loss: Loss) {
+        *self.findings().losses.get_or_insert_default().entry(weight.into()).or_default() += loss;
     }
 
-    /// Also warns of the weights whose error is too large.
-    pub fn report(&self, tier: &TierPlan) -> TierReport {
-        let relative_rms = |[error, size]: [f64; 2]| if error == 0.0 { 0.0 } else { (error / size).sqrt() };
-        let mut total = None;
-        for weight in &tier.weights {
-            let Some(sums) = self.findings().errors.as_ref().and_then(|errors| errors.get(weight).copied())
-            else {
-                continue;
-            };
-            total = Some(total.map_or(sums, |[error, size]: [f64; 2]| [error + sums[0], size + sums[1]]));
-            if let Some(limit) = tier.warn_above.filter(|limit| relative_rms(sums) > *limit) {
-                self.add(&format!("the relative RMS error of {} passes {limit} in", tier.format), weight);
-            }
-        }
-        let bits_per_weight = 8.0 * tier.bytes as f64 / tier.values as f64;
-        TierReport {
-            format: tier.format,
-            weights: tier.weights.len(),
-            bytes: tier.bytes,
-            bits_per_weight,
-            relative_rms: total.map(relative_rms),
-        }
+    /// What [`RunDiagnostics::measure`] has summed for `weight`.
+    pub fn measured(&self, weight: &str) -> Option<Loss> {
+        self.findings().losses.as_ref()?.get(weight).copied()
     }
 }

@@ -16,7 +16,7 @@ pub enum Error {
     /// The data is not what it should be.
     #[error(transparent)]
     CheckFailed(Cause),
-    /// The system failed us, and no one file is to blame.
+    /// The system failed, and the failure belongs to no single file.
     #[error(transparent)]
     System(Cause),
     #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
@@ -51,7 +51,7 @@ impl Error {
         Error::Rejected(Box::new(cause))
     }
 
-    /// For a `subject`, such as a flag, that passes a limit.
+    /// The error for a `subject`, such as a flag, that exceeds a limit.
     pub fn beyond(subject: impl Into<String>, limit: Exceeded) -> Error {
         Error::rejected(Beyond { subject: subject.into(), limit })
     }
@@ -70,7 +70,7 @@ impl Error {
         }
     }
 
-    /// Whether a checkpoint could not be opened because it is damaged, and not for being absent or ambiguous.
+    /// Whether a checkpoint failed to open because it is damaged, rather than absent or ambiguous.
     pub fn is_damage(&self) -> bool {
         matches!(self, Error::Store(ckptforge_store::Error::Refused { fault, .. }) if fault.is_damage())
     }

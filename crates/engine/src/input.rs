@@ -1,6 +1,7 @@
 //! Option types that read alike from a flag and from a recipe.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -9,10 +10,10 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
+use crate::context::PlanContext;
 use crate::error::{Error, Result};
-use crate::stage::PlanContext;
 
-/// A map, tier or the like: a file's name, or in a recipe the contents themselves.
+/// An option such as a map: a file's name, or in a recipe the contents themselves.
 ///
 /// Once read, it serialises as its contents, so a recorded recipe holds no paths and runs anywhere.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,12 @@ pub struct Input {
     name: Option<PathBuf>,
     folder: PathBuf,
     contents: OnceLock<Value>,
+}
+
+/// A stage's options, some of which may name files.
+pub trait HasInputs {
+    /// The options that name files, by their keys.
+    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)>;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +42,7 @@ impl Input {
         Input { name: Some(name.into()), ..Input::default() }
     }
 
-    /// Those of a stage's options that are given, by their keys.
+    /// Keeps the options that the user gave, each with its key.
     pub fn given<'a, const N: usize>(
         options: [(&'static str, &'a mut Option<Input>); N],
     ) -> Vec<(&'static str, &'a mut Input)> {
@@ -51,12 +58,12 @@ impl Input {
         self.name.as_ref().map(|name| relative_to(&self.folder, name))
     }
 
-    /// Makes a relative name count from `folder`.
+    /// Sets the folder against which a relative name is resolved.
     pub fn set_folder(&mut self, folder: &Path) {
         self.folder = folder.to_owned();
     }
 
-    /// The contents, from `read` unless they are here already.
+    /// Returns the contents. `read` is called only if they are not loaded yet.
     pub fn contents_or(&self, read: impl FnOnce(&Path) -> Result<Value>) -> Result<&Value> {
         if let Some(contents) = self.contents.get() {
             return Ok(contents);
@@ -73,7 +80,7 @@ impl Input {
         })
     }
 
-    /// Reads `value`, which is the contents or a part of them, as a `T`.
+    /// Reads `value`, which is the contents or a value within them, as a `T`.
     pub fn parse<T: DeserializeOwned>(&self, value: &Value, expected: &'static str) -> Result<T> {
         parse_value(value).map_err(|problem| self.wrong(problem, expected))
     }
@@ -84,13 +91,13 @@ impl Input {
     }
 
     /// The error for contents that are not what was expected.
-    pub fn wrong(&self, problem: String, expected: &'static str) -> Error {
+    pub fn wrong(&self, problem: impl Display, expected: &'static str) -> Error {
         let origin = self.path().map_or("the recipe".into(), |path| path.display().to_string());
-        Error::rejected(WrongContents { origin, problem, expected })
+        Error::rejected(WrongContents { origin, problem: problem.to_string(), expected })
     }
 }
 
-/// What a stage found for itself in place of an option, kept for the recorded recipe.
+/// A value that a stage chose because an option was not given. The recorded recipe keeps it.
 #[derive(Clone, Debug, Default)]
 pub struct Recorded(OnceLock<Value>);
 
@@ -110,11 +117,21 @@ impl Serialize for Recorded {
     }
 }
 
-/// Reads `value` as a `T`, or says at which key that fails.
-pub fn parse_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
-        "." => error.inner().to_string(),
-        key => format!("at `{key}`: {}", error.inner()),
+/// Why a value does not have the expected type.
+#[derive(Debug, thiserror::Error)]
+pub enum ParseError {
+    #[error("{0}")]
+    AtTop(serde_json::Error),
+    #[error("at `{key}`: {problem}")]
+    AtKey { key: String, problem: serde_json::Error },
+}
+
+/// Reads `value` as a `T`. The error names the key at which that fails.
+pub fn parse_value<T: DeserializeOwned>(value: &Value) -> Result<T, ParseError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let key = error.path().to_string();
+        let problem = error.into_inner();
+        if key == "." { ParseError::AtTop(problem) } else { ParseError::AtKey { key, problem } }
     })
 }
 
@@ -124,7 +141,7 @@ impl From<Value> for Input {
     }
 }
 
-/// From a flag's value.
+/// A flag's value is always a name.
 impl From<OsString> for Input {
     fn from(name: OsString) -> Input {
         Input::named(name)
@@ -150,7 +167,7 @@ impl<'de> Deserialize<'de> for Input {
     }
 }
 
-/// For an option that can be repeated: one string, or a list.
+/// Reads an option that can be repeated, which a recipe gives as one string or as a list.
 pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(one) => Ok(vec![one]),

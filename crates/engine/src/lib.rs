@@ -1,17 +1,18 @@
-//! Checkpoints as values, the layout table, plans, and the executor that streams them to disk.
+//! Lazy tensors, checkpoints as they are stored, plans, and the executor that streams them to disk.
+//!
+//! Nothing here knows what a tensor means; the `formats` crate does.
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod blocks;
 mod buffer;
 mod checkpoint;
-mod describe;
-mod df11_group;
+mod checksum;
+mod context;
 mod diagnostics;
 mod error;
 mod execute;
 mod input;
-pub mod layout;
-mod loaders;
 mod manifest;
 pub mod names;
 mod overlay;
@@ -19,31 +20,32 @@ mod packer;
 mod pattern;
 mod plan;
 mod progress;
-pub mod quanto_map;
-pub mod roles;
-pub mod shapes;
+pub mod rearrange;
+mod side_file;
 mod size;
-mod stage;
+mod spec;
 mod tensor;
-pub mod tier;
-mod transform;
 
+pub use blocks::Units;
 pub use buffer::Buffer;
-pub use checkpoint::{Checkpoint, Origin};
-pub use ckptforge_store::header::is_usable_name;
-pub use ckptforge_store::{Config, Dtype, Naming, clipped, document, format, is_plain_name, limits, some_of};
-pub use df11_group::Df11Group;
-pub use diagnostics::{RunDiagnostics, TierPlan, TierReport};
+pub use checkpoint::{Checkpoint, Origin, check_tensor_count};
+pub use checksum::Checksum;
+pub use ckptforge_store::header::{Metadata, is_usable_name};
+pub use ckptforge_store::{
+    Config, Dtype, Naming, clipped, document, format, is_file, is_plain_name, limits, some_of,
+};
+pub use context::{PlanContext, Tallies, Tally};
+pub use diagnostics::RunDiagnostics;
 pub use error::{Error, ErrorKind, Result};
 pub use execute::{Executor, Part, Written, digest, finish};
-pub use input::{Input, Recorded, one_or_many, parse_value};
-pub use manifest::{Checksum, Manifest};
+pub use input::{HasInputs, Input, ParseError, Recorded, one_or_many, parse_value};
+pub use manifest::Manifest;
 pub use overlay::{Applied, Base};
-pub use packer::{Outcome, Packer, Packing, Sink};
+pub use packer::{Outcome, Packer, Packing, ScannedOutput, Sink};
 pub use pattern::{Pattern, Patterns, RegexBudget};
-pub use plan::Plan;
+pub use plan::{Contents, Plan, PlannedTensor, StoredWeight};
 pub use progress::Progress;
+pub use side_file::SideFile;
 pub use size::Size;
-pub use stage::{PlanContext, Stage, Tally};
-pub use tensor::{Spec, Tensor, dtype_of};
-pub use transform::{Scan, Transform, Units};
+pub use spec::{Spec, dtype_of};
+pub use tensor::{Prepared, Scan, Tensor, Transform};

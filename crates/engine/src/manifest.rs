@@ -1,67 +1,34 @@
-//! The record of how an output was made, and of what its tensors sum to.
+//! The record of how an output was made, with the checksums of its tensors.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use ckptforge_store::{Boundary, clipped, document, format, stays_inside};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::checksum::Checksum;
 use crate::error::{Error, Result};
 use crate::input::parse_value;
 
-/// The CRC-32 of a tensor's bytes, as zlib computes it. Written as eight hex digits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Checksum(pub u32);
-
-impl Checksum {
-    /// The share of `bytes` in the checksum of a whole that has `following` bytes after them.
-    /// The shares of all pieces XOR to that checksum, in any order and however it was cut.
-    pub fn share(bytes: &[u8], following: u64) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(bytes);
-        hasher.combine(&crc32fast::Hasher::new_with_initial_len(0, following));
-        hasher.finalize()
-    }
-}
-
-impl fmt::Display for Checksum {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{:08x}", self.0)
-    }
-}
-
-impl From<Checksum> for String {
-    fn from(checksum: Checksum) -> String {
-        checksum.to_string()
-    }
-}
-
-impl TryFrom<String> for Checksum {
-    type Error = std::num::ParseIntError;
-
-    fn try_from(digits: String) -> Result<Checksum, Self::Error> {
-        u32::from_str_radix(&digits, 16).map(Checksum)
-    }
-}
-
-/// Holds no time and no path: the same input gives the same bytes.
+/// A manifest holds no time and no path, so the same input gives the same bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub format_version: u64,
     pub tool_version: String,
-    /// With the contents of its maps in place of their names.
+    /// The recipe that made the output, with the contents of its maps in place of their names.
     pub recipe: Value,
     /// The quantised weights and packed groups of each layout, folded.
     pub layouts: BTreeMap<String, Vec<String>>,
-    /// The shapes of the weights whose tensors do not tell them, by module.
+    /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub shapes: BTreeMap<String, Vec<usize>>,
     /// The other files of a folder. Empty for a single file.
     pub files: BTreeSet<String>,
-    /// Written by [`Manifest::with_checksums`].
+    /// The checksums of those `files` that hold no tensors. The first release did not record them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub file_crc32: BTreeMap<String, Checksum>,
+    /// The checksum of each tensor. [`Manifest::with_checksums`] writes this field.
     #[serde(default, skip_serializing)]
     pub crc32: BTreeMap<String, Checksum>,
 }
@@ -74,9 +41,9 @@ struct Damaged {
 }
 
 impl Manifest {
-    /// Its name in a folder.
+    /// The manifest's name in a folder.
     pub const FILE: &str = "ckptforge.json";
-    /// Its key in a single file's metadata.
+    /// The manifest's key in a single file's metadata.
     pub const KEY: &str = "ckptforge";
 
     pub(crate) fn new(recipe: Value) -> Manifest {
@@ -87,6 +54,7 @@ impl Manifest {
             layouts: BTreeMap::new(),
             shapes: BTreeMap::new(),
             files: BTreeSet::new(),
+            file_crc32: BTreeMap::new(),
             crc32: BTreeMap::new(),
         }
     }
@@ -103,14 +71,14 @@ impl Manifest {
         let damaged = |problem: String| Error::rejected(Damaged { path: path.into(), problem });
         let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
         format::check(&value, path)?;
-        let manifest: Manifest = parse_value(&value).map_err(damaged)?;
+        let manifest: Manifest = parse_value(&value).map_err(|error| damaged(error.to_string()))?;
         match manifest.files.iter().find(|name| !stays_inside(name)) {
             Some(name) => Err(damaged(format!("the file `{}` lies outside its folder", clipped(name)))),
             None => Ok(manifest),
         }
     }
 
-    /// Refuses a folder in a later format, of which nothing but the manifest's version can be relied on.
+    /// Refuses a folder in a later format. It reads only the manifest's version, since all else may differ.
     pub fn check_version_in(folder: &Path) -> Result<()> {
         Ok(format::check_file(folder, Manifest::FILE)?)
     }

@@ -1,4 +1,4 @@
-//! Dotted tensor names: their parts, their order, and how to show many of them.
+//! Dotted tensor names: their segments, their order, and how to show many of them.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -8,7 +8,7 @@ pub fn module_of_weight(name: &str) -> Option<&str> {
     name.strip_suffix(".weight")
 }
 
-/// As [`module_of_weight`]; a stack of experts with no `.weight` is its own module.
+/// Like [`module_of_weight`], but a name with no `.weight`, such as a stack of experts, is returned whole.
 pub fn module_of(name: &str) -> &str {
     module_of_weight(name).unwrap_or(name)
 }
@@ -27,7 +27,7 @@ pub fn ancestors(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('.').map(|(at, _)| &name[..at])
 }
 
-/// The value of a segment such as a layer's number.
+/// The value of a numeric segment, such as a layer's number. `07` is not numeric: it would not round-trip.
 pub fn number(segment: &str) -> Option<u32> {
     let is_plain =
         segment.bytes().all(|byte| byte.is_ascii_digit()) && (segment == "0" || !segment.starts_with('0'));
@@ -54,58 +54,59 @@ pub fn natural_order(a: &str, b: &str) -> Ordering {
     key(&a[start..]).cmp(key(&b[start..]))
 }
 
-/// Folds names that differ only in numbered segments: `layers.{0..77}.self_attn.o_proj`.
+/// Folds names that differ only in numbered segments: `layers.{0..77}.attention.o_proj`.
 pub fn fold(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
-    fold_weighted(names.into_iter().map(|name| (name, 0))).into_iter().map(|line| line.name).collect()
+    fold_with_bytes(names.into_iter().map(|name| (name, 0))).into_iter().map(|line| line.name).collect()
 }
 
-/// One folded name. Lines sort by their words first, and then by their numbers.
+/// One folded name. Lines sort by the name without its numbers, and then by their first numbers.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Line {
     template: String,
     first: Vec<u32>,
     pub name: String,
-    /// The number of names that it stands for, and the sum of their weights.
+    /// How many names the line stands for.
     pub count: usize,
-    pub weight: u64,
+    /// The sum of the bytes of those names.
+    pub bytes: u64,
 }
 
-/// As [`fold`], for names that each have a weight, such as a size.
-pub fn fold_weighted(names: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Line> {
+/// Like [`fold`], for names that each have a size in bytes.
+pub fn fold_with_bytes(names: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Line> {
     const HOLE: &str = "\0";
-    let mut families: HashMap<String, BTreeMap<Vec<u32>, u64>> = HashMap::new();
-    for (name, weight) in names {
+    let mut by_template: HashMap<String, BTreeMap<Vec<u32>, u64>> = HashMap::new();
+    for (name, bytes) in names {
         let segments = || name.as_ref().split('.');
         let template: Vec<&str> =
             segments().map(|segment| if number(segment).is_some() { HOLE } else { segment }).collect();
-        families
+        by_template
             .entry(template.join("."))
             .or_default()
-            .insert(segments().filter_map(number).collect(), weight);
+            .insert(segments().filter_map(number).collect(), bytes);
     }
     let mut lines = Vec::new();
-    for (template, weights) in families {
-        for sets in products(&weights.keys().map(Vec::as_slice).collect::<Vec<_>>()) {
+    for (template, sizes) in by_template {
+        for sets in products(&sizes.keys().map(Vec::as_slice).collect::<Vec<_>>()) {
             let mut shown = sets.iter().map(|set| show_numbers(set));
             let fill =
                 |segment: &str| (segment == HOLE).then(|| shown.next()).flatten().unwrap_or(segment.into());
             let name = template.split('.').map(fill).collect::<Vec<_>>().join(".");
-            let [first, last]: [Vec<u32>; 2] = [<[u32]>::first, <[u32]>::last]
-                .map(|end| sets.iter().filter_map(|set| end(set)).copied().collect());
+            let first: Vec<u32> = sets.iter().filter_map(|set| set.first()).copied().collect();
+            let last: Vec<u32> = sets.iter().filter_map(|set| set.last()).copied().collect();
             let is_covered = |tuple: &[u32]| {
                 tuple.iter().zip(&sets).all(|(number, set)| set.binary_search(number).is_ok())
             };
-            let weight = weights
+            let bytes = sizes
                 .range(first.clone()..=last)
                 .filter(|(tuple, _)| is_covered(tuple))
-                .map(|(_, weight)| weight)
+                .map(|(_, bytes)| bytes)
                 .sum();
             lines.push(Line {
                 template: template.clone(),
                 first,
                 name,
                 count: sets.iter().map(Vec::len).product(),
-                weight,
+                bytes,
             });
         }
     }
@@ -113,9 +114,10 @@ pub fn fold_weighted(names: impl IntoIterator<Item = (impl AsRef<str>, u64)>) ->
     lines
 }
 
-/// Covers sorted `tuples` exactly with products of sets, so a folded name invents no tensor.
+/// Writes sorted `tuples` as products of sets: (0, 0), (0, 1), (1, 0), (1, 1) is {0, 1} x {0, 1}.
+/// The products cover exactly the tuples, so a folded name never implies a tensor that is absent.
 fn products(tuples: &[&[u32]]) -> Vec<Vec<Vec<u32>>> {
-    // A real name has a few numbers. The limit keeps a hostile one from the bottom of the stack.
+    // Each number adds a level of recursion, so a name with very many could overflow the stack.
     const DEEPEST: usize = 16;
     let width = tuples[0].len();
     if width == 0 || width > DEEPEST || tuples.iter().any(|tuple| tuple.len() != width) {
@@ -141,7 +143,7 @@ fn show_numbers(numbers: &[u32]) -> String {
     if numbers.len() == 1 { runs } else { format!("{{{runs}}}") }
 }
 
-/// The one of `real` that is most like `wanted`, whole or in a run of its segments.
+/// The name in `real` that is most like `wanted`, either as a whole or in a run of its segments.
 pub fn nearest<'a>(wanted: &str, real: &'a [impl AsRef<str>]) -> Option<&'a str> {
     // Edit distance is slow, so it only decides among those that share the most letter pairs.
     const FINALISTS: usize = 400;
@@ -153,18 +155,20 @@ pub fn nearest<'a>(wanted: &str, real: &'a [impl AsRef<str>]) -> Option<&'a str>
             .map(|pair| usize::from(pair[0]) << 8 | usize::from(pair[1]))
             .collect::<Vec<_>>()
     };
-    pairs(&wanted).into_iter().for_each(|pair| is_wanted[pair] = true);
+    for pair in pairs(&wanted) {
+        is_wanted[pair] = true;
+    }
     let mut finalists: Vec<&str> = real.iter().map(AsRef::as_ref).filter(|name| name.len() <= 500).collect();
     finalists.sort_by_cached_key(|name| {
         Reverse(pairs(name).into_iter().filter(|pair| is_wanted[*pair]).collect::<BTreeSet<_>>().len())
     });
 
-    let segments = wanted.split('.').count();
+    let run_len = wanted.split('.').count();
     let distance = |name: &&str| {
-        let parts: Vec<&str> = name.split('.').collect();
+        let segments: Vec<&str> = name.split('.').collect();
         let whole = strsim::levenshtein(&wanted, name);
-        let in_part = parts.windows(segments).map(|run| strsim::levenshtein(&wanted, &run.join("."))).min();
-        (in_part.unwrap_or(whole).min(whole), whole)
+        let in_run = segments.windows(run_len).map(|run| strsim::levenshtein(&wanted, &run.join("."))).min();
+        (in_run.unwrap_or(whole).min(whole), whole)
     };
     finalists.into_iter().take(FINALISTS).min_by_key(distance)
 }
@@ -205,9 +209,9 @@ mod tests {
                 .flat_map(|layer| (0..12).map(move |expert| format!("l.{layer}.e.{expert}"))),
         );
         let expected = [("l.{0..3,5}.e.{0..11}", 60), ("l.9.e.0", 1), ("l.07.w", 1), ("norm", 1)];
-        let lines = fold_weighted(names.iter().map(|name| (name, 2)));
+        let lines = fold_with_bytes(names.iter().map(|name| (name, 2)));
         assert_eq!(lines.iter().map(|line| (line.name.as_str(), line.count)).collect::<Vec<_>>(), expected);
-        assert!(lines.iter().all(|line| line.weight == 2 * line.count as u64));
+        assert!(lines.iter().all(|line| line.bytes == 2 * line.count as u64));
     }
 
     #[test]
@@ -218,9 +222,9 @@ mod tests {
     }
 
     #[test]
-    fn the_nearest_name_may_match_in_part() {
-        let real = ["model.layers.0.mlp.up_proj", "model.layers.0.self_attn.q_proj", "norm"];
-        assert_eq!(nearest("self_atn", &real), Some(real[1]));
+    fn the_nearest_name_may_match_a_run_of_segments() {
+        let real = ["model.layers.0.mlp.up_proj", "model.layers.0.attention.q_proj", "norm"];
+        assert_eq!(nearest("atention", &real), Some(real[1]));
         assert_eq!(nearest("layers.0.mlp.upproj", &real), Some(real[0]));
     }
 }

@@ -3,18 +3,29 @@
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::tensor::{Spec, Tensor};
+use crate::execute::Executor;
+use crate::spec::Spec;
+use crate::tensor::Tensor;
 
-/// Takes `bytes` for the output with the given number, at an offset within it.
+/// Receives a packer's output. The arguments are the output's number, an offset within it, and the bytes.
 pub type Sink<'a> = &'a (dyn Fn(usize, u64, &[u8]) -> Result<()> + Sync);
 
-/// A group of tensors to be stored as other tensors. Those cannot be read back before they are on
+/// An output of a [`Packer`] whose size is known only after the scan. Its elements are bytes.
+pub struct ScannedOutput {
+    pub name: String,
+    /// The largest shape that it can have, for which room is reserved.
+    pub largest: Spec,
+    /// The shape to assume in estimates.
+    pub likely: Spec,
+}
+
+/// A group of tensors to be stored as other tensors. The outputs cannot be read before they are on
 /// disk, so packing is the last thing that happens to a checkpoint.
 pub trait Packer: Send + Sync {
     fn name(&self) -> &str;
 
-    /// Which loaders open the output, if not those that open this format as a rule.
-    fn loaders(&self, is_single_file: bool) -> Option<&'static str>;
+    /// The name under which the manifest lists the group.
+    fn layout(&self) -> &'static str;
 
     /// The tensors that go in, by name. They are written as they are if the scan declines them.
     fn inputs(&self) -> Vec<(String, Tensor)>;
@@ -22,15 +33,17 @@ pub trait Packer: Send + Sync {
     /// The outputs whose size is known. The scan writes them. They are numbered from 0.
     fn fixed_outputs(&self) -> Vec<(String, Spec)>;
 
-    /// The other outputs, which are bytes: a name, the largest shape and a likely one for each.
-    /// Their numbers follow those of the fixed outputs.
-    fn scanned_outputs(&self) -> Vec<(String, Spec, Spec)>;
+    /// The other outputs. Their numbers follow those of the fixed outputs.
+    fn scanned_outputs(&self) -> Vec<ScannedOutput>;
 
-    /// Starts a run in pieces of about `block_bytes` of input.
-    fn start(&self, block_bytes: u64) -> Box<dyn Packing + '_>;
+    /// The longest [record](Packing::record) that the group can have, so that the header has room for it.
+    fn longest_record(&self) -> Value;
+
+    /// Prepares the inputs, and starts a run in pieces of about the executor's block size.
+    fn start(&self, executor: Executor) -> Result<Box<dyn Packing + '_>>;
 }
 
-/// One run of a [`Packer`]: every piece is scanned, then one conclusion, then every piece is written.
+/// One run of a [`Packer`]. It scans every piece, concludes once, and then writes every piece.
 /// Pieces come in any order, from any thread.
 pub trait Packing: Send + Sync {
     fn pieces(&self) -> usize;
@@ -41,7 +54,7 @@ pub trait Packing: Send + Sync {
 
     fn write(&self, piece: usize, sink: Sink) -> Result<()>;
 
-    /// What the file's header keeps about the group. No longer after the scan than before it.
+    /// The description of the group that goes into the file's header.
     fn record(&self) -> Value;
 }
 

@@ -1,6 +1,6 @@
 //! The output files, and what goes in each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,13 +10,43 @@ use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::layout::{self, Quantised};
 use crate::manifest::Manifest;
+use crate::names;
 use crate::packer::Packer;
-use crate::quanto_map::Listing;
-use crate::stage::PlanContext;
-use crate::tensor::{Spec, Tensor};
-use crate::{describe, loaders, names, quanto_map, tier};
+use crate::side_file::SideFile;
+use crate::spec::Spec;
+use crate::tensor::Tensor;
+
+/// What is to be written: a checkpoint, and what the plan and the manifest must know about it.
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub checkpoint: Checkpoint,
+    /// The weights that take several of the checkpoint's tensors.
+    pub weights: Vec<StoredWeight>,
+    /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
+    pub shapes: BTreeMap<String, Vec<usize>>,
+    /// For a single file, the texts that go beside it, by their file names.
+    pub beside: BTreeMap<String, String>,
+    /// Which loaders open the output.
+    pub loaders: String,
+}
+
+impl Contents {
+    /// The tensors that belong to none of [`Contents::weights`].
+    pub fn lone_tensors(&self) -> Vec<(&String, &Tensor)> {
+        let taken: HashSet<&String> = self.weights.iter().flat_map(|weight| &weight.tensors).collect();
+        self.checkpoint.tensors.iter().filter(|(name, _)| !taken.contains(name)).collect()
+    }
+}
+
+/// The tensors of one weight, which a loader expects in one file.
+#[derive(Clone)]
+pub struct StoredWeight {
+    pub name: String,
+    /// The name under which the manifest lists the weight.
+    pub layout: &'static str,
+    pub tensors: Vec<String>,
+}
 
 /// Everything about an output that can be known without reading tensor data.
 pub struct Plan {
@@ -26,14 +56,22 @@ pub struct Plan {
     pub(crate) index: Option<String>,
     pub(crate) texts: BTreeMap<String, String>,
     pub(crate) copies: BTreeMap<String, PathBuf>,
-    /// Still without files and checksums.
+    /// The manifest, without the files and checksums that the commit adds.
     pub(crate) manifest: Manifest,
     pub(crate) is_single_file: bool,
     /// Which loaders open the output.
     pub loaders: String,
 }
 
-/// One weights file, or a part of one that must not be split.
+/// A tensor that a plan will write.
+pub struct PlannedTensor {
+    pub name: String,
+    pub spec: Spec,
+    /// Whether the shape is only likely, because a scan will decide it.
+    pub is_estimate: bool,
+}
+
+/// The contents of one weights file, or of a [`Unit`] on its way into one.
 #[derive(Clone, Default)]
 pub(crate) struct Shard {
     pub name: String,
@@ -54,22 +92,20 @@ impl Shard {
 
     fn largest_size(&self) -> u64 {
         let scanned = self.packers.iter().flat_map(|packer| packer.scanned_outputs());
-        self.fixed_bytes() + scanned.map(|(_, largest, _)| largest.bytes()).sum::<u64>()
+        self.fixed_bytes() + scanned.map(|output| output.largest.bytes()).sum::<u64>()
     }
 }
 
 impl Plan {
-    /// Plans the writing of `checkpoint`, which `recipe` made, in shards of `max_shard_bytes` of data.
+    /// Plans the writing of `contents`, which `recipe` made, in shards of `max_shard_bytes` of data.
     pub fn new(
-        mut checkpoint: Checkpoint,
+        contents: Contents,
         destination: &Destination,
         max_shard_bytes: u64,
         recipe: Value,
-        context: &mut PlanContext,
     ) -> Result<Plan> {
+        let Contents { mut checkpoint, weights, shapes, beside, loaders } = contents;
         let stem = destination.file_stem();
-        let weights = layout::recognise(&checkpoint.tensors);
-        describe::update_config(&mut checkpoint, &weights);
         let mut plan = Plan {
             shards: Vec::new(),
             metadata: std::mem::take(&mut checkpoint.metadata),
@@ -77,22 +113,25 @@ impl Plan {
             texts: BTreeMap::new(),
             copies: BTreeMap::new(),
             manifest: Manifest {
-                layouts: describe::layouts(&checkpoint, &weights),
-                shapes: quanto_map::shapes(&checkpoint, &weights),
+                layouts: layouts(&weights, &checkpoint.packers),
+                shapes,
                 ..Manifest::new(recipe)
             },
             is_single_file: stem.is_some(),
-            loaders: loaders::loaders(&checkpoint, &weights, stem.is_some(), context),
+            loaders,
         };
-        let map = Listing::of(&checkpoint, &weights);
-        match stem {
-            Some(stem) => plan.add_beside_single_file(destination, stem, map)?,
-            None => plan.add_side_files(&checkpoint, map),
+        for (name, text) in beside {
+            if destination.needs_beside(&name, &text)? {
+                plan.texts.insert(name, text);
+            }
+        }
+        if stem.is_none() {
+            plan.add_side_files(&mut checkpoint);
         }
 
         let naming = checkpoint.naming.clone();
-        plan.shards =
-            pack(units(checkpoint, weights), if stem.is_some() { u64::MAX } else { max_shard_bytes });
+        let limit = if stem.is_some() { u64::MAX } else { max_shard_bytes };
+        plan.shards = fill_shards(units(checkpoint, weights), limit);
         let count = plan.shards.len();
         for (index, shard) in plan.shards.iter_mut().enumerate() {
             shard.name =
@@ -102,45 +141,35 @@ impl Plan {
         Ok(plan)
     }
 
-    fn add_beside_single_file(
-        &mut self,
-        destination: &Destination,
-        stem: &str,
-        quanto_map: Option<Listing>,
-    ) -> Result<()> {
-        let Some(map) = quanto_map else { return Ok(()) };
-        let (name, text) = (quanto_map::file_beside(stem), map.to_text());
-        if destination.needs_beside(&name, &text)? {
-            self.texts.insert(name, text);
+    fn add_side_files(&mut self, checkpoint: &mut Checkpoint) {
+        if let Some(text) = checkpoint.config.render() {
+            self.texts.insert(Config::FILE.into(), text);
         }
-        self.metadata.insert(quanto_map::KEY.into(), map.to_base64());
-        Ok(())
+        for (name, file) in std::mem::take(&mut checkpoint.side_files) {
+            match file {
+                SideFile::Copied(path) => {
+                    self.copies.insert(name, path);
+                }
+                SideFile::Text(text) => {
+                    self.texts.insert(name, text);
+                }
+            }
+        }
     }
 
-    fn add_side_files(&mut self, checkpoint: &Checkpoint, quanto_map: Option<Listing>) {
-        let texts = [
-            (Config::FILE, checkpoint.config.render()),
-            (quanto_map::FILE, quanto_map.map(|map| map.to_text())),
-            (
-                tier::FILE,
-                checkpoint.tier.as_ref().map(|modules| tier::render_entries(&tier::entries(modules))),
-            ),
-        ];
-        self.texts = texts.into_iter().filter_map(|(name, text)| Some((name.into(), text?))).collect();
-        self.texts.extend(checkpoint.rewritten.clone());
-        self.copies = checkpoint.side_files.clone();
-        self.copies.retain(|name, _| !self.texts.contains_key(name));
-    }
-
-    /// Every tensor, and whether its shape is only an estimate.
-    pub fn tensors(&self) -> impl Iterator<Item = (String, Spec, bool)> {
+    /// Every tensor that will be written.
+    pub fn tensors(&self) -> impl Iterator<Item = PlannedTensor> {
         self.shards.iter().flat_map(|shard| {
             let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
             let plain = shard.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.spec.clone()));
             plain
                 .chain(shard.packers.iter().flat_map(|packer| packer.fixed_outputs()))
-                .map(|(name, spec)| (name, spec, false))
-                .chain(scanned.map(|(name, _, likely)| (name, likely, true)))
+                .map(|(name, spec)| PlannedTensor { name, spec, is_estimate: false })
+                .chain(scanned.map(|output| PlannedTensor {
+                    name: output.name,
+                    spec: output.likely,
+                    is_estimate: true,
+                }))
         })
     }
 
@@ -152,49 +181,60 @@ impl Plan {
     }
 }
 
-/// What is never split between files.
+/// The modules and packed groups of each layout, folded.
+fn layouts(weights: &[StoredWeight], packers: &[Arc<dyn Packer>]) -> BTreeMap<String, Vec<String>> {
+    let weights = weights.iter().map(|weight| (weight.layout, names::module_of(&weight.name)));
+    let groups = packers.iter().map(|packer| (packer.layout(), packer.name()));
+    let mut layouts: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (layout, name) in weights.chain(groups) {
+        layouts.entry(layout).or_default().push(name);
+    }
+    layouts.into_iter().map(|(layout, names)| (layout.into(), names::fold(names))).collect()
+}
+
+/// Tensors that must go into the same file.
 enum Unit {
-    Plain(String),
-    Weight(Quantised),
+    Tensor(String, Tensor),
+    Weight(String, Vec<(String, Tensor)>),
     Group(Arc<dyn Packer>),
 }
 
 impl Unit {
     fn name(&self) -> &str {
         match self {
-            Unit::Plain(name) => name,
-            Unit::Weight(weight) => &weight.name,
+            Unit::Tensor(name, _) | Unit::Weight(name, _) => name,
             Unit::Group(packer) => packer.name(),
         }
     }
 
-    fn take_from(self, tensors: &mut BTreeMap<String, Tensor>) -> Shard {
-        let names = match self {
-            Unit::Plain(name) => vec![name],
-            Unit::Weight(weight) => weight.tensor_names().collect(),
-            Unit::Group(packer) => return Shard { packers: vec![packer], ..Shard::default() },
-        };
-        Shard {
-            tensors: names.iter().filter_map(|name| tensors.remove_entry(name)).collect(),
-            ..Shard::default()
+    fn into_shard(self) -> Shard {
+        match self {
+            Unit::Tensor(name, tensor) => Shard { tensors: vec![(name, tensor)], ..Shard::default() },
+            Unit::Weight(_, tensors) => Shard { tensors, ..Shard::default() },
+            Unit::Group(packer) => Shard { packers: vec![packer], ..Shard::default() },
         }
     }
 }
 
-/// Each plain tensor, quantised weight and packed group, in the order of their names.
-fn units(checkpoint: Checkpoint, weights: Vec<Quantised>) -> impl Iterator<Item = Shard> {
+/// Each lone tensor, weight and packed group, in the order of their names.
+fn units(checkpoint: Checkpoint, weights: Vec<StoredWeight>) -> impl Iterator<Item = Shard> {
     let Checkpoint { mut tensors, packers, .. } = checkpoint;
-    let plain: Vec<String> =
-        layout::plain(&tensors, &weights).into_iter().map(|(name, _)| name.clone()).collect();
-    let mut units: Vec<Unit> = weights.into_iter().map(Unit::Weight).collect();
-    units.extend(plain.into_iter().map(Unit::Plain).chain(packers.into_iter().map(Unit::Group)));
+    let mut units = Vec::new();
+    for weight in weights {
+        let own = weight.tensors.iter().filter_map(|name| tensors.remove_entry(name)).collect();
+        units.push(Unit::Weight(weight.name, own));
+    }
+    units.extend(tensors.into_iter().map(|(name, tensor)| Unit::Tensor(name, tensor)));
+    units.extend(packers.into_iter().map(Unit::Group));
     units.sort_by(|a, b| names::natural_order(a.name(), b.name()));
-    units.into_iter().map(move |unit| unit.take_from(&mut tensors))
+    units.into_iter().map(Unit::into_shard)
 }
 
 /// Fills shards in order. A unit larger than the limit gets a shard of its own.
-fn pack(units: impl Iterator<Item = Shard>, limit: u64) -> Vec<Shard> {
-    let (mut full, mut open, mut filled) = (Vec::new(), Shard::default(), 0);
+fn fill_shards(units: impl Iterator<Item = Shard>, limit: u64) -> Vec<Shard> {
+    let mut full = Vec::new();
+    let mut open = Shard::default();
+    let mut filled = 0;
     for unit in units {
         let size = unit.largest_size();
         if filled > 0 && size > limit.saturating_sub(filled) {

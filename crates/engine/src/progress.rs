@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::error::{Error, Result};
 
-/// Shared between a run and whoever watches it.
+/// The progress of a run. Clones share it, so another thread can watch the run.
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
     total: Arc<AtomicU64>,
     done: Arc<AtomicU64>,
-    /// In a batch, the bytes of the jobs that have not started, and the name of the one that runs.
+    /// In a batch, the bytes of the jobs that have not started.
     queued: Arc<AtomicU64>,
+    /// In a batch, the name of the job that is running.
     job: Arc<Mutex<String>>,
     cancelled: Arc<AtomicBool>,
 }

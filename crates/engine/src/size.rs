@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// GB is 10^9 bytes, and GiB 2^30.
+/// A size such as `5GB` or `2GiB`. A GB is 10^9 bytes, and a GiB is 2^30.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Size(pub u64);

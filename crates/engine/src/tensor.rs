@@ -1,57 +1,25 @@
-//! A tensor whose bytes are lazy, and addressed by range.
+//! Tensors whose bytes are lazy and addressed by range, and the transforms that compute them.
+//!
+//! A [`Tensor`] only describes its bytes. To read them, the executor first runs the scans that they
+//! depend on, and returns a [`Prepared`].
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use ckptforge_codec::Float;
 use ckptforge_store::{Dtype, InputFile, StoredTensor};
 
+use crate::blocks::{Units, block_bytes};
 use crate::buffer::Buffer;
+use crate::checksum::Checksum;
 use crate::error::Result;
-use crate::manifest::Checksum;
-use crate::transform::{Computation, Transform, Units};
+use crate::spec::Spec;
 
-/// A tensor's type and shape.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Spec {
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-}
-
-impl Spec {
-    pub fn new(dtype: Dtype, shape: impl Into<Vec<usize>>) -> Spec {
-        Spec { dtype, shape: shape.into() }
-    }
-
-    pub fn values(&self) -> u64 {
-        self.shape.iter().fold(1, |values, size| values.saturating_mul(*size as u64))
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.values().saturating_mul(self.dtype.bitsize() as u64) / 8
-    }
-
-    pub fn is_fp8(&self) -> bool {
-        [Dtype::F8_E4M3, Dtype::F8_E5M2, Dtype::F8_E4M3FNUZ, Dtype::F8_E5M2FNUZ].contains(&self.dtype)
-    }
-
-    /// The type, if it is one that weights are computed in.
-    pub fn float(&self) -> Option<Float> {
-        Float::ALL.into_iter().find(|float| dtype_of(*float) == self.dtype)
-    }
-}
-
-impl std::fmt::Display for Spec {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{} {:?}", self.dtype, self.shape)
-    }
-}
-
-/// Cheap to clone: it says where the bytes come from, and holds none of them.
+/// A tensor says where its bytes come from and holds none of them, so it is cheap to clone.
 #[derive(Clone)]
 pub struct Tensor {
     pub spec: Spec,
-    /// What the bytes must sum to, where that is known. Checked when the tensor is written.
+    /// The checksum that the bytes must have, if one is known. It is checked when the tensor is written.
     pub checksum: Option<Checksum>,
     pub(crate) data: Data,
 }
@@ -64,7 +32,7 @@ pub(crate) enum Data {
     },
     Inline(Arc<[u8]>),
     /// A run of another tensor's bytes.
-    Part {
+    Slice {
         whole: Arc<Tensor>,
         offset: u64,
     },
@@ -91,11 +59,14 @@ impl Tensor {
         Tensor::new(spec, Data::Inline(bytes.into()))
     }
 
-    /// The bytes of `parts`, end to end.
-    pub fn joined(spec: Spec, parts: impl IntoIterator<Item = Tensor>) -> Tensor {
-        let placed = parts
-            .into_iter()
-            .scan(0, |end, part| Some((std::mem::replace(end, *end + part.spec.bytes()), part)));
+    /// The bytes of `pieces`, end to end.
+    pub fn joined(spec: Spec, pieces: impl IntoIterator<Item = Tensor>) -> Tensor {
+        let mut end = 0;
+        let placed = pieces.into_iter().map(|piece| {
+            let start = end;
+            end += piece.spec.bytes();
+            (start, piece)
+        });
         Tensor::new(spec, Data::Joined(placed.collect()))
     }
 
@@ -107,13 +78,13 @@ impl Tensor {
             Data::Stored { file, offset } => {
                 Data::Stored { file: file.clone(), offset: offset + range.start }
             }
-            Data::Joined(parts) => {
-                let within = |(start, part): &(u64, Tensor)| {
-                    part.bytes(range.start.saturating_sub(*start)..part.spec.bytes().min(range.end - start))
+            Data::Joined(pieces) => {
+                let within = |(start, piece): &(u64, Tensor)| {
+                    piece.bytes(range.start.saturating_sub(*start)..piece.spec.bytes().min(range.end - start))
                 };
-                return Tensor::joined(spec, overlapping(parts, range.clone()).map(within));
+                return Tensor::joined(spec, overlapping(pieces, range.clone()).map(within));
             }
-            _ => Data::Part { whole: Arc::new(self.clone()), offset: range.start },
+            _ => Data::Slice { whole: Arc::new(self.clone()), offset: range.start },
         };
         Tensor::new(spec, data)
     }
@@ -123,28 +94,46 @@ impl Tensor {
         Tensor { spec, ..self }
     }
 
-    /// Whether the two are the same, as far as a glance at a few stored bytes can tell.
+    /// Whether the two tensors are equal. Planning must stay cheap, so this knows only of one output of
+    /// one computation, and of small stored tensors. It returns `false` for all others.
     pub fn is_known_to_equal(&self, other: &Tensor) -> bool {
-        fn is_at_hand(tensor: &Tensor) -> bool {
+        if let Data::Computed { computation, output } = &self.data
+            && let Data::Computed { computation: theirs, output: their_output } = &other.data
+        {
+            return Arc::ptr_eq(computation, theirs) && output == their_output && self.spec == other.spec;
+        }
+        fn is_stored(tensor: &Tensor) -> bool {
             match &tensor.data {
-                Data::Part { whole, .. } => is_at_hand(whole),
+                Data::Slice { whole, .. } => is_stored(whole),
                 data => matches!(data, Data::Stored { .. } | Data::Inline(_)),
             }
         }
-        let glance = |tensor: &Tensor| {
-            (is_at_hand(tensor) && tensor.spec.bytes() <= 4096).then(|| tensor.to_vec().ok()).flatten()
+        let read_if_cheap = |tensor: &Tensor| {
+            let is_cheap = is_stored(tensor) && tensor.spec.bytes() <= 4096;
+            if is_cheap { Prepared(tensor.clone()).to_vec().ok() } else { None }
         };
-        self.spec == other.spec && glance(self).is_some_and(|bytes| Some(bytes) == glance(other))
+        self.spec == other.spec
+            && read_if_cheap(self).is_some_and(|bytes| Some(bytes) == read_if_cheap(other))
     }
 
-    /// The outputs of `transform`, each with the bytes that one unit adds to it.
+    /// The tensors that `transform` computes from `inputs`. Each of `outputs` is a spec, and the bytes
+    /// that one unit adds to that output.
     pub fn computed<const N: usize>(
         transform: impl Transform + 'static,
+        inputs: impl IntoIterator<Item = Tensor>,
         units: Units,
         outputs: [(Spec, u64); N],
     ) -> [Tensor; N] {
-        let sizes = outputs.iter().map(|(spec, unit_bytes)| (*unit_bytes, spec.bytes())).collect();
-        let computation = Arc::new(Computation { transform: Box::new(transform), units, sizes });
+        let size = |(spec, unit_bytes): &(Spec, u64)| OutputSize {
+            unit_bytes: *unit_bytes,
+            total_bytes: spec.bytes(),
+        };
+        let computation = Arc::new(Computation {
+            transform: Box::new(transform),
+            inputs: inputs.into_iter().map(Prepared).collect(),
+            units,
+            sizes: outputs.iter().map(size).collect(),
+        });
         let mut output = 0;
         outputs.map(|(spec, _)| {
             output += 1;
@@ -152,22 +141,50 @@ impl Tensor {
         })
     }
 
-    /// Fills `out` with the bytes from `offset` on. The executor must have prepared the tensor.
-    pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+    fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         match &self.data {
             Data::Stored { file, offset: start } => file.read_at(start + offset, out)?,
             Data::Inline(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
-            Data::Part { whole, offset: start } => whole.read_into(start + offset, out)?,
+            Data::Slice { whole, offset: start } => whole.read_into(start + offset, out)?,
             Data::Computed { computation, output } => computation.read_into(*output, offset, out)?,
-            Data::Joined(parts) => {
+            Data::Joined(pieces) => {
                 let end = offset + out.len() as u64;
-                for (start, part) in overlapping(parts, offset..end) {
-                    let (from, to) = (offset.max(*start), end.min(start + part.spec.bytes()));
-                    part.read_into(from - start, &mut out[(from - offset) as usize..(to - offset) as usize])?;
+                for (start, piece) in overlapping(pieces, offset..end) {
+                    let from = offset.max(*start);
+                    let to = end.min(start + piece.spec.bytes());
+                    piece.read_into(
+                        from - start,
+                        &mut out[(from - offset) as usize..(to - offset) as usize],
+                    )?;
                 }
             }
         }
         Ok(())
+    }
+}
+
+/// A tensor whose scans have all run, so that its bytes can be read.
+///
+/// ```compile_fail
+/// fn first_byte(tensor: &ckptforge_engine::Tensor) {
+///     tensor.read(0..1);
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Prepared(pub(crate) Tensor);
+
+impl Prepared {
+    pub fn spec(&self) -> &Spec {
+        &self.0.spec
+    }
+
+    pub fn tensor(&self) -> &Tensor {
+        &self.0
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.0.read_into(offset, out)
     }
 
     pub fn read(&self, bytes: Range<u64>) -> Result<Buffer> {
@@ -176,24 +193,124 @@ impl Tensor {
         Ok(buffer)
     }
 
-    /// The whole tensor, which had better be small.
+    /// Reads the elements at `range`. The dtype must have whole bytes.
+    pub fn read_values(&self, range: Range<u64>) -> Result<Buffer> {
+        let size = self.spec().dtype.bitsize() as u64 / 8;
+        self.read(range.start * size..range.end * size)
+    }
+
+    /// Reads the whole tensor into memory, so the caller must know that it is small.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.spec.bytes() as usize];
+        let mut bytes = vec![0; self.spec().bytes() as usize];
         self.read_into(0, &mut bytes)?;
         Ok(bytes)
     }
 }
 
-/// The parts of a joined tensor that have bytes in `range`.
-fn overlapping(parts: &[(u64, Tensor)], range: Range<u64>) -> impl Iterator<Item = &(u64, Tensor)> {
-    let first = parts.partition_point(|(start, part)| start + part.spec.bytes() <= range.start);
-    parts[first..].iter().take_while(move |(start, _)| *start < range.end)
+/// The pieces of a joined tensor that have bytes in `range`.
+fn overlapping(pieces: &[(u64, Tensor)], range: Range<u64>) -> impl Iterator<Item = &(u64, Tensor)> {
+    let first = pieces.partition_point(|(start, piece)| start + piece.spec.bytes() <= range.start);
+    pieces[first..].iter().take_while(move |(start, _)| *start < range.end)
 }
 
-pub fn dtype_of(float: Float) -> Dtype {
-    match float {
-        Float::Bf16 => Dtype::BF16,
-        Float::F16 => Dtype::F16,
-        Float::F32 => Dtype::F32,
+/// A codec over tensors, whose outputs have sizes known in advance.
+///
+/// Its work comes in independent units, such as rows. Any range of them may be asked for, from any
+/// thread, any number of times.
+pub trait Transform: Send + Sync {
+    /// The passes over the data that must end before any unit can run.
+    fn scans(&self) -> Vec<&Scan> {
+        Vec::new()
     }
+
+    /// The size of this transform's blocks, as a multiple of the usual size.
+    fn block_factor(&self) -> u64 {
+        1
+    }
+
+    /// Fills each of `outputs` with the bytes that `units` add to it.
+    /// `inputs` are those that [`Tensor::computed`] was given, in the same order.
+    fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()>;
+}
+
+type Visit = dyn Fn(u64, &[u8]) -> Result<()> + Send + Sync;
+
+/// A read-only pass over one tensor, run just before the first transform that needs it.
+pub struct Scan {
+    pub(crate) input: Tensor,
+    pub(crate) visit: Box<Visit>,
+    pub(crate) is_done: AtomicBool,
+}
+
+impl Scan {
+    /// `visit` gets whole values with their byte offset, in any order, and maybe more than once.
+    pub fn new(input: Tensor, visit: impl Fn(u64, &[u8]) -> Result<()> + Send + Sync + 'static) -> Scan {
+        Scan { input, visit: Box::new(visit), is_done: AtomicBool::new(false) }
+    }
+}
+
+/// A transform with its inputs and sizes. Its outputs share it, so it runs once for all of them.
+pub(crate) struct Computation {
+    pub transform: Box<dyn Transform>,
+    /// These count as prepared: a computation runs only for a [`Prepared`] output, and preparing an
+    /// output prepares its inputs.
+    pub inputs: Box<[Prepared]>,
+    pub units: Units,
+    sizes: Box<[OutputSize]>,
+}
+
+#[derive(Clone, Copy)]
+struct OutputSize {
+    /// The bytes that one unit adds. The last unit may add fewer.
+    unit_bytes: u64,
+    total_bytes: u64,
+}
+
+impl Computation {
+    /// The bytes of `output` that `units` make.
+    pub fn span(&self, output: usize, units: &Range<u64>) -> Range<u64> {
+        let OutputSize { unit_bytes, total_bytes: total } = self.sizes[output];
+        (units.start * unit_bytes).min(total)..(units.end * unit_bytes).min(total)
+    }
+
+    pub fn run(&self, units: &Range<u64>) -> Result<Vec<Buffer>> {
+        let spans = (0..self.sizes.len()).map(|output| self.span(output, units));
+        let mut buffers: Vec<Buffer> =
+            spans.map(|span| Buffer::new((span.end - span.start) as usize)).collect();
+        self.transform.run(
+            &self.inputs,
+            units.clone(),
+            &mut buffers.iter_mut().map(|buffer| &mut **buffer).collect::<Vec<_>>(),
+        )?;
+        Ok(buffers)
+    }
+
+    pub fn read_into(&self, output: usize, offset: u64, out: &mut [u8]) -> Result<()> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        let unit_bytes = self.sizes[output].unit_bytes;
+        let end = offset + out.len() as u64;
+        // A few bytes of scales can depend on much input, so even a small read is computed in blocks.
+        for units in
+            chunks(offset / unit_bytes..end.div_ceil(unit_bytes), self.units.per_block(4 * block_bytes()))
+        {
+            let span = self.span(output, &units);
+            let from = span.start.max(offset);
+            let to = span.end.min(end);
+            let wanted = &mut out[(from - offset) as usize..(to - offset) as usize];
+            if self.sizes.len() == 1 && span == (from..to) {
+                self.transform.run(&self.inputs, units, &mut [wanted])?;
+            } else {
+                wanted.copy_from_slice(
+                    &self.run(&units)?[output][(from - span.start) as usize..][..wanted.len()],
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn chunks(whole: Range<u64>, size: u64) -> impl Iterator<Item = Range<u64>> {
+    whole.clone().step_by(size as usize).map(move |start| start..whole.end.min(start + size))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use ckptforge_codec::{Float, Number};
-use ckptforge_engine::{Result, Tensor};
+use ckptforge_engine::{Prepared, Result};
 
 use crate::error::GpuError;
 use crate::lane::{Buffer, Grid, Lane, pointer, value};
@@ -14,8 +14,8 @@ use crate::types::{Floats, Tiles, float_id, number_id, scale_id};
 #[derive(Clone)]
 pub struct Coded {
     pub number: Number,
-    pub codes: Tensor,
-    pub scales: Tensor,
+    pub codes: Prepared,
+    pub scales: Prepared,
     pub tiles: Tiles,
     pub global: Global,
 }
@@ -53,8 +53,8 @@ impl Lane {
         let count = values.end - values.start;
         let bits = coded.number.bits() as u64;
         let tiles = coded.tiles.around(values);
-        let scale_bytes = coded.scales.spec.dtype.bitsize() as u64 / 8;
-        if scale_bytes == 0 || tiles.end > coded.scales.spec.values() {
+        let scale_bytes = coded.scales.spec().dtype.bitsize() as u64 / 8;
+        if scale_bytes == 0 || tiles.end > coded.scales.spec().values() {
             return Err(GpuError::Unsuitable("scales that do not cover their codes").into());
         }
         let codes = self.read(&coded.codes, values.start * bits / 8, (count.div_ceil(8) * bits) as usize)?;
@@ -71,7 +71,7 @@ impl Lane {
             first_value: values.start,
             first_scale: tiles.start,
             number: number_id(coded.number),
-            scale_type: scale_id(&coded.scales.spec),
+            scale_type: scale_id(coded.scales.spec()),
             global,
             global_divides,
         };

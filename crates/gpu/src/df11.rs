@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use ckptforge_codec::df11::{BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Codebook, MAX_LUT_ROWS, Stream};
-use ckptforge_engine::{Df11Group, Result};
+use ckptforge_engine::Result;
+use ckptforge_formats::df11::Df11Group;
 
 use crate::compare::Mismatches;
 use crate::driver::OFFICIAL;
@@ -56,12 +57,14 @@ impl Lane {
         if first == end {
             return Ok(Mismatches::default());
         }
-        let (edges, rows) = (&group.positions[first..=end], group.luts.len() / 256);
+        let edges = &group.positions[first..=end];
+        let rows = group.luts.len() / 256;
         let fullest = edges.windows(2).map(|block| block[1].wrapping_sub(block[0])).max().unwrap_or(0);
         if !edges.is_sorted() || u64::from(fullest) > BLOCK_BITS || !(2..=MAX_LUT_ROWS).contains(&rows) {
             return Err(GpuError::Unsuitable("a damaged DF11 group").into());
         }
-        let (origin, count) = (u64::from(edges[0]), edges[end - first] - edges[0]);
+        let origin = u64::from(edges[0]);
+        let count = edges[end - first] - edges[0];
         let (first, blocks) = (first as u64, (end - first) as u64);
 
         let luts = self.upload(&group.luts)?;
@@ -82,7 +85,7 @@ impl Lane {
             }
             Df11Kernel::Official => {
                 let stored =
-                    group.stream.spec.bytes().saturating_sub(first * BLOCK_BYTES).min(stream.len as u64);
+                    group.stream.spec().bytes().saturating_sub(first * BLOCK_BYTES).min(stream.len as u64);
                 let mut arguments = Vec::from([luts, stream, raw, positions, gaps, out].map(pointer));
                 arguments.extend([rows as u32, stored as u32, count].map(value));
                 (OFFICIAL, blocks, OFFICIAL_SHARED_BYTES + 2 * fullest, arguments)

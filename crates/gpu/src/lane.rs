@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use ckptforge_engine::{Result, Tensor};
+use ckptforge_engine::{Prepared, Result};
 use cudarc::driver::DriverError;
 use cudarc::driver::result::{self, event, stream};
 use cudarc::driver::sys::{self, CUevent_flags, CUresult};
@@ -226,9 +226,9 @@ impl Lane {
     }
 
     /// `len` bytes of `tensor` from `offset` on, with zeros for any past its end.
-    pub fn read(&mut self, tensor: &Tensor, offset: u64, len: usize) -> Result<Buffer> {
+    pub fn read(&mut self, tensor: &Prepared, offset: u64, len: usize) -> Result<Buffer> {
         self.upload_with(len, |pinned| {
-            let stored = tensor.spec.bytes().saturating_sub(offset).min(len as u64);
+            let stored = tensor.spec().bytes().saturating_sub(offset).min(len as u64);
             let (stored, beyond) = pinned.split_at_mut(stored as usize);
             beyond.fill(0);
             tensor.read_into(offset, stored)

@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ckptforge_codec::Float;
 use ckptforge_codec::compare::{Difference, Limit};
-use ckptforge_engine::{Df11Group, Executor, Result, Tensor};
+use ckptforge_engine::{Executor, Prepared, Result};
+use ckptforge_formats::df11::Df11Group;
 
 use crate::compare::Mismatches;
 use crate::decode::Coded;
@@ -37,7 +38,7 @@ pub enum Operand<'a> {
     /// Codes and scales, which the device decodes.
     Coded(Coded),
     /// Floats, which the CPU reads or decodes.
-    Floats { values: &'a Tensor, ceilings: Option<&'a Tensor> },
+    Floats { values: &'a Prepared, ceilings: Option<&'a Prepared> },
 }
 
 impl Gpu {
@@ -87,19 +88,24 @@ impl Gpu {
             .into_iter())
     }
 
-    /// Compares two prepared tensors of one size.
-    pub fn mismatches(&self, found: &Tensor, original: &Tensor, executor: Executor) -> Result<Mismatches> {
-        let pieces = self.survey(executor, found.spec.bytes(), 1, |lane, bytes| {
+    /// Compares two tensors of one size.
+    pub fn mismatches(
+        &self,
+        found: &Prepared,
+        original: &Prepared,
+        executor: Executor,
+    ) -> Result<Mismatches> {
+        let pieces = self.survey(executor, found.spec().bytes(), 1, |lane, bytes| {
             let len = (bytes.end - bytes.start) as usize;
-            let (found, original) =
-                (lane.read(found, bytes.start, len)?, lane.read(original, bytes.start, len)?);
+            let found = lane.read(found, bytes.start, len)?;
+            let original = lane.read(original, bytes.start, len)?;
             lane.compare_bytes(found, original, bytes.start)
         })?;
         Ok(pieces.fold(Mismatches::default(), Mismatches::merge))
     }
 
     /// Compares `count` values, and returns one difference for each of the executor's blocks. The results
-    /// equal the CPU's bit for bit. The tensors must be prepared. The ceilings come from `found`, and each
+    /// equal the CPU's bit for bit.  The ceilings come from `found`, and each
     /// value adds `value_bytes` to the progress.
     pub fn differences(
         &self,
@@ -124,7 +130,7 @@ impl Gpu {
         kernel: Df11Kernel,
         executor: Executor,
     ) -> Result<Mismatches> {
-        let count = group.sign_mantissa.spec.bytes();
+        let count = group.sign_mantissa.spec().bytes();
         let pieces =
             self.survey(executor, count, 2, |lane, values| lane.check_df11(group, kernel, values))?;
         Ok(pieces.fold(Mismatches::default(), Mismatches::merge))
@@ -141,7 +147,8 @@ impl Operand<'_> {
         match self {
             Operand::Coded(coded) => lane.decode(coded, range, Float::F32, with_ceilings),
             Operand::Floats { values, ceilings } => {
-                let float = values.spec.float().ok_or(GpuError::Unsuitable("values that are not floats"))?;
+                let float =
+                    values.spec().float().ok_or(GpuError::Unsuitable("values that are not floats"))?;
                 let count = (range.end - range.start) as usize;
                 let mut read =
                     |tensor, size: usize| lane.read(tensor, range.start * size as u64, count * size);

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use ckptforge_engine::roles::{self, Role};
-use ckptforge_engine::{Checkpoint, Error, Patterns, PlanContext, Result, names, some_of, tier};
+use ckptforge_engine::{Error, Patterns, PlanContext, Result, names, some_of};
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::modelopt::tier;
+use ckptforge_formats::roles::{self, Role};
 
 use crate::error::HybridError;
-use crate::normalise::normalise;
+use crate::normalize::normalize;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
@@ -26,9 +28,9 @@ pub struct TierOptions {
 
 impl TierOptions {
     /// The entries of the tier file.
-    pub fn entries(&self, mut checkpoint: Checkpoint, context: &mut PlanContext) -> Result<BTreeSet<String>> {
-        normalise(&mut checkpoint, context)?;
-        let modules = choose(default_modules(&checkpoint, context), &self.include, &self.exclude, context)?;
+    pub fn entries(&self, mut model: Model, context: &mut PlanContext) -> Result<BTreeSet<String>> {
+        normalize(&mut model, context)?;
+        let modules = choose(default_modules(&model, context), &self.include, &self.exclude, context)?;
         context.check()?;
         if modules.is_empty() {
             return Err(Error::rejected(HybridError::EmptyTier));
@@ -37,7 +39,7 @@ impl TierOptions {
         if self.fused_qkv_a {
             let is_whole = |entry: &&String| {
                 entry.ends_with(".q_a_proj")
-                    && roles::siblings(entry).iter().all(|part| entries.contains(part))
+                    && roles::siblings(entry).iter().all(|sibling| entries.contains(sibling))
             };
             let fused: Vec<String> = entries
                 .iter()
@@ -50,25 +52,14 @@ impl TierOptions {
     }
 }
 
-/// Every module with a matrix.
-pub fn matrices(checkpoint: &Checkpoint) -> Vec<&str> {
-    checkpoint
-        .tensors
-        .iter()
-        .filter(|(_, tensor)| tensor.spec.shape.len() == 2)
-        .filter_map(|(name, _)| names::module_of_weight(name))
-        .collect()
-}
-
-/// Attention projections, shared experts and dense MLPs.
-pub fn default_modules<'a>(checkpoint: &'a Checkpoint, context: &mut PlanContext) -> Vec<&'a str> {
+/// The modules that the tier takes by default: attention projections, shared experts and dense MLPs.
+pub fn default_modules<'a>(model: &'a Model, context: &mut PlanContext) -> Vec<&'a str> {
     let is_dense =
-        |module: &&str| roles::is_dense_tier(module) && Role::of(module, &checkpoint.config) == Role::Linear;
-    let spec = |module: &str| &checkpoint.tensors[&names::weight_of(module)].spec;
-    let (modules, ragged): (Vec<&str>, Vec<&str>) = matrices(checkpoint)
-        .into_iter()
-        .filter(|module| is_dense(module) && spec(module).values() > 0)
-        .partition(|module| spec(module).shape[1].is_multiple_of(32));
+        |module: &&str| roles::is_dense_tier(module) && Role::of(module, &model.config) == Role::Linear;
+    let shape = |module: &str| model.weights[&names::weight_of(module)].shape();
+    let dense = model.matrices().into_iter().filter(|module| is_dense(module) && !shape(module).contains(&0));
+    let (modules, ragged): (Vec<&str>, Vec<&str>) =
+        dense.partition(|module| shape(module)[1].is_multiple_of(32));
     if !ragged.is_empty() {
         context.warn(format!(
             "left out of the tier, since MXFP8 needs a width that is a multiple of 32: {}",
@@ -78,15 +69,20 @@ pub fn default_modules<'a>(checkpoint: &'a Checkpoint, context: &mut PlanContext
     modules
 }
 
+/// Returns the `modules` that the patterns admit, and warns if that splits modules that servers fuse.
 pub fn choose(
     modules: Vec<&str>,
     include: &[String],
     exclude: &[String],
     context: &mut PlanContext,
 ) -> Result<BTreeSet<String>> {
-    let (include, exclude, mut chosen) = (Patterns::new(include)?, Patterns::new(exclude)?, BTreeSet::new());
+    let include = Patterns::new(include)?;
+    let exclude = Patterns::new(exclude)?;
+    let mut chosen = BTreeSet::new();
     for module in &modules {
-        chosen.extend(include.admits(&exclude, &names::weight_of(module))?.then(|| module.to_string()));
+        if include.admits(&exclude, &names::weight_of(module))? {
+            chosen.insert(module.to_string());
+        }
     }
     context.dead_patterns(&include, &exclude, &modules);
     let left_out: BTreeSet<&str> = modules.into_iter().filter(|module| !chosen.contains(*module)).collect();

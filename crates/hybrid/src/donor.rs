@@ -1,63 +1,64 @@
 //! Kept experts that are copied from a ModelOpt NVFP4 checkpoint, byte for byte.
 
-use std::collections::BTreeMap;
-
-use ckptforge_engine::layout::{self, BLOCK_KEY, NVFP4_MODELOPT, Quantised};
-use ckptforge_engine::{Checkpoint, Input, PlanContext, Result, Tensor, names, roles};
+use ckptforge_engine::{Input, PlanContext, Result, names};
+use ckptforge_formats::conventions::{kv_cache, modelopt};
+use ckptforge_formats::{Model, Purpose, Quantized, Weight, roles};
 use serde_json::{Map, Value, json};
 
+use crate::error::DonorFault;
+
 pub struct Donor {
-    checkpoint: Checkpoint,
-    weights: BTreeMap<String, Quantised>,
+    model: Model,
+    /// Whether the user named it. Otherwise it is the source, and gives what it can.
+    pub is_named: bool,
 }
 
 impl Donor {
-    pub fn new(checkpoint: Checkpoint) -> Donor {
-        let weights = layout::recognise(&checkpoint.tensors)
-            .into_iter()
-            .filter(|weight| *weight.layout == NVFP4_MODELOPT);
-        Donor { weights: weights.map(|weight| (weight.name.clone(), weight)).collect(), checkpoint }
-    }
-
-    /// `None` for a recorded recipe, which says that there was a donor but cannot hold it.
-    pub fn open(input: &Input, context: &mut PlanContext) -> Result<Option<Donor>> {
-        let Some(path) = input.path() else {
+    /// The checkpoint that `input` names, or else `source`, which may be NVFP4 already.
+    pub fn open(input: Option<&Input>, source: &Model, context: &mut PlanContext) -> Result<Donor> {
+        if let Some(input) = input {
+            if let Some(path) = input.path() {
+                // A recorded recipe says that there was a donor, but cannot hold it.
+                input.contents_or(|_| Ok(json!({"recorded": false})))?;
+                let model = ckptforge_formats::open(&path)?;
+                model.require_understood("take experts from")?;
+                return Ok(Donor { model, is_named: true });
+            }
             context.warn("this recipe was made with a donor, which it does not hold; the kept experts are quantised from the source");
-            return Ok(None);
-        };
-        input.contents_or(|_| Ok(json!({"recorded": false})))?;
-        Ok(Some(Donor::new(Checkpoint::open(&path)?.0)))
-    }
-
-    /// Its config block, whose other keys a hybrid keeps.
-    pub fn block(&self) -> Map<String, Value> {
-        self.checkpoint
-            .config
-            .get(BLOCK_KEY)
-            .and_then(Value::as_object)
-            .filter(|_| !self.weights.is_empty())
-            .cloned()
-            .unwrap_or_default()
-    }
-
-    /// The tensors that store the weight `name`, which has `shape`.
-    pub fn tensors(&self, name: &str, shape: &[usize]) -> Result<Vec<(String, Tensor)>, &'static str> {
-        let weight = self.weights.get(name).ok_or("it does not hold them as ModelOpt NVFP4")?;
-        let global = |weight: &Quantised| weight.tensor(2, &self.checkpoint);
-        let mut siblings = roles::siblings(weight.module())
-            .into_iter()
-            .filter_map(|sibling| self.weights.get(&names::weight_of(&sibling)));
-        if weight.shape != shape {
-            Err("their shapes are not the source's")
-        } else if !siblings
-            .all(|sibling| sibling.name == name || global(sibling).is_known_to_equal(global(weight)))
-        {
-            Err("their gate and up have different global scales, and the loaders apply gate's to both")
-        } else {
-            Ok(weight
-                .tensor_names()
-                .map(|part| (part.clone(), self.checkpoint.tensors[&part].clone()))
-                .collect())
         }
+        let has_nvfp4 = source.layout_names().contains(modelopt::NVFP4.name);
+        Ok(Donor { model: if has_nvfp4 { source.clone() } else { Model::default() }, is_named: false })
+    }
+
+    /// The donor's config block, whose other keys a hybrid keeps.
+    pub fn block(&self) -> Map<String, Value> {
+        modelopt::block(&self.model).cloned().unwrap_or_default()
+    }
+
+    /// The scales that go with what that block says of the KV cache.
+    pub fn kv_cache_scales(&self) -> Vec<(String, Weight)> {
+        kv_cache::scales(&self.model).map(|(name, scale)| (name.clone(), scale.clone())).collect()
+    }
+
+    fn nvfp4(&self, name: &str) -> Option<&Quantized> {
+        self.model.weights.get(name)?.quantized().filter(|weight| *weight.layout == modelopt::NVFP4)
+    }
+
+    /// The weight `name`, which must have `shape`.
+    pub fn weight(&self, name: &str, shape: &[usize]) -> Result<&Quantized, DonorFault> {
+        let weight = self.nvfp4(name).ok_or(DonorFault::NotNvfp4)?;
+        if weight.shape != shape {
+            return Err(DonorFault::Shape);
+        }
+        for sibling in roles::siblings(names::module_of(name)).iter().map(|module| names::weight_of(module)) {
+            let theirs = self.nvfp4(&sibling).and_then(|sibling| sibling.piece(Purpose::GlobalScale));
+            if sibling != name
+                && let Some((ours, theirs)) = weight.piece(Purpose::GlobalScale).zip(theirs)
+                && !ours.is_known_to_equal(theirs)
+            {
+                return Err(DonorFault::GlobalScales);
+            }
+        }
+        Ok(weight)
     }
 }

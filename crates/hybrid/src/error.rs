@@ -28,8 +28,23 @@ pub enum HybridError {
         "nothing fits in {wanted} bytes: the smallest possible size, with one expert kept a layer, is {smallest} bytes"
     )]
     TooSmall { wanted: u64, smallest: u64 },
-    #[error("the donor cannot give {}: {why}", some_of(names))]
-    Donor { why: &'static str, names: Vec<String> },
+    #[error(
+        "the loaders of a hybrid would misread this model, since its experts or its tier are not all in the formats that they take"
+    )]
+    NotAHybrid,
+    #[error("the donor cannot give these, since {why}: {}", some_of(names))]
+    Donor { why: DonorFault, names: Vec<String> },
     #[error("there is no module for the tier")]
     EmptyTier,
+}
+
+/// Why a donor cannot give some weights.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum DonorFault {
+    #[error("it does not hold them as ModelOpt NVFP4")]
+    NotNvfp4,
+    #[error("their shapes are not the source's")]
+    Shape,
+    #[error("their gate and up have different global scales, and the loaders apply gate's to both")]
+    GlobalScales,
 }

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Checkpoint, Error, Result, roles};
+use ckptforge_engine::{Error, Result};
+use ckptforge_formats::{Model, config, roles};
 
 use crate::error::HybridError;
 
@@ -10,36 +11,40 @@ use crate::error::HybridError;
 type ByNumber = BTreeMap<u32, Vec<String>>;
 
 pub struct Layer {
-    /// Its key in a bit map; `None` for an MTP layer, which is all kept and is in no map.
+    /// The layer's key in a bit map. It is `None` for an MTP layer, which keeps all its experts and is in no map.
     pub number: Option<u32>,
     /// The names of each expert's three weights.
     pub experts: Vec<Vec<String>>,
 }
 
-/// In the order of their numbers.
-pub fn layers(checkpoint: &Checkpoint) -> Result<Vec<Layer>> {
-    let mut found: BTreeMap<(Option<u32>, &str), ByNumber> = BTreeMap::new();
-    for (name, _) in checkpoint.tensors.iter().filter(|(_, tensor)| tensor.spec.shape.len() == 2) {
+/// Where a layer's experts are in the model. Places sort by the layer's number.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Place<'a> {
+    number: Option<u32>,
+    /// The module that the experts lie beneath.
+    scope: &'a str,
+}
+
+/// The layers that have routed experts, in the order of their numbers.
+pub fn layers(model: &Model) -> Result<Vec<Layer>> {
+    let mut found: BTreeMap<Place, ByNumber> = BTreeMap::new();
+    for (name, _) in model.plain().filter(|(_, tensor)| tensor.spec.shape.len() == 2) {
         if let Some(expert) = name.strip_suffix(".weight").and_then(roles::expert) {
-            found
-                .entry((expert.layer, expert.scope))
-                .or_default()
-                .entry(expert.number)
-                .or_default()
-                .push(name.clone());
+            let experts = found.entry(Place { number: expert.layer, scope: expert.scope }).or_default();
+            experts.entry(expert.number).or_default().push(name.clone());
         }
     }
-    let scopes: Vec<_> = found.keys().copied().collect();
-    if let Some(pair) = scopes.windows(2).find(|pair| pair[0].0.is_some() && pair[0].0 == pair[1].0) {
-        return Err(Error::rejected(HybridError::TwoStacksOfLayers(pair[0].1.into(), pair[1].1.into())));
+    for (first, second) in found.keys().zip(found.keys().skip(1)) {
+        if first.number.is_some() && first.number == second.number {
+            return Err(Error::rejected(HybridError::TwoStacksOfLayers(
+                first.scope.into(),
+                second.scope.into(),
+            )));
+        }
     }
-    let config = &checkpoint.config;
-    let depth = config
-        .get("num_hidden_layers")
-        .or_else(|| config.get("text_config")?.get("num_hidden_layers"))
-        .and_then(|depth| depth.as_u64());
-    let marked: BTreeSet<u32> = checkpoint
-        .tensors
+    let depth = config::stated(&model.config, "num_hidden_layers").and_then(|depth| depth.as_u64());
+    let marked: BTreeSet<u32> = model
+        .weights
         .keys()
         .filter(|name| roles::marks_mtp(name))
         .filter_map(|name| roles::layer_of(name))
@@ -47,7 +52,7 @@ pub fn layers(checkpoint: &Checkpoint) -> Result<Vec<Layer>> {
     let is_main =
         |number: &u32| !marked.contains(number) && depth.is_none_or(|depth| u64::from(*number) < depth);
 
-    let layer = |((number, scope), experts): ((Option<u32>, &str), ByNumber)| {
+    let layer = |(Place { number, scope }, experts): (Place, ByNumber)| {
         let is_whole = experts
             .iter()
             .zip(0..)

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Executor, Input, PlanContext, Result};
+use ckptforge_engine::{Error, Executor, Input, PlanContext, Result};
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::modelopt::hybrid::{BitMap, KEPT_BITS, NF3_BITS};
 use serde_json::json;
 
 use crate::error::HybridError;
@@ -10,18 +12,32 @@ use crate::experts::Layer;
 use crate::options::{Hybrid, KeptFormat};
 use crate::score::{HEURISTIC, Scores, score_layers};
 
-pub const KEPT: u8 = 4;
-pub const NF3: u8 = 3;
+/// An expert in the queue for being kept.
+struct Candidate {
+    /// Its place in its layer by score, from 0.
+    rank: usize,
+    layer: u32,
+    expert: usize,
+}
 
-/// For each layer that it has, [`KEPT`] or [`NF3`] for each expert.
-pub type BitMap = BTreeMap<u32, Vec<u8>>;
+/// The bytes of an expert's weight of so many values: codes and scales, and for NVFP4 two scalars.
+fn nf3_bytes(values: u64) -> u64 {
+    values * 13 / 32
+}
+
+fn kept_bytes(format: KeptFormat, values: u64) -> u64 {
+    match format {
+        KeptFormat::Nvfp4 => values * 9 / 16 + 8,
+        KeptFormat::Mxfp4 => values * 17 / 32,
+    }
+}
 
 impl Hybrid {
-    /// `checkpoint` must have its tier as it will be stored, since that counts towards `--fit`.
+    /// `model` must have its tier as it will be stored, since that counts towards `--fit`.
     pub(crate) fn bit_map(
         &self,
         layers: &[Layer],
-        checkpoint: &Checkpoint,
+        model: &Model,
         context: &mut PlanContext,
     ) -> Result<BitMap> {
         let ranked: BTreeMap<u32, &Layer> =
@@ -36,68 +52,73 @@ impl Hybrid {
                 Err(Error::rejected(HybridError::KeepOutOfRange { wanted, most }))
             }
             (None, Some(wanted), None) => {
-                Ok(keep(&self.queue(layers, checkpoint, context)?, |rank, _, _| rank < wanted))
+                Ok(keep(&self.queue(layers, model, context)?, |candidate| candidate.rank < wanted))
             }
-            (None, None, Some(size)) => {
-                let is_mxfp4 = self.kept_format == Some(KeptFormat::Mxfp4);
-                let sum = |weights: &[String], bytes: &dyn Fn(u64) -> u64| {
-                    weights.iter().map(|name| bytes(checkpoint.tensors[name].spec.values())).sum::<u64>()
-                };
-                // Codes and scales, and for NVFP4 two scalars.
-                let (nf3, nvfp4) = (|values| values * 13 / 32, |values| values * 9 / 16 + 8);
-                let extra = |weights: &[String]| {
-                    sum(
-                        weights,
-                        &|values| if is_mxfp4 { values * 17 / 32 } else { nvfp4(values) } - nf3(values),
-                    )
-                };
-                let mut smallest = checkpoint.bytes();
-                for (layer, weights) in
-                    layers.iter().flat_map(|layer| layer.experts.iter().map(move |weights| (layer, weights)))
-                {
-                    smallest += sum(weights, if layer.number.is_some() { &nf3 } else { &nvfp4 });
-                    smallest -= weights.iter().map(|name| checkpoint.tensors[name].spec.bytes()).sum::<u64>();
-                }
-                smallest += ranked
-                    .values()
-                    .map(|layer| layer.experts.iter().map(|weights| extra(weights)).max().unwrap_or(0))
-                    .sum::<u64>();
-                let mut room = size
-                    .0
-                    .checked_sub(smallest)
-                    .ok_or_else(|| Error::rejected(HybridError::TooSmall { wanted: size.0, smallest }))?;
-                let fits = |rank, layer, expert: usize| {
-                    rank == 0
-                        || room
-                            .checked_sub(extra(&ranked[&layer].experts[expert]))
-                            .map(|left| room = left)
-                            .is_some()
-                };
-                Ok(keep(&self.queue(layers, checkpoint, context)?, fits))
-            }
+            (None, None, Some(size)) => self.fit(size.0, layers, &ranked, model, context),
             _ => Err(Error::rejected(HybridError::NeedsOneChoice)),
         }
     }
 
-    /// Every expert as (rank in its layer, layer, expert): each layer's best, then each one's second.
-    fn queue(
+    /// Keeps one expert in each layer, and then as many more as `wanted` bytes have room for.
+    fn fit(
         &self,
+        wanted: u64,
         layers: &[Layer],
-        checkpoint: &Checkpoint,
+        ranked: &BTreeMap<u32, &Layer>,
+        model: &Model,
         context: &mut PlanContext,
-    ) -> Result<Vec<(usize, u32, usize)>> {
-        let scores = self.scores(layers, checkpoint, context)?;
+    ) -> Result<BitMap> {
+        let format = self.kept_format.unwrap_or_default();
+        let values = |name: &String| model.weights[name].shape().iter().product::<usize>() as u64;
+        let cost_of_keeping = |expert: &Vec<String>| -> u64 {
+            expert.iter().map(values).map(|values| kept_bytes(format, values) - nf3_bytes(values)).sum()
+        };
+        let mut smallest = model.bytes();
+        for layer in layers {
+            for name in layer.experts.iter().flatten() {
+                smallest += match layer.number {
+                    Some(_) => nf3_bytes(values(name)),
+                    None => kept_bytes(KeptFormat::Nvfp4, values(name)),
+                };
+                smallest -= model.weights[name].bytes();
+            }
+        }
+        for layer in ranked.values() {
+            smallest += layer.experts.iter().map(cost_of_keeping).max().unwrap_or(0);
+        }
+        let mut room = wanted
+            .checked_sub(smallest)
+            .ok_or_else(|| Error::rejected(HybridError::TooSmall { wanted, smallest }))?;
+        let fits = |&Candidate { rank, layer, expert }: &Candidate| {
+            let cost = if rank == 0 { 0 } else { cost_of_keeping(&ranked[&layer].experts[expert]) };
+            let fits = cost <= room;
+            if fits {
+                room -= cost;
+            }
+            fits
+        };
+        Ok(keep(&self.queue(layers, model, context)?, fits))
+    }
+
+    /// Every expert: each layer's best, then each one's second, and so on.
+    fn queue(&self, layers: &[Layer], model: &Model, context: &mut PlanContext) -> Result<Vec<Candidate>> {
+        let scores = self.scores(layers, model, context)?;
         let mut queue = Vec::new();
-        for (layer, scores) in &scores {
+        for (&layer, scores) in &scores {
             let mut order: Vec<usize> = (0..scores.len()).collect();
             order.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
-            queue.extend(order.into_iter().enumerate().map(|(rank, expert)| (rank, *layer, expert)));
+            queue.extend(order.into_iter().enumerate().map(|(rank, expert)| Candidate {
+                rank,
+                layer,
+                expert,
+            }));
         }
-        queue.sort_by(|a, b| a.0.cmp(&b.0).then(scores[&b.1][b.2].total_cmp(&scores[&a.1][a.2])));
+        let score = |candidate: &Candidate| scores[&candidate.layer][candidate.expert];
+        queue.sort_by(|a, b| a.rank.cmp(&b.rank).then(score(b).total_cmp(&score(a))));
         Ok(queue)
     }
 
-    fn scores(&self, layers: &[Layer], checkpoint: &Checkpoint, context: &mut PlanContext) -> Result<Scores> {
+    fn scores(&self, layers: &[Layer], model: &Model, context: &mut PlanContext) -> Result<Scores> {
         let sizes = layers.iter().filter_map(|layer| Some((layer.number?, layer.experts.len())));
         if let Some(input) = &self.scores {
             let contents = input.contents(context)?;
@@ -124,18 +145,20 @@ impl Hybrid {
             return Ok(sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect());
         }
         context.warn(format!("the kept experts were chosen by {HEURISTIC}"));
-        let scores = score_layers(layers, checkpoint, Executor::new(&context.progress))?;
+        let scores = score_layers(layers, model, Executor::new(&context.progress))?;
         self.surveyed.set(json!({"heuristic": HEURISTIC, "scores": scores}));
         Ok(scores)
     }
 }
 
-fn keep(queue: &[(usize, u32, usize)], mut is_kept: impl FnMut(usize, u32, usize) -> bool) -> BitMap {
+fn keep(queue: &[Candidate], mut is_kept: impl FnMut(&Candidate) -> bool) -> BitMap {
     let mut map = BitMap::new();
-    for (rank, layer, expert) in queue.iter().copied() {
-        let bits = map.entry(layer).or_default();
-        bits.resize(bits.len().max(expert + 1), NF3);
-        bits[expert] = if is_kept(rank, layer, expert) { KEPT } else { NF3 };
+    for candidate in queue {
+        let bits = map.entry(candidate.layer).or_default();
+        bits.resize(bits.len().max(candidate.expert + 1), NF3_BITS);
+        if is_kept(candidate) {
+            bits[candidate.expert] = KEPT_BITS;
+        }
     }
     map
 }
@@ -165,16 +188,16 @@ fn read_bit_map(input: &Input, ranked: &BTreeMap<u32, &Layer>, context: &mut Pla
     for (layer, bits) in &map {
         let problem = match ranked[layer].experts.len() {
             count if count != bits.len() => format!("has {} entries for its {count} experts", bits.len()),
-            _ if bits.iter().any(|bits| ![KEPT, NF3].contains(bits)) => {
+            _ if bits.iter().any(|bits| ![KEPT_BITS, NF3_BITS].contains(bits)) => {
                 "has an entry that is neither 4 nor 3".into()
             }
-            _ if !bits.contains(&KEPT) => "keeps no expert, and the loaders need at least one".into(),
+            _ if !bits.contains(&KEPT_BITS) => "keeps no expert, and the loaders need at least one".into(),
             _ => continue,
         };
         context.keep::<()>(Err(bad_layer("--bit-map", *layer, problem)));
     }
     if map.is_empty() {
-        Err(input.wrong("it has no layer of this model".into(), "at least one"))
+        Err(input.wrong("it has no layer of this model", "at least one"))
     } else {
         context.check().map(|()| map)
     }

@@ -2,18 +2,19 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
-mod config;
 mod dense;
 mod donor;
 mod error;
 mod experts;
-mod hybrid;
 mod keep;
-mod normalise;
+mod normalize;
 mod options;
+mod report;
 mod score;
+mod stage;
 
 pub use dense::TierOptions;
-pub use normalise::normalise;
+pub use normalize::normalize;
 pub use options::Hybrid;
+pub use report::{TierPlan, TierReport, tiers};
 pub use score::{HEURISTIC, Scores, score};

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, PlanContext, Progress, Size};
+use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Progress, Size};
+use ckptforge_formats::{lift, lower};
 
-use crate::convert::{Options, forecast};
 use crate::error::Error;
-use crate::report::{Report, Totals};
+use crate::options::Options;
+use crate::report::{Report, Totals, forecast};
 use crate::verify;
 
 /// Writes what the conversion that made `overlay` would have written directly. Refuses any base
@@ -20,38 +21,37 @@ pub fn apply(
     progress: &Progress,
 ) -> Result<Report, Error> {
     let run = || -> engine::Result<Report> {
-        let ((checkpoint, base_origin), executor, mut context) =
-            (Checkpoint::open(base)?, Executor::new(progress), PlanContext::default());
-        let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
+        let executor = Executor::new(progress);
+        let (checkpoint, base_origin) = Checkpoint::open(base)?;
+        let mut report =
+            Report { input: Totals::of(&checkpoint), dry_run: options.dry_run, ..Report::default() };
         let destination =
             options.destination(destination, &[base_origin.paths(), vec![overlay.into()]].concat())?;
         let mut applied = Applied::open(checkpoint, overlay, (!options.dry_run).then_some(executor))?;
-        let plan = applied.plan(&destination, max_shard_size.map(|size| size.0), &mut context)?;
+
+        // Lifting tells which tensors must share a file. It drops the records of DF11 groups, which stay packed.
+        let mut checkpoint = std::mem::take(&mut applied.checkpoint);
+        let group_records = std::mem::take(&mut checkpoint.group_records);
+        let mut contents = lower(lift(checkpoint, &applied.origin)?, destination.file_stem())?;
+        contents.checkpoint.group_records = group_records;
+        let plan = applied.plan(contents, &destination, max_shard_size.map(|size| size.0))?;
         applied.origin.files.extend(base_origin.files);
 
-        let ((output, tensors), mut checks, mut resumed) = (forecast(&plan), Vec::new(), 0);
-        if !options.dry_run {
+        let (output, tensors) = forecast(&plan);
+        if options.dry_run {
+            report.tensors = Some(tensors);
+        } else {
             let written = executor.write(&plan, &applied.origin, &destination, |output| {
                 if options.verify {
-                    checks = verify::before_commit(output, base, false, progress)?;
+                    let verification = verify::before_commit(output, base, false, progress)?;
+                    report.checks = verification.checks;
+                    report.not_checked = verification.not_checked;
                 }
                 Ok(())
             })?;
-            resumed = written.resumed;
+            report.resumed = written.resumed;
         }
-        let (files, tensors) = (plan.files(), tensors.filter(|_| options.dry_run));
-        Ok(Report {
-            input,
-            output,
-            dry_run: options.dry_run,
-            files,
-            loaders: plan.loaders,
-            tensors,
-            checks,
-            resumed,
-            warnings: context.warnings,
-            ..Report::default()
-        })
+        Ok(Report { output, files: plan.files(), loaders: plan.loaders, ..report })
     };
     options.on_threads(run).map_err(Error::new)
 }

@@ -10,6 +10,13 @@ pub struct Error {
     warnings: Vec<String>,
 }
 
+#[doc(hidden)]
+impl From<ckptforge_store::Error> for Error {
+    fn from(cause: ckptforge_store::Error) -> Error {
+        Error::new(cause)
+    }
+}
+
 impl Error {
     pub(crate) fn new(cause: impl Into<engine::Error>) -> Error {
         Error::after(Vec::new(), cause.into())

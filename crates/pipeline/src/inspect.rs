@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Dtype, Spec, layout, names};
+use ckptforge_engine::{Checkpoint, Dtype, Spec, names};
+use ckptforge_formats::{Weight, df11, lift};
 use ckptforge_rename::Family;
 use serde::Serialize;
 use serde_json::Value;
@@ -25,6 +26,9 @@ pub struct Inspection {
     pub dtypes: BTreeMap<String, Totals>,
     /// How many weights each quantised layout holds; for `df11`, how many groups.
     pub layouts: BTreeMap<&'static str, usize>,
+    /// The `quant_method` that its config states, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quant_method: Option<String>,
     /// Its tensors, folded by layer.
     pub folded: Vec<Folded>,
     /// Every tensor.
@@ -43,43 +47,48 @@ pub struct Inspection {
 pub struct Folded {
     /// Such as `layers.{0..77}.self_attn.o_proj.weight`.
     pub name: String,
-    /// As safetensors spells it.
+    /// Their dtype, as safetensors spells it.
     pub dtype: String,
-    /// The shape of each; absent for lists of bytes that differ in length, as DF11's do.
+    /// The shape of each. It is absent for byte streams that differ in length, as DF11's do.
     pub shape: Option<Vec<usize>>,
     /// How many there are.
     pub count: usize,
-    /// The bytes of them all.
+    /// Their total size in bytes.
     pub bytes: u64,
 }
 
 /// Describes a weights file, an index or a model folder, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (checkpoint, origin) = Checkpoint::open(source.as_ref()).map_err(Error::new)?;
-    let (mut input, mut dtypes, mut tensors) =
-        (Totals::default(), BTreeMap::<String, Totals>::new(), Vec::new());
+    let input = Totals::of(&checkpoint);
+    let mut dtypes: BTreeMap<String, Totals> = BTreeMap::new();
+    let mut tensors = Vec::new();
     for (name, tensor) in &checkpoint.tensors {
-        input.add(&tensor.spec);
         dtypes.entry(tensor.spec.dtype.to_string()).or_default().add(&tensor.spec);
         tensors.push(TensorInfo::new(name.clone(), tensor.spec.clone(), false));
     }
     tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
 
-    let weights = layout::recognise(&checkpoint.tensors);
-    let groups = layout::df11_groups(&checkpoint.tensors);
-
-    let unscaled = layout::unscaled(&checkpoint.tensors, &weights).into_iter().map(|_| "fp8-unscaled");
+    let groups = df11::groups(&checkpoint.tensors);
+    let folded = fold(&checkpoint, &groups);
     let mut layouts = BTreeMap::new();
-    for layout in
-        weights.iter().map(|weight| weight.layout.name).chain(groups.iter().map(|_| "df11")).chain(unscaled)
-    {
+    if !groups.is_empty() {
+        layouts.insert(df11::NAME, groups.len());
+    }
+
+    let model = lift(checkpoint, &origin).map_err(Error::new)?;
+    let unscaled = model.unscaled().into_iter().map(|_| "fp8-unscaled");
+    for layout in model.weights.values().filter_map(Weight::layout_name).chain(unscaled) {
         *layouts.entry(layout).or_default() += 1;
     }
+    let mut warnings = origin.warnings;
+    let unknowns = model.unknown_declarations().into_iter().chain(model.unknown_weights());
+    warnings.extend(unknowns.map(|unknown| unknown.to_string()));
 
     let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
     Ok(Inspection {
         input,
-        family: ckptforge_rename::identify(&checkpoint),
+        family: ckptforge_rename::identify(&model),
         files: origin
             .files
             .iter()
@@ -87,23 +96,31 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
             .collect(),
         dtypes,
         layouts,
-        folded: fold(&checkpoint, &groups),
+        quant_method: model.quant_method().map(str::to_owned),
+        folded,
         tensors,
         made_by: stages
             .filter_map(|stage| stage.get("kind").and_then(Value::as_str))
             .map(str::to_owned)
             .collect(),
-        metadata: checkpoint.metadata,
-        warnings: origin.warnings,
+        metadata: model.metadata,
+        warnings,
     })
 }
 
+/// What tensors must have in common to be folded into one line.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    dtype: Dtype,
+    shape: Option<Vec<usize>>,
+}
+
 fn fold(checkpoint: &Checkpoint, df11_groups: &[&str]) -> Vec<Folded> {
-    // Each DF11 tensor has a length of its own, which would keep every layer on its own line.
+    // DF11's streams all differ in length, so their shapes are ignored, or no two layers would fold.
     let kind = |name: &str, spec: &Spec| {
         let is_stream = names::parent(name).is_some_and(|parent| df11_groups.binary_search(&parent).is_ok())
             && spec.dtype.bitsize() == 8;
-        (spec.dtype, (!is_stream).then(|| spec.shape.clone()))
+        Kind { dtype: spec.dtype, shape: (!is_stream).then(|| spec.shape.clone()) }
     };
     let mut kinds: BTreeMap<_, Vec<(&String, u64)>> = BTreeMap::new();
     for (name, tensor) in &checkpoint.tensors {
@@ -111,15 +128,15 @@ fn fold(checkpoint: &Checkpoint, df11_groups: &[&str]) -> Vec<Folded> {
     }
     let mut lines = Vec::new();
     for (kind, members) in kinds {
-        lines.extend(names::fold_weighted(members).into_iter().map(|line| (line, kind.clone())));
+        lines.extend(names::fold_with_bytes(members).into_iter().map(|line| (line, kind.clone())));
     }
     lines.sort();
-    let folded = |(line, (dtype, shape)): (names::Line, (Dtype, _))| Folded {
+    let folded = |(line, Kind { dtype, shape }): (names::Line, Kind)| Folded {
         name: line.name,
         dtype: dtype.to_string(),
         shape,
         count: line.count,
-        bytes: line.weight,
+        bytes: line.bytes,
     };
     lines.into_iter().map(folded).collect()
 }

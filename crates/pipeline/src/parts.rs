@@ -2,22 +2,10 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Part};
-use serde::Serialize;
+use ckptforge_engine as engine;
 
 use crate::error::Error;
 use crate::report::Totals;
-
-/// Which share of an output a run wrote.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Share {
-    /// Its number from 0, and how many there are.
-    #[serde(flatten)]
-    pub part: Part,
-    /// The absolute path to give to [`finish`].
-    pub destination: String,
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error(

@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Input, PlanContext, Size, document, format, limits, parse_value};
+use ckptforge_engine::{
+    self as engine, Input, ParseError, PlanContext, Size, document, format, limits, parse_value,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
-use crate::step::Step;
+use crate::step::{Step, StepError};
 
 static BUILT_IN: include_dir::Dir = include_dir::include_dir!("$CARGO_MANIFEST_DIR/../../mappings/recipes");
 
@@ -53,11 +55,54 @@ pub struct Recipe {
 #[derive(Debug, thiserror::Error)]
 enum BadRecipe {
     #[error("{origin}: {problem}")]
-    Whole { origin: String, problem: String },
+    Whole { origin: String, problem: RecipeError },
     #[error("{origin}: stage {number}: {problem}")]
-    Stage { origin: String, number: usize, problem: String },
+    Stage { origin: String, number: usize, problem: StepError },
     #[error("--set {assignment}: {problem}")]
-    Override { assignment: String, problem: String },
+    Override { assignment: String, problem: OverrideError },
+}
+
+/// A fault in a recipe that belongs to no single stage.
+#[derive(Debug, thiserror::Error)]
+enum RecipeError {
+    #[error(transparent)]
+    Table(#[from] TableError),
+    #[error("`format-version` must be a whole number")]
+    Version,
+    /// The parser's message ends in a list of the settings, to which this adds the one other key.
+    #[error("{0}, or `stage`")]
+    Settings(ParseError),
+    #[error("it needs at least one [[stage]]")]
+    NoStages,
+    #[error(transparent)]
+    Limit(limits::Exceeded),
+    #[error("it names the file {}, where it should hold its contents", .0.display())]
+    NamesFile(PathBuf),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TableError {
+    #[error("expected a table of options")]
+    NotATable,
+    #[error("duplicate key `{0}`")]
+    DuplicateKey(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum OverrideError {
+    #[error("expected STAGE.KEY=VALUE")]
+    Syntax,
+    #[error("the recipe has no such stage; give its kind, or its number from 1")]
+    NoSuchStage,
+    #[error("the recipe has several stages of that kind; give the number of one, from 1")]
+    SeveralStages,
+}
+
+/// An option that `--set` gave.
+struct Override {
+    /// The stage's index, from 0.
+    stage: usize,
+    key: String,
 }
 
 type Table = Map<String, Value>;
@@ -67,13 +112,13 @@ impl Recipe {
     ///
     /// Each of `overrides` is `STAGE.KEY=VALUE`, where `STAGE` is a kind or a number from 1.
     pub fn from_file(path: impl AsRef<Path>, overrides: &[String]) -> Result<Recipe, Error> {
-        let (path, mut context) = (path.as_ref(), PlanContext::default());
-        let document = built_in(path)
-            .map_or_else(
-                || document::read_toml(path),
-                |text| document::toml_from_str(text).map_err(|fault| fault.at(path)),
-            )
-            .map_err(Error::new)?;
+        let path = path.as_ref();
+        let mut context = PlanContext::default();
+        let document = match built_in(path) {
+            Some(text) => document::toml_from_str(text).map_err(|fault| fault.at(path)),
+            None => document::read_toml(path),
+        };
+        let document = document.map_err(Error::new)?;
         context.warn_repaired(path, &document.repairs);
         let recipe = Recipe::from_value(document.value, Some(path), overrides, &mut context);
         match recipe {
@@ -94,7 +139,7 @@ impl Recipe {
         Recipe { steps: vec![step], ..Recipe::default() }
     }
 
-    /// What `settings` gives replaces the recipe's own.
+    /// Returns the recipe with its own settings replaced by those that `settings` gives.
     #[doc(hidden)]
     pub fn with(mut self, settings: Settings) -> Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
@@ -111,45 +156,42 @@ impl Recipe {
         context: &mut PlanContext,
     ) -> engine::Result<Recipe> {
         let origin = path.map_or("the recipe".into(), |path| path.display().to_string());
-        let whole =
-            |problem: String| engine::Error::rejected(BadRecipe::Whole { origin: origin.clone(), problem });
+        let whole = |problem: RecipeError| {
+            engine::Error::rejected(BadRecipe::Whole { origin: origin.clone(), problem })
+        };
         let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
 
         format::check(&value, origin.as_ref())?;
-        let mut top = table(value).map_err(whole)?;
+        let mut top = table(value).map_err(|error| whole(error.into()))?;
         if top.shift_remove("format-version").is_some_and(|version| !version.is_u64()) {
-            context.keep::<()>(Err(whole("`format-version` must be a whole number".into())));
+            context.problem(BadRecipe::Whole { origin: origin.clone(), problem: RecipeError::Version });
         }
         let stages = top.shift_remove("stage");
         let settings = parse_value::<Settings>(&Value::Object(top))
-            .map_err(|problem| whole(format!("{problem}, or `stage`")));
+            .map_err(|problem| whole(RecipeError::Settings(problem)));
         let mut settings = context.keep(settings).unwrap_or_default();
-        settings.config.iter_mut().for_each(|config| config.set_folder(folder));
+        if let Some(config) = &mut settings.config {
+            config.set_folder(folder);
+        }
 
-        let stages = stages
-            .and_then(|stages| Vec::<Value>::deserialize(stages).ok())
-            .filter(|stages| !stages.is_empty());
-        let stages = stages
-            .ok_or_else(|| "it needs at least one [[stage]]".to_owned())
-            .and_then(|stages| stages.into_iter().map(table).collect());
-        let mut stages: Vec<Table> = context.keep(stages.map_err(whole)).unwrap_or_default();
+        let mut stages = context.keep(stage_tables(stages).map_err(whole)).unwrap_or_default();
         // A recorded recipe may have a decompress stage that its author did not write.
         let written = stages.iter().filter(|stage| stage.get("kind").is_none_or(|kind| kind != "decompress"));
-        limits::STAGES.check(written.count()).map_err(|limit| whole(limit.to_string()))?;
-        let overridden: Vec<(usize, String)> =
+        limits::STAGES.check(written.count()).map_err(|limit| whole(RecipeError::Limit(limit)))?;
+        let overridden: Vec<Override> =
             overrides.iter().filter_map(|assignment| context.keep(set(&mut stages, assignment))).collect();
 
-        let (mut steps, count) = (Vec::new(), stages.len());
+        let count = stages.len();
+        let mut steps = Vec::new();
         for (index, options) in stages.into_iter().enumerate() {
             match parse_step(options, index, count) {
                 Ok(mut step) => {
-                    // A path from the command line counts from the current folder.
-                    let own = step
-                        .stage()
-                        .inputs()
-                        .into_iter()
-                        .filter(|(key, _)| !overridden.contains(&(index, key.to_string())));
-                    own.for_each(|(_, input)| input.set_folder(folder));
+                    for (key, input) in step.inputs() {
+                        // A path from `--set` is relative to the current folder, and not to the recipe's.
+                        if !overridden.iter().any(|set| set.stage == index && set.key == key) {
+                            input.set_folder(folder);
+                        }
+                    }
                     steps.push(step);
                 }
                 Err(problem) => {
@@ -157,28 +199,28 @@ impl Recipe {
                 }
             }
         }
-        context.check().map(|()| Recipe {
-            steps,
-            settings,
-            path: path.map(Path::to_owned),
-            warnings: Vec::new(),
-        })
+        context.check()?;
+        Ok(Recipe { steps, settings, path: path.map(Path::to_owned), warnings: Vec::new() })
     }
 
-    /// The recipe in a manifest. It holds its maps, so one that names a file is not ckptforge's.
+    /// Reads the recipe in a manifest. ckptforge records the contents of every file, so a recipe that names
+    /// a file was written by someone else, and is refused.
     pub(crate) fn from_record(record: &Value, context: &mut PlanContext) -> engine::Result<Recipe> {
         let mut recipe = Recipe::from_value(record.clone(), None, &[], context)?;
-        let named = recipe.inputs().find_map(|(_, input)| input.path());
-        named.map_or(Ok(recipe), |path| {
-            let problem = format!("it names the file {}, where it should hold its contents", path.display());
-            Err(engine::Error::rejected(BadRecipe::Whole { origin: "the manifest's recipe".into(), problem }))
-        })
+        if let Some(path) = recipe.inputs().find_map(|(_, input)| input.path()) {
+            let origin = "the manifest's recipe".into();
+            return Err(engine::Error::rejected(BadRecipe::Whole {
+                origin,
+                problem: RecipeError::NamesFile(path),
+            }));
+        }
+        Ok(recipe)
     }
 
     /// Every option that may name a file, with its key.
     pub(crate) fn inputs(&mut self) -> impl Iterator<Item = (&'static str, &mut Input)> {
         let config = self.settings.config.as_mut().map(|config| ("config", config));
-        self.steps.iter_mut().flat_map(|step| step.stage().inputs()).chain(config)
+        self.steps.iter_mut().flat_map(|step| step.inputs()).chain(config)
     }
 
     /// The files that the recipe reads, which no output may touch.
@@ -212,48 +254,55 @@ fn given(mut options: Value) -> Value {
 }
 
 /// A table of options, in which `_` in a key means `-`.
-pub(crate) fn table(value: Value) -> Result<Table, String> {
-    let Value::Object(options) = value else { return Err("expected a table of options".into()) };
+pub(crate) fn table(value: Value) -> Result<Table, TableError> {
+    let Value::Object(options) = value else { return Err(TableError::NotATable) };
     let mut table = Table::new();
     for (key, value) in options {
         if table.insert(key.replace('_', "-"), value).is_some() {
-            return Err(format!("duplicate key `{key}`"));
+            return Err(TableError::DuplicateKey(key));
         }
     }
     Ok(table)
 }
 
-fn parse_step(mut options: Table, index: usize, count: usize) -> Result<Step, String> {
+/// The options of each stage, from the value of the recipe's `stage` key.
+fn stage_tables(stages: Option<Value>) -> Result<Vec<Table>, RecipeError> {
+    match stages {
+        Some(Value::Array(stages)) if !stages.is_empty() => {
+            Ok(stages.into_iter().map(table).collect::<Result<_, _>>()?)
+        }
+        _ => Err(RecipeError::NoStages),
+    }
+}
+
+fn parse_step(mut options: Table, index: usize, count: usize) -> Result<Step, StepError> {
     let kind = options.shift_remove("kind").unwrap_or_default();
     match Step::parse(kind.as_str().unwrap_or_default(), &Value::Object(options))? {
-        Step::Compress(_) if index + 1 < count => Err("compress must be the last stage".into()),
-        Step::Decompress(_) if index > 0 => Err("decompress must be the first stage".into()),
+        Step::Compress(_) if index + 1 < count => Err(StepError::CompressNotLast),
+        Step::Decompress(_) if index > 0 => Err(StepError::DecompressNotFirst),
         step => Ok(step),
     }
 }
 
-/// Applies `STAGE.KEY=VALUE`, and returns the stage's index and the key.
-fn set(stages: &mut [Table], assignment: &str) -> engine::Result<(usize, String)> {
-    let bad = |problem: &str| {
-        engine::Error::rejected(BadRecipe::Override {
-            assignment: assignment.into(),
-            problem: problem.into(),
-        })
-    };
-    let parts = assignment.split_once('=').and_then(|(target, value)| Some((target.split_once('.')?, value)));
-    let ((stage, key), text) = parts.ok_or_else(|| bad("expected STAGE.KEY=VALUE"))?;
+/// Applies `STAGE.KEY=VALUE` to `stages`.
+fn set(stages: &mut [Table], assignment: &str) -> engine::Result<Override> {
+    let bad =
+        |problem| engine::Error::rejected(BadRecipe::Override { assignment: assignment.into(), problem });
+    let (target, text) = assignment.split_once('=').ok_or_else(|| bad(OverrideError::Syntax))?;
+    let (stage, key) = target.split_once('.').ok_or_else(|| bad(OverrideError::Syntax))?;
     let is_meant = |index: &usize| {
         stage.parse() == Ok(index + 1) || stages[*index].get("kind").is_some_and(|kind| kind == stage)
     };
     let index = match (0..stages.len()).filter(is_meant).collect::<Vec<_>>()[..] {
         [index] => index,
-        [] => return Err(bad("the recipe has no such stage; give its kind, or its number from 1")),
-        _ => return Err(bad("the recipe has several stages of that kind; give the number of one, from 1")),
+        [] => return Err(bad(OverrideError::NoSuchStage)),
+        _ => return Err(bad(OverrideError::SeveralStages)),
     };
+    // A value that is not valid TOML, such as `f16` without quotes, is taken as a string.
     let typed = document::toml_from_str(&format!("value = {text}"))
         .ok()
         .map(|mut document| document.value["value"].take());
     let key = key.replace('_', "-");
     stages[index].insert(key.clone(), typed.unwrap_or(text.into()));
-    Ok((index, key))
+    Ok(Override { stage: index, key })
 }

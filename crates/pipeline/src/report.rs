@@ -1,9 +1,11 @@
 //! What a conversion did, or would do.
 
-use ckptforge_engine::{Spec, Tally, TierReport};
-use serde::Serialize;
+use std::fmt;
 
-use crate::parts::Share;
+use ckptforge_engine::{Checkpoint, Part, Plan, PlannedTensor, Spec, Tally, names};
+use ckptforge_hybrid::TierReport;
+use ckptforge_store::some_of;
+use serde::Serialize;
 
 /// The result of [`convert`](crate::convert).
 #[derive(Clone, Debug, Default, Serialize)]
@@ -31,6 +33,9 @@ pub struct Report {
     pub tensors: Option<Vec<TensorInfo>>,
     /// What [`Options::verify`](crate::Options::verify) found true.
     pub checks: Vec<String>,
+    /// What [`Options::verify`](crate::Options::verify) could not check.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub not_checked: Vec<NotChecked>,
     /// How many weights files an earlier run had finished.
     pub resumed: usize,
     /// For a part, which one. `output` and `files` are then its share; in a dry run, only `files` is.
@@ -43,6 +48,32 @@ pub struct Report {
     pub(crate) fingerprint: String,
     #[serde(skip)]
     pub(crate) cost: u64,
+}
+
+/// Something that a verification could not check.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NotChecked {
+    /// What it is, such as ``quant_method `gptq` in config.json``.
+    pub what: String,
+    /// Why it could not be checked.
+    pub why: String,
+    /// The keys, files, tensors or modules concerned, folded. It may be empty.
+    pub names: Vec<String>,
+}
+
+impl NotChecked {
+    pub(crate) fn new(what: impl ToString, why: impl ToString) -> NotChecked {
+        NotChecked { what: what.to_string(), why: why.to_string(), names: Vec::new() }
+    }
+}
+
+/// One line, with at most a few of the names.
+impl fmt::Display for NotChecked {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}, since {}", self.what, self.why)?;
+        if self.names.is_empty() { Ok(()) } else { write!(formatter, ": {}", some_of(&self.names)) }
+    }
 }
 
 /// The size of a checkpoint, or of a part of one.
@@ -59,6 +90,10 @@ pub struct Totals {
 }
 
 impl Totals {
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Totals {
+        Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false }
+    }
+
     pub(crate) fn add(&mut self, spec: &Spec) {
         self.tensors += 1;
         self.bytes += spec.bytes();
@@ -96,4 +131,28 @@ impl TensorInfo {
     pub(crate) fn new(name: String, spec: Spec, estimate: bool) -> TensorInfo {
         TensorInfo { name, dtype: spec.dtype.to_string(), shape: spec.shape, estimate }
     }
+}
+
+/// Which share of an output a run wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Share {
+    /// Its number from 0, and how many there are.
+    #[serde(flatten)]
+    pub part: Part,
+    /// The absolute path to give to [`finish`](crate::finish).
+    pub destination: String,
+}
+
+/// The size and the tensors that `plan` will write.
+pub(crate) fn forecast(plan: &Plan) -> (Totals, Vec<TensorInfo>) {
+    let mut totals = Totals::default();
+    let mut tensors = Vec::new();
+    for PlannedTensor { name, spec, is_estimate } in plan.tensors() {
+        totals.add(&spec);
+        totals.estimate |= is_estimate;
+        tensors.push(TensorInfo::new(name, spec, is_estimate));
+    }
+    tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+    (totals, tensors)
 }

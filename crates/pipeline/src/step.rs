@@ -1,14 +1,28 @@
 //! The kinds of stage that a recipe can hold.
 
 use ckptforge_df11::{Compress, Decompress};
-use ckptforge_engine::{Stage, parse_value};
+use ckptforge_engine::{HasInputs, Input, ParseError, parse_value};
+use ckptforge_formats::Stage;
 use ckptforge_hybrid::Hybrid;
 use ckptforge_quant::{Cast, Dequantize, Quantize};
 use ckptforge_rename::Rename;
 use serde::Serialize;
 use serde_json::Value;
 
-/// Lists each kind once, and derives from that all that depends on the list.
+/// Why a stage's kind or options are refused.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StepError {
+    #[error("`kind` must be one of {}, not `{kind}`", known.join(", "))]
+    UnknownKind { kind: String, known: &'static [&'static str] },
+    #[error(transparent)]
+    Options(#[from] ParseError),
+    #[error("compress must be the last stage")]
+    CompressNotLast,
+    #[error("decompress must be the first stage")]
+    DecompressNotFirst,
+}
+
+/// Defines [`Step`] and the methods that match on it, so that the kinds are listed only once.
 macro_rules! steps {
     ($($kind:literal => $stage:ident),*) => {
         /// A stage with its options.
@@ -20,10 +34,10 @@ macro_rules! steps {
         }
 
         impl Step {
-            pub(crate) fn parse(kind: &str, options: &Value) -> Result<Step, String> {
+            pub(crate) fn parse(kind: &str, options: &Value) -> Result<Step, StepError> {
                 match kind {
-                    $($kind => parse_value(options).map(Step::$stage),)*
-                    _ => Err(format!("`kind` must be one of {}, not `{kind}`", [$($kind),*].join(", "))),
+                    $($kind => Ok(Step::$stage(parse_value(options)?)),)*
+                    _ => Err(StepError::UnknownKind { kind: kind.into(), known: &[$($kind),*] }),
                 }
             }
 
@@ -31,8 +45,9 @@ macro_rules! steps {
                 match self { $(Step::$stage(_) => $kind),* }
             }
 
-            pub(crate) fn stage(&mut self) -> &mut dyn Stage {
-                match self { $(Step::$stage(stage) => stage),* }
+            /// The options that name files, by their keys.
+            pub(crate) fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
+                match self { $(Step::$stage(stage) => stage.inputs()),* }
             }
         }
     };
@@ -40,3 +55,17 @@ macro_rules! steps {
 
 steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "cast" => Cast, "hybrid" => Hybrid,
     "compress" => Compress, "decompress" => Decompress);
+
+impl Step {
+    /// Returns `None` for the steps that work on stored tensors, before a model is lifted or after it is lowered.
+    pub(crate) fn stage(&self) -> Option<&dyn Stage> {
+        match self {
+            Step::Rename(stage) => Some(stage),
+            Step::Quantize(stage) => Some(stage),
+            Step::Dequantize(stage) => Some(stage),
+            Step::Cast(stage) => Some(stage),
+            Step::Hybrid(stage) => Some(stage),
+            Step::Compress(_) | Step::Decompress(_) => None,
+        }
+    }
+}

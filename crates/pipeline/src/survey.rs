@@ -2,17 +2,21 @@
 
 use std::path::Path;
 
-use ckptforge_df11::Decompress;
-use ckptforge_engine::{self as engine, Checkpoint, Executor, PlanContext, Progress, Stage, layout};
+use ckptforge_engine::{self as engine, Checkpoint, Executor, PlanContext, Progress};
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::modelopt::tier::render_entries;
 use ckptforge_hybrid::{HEURISTIC, TierOptions};
+use ckptforge_store::Guard;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::convert::Options;
 use crate::error::Error;
+use crate::options::Options;
+use crate::recipe::Recipe;
 use crate::report::Totals;
+use crate::stages;
 
-/// A small file's contents.
+/// The result of [`tier`] or [`score`].
 #[derive(Clone, Debug, Serialize)]
 pub struct Survey {
     pub input: Totals,
@@ -23,6 +27,12 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
+/// The file that a survey makes, as data for `--json` and as the text to write.
+struct SurveyFile {
+    contents: Value,
+    text: String,
+}
+
 /// The tier file for `source`, also written to `output` if that is given.
 pub fn tier(
     source: &Path,
@@ -30,9 +40,9 @@ pub fn tier(
     choice: &TierOptions,
     options: &Options,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |checkpoint, context| {
-        let entries = choice.entries(checkpoint, context)?;
-        Ok((json!({"module_prefixes": entries}), engine::tier::render_entries(&entries)))
+    survey(source, output, options, |model, context| {
+        let entries = choice.entries(model, context)?;
+        Ok(SurveyFile { contents: json!({"module_prefixes": entries}), text: render_entries(&entries) })
     })
 }
 
@@ -43,10 +53,12 @@ pub fn score(
     options: &Options,
     progress: &Progress,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |mut checkpoint, context| {
-        ckptforge_hybrid::normalise(&mut checkpoint, context)?;
-        let contents = json!({"heuristic": HEURISTIC, "scores": ckptforge_hybrid::score(&checkpoint, Executor::new(progress))?});
-        Ok((contents.clone(), format!("{contents}\n")))
+    survey(source, output, options, |mut model, context| {
+        ckptforge_hybrid::normalize(&mut model, context)?;
+        let scores = ckptforge_hybrid::score(&model, Executor::new(progress))?;
+        let contents = json!({"heuristic": HEURISTIC, "scores": scores});
+        let text = format!("{contents}\n");
+        Ok(SurveyFile { contents, text })
     })
 }
 
@@ -54,28 +66,19 @@ fn survey(
     source: &Path,
     output: Option<&Path>,
     options: &Options,
-    make: impl FnOnce(Checkpoint, &mut PlanContext) -> engine::Result<(Value, String)> + Send,
+    make: impl FnOnce(Model, &mut PlanContext) -> engine::Result<SurveyFile> + Send,
 ) -> Result<Survey, Error> {
     let run = || {
-        let ((mut checkpoint, origin), mut context) = (Checkpoint::open(source)?, PlanContext::default());
-        let input = Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false };
+        let mut context = PlanContext::default();
+        let (checkpoint, origin) = Checkpoint::open(source)?;
+        let input = Totals::of(&checkpoint);
+        let guard = Guard::new(&origin.paths());
+        let output = output.map(|output| guard.file(output, options.force)).transpose()?;
+        let model = stages::open(&mut Recipe::default(), checkpoint, &origin, &mut PlanContext::default())?;
+        let SurveyFile { contents, text } = make(model, &mut context)?;
         if let Some(output) = output {
-            let side_files = checkpoint
-                .side_files
-                .values()
-                .cloned()
-                .chain(origin.folder.iter().map(|folder| folder.join(engine::Config::FILE)));
-            ckptforge_store::check_replaceable(
-                output,
-                options.force,
-                &origin.paths().into_iter().chain(side_files).collect::<Vec<_>>(),
-            )?;
+            output.write(&text)?;
         }
-        if !layout::df11_groups(&checkpoint.tensors).is_empty() {
-            Decompress::default().apply(&mut checkpoint, &mut context)?;
-        }
-        let (contents, text) = make(checkpoint, &mut context)?;
-        output.map_or(Ok(()), |output| ckptforge_store::write_whole(output, &text))?;
         Ok(Survey { input, contents, text, warnings: context.warnings })
     };
     options.on_threads(run).map_err(Error::new)

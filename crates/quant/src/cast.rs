@@ -3,18 +3,19 @@
 use std::ops::Range;
 
 use ckptforge_codec::decode::{Findings, cast};
+use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{
-    Checkpoint, Config, Dtype, Error, Input, Patterns, PlanContext, Result, Stage, Tensor, Transform,
-    dtype_of, layout, one_or_many,
+    Config, Dtype, Error, HasInputs, Input, Patterns, PlanContext, Prepared, Result, Tensor, Transform,
+    dtype_of, one_or_many,
 };
+use ckptforge_formats::decode::{Output, unscaled};
+use ckptforge_formats::{Model, Stage, Weight, config};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::decode::unscaled;
 use crate::error::QuantError;
 use crate::options::FloatName;
-use crate::target::Target;
 
 /// The key of transformers 5, and that of earlier versions.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
@@ -40,73 +41,76 @@ pub struct Cast {
 
 impl Cast {
     pub fn float(&self) -> Option<Float> {
-        self.dtype.map(|dtype| dtype.resolve().0)
+        self.dtype.map(|dtype| dtype.float())
+    }
+}
+
+impl HasInputs for Cast {
+    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
+        Vec::new()
     }
 }
 
 impl Stage for Cast {
-    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
-        Vec::new()
-    }
+    fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        let include = Patterns::new(&self.include)?;
+        let exclude = Patterns::new(&self.exclude)?;
+        let wanted = self.dtype.ok_or_else(|| Error::rejected(QuantError::NoDtype))?;
+        model.require_plain_is_plain("cast")?;
+        let float = wanted.float();
+        let dtype = dtype_of(float);
+        for (name, _) in model.weights.iter().filter(|(_, weight)| weight.plain().is_none()) {
+            include.admits(&exclude, name)?;
+            context.left_alone("quantised", name);
+        }
 
-    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
-        let (include, exclude) = (Patterns::new(&self.include)?, Patterns::new(&self.exclude)?);
-        let (float, config_name) = self.dtype.ok_or_else(|| Error::rejected(QuantError::NoDtype))?.resolve();
-        let (weights, dtype) = (layout::recognise(&checkpoint.tensors), dtype_of(float));
-        for weight in &weights {
-            include.admits(&exclude, &weight.name)?;
-            context.left_alone("quantised", &weight.name);
-        }
-        let (mut changed, mut lead) = (Vec::new(), 0i128);
-        for (name, tensor) in layout::plain(&checkpoint.tensors, &weights) {
-            let is_float = tensor.spec.float().is_some() || tensor.spec.dtype == Dtype::F64;
+        let mut values_in_dtype = 0u128;
+        let mut other_values = 0u128;
+        for (name, weight) in &mut model.weights {
+            let Weight::Plain(tensor) = weight else { continue };
             let is_chosen = include.admits(&exclude, name)?;
-            if is_float {
-                lead += i128::from(tensor.spec.values())
-                    * if is_chosen || tensor.spec.dtype == dtype { 1 } else { -1 };
+            if tensor.spec.float().is_none() && tensor.spec.dtype != Dtype::F64 {
+                context.left_alone("not BF16, F16, F32 or F64", name);
+                continue;
             }
-            match (is_float, is_chosen) {
-                (false, _) => context.left_alone("not BF16, F16, F32 or F64", name),
-                (_, false) => context.left_alone("not chosen", name),
-                _ if tensor.spec.dtype == dtype => context.left_alone(&format!("{dtype} already"), name),
-                _ => {
-                    let target =
-                        Target { name: name.clone(), float, diagnostics: context.diagnostics.clone() };
-                    changed.push((
-                        name.clone(),
-                        target.clone().tensor(
-                            Casting { input: tensor.clone(), target },
-                            &tensor.spec.shape,
-                            1,
-                        ),
-                    ));
-                    context.changed(&format!("cast to {dtype}"), name);
-                }
+            if !is_chosen {
+                context.left_alone("not chosen", name);
+            } else if tensor.spec.dtype == dtype {
+                context.left_alone(&format!("{dtype} already"), name);
+            } else {
+                let output =
+                    Output { name: name.as_str().into(), float, diagnostics: context.diagnostics.clone() };
+                *tensor = casting(tensor, output);
+                context.changed(&format!("cast to {dtype}"), name);
+            }
+            if tensor.spec.dtype == dtype {
+                values_in_dtype += u128::from(tensor.spec.values());
+            } else {
+                other_values += u128::from(tensor.spec.values());
             }
         }
-        context.dead_patterns(&include, &exclude, &checkpoint.tensors.keys().collect::<Vec<_>>());
-        checkpoint.tensors.extend(changed);
+        context.dead_patterns(&include, &exclude, &model.weights.keys().collect::<Vec<_>>());
+
         // A loader gives the whole model the config's dtype, so that must be what most of it has.
-        if lead > 0
-            && !set_dtype(&mut checkpoint.config.values, config_name)
-            && checkpoint.config.get("model_type").is_some()
-        {
-            checkpoint.config.values.insert(DTYPE_KEYS[0].into(), config_name.into());
+        if values_in_dtype > other_values {
+            let had_dtype = set_dtype(&mut model.config.values, wanted.config_name());
+            if !had_dtype && model.config.get("model_type").is_some() {
+                model.config.values.insert(DTYPE_KEYS[0].into(), wanted.config_name().into());
+            }
         }
         Ok(())
     }
 }
 
 pub(crate) fn stated_dtype(config: &Config) -> Option<FloatName> {
-    let nested = |key: &str| config.get("text_config")?.get(key);
-    DTYPE_KEYS.iter().find_map(|key| FloatName::deserialize(config.get(key).or_else(|| nested(key))?).ok())
+    DTYPE_KEYS.iter().find_map(|key| FloatName::deserialize(config::stated(config, key)?).ok())
 }
 
-/// In a config and in those of its parts. Returns whether it had one of its own.
+/// Sets the dtype in a config and in those of its parts. Returns whether the config had one of its own.
 fn set_dtype(config: &mut Map<String, Value>, name: &str) -> bool {
     for (key, value) in config.iter_mut() {
         match value {
-            Value::Object(part) if key.ends_with("_config") && key != layout::BLOCK_KEY => {
+            Value::Object(part) if config::is_part_key(key) => {
                 set_dtype(part, name);
             }
             _ if DTYPE_KEYS.contains(&key.as_str()) => *value = name.into(),
@@ -116,41 +120,39 @@ fn set_dtype(config: &mut Map<String, Value>, name: &str) -> bool {
     DTYPE_KEYS.iter().any(|key| config.contains_key(*key))
 }
 
-/// A plain tensor in a type that can be computed in; `None` if it holds no floats.
+/// A plain tensor in a type that can be computed in, or `None` if it holds no floats.
 pub fn as_floats(name: &str, tensor: &Tensor) -> Option<Tensor> {
-    let target = Target { name: name.into(), float: Float::F32, diagnostics: Default::default() };
+    let output = Output { name: name.into(), float: Float::F32, diagnostics: Default::default() };
     match tensor.spec.dtype {
-        Dtype::F64 => {
-            Some(target.clone().tensor(Casting { input: tensor.clone(), target }, &tensor.spec.shape, 1))
-        }
-        _ if tensor.spec.is_fp8() => unscaled(tensor, target).ok(),
+        Dtype::F64 => Some(casting(tensor, output)),
+        _ if tensor.spec.is_fp8() => unscaled(tensor, output).ok(),
         _ => tensor.spec.float().map(|_| tensor.clone()),
     }
 }
 
-struct Casting {
-    input: Tensor,
-    target: Target,
+fn casting(input: &Tensor, output: Output) -> Tensor {
+    output.tensor(Casting(output.clone()), vec![input.clone()], &input.spec.shape, 1)
 }
 
-impl Transform for Casting {
-    fn inputs(&self) -> Vec<&Tensor> {
-        vec![&self.input]
-    }
+struct Casting(Output);
 
-    fn run(&self, values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
-        let size = self.input.spec.dtype.bitsize() as u64 / 8;
-        let bytes = self.input.read(values.start * size..values.end * size)?;
-        if let Some(from) = self.input.spec.float() {
-            return self.target.check(cast(Isa::current(), from, &bytes, self.target.float, outputs[0]));
+impl Transform for Casting {
+    fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
+        let Casting(output) = self;
+        let isa = Isa::current();
+        let bytes = inputs[0].read_values(values)?;
+        if let Some(from) = inputs[0].spec().float() {
+            output.check(cast(isa, from, &bytes, output.float, outputs[0]))?;
+            output.report(RuinCheck::cast(isa, from, &bytes, output.float, outputs[0]));
+            return Ok(());
         }
         // F64 goes by way of F32, as it does in PyTorch.
         let wide = || bytes.as_chunks().0.iter().map(|raw| f64::from_le_bytes(*raw));
-        self.target.check(Findings {
-            not_finite: false,
-            overflow: wide().any(|value| value.is_finite() && (value as f32).is_infinite()),
-        })?;
+        let overflow = wide().any(|value| value.is_finite() && (value as f32).is_infinite());
+        output.check(Findings { not_finite: false, overflow })?;
         let narrowed: Vec<u8> = wide().flat_map(|value| (value as f32).to_le_bytes()).collect();
-        self.target.check(cast(Isa::current(), Float::F32, &narrowed, self.target.float, outputs[0]))
+        output.check(cast(isa, Float::F32, &narrowed, output.float, outputs[0]))?;
+        output.report(RuinCheck::cast_f64(isa, &bytes, output.float, outputs[0]));
+        Ok(())
     }
 }

@@ -1,7 +1,6 @@
 //! Why quantising, dequantising or casting is refused.
 
-use ckptforge_codec::grouped::Unencodable;
-use ckptforge_engine::{Dtype, some_of};
+use ckptforge_engine::some_of;
 
 #[derive(Debug, thiserror::Error)]
 pub enum QuantError {
@@ -24,11 +23,13 @@ pub enum QuantError {
         some_of(.0)
     )]
     Activations(Vec<String>),
-    #[error("cannot {verb} {}: {why}. Or leave that out with --exclude", some_of(modules))]
+    #[error("cannot {verb} these, since {why}: {}; leave them out with --exclude", some_of(modules))]
     Unfit { verb: &'static str, modules: Vec<String>, why: String },
-    #[error("tensor `{name}` {why}, so it cannot be quantised; repair it, or leave it out with --exclude")]
-    Unencodable { name: String, why: Unencodable },
+    #[error("the source holds these experts twice, in a stack and one by one: {}; remove the copy that is not wanted with `rename --drop`", some_of(.0))]
+    HeldTwice(Vec<String>),
 
+    #[error("the config says that the model is quantised, but these are FP8 with no scale: {}; a shard or a scale was lost", some_of(.0))]
+    LostScales(Vec<String>),
     #[error(
         "these are FP8 with no scale: {}. If a shard or a scale was lost, get it back; if they were cast to FP8 unscaled, pass --allow-unscaled",
         some_of(.0)
@@ -38,8 +39,4 @@ pub enum QuantError {
     Strays(Vec<String>),
     #[error("cast needs --dtype")]
     NoDtype,
-    #[error(
-        "tensor `{name}` holds a value too large for {dtype}; choose a wider --dtype, or leave it out with --exclude"
-    )]
-    Overflow { name: String, dtype: Dtype },
 }

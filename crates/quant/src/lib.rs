@@ -3,23 +3,17 @@
 //! Internal to ckptforge: this API may change in any release.
 
 mod cast;
-mod decode;
 mod dequantize;
-mod encode;
+pub mod encodings;
 mod error;
 mod options;
-
 mod quantize;
-mod scheme;
 mod select;
 mod stacks;
-mod target;
+mod weights;
 
 pub use cast::{Cast, as_floats};
-pub use decode::{Decoded, Decoder, Grid, Parts};
 pub use dequantize::Dequantize;
-pub use encode::{Choice, quantise, refuse_to_encode};
 pub use options::{Quantize, ScaleRule};
-
-pub use scheme::Scheme;
 pub use stacks::mirror;
+pub use weights::{Choice, quantize_weights};

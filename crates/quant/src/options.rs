@@ -37,7 +37,7 @@ pub struct Quantize {
 
     /// Whose tensor names and config to write, where a format has several
     #[arg(long, value_enum, value_name = "L")]
-    pub(crate) layout: Option<Flavour>,
+    pub(crate) layout: Option<LayoutName>,
 
     /// How mxfp8, mxfp4 and nf3 choose their scales [default: ceil, compressed-tensors and weighted]
     #[arg(long, value_enum, value_name = "R")]
@@ -87,7 +87,7 @@ pub(crate) enum Qtype {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Flavour {
+pub(crate) enum LayoutName {
     /// The default of mxfp8, mxfp4 and nvfp4; for fp8-block, its FP8_BLOCK
     CompressedTensors,
     /// For mxfp8, mxfp4 and nvfp4
@@ -135,17 +135,25 @@ pub(crate) enum FloatName {
 }
 
 impl FloatName {
-    /// The type, and what a config calls it.
-    pub fn resolve(self) -> (Float, &'static str) {
+    pub fn float(self) -> Float {
         match self {
-            FloatName::Bf16 => (Float::Bf16, "bfloat16"),
-            FloatName::F16 => (Float::F16, "float16"),
-            FloatName::F32 => (Float::F32, "float32"),
+            FloatName::Bf16 => Float::Bf16,
+            FloatName::F16 => Float::F16,
+            FloatName::F32 => Float::F32,
+        }
+    }
+
+    /// What a config calls the type.
+    pub fn config_name(self) -> &'static str {
+        match self {
+            FloatName::Bf16 => "bfloat16",
+            FloatName::F16 => "float16",
+            FloatName::F32 => "float32",
         }
     }
 }
 
 /// A value as the command line spells it.
-pub(crate) fn spelt(value: &impl ValueEnum) -> String {
+pub(crate) fn spelling(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

@@ -1,42 +1,39 @@
 //! The quantize stage.
 
-use std::collections::BTreeSet;
+use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result};
+use ckptforge_formats::conventions::modelopt::{self, tier};
+use ckptforge_formats::encode::Encoding;
+use ckptforge_formats::{Model, Stage};
 
-use ckptforge_engine::layout::{self, BLOCK_KEY, COMFY_MARKER, MODELOPT};
-use ckptforge_engine::{Checkpoint, Dtype, Error, Input, PlanContext, Result, Spec, Stage, Tensor, tier};
-use serde_json::json;
-
-use crate::encode::quantise;
+use crate::encodings;
 use crate::error::QuantError;
-use crate::options::{Flavour, Format, Quantize};
-use crate::scheme::Scheme;
+use crate::options::{Format, Quantize};
 use crate::select::select;
+use crate::weights::{Choice, quantize_weights};
 
-/// What ComfyUI may find before the names of a diffusion model.
-const COMFY_PREFIXES: [&str; 2] = ["model.diffusion_model.", "net."];
-
-impl Stage for Quantize {
+impl HasInputs for Quantize {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
         Input::given([("map", &mut self.map), ("tier", &mut self.tier)])
     }
+}
 
-    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
-        let scheme = self.scheme(context).map_err(Error::rejected)?;
-        let choices = select(self, scheme, checkpoint, context)?;
-        let earlier_tier = tier::modules_of(checkpoint);
-        let done = quantise(checkpoint, choices, context);
+impl Stage for Quantize {
+    fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        let encoding = self.encoding(model, context).map_err(Error::rejected)?;
+        model.require_understood("quantise")?;
+        let choices = select(self, encoding, model, context)?;
+        let earlier_tier = tier::modules(model);
+        let done = quantize_weights(model, choices, context);
         context.check()?;
         if done.is_empty() {
-            context.mismatch(Some(
-                "there is no weight to quantise: none that was chosen is a float matrix that fits the format"
-                    .into(),
-            ));
-        } else if *scheme.layout == layout::FP8_COMFY_LEGACY {
-            mark_for_comfy(checkpoint, &done);
-        } else if *scheme.layout == layout::MXFP8 {
-            self.state_family(checkpoint);
+            let message =
+                "there is no weight to quantise: none that was chosen is a float matrix that fits the format";
+            context.mismatch(Some(message.into()));
+        } else if *encoding.layout == modelopt::MXFP8 {
+            // One config block describes all MXFP8 weights, so earlier ones join the new ones' convention.
+            modelopt::set_mxfp8_layout(model, encoding.layout);
             if self.tier.is_some() || earlier_tier.is_some() {
-                checkpoint.tier = Some(done.into_iter().chain(earlier_tier.into_iter().flatten()).collect());
+                tier::set(model, done.into_iter().chain(earlier_tier.into_iter().flatten()));
             }
         }
         Ok(())
@@ -44,7 +41,7 @@ impl Stage for Quantize {
 }
 
 impl Quantize {
-    fn scheme(&self, context: &mut PlanContext) -> Result<Scheme, QuantError> {
+    fn encoding(&self, model: &Model, context: &mut PlanContext) -> Result<Encoding, QuantError> {
         if self.tier.is_some() && self.format.is_none() {
             context.warn(
                 "a tier only selects modules, and the format is still quanto; for MXFP8, add --format mxfp8",
@@ -54,32 +51,30 @@ impl Quantize {
             Some(_) if self.tier.is_some() => Err(QuantError::Exclusive("--map", "--tier")),
             Some(_) if self.qtype.is_some() => Err(QuantError::Exclusive("--map", "--qtype")),
             Some(_) if self.format.unwrap_or_default() != Format::Quanto => Err(QuantError::MapNeedsQuanto),
-            _ => Scheme::from_options(self),
+            _ => encodings::from_options(self, model),
         }
     }
 
-    /// MXFP8's tensors are the same in two families, so the config must remember which was asked for.
-    fn state_family(&self, checkpoint: &mut Checkpoint) {
-        let is_modelopt =
-            checkpoint.config.get(BLOCK_KEY).is_some_and(|block| block["quant_method"] == MODELOPT);
-        let only_mxfp8 =
-            || layout::recognise(&checkpoint.tensors).iter().all(|weight| *weight.layout == layout::MXFP8);
-        match self.layout {
-            Some(Flavour::Modelopt) if !is_modelopt && only_mxfp8() => {
-                drop(checkpoint.config.values.insert(BLOCK_KEY.into(), json!({"quant_method": MODELOPT})))
-            }
-            Some(Flavour::CompressedTensors) if is_modelopt && only_mxfp8() => {
-                drop(checkpoint.config.values.shift_remove(BLOCK_KEY))
-            }
-            _ => {}
-        }
+    /// The same format for every weight that can take it. Whatever any release chose by default is
+    /// among those, which lets `verify` follow an older output.
+    pub fn on_every_weight(&self) -> impl Stage + '_ {
+        OnEveryWeight(self)
     }
 }
 
-/// With no elements, the marker lets ComfyUI multiply in FP8.
-fn mark_for_comfy(checkpoint: &mut Checkpoint, modules: &BTreeSet<String>) {
-    let prefix =
-        COMFY_PREFIXES.into_iter().find(|prefix| modules.iter().any(|module| module.starts_with(prefix)));
-    let name = format!("{}{COMFY_MARKER}", prefix.unwrap_or_default());
-    checkpoint.tensors.entry(name).or_insert(Tensor::inline(Spec::new(Dtype::F8_E4M3, [0]), []));
+struct OnEveryWeight<'a>(&'a Quantize);
+
+impl Stage for OnEveryWeight<'_> {
+    fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        if self.0.map.is_some() || self.0.tier.is_some() {
+            return self.0.apply(model, context);
+        }
+        let encoding = self.0.encoding(model, context).map_err(Error::rejected)?;
+        let weights =
+            model.plain().filter(|(name, tensor)| name.ends_with(".weight") || tensor.spec.shape.len() > 2);
+        let choices = weights.map(|(name, _)| Choice { name: name.clone(), encoding, is_named: false });
+        let choices = choices.collect();
+        quantize_weights(model, choices, context);
+        Ok(())
+    }
 }

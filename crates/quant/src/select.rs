@@ -2,21 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::quanto_map::{NONE, QuantoMap};
-use ckptforge_engine::roles::{self, Role};
-use ckptforge_engine::tier::Tier;
-use ckptforge_engine::{Checkpoint, Input, Patterns, PlanContext, Result, layout, names};
+use ckptforge_engine::{Input, Patterns, PlanContext, Result, names};
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::modelopt::tier::Tier;
+use ckptforge_formats::conventions::quanto::{NONE, QuantoMap};
+use ckptforge_formats::encode::Encoding;
+use ckptforge_formats::roles::{self, Role};
 use serde::Deserialize;
 
-use crate::encode::Choice;
+use crate::encodings;
 use crate::error::QuantError;
 use crate::options::{Qtype, Quantize};
-use crate::scheme::Scheme;
+use crate::weights::Choice;
 
 /// The modules that a map or tier lists, each with what it is to become.
-type Listed = BTreeMap<String, Scheme>;
+type Listed = BTreeMap<String, Encoding>;
 
-/// What a checkpoint offers: every weight by name, a tied head included, with its shape.
+/// What a model offers: every weight by name, a tied head included, with its shape.
 struct Candidates(BTreeMap<String, Vec<usize>>);
 
 impl Candidates {
@@ -29,79 +31,98 @@ impl Candidates {
     }
 }
 
-pub fn select(
-    options: &Quantize,
-    scheme: Scheme,
-    checkpoint: &Checkpoint,
-    context: &mut PlanContext,
-) -> Result<Vec<Choice>> {
-    let (include, exclude) = (Patterns::new(&options.include)?, Patterns::new(&options.exclude)?);
-    let mut candidates = Candidates(layout::logical_shapes(&checkpoint.tensors));
-    if let Some((_, embedding)) = roles::tied_embedding(checkpoint) {
-        candidates.0.insert(names::weight_of(roles::head_module()), embedding.spec.shape.clone());
-    }
-    let listed = match (&options.map, &options.tier) {
-        (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, context)?),
-        (_, Some(tier)) => Some(
-            listed_by_tier(tier, &candidates, checkpoint, context)?
-                .into_iter()
-                .map(|module| (module, scheme))
-                .collect(),
-        ),
-        _ => None,
-    };
-
-    // Why each weight is outside the set that patterns start from; `None` if it is inside.
-    let is_stack = |name: &str, shape: &[usize]| roles::stack(name, shape, &checkpoint.config).is_some();
-    let standing = |name: &str, shape: &[usize]| match (names::module_of_weight(name), &listed) {
-        (module, Some(listed))
-            if (module.is_some() || is_stack(name, shape)) && listed.contains_key(module.unwrap_or(name)) =>
+/// Why a weight is outside the set that patterns start from, or `None` if it is inside.
+fn reason_to_skip(
+    name: &str,
+    shape: &[usize],
+    listed: Option<&Listed>,
+    model: &Model,
+) -> Option<&'static str> {
+    let module = names::module_of_weight(name);
+    let is_stack = roles::stack(name, shape, &model.config).is_some();
+    match (module, listed) {
+        (_, Some(listed))
+            if (module.is_some() || is_stack) && listed.contains_key(module.unwrap_or(name)) =>
         {
             None
         }
-        (_, None) if is_stack(name, shape) => None,
+        (_, None) if is_stack => None,
         (Some(_), Some(_)) if shape.len() == 2 => Some("not listed"),
-        (Some(module), None) if shape.len() == 2 => {
-            Some(Role::of(module, &checkpoint.config)).filter(|role| *role != Role::Linear).map(Role::name)
-        }
+        (Some(module), None) if shape.len() == 2 => match Role::of(module, &model.config) {
+            Role::Linear => None,
+            role => Some(role.name()),
+        },
         _ if shape.len() > 2 => Some("more than two dimensions"),
         _ => Some("no weight matrix"),
-    };
-    let standings: Vec<_> =
-        candidates.0.iter().map(|(name, shape)| (name, shape, standing(name, shape))).collect();
+    }
+}
 
-    // A pattern that matches inside that set narrows it. One that does not adds the weights it names.
-    let (mut narrowed, mut added) = (BTreeSet::new(), BTreeSet::new());
+pub fn select(
+    options: &Quantize,
+    encoding: Encoding,
+    model: &Model,
+    context: &mut PlanContext,
+) -> Result<Vec<Choice>> {
+    let include = Patterns::new(&options.include)?;
+    let exclude = Patterns::new(&options.exclude)?;
+    let mut candidates = Candidates(model.shapes());
+    if let Some(embedding) = model.tied_embedding() {
+        candidates.0.insert(names::weight_of(roles::head_module()), embedding.shape().to_vec());
+    }
+    let listed = match (&options.map, &options.tier) {
+        (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, context)?),
+        (_, Some(tier)) => Some(listed_by_tier(tier, encoding, &candidates, model, context)?),
+        _ => None,
+    };
+    let weights: Vec<_> = candidates
+        .0
+        .iter()
+        .map(|(name, shape)| (name, shape, reason_to_skip(name, shape, listed.as_ref(), model)))
+        .collect();
+
+    // A pattern that matches inside the starting set narrows it. One that does not adds the weights it names.
+    let mut narrowed = BTreeSet::new();
+    let mut added = BTreeSet::new();
     for pattern in &include.0 {
-        let (mut inside, mut outside) = (Vec::new(), Vec::new());
-        for (name, shape, standing) in &standings {
-            if (standing.is_none() || shape.len() >= 2 && name.ends_with(".weight"))
-                && pattern.matches(name)?
-            {
-                if standing.is_none() { &mut inside } else { &mut outside }.push(*name);
+        let mut inside = Vec::new();
+        let mut outside = Vec::new();
+        for (name, shape, reason) in &weights {
+            let can_be_added = shape.len() >= 2 && name.ends_with(".weight");
+            match reason {
+                None if pattern.matches(name)? => inside.push(*name),
+                Some(_) if can_be_added && pattern.matches(name)? => outside.push(*name),
+                _ => {}
             }
         }
-
-        if inside.is_empty() { added.extend(outside) } else { narrowed.extend(inside) }
+        if inside.is_empty() {
+            added.extend(outside);
+        } else {
+            narrowed.extend(inside);
+        }
     }
     let is_narrowed = !narrowed.is_empty() || (added.is_empty() && !include.0.is_empty());
 
     let mut choices = Vec::new();
-    for (name, _, standing) in standings {
+    for (name, _, reason) in weights {
         let is_included = narrowed.contains(name) || added.contains(name);
-        let why_not = standing.or(is_narrowed.then_some("not included")).filter(|_| !is_included);
         let is_excluded = exclude.matches(name)?;
-        match why_not.or(is_excluded.then_some("excluded")) {
-            None => {
+        let why_not = match reason {
+            Some(reason) if !is_included => reason,
+            None if is_narrowed && !is_included => "not included",
+            _ if is_excluded => "excluded",
+            _ => {
                 let own = listed.as_ref().and_then(|listed| listed.get(names::module_of(name)));
+                let encoding = own.copied().unwrap_or(encoding);
                 choices.push(Choice {
                     name: name.clone(),
-                    scheme: own.copied().unwrap_or(scheme),
+                    encoding,
                     is_named: is_included || listed.is_some(),
                 });
+                continue;
             }
-            Some(why) if checkpoint.tensors.contains_key(name) => context.left_alone(why, name),
-            Some(_) => {}
+        };
+        if model.weights.contains_key(name) {
+            context.left_alone(why_not, name);
         }
     }
     context.dead_patterns(&include, &exclude, &candidates.modules(|shape| shape.len() >= 2));
@@ -116,7 +137,9 @@ fn listed_by_map(
 ) -> Result<Listed> {
     let expected = r#"a quanto map, {"module": {"weights": "qfloat8_e4m3fn", "activations": "none"}}"#;
     let map: QuantoMap = input.parse(input.contents(context)?, expected)?;
-    let (mut listed, mut dead, mut calibrated) = (Listed::new(), Vec::new(), Vec::new());
+    let mut listed = Listed::new();
+    let mut dead = Vec::new();
+    let mut calibrated = Vec::new();
     let mut unknown: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
     for (module, entry) in &map {
         let weight = names::weight_of(module);
@@ -124,11 +147,11 @@ fn listed_by_map(
             dead.push(module);
         } else if exclude.matches(&weight)? {
             // Listed only so that the summary calls it excluded.
-            listed.insert(module.clone(), Scheme::quanto(Qtype::default()));
+            listed.insert(module.clone(), encodings::quanto(Qtype::default()));
         } else if entry.activations != NONE {
             calibrated.push(module);
         } else if let Ok(qtype) = Qtype::deserialize(serde_json::Value::from(entry.weights.as_str())) {
-            listed.insert(module.clone(), Scheme::quanto(qtype));
+            listed.insert(module.clone(), encodings::quanto(qtype));
         } else if entry.weights != NONE {
             unknown.entry(&entry.weights).or_default().push(module);
         }
@@ -145,13 +168,17 @@ fn listed_by_map(
 
 fn listed_by_tier(
     input: &Input,
+    encoding: Encoding,
     candidates: &Candidates,
-    checkpoint: &Checkpoint,
+    model: &Model,
     context: &mut PlanContext,
-) -> Result<BTreeSet<String>> {
+) -> Result<Listed> {
     let stacks =
-        candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &checkpoint.config).is_some());
+        candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &model.config).is_some());
     let mut modules = candidates.modules(|shape| shape.len() == 2);
     modules.extend(stacks.map(|(name, _)| names::module_of(name)));
-    Ok(Tier::read(input, &modules, context)?.into_iter().map(str::to_owned).collect())
+    Ok(Tier::read(input, &modules, context)?
+        .into_iter()
+        .map(|module| (module.to_owned(), encoding))
+        .collect())
 }

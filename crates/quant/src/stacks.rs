@@ -1,49 +1,44 @@
 //! Weights that quantising makes out of other tensors: the experts of a stack, and a tied head.
 
-use std::cell::LazyCell;
+use ckptforge_engine::{Spec, Tensor, limits, names};
+use ckptforge_formats::roles::{self, Stack};
+use ckptforge_formats::{Model, Weight};
 
-use ckptforge_engine::roles::{self, Stack};
-use ckptforge_engine::{Checkpoint, Spec, Tensor, layout, limits, names};
-
-/// The weights of each expert in the stack `name`, whose rows divide into `parts`.
-pub fn experts(name: &str, stack: &Tensor, parts: &[&str]) -> Option<Vec<(String, Tensor)>> {
+/// The weights of each expert in the stack `name`, whose rows divide evenly among `modules`.
+pub fn experts(name: &str, stack: &Tensor, modules: &[&str]) -> Option<Vec<(String, Tensor)>> {
     let [count, rows, width] = stack.spec.shape[..] else { return None };
-    let (spec, scope) = (Spec::new(stack.spec.dtype, [rows / parts.len(), width]), names::parent(name)?);
+    let spec = Spec::new(stack.spec.dtype, [rows / modules.len(), width]);
+    if !rows.is_multiple_of(modules.len()) || spec.values() == 0 || limits::EXPERTS.check(count).is_err() {
+        return None;
+    }
+    let scope = names::parent(name)?;
     let weight = |index: usize| {
+        let name = format!("{scope}.{}.{}.weight", index / modules.len(), modules[index % modules.len()]);
         let bytes = stack.bytes(index as u64 * spec.bytes()..(index as u64 + 1) * spec.bytes());
-        (
-            format!("{scope}.{}.{}.weight", index / parts.len(), parts[index % parts.len()]),
-            bytes.viewed_as(spec.clone()),
-        )
+        (name, bytes.viewed_as(spec.clone()))
     };
-    (rows.is_multiple_of(parts.len()) && spec.values() > 0 && limits::EXPERTS.check(count).is_ok())
-        .then(|| (0..count * parts.len()).map(weight).collect())
+    Some((0..count * modules.len()).map(weight).collect())
 }
 
-/// Gives `original` the same such weights as `quantised`, so that the two can be compared name by name.
-pub fn mirror(original: &mut Checkpoint, quantised: &Checkpoint) {
-    let shapes = LazyCell::new(|| layout::logical_shapes(&quantised.tensors));
+/// Gives `original` the same such weights as `quantized`, so that the two can be compared name by name.
+pub fn mirror(original: &mut Model, quantized: &Model) {
     let head = names::weight_of(roles::head_module());
-    if let Some(embedding) = roles::tied_embedding(original)
-        .filter(|_| shapes.contains_key(&head))
-        .map(|(_, tensor)| tensor.clone())
+    if quantized.weights.contains_key(&head)
+        && let Some(embedding) = original.tied_embedding()
     {
-        original.tensors.insert(head, embedding);
+        original.weights.insert(head, embedding.clone());
     }
-    let unstacked = |(name, tensor): (&String, &Tensor)| match roles::stack(
-        name,
-        &tensor.spec.shape,
-        &original.config,
-    )? {
-        Stack::Divisible(parts) if !shapes.contains_key(name) => {
-            Some((name.clone(), experts(name, tensor, &parts)?))
+    let mut unstacked = Vec::new();
+    for (name, tensor) in original.plain().filter(|(name, _)| !quantized.weights.contains_key(*name)) {
+        if let Some(Stack::Divisible(modules)) = roles::stack(name, &tensor.spec.shape, &original.config)
+            && let Some(experts) = experts(name, tensor, &modules)
+            && experts.iter().any(|(name, _)| quantized.weights.contains_key(name))
+        {
+            unstacked.push((name.clone(), experts));
         }
-        _ => None,
-    };
-    for (stack, weights) in original.tensors.iter().filter_map(unstacked).collect::<Vec<_>>() {
-        if weights.iter().any(|(name, _)| shapes.contains_key(name)) {
-            original.tensors.remove(&stack);
-            original.tensors.extend(weights);
-        }
+    }
+    for (stack, experts) in unstacked {
+        original.weights.remove(&stack);
+        original.weights.extend(experts.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Input, PlanContext, Result, layout, limits, names};
+use ckptforge_engine::{Error, Input, PlanContext, Result, limits, names};
+use ckptforge_formats::Model;
 use serde::Serialize;
 
 use crate::error::RenameError;
@@ -14,17 +15,16 @@ pub enum Map {
     None,
     Literal(LiteralMap),
     Table(Box<KeyMap>),
-    /// To be picked among the built-in ones, by the keys.
+    /// No map was named, so a built-in one is picked by the checkpoint's names.
     Unnamed,
 }
 
 impl Rename {
-    /// The rename by `map` that leads to the names that `target` has.
-    pub fn towards(map: Input, target: &Checkpoint, context: &mut PlanContext) -> Result<Rename> {
+    /// The rename that uses `map` to reach the dialect of `target`.
+    pub fn towards(map: Input, target: &Model, context: &mut PlanContext) -> Result<Rename> {
         let mut rename = Rename { map: Some(map), ..Rename::default() };
         if let Map::Table(map) = rename.read_map(context)? {
-            let shapes = layout::logical_shapes(&target.tensors);
-            let keys: Vec<&str> = shapes.keys().map(String::as_str).collect();
+            let keys: Vec<&str> = target.weights.keys().map(String::as_str).collect();
             let dialect =
                 map.detect(&keys, &Facts::new(target, BTreeMap::new())?).map_err(Error::rejected)?;
             rename.to = map.dialects.get_index(dialect).map(|(name, _)| name.clone());
@@ -40,20 +40,21 @@ impl Rename {
         };
         let is_table = matches!(map, Map::Table(_) | Map::Unnamed);
         let table = "a map with dialects; `ckptforge maps` lists the built-in ones";
-        for (is_wrong, option, needs) in [
-            (
-                self.reverse && !matches!(map, Map::Literal(_)),
-                "--reverse",
-                "--map with a literal map; with dialects, --to gives the direction",
-            ),
-            (self.unmapped.is_some() && matches!(map, Map::None), "--unmapped", "--map or --to"),
-            (self.to.is_some() && !is_table, "--to", table),
-            (self.from.is_some() && !is_table, "--from", table),
-            (!self.param.is_empty() && !is_table, "--param", table),
-        ] {
-            if is_wrong {
-                context.problem(RenameError::Needs { option, needs });
-            }
+        let mut refuse = |option, needs| context.problem(RenameError::Needs { option, needs });
+        if self.reverse && !matches!(map, Map::Literal(_)) {
+            refuse("--reverse", "--map with a literal map; with dialects, --to gives the direction");
+        }
+        if self.unmapped.is_some() && matches!(map, Map::None) {
+            refuse("--unmapped", "--map or --to");
+        }
+        if self.to.is_some() && !is_table {
+            refuse("--to", table);
+        }
+        if self.from.is_some() && !is_table {
+            refuse("--from", table);
+        }
+        if !self.param.is_empty() && !is_table {
+            refuse("--param", table);
         }
         Ok(map)
     }
@@ -85,16 +86,17 @@ impl Rename {
         if fitting.len() > 1 {
             return Err(RenameError::SeveralMaps(fitting.into_iter().map(|map| map.name).collect()));
         }
-        let map = match fitting.pop().map(|map| (map, Vec::new())).or_else(|| detect::closest(maps(), keys)) {
-            Some((map, lacking))
-                if lacking.is_empty() || self.unmapped.unwrap_or_default() != Unmapped::Error =>
-            {
+        let map = match fitting.pop() {
+            Some(map) => map,
+            None => {
+                let Some((map, lacking)) = detect::closest(maps(), keys) else {
+                    return Err(RenameError::NoMap(wanted));
+                };
+                if !lacking.is_empty() && self.unmapped.unwrap_or_default() == Unmapped::Error {
+                    return Err(RenameError::NoMapFits { closest: map.name, lacking: names::fold(lacking) });
+                }
                 map
             }
-            Some((map, lacking)) => {
-                return Err(RenameError::NoMapFits { closest: map.name, lacking: names::fold(lacking) });
-            }
-            None => return Err(RenameError::NoMap(wanted)),
         };
         self.picked.set(builtin::contents(&map.name).unwrap_or_default());
         Ok(map)
@@ -129,7 +131,7 @@ impl Rename {
     }
 }
 
-/// A built-in map's name wins over a file's; `./dsv4` means the file.
+/// Reads `--map`. If a built-in map and a file share a name, `dsv4` means the map and `./dsv4` the file.
 fn read(input: &Input, is_reversed: bool, context: &mut PlanContext) -> Result<Map> {
     let name = input.name().unwrap_or("the recipe's map");
     let contents = match builtin::contents(name) {
@@ -162,10 +164,9 @@ pub struct Family {
 }
 
 /// The built-in map that accounts for all of a checkpoint's names, if just one does.
-pub fn identify(checkpoint: &Checkpoint) -> Option<Family> {
-    let facts = Facts::new(checkpoint, BTreeMap::new()).ok()?;
-    let shapes = layout::logical_shapes(&checkpoint.tensors);
-    let keys: Vec<&str> = shapes.keys().map(String::as_str).collect();
+pub fn identify(model: &Model) -> Option<Family> {
+    let facts = Facts::new(model, BTreeMap::new()).ok()?;
+    let keys: Vec<&str> = model.weights.keys().map(String::as_str).collect();
     let [map]: [KeyMap; 1] = detect::fitting(builtin::all(), &keys, &facts).try_into().ok()?;
     let dialect =
         map.detect(&keys, &facts).ok().and_then(|dialect| Some(map.dialects.get_index(dialect)?.0.clone()));

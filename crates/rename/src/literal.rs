@@ -26,7 +26,8 @@ impl LiteralMap {
         Ok(LiteralMap(reversed))
     }
 
-    /// Renames all at once. Each item comes back with the names of its pieces that the map lacks.
+    /// Applies all entries at once, so two names can swap. Each item comes back with the names of its
+    /// pieces that the map lacks.
     pub fn apply(&self, items: Vec<Item>, context: &mut PlanContext) -> Result<Vec<(Item, Vec<String>)>> {
         let real = all_names(&items);
         let known: HashSet<&str> = real.iter().copied().collect();
@@ -42,7 +43,7 @@ impl LiteralMap {
         items.into_iter().map(rename).collect()
     }
 
-    /// Forgets the entries for tensors that were dropped on request, so that they are not dead.
+    /// Removes the entries for tensors that `--drop` took, so that they are not reported as unmatched.
     pub fn forget(&mut self, dropped: &HashSet<String>, kept: &[Item]) {
         let kept: HashSet<&str> = all_names(kept).into_iter().collect();
         self.0.retain(|old, _| !dropped.contains(old) || kept.contains(old.as_str()));

@@ -2,7 +2,7 @@
 
 const ADVICE: &str = "dequantize first, or quantize after the rename";
 
-/// Ordered, so that the tensors which share one are reported together.
+/// Obstacles are ordered so that they can key a map, which reports the tensors that share one together.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Obstacle {
     #[error("it goes with `{0}`, which is missing")]
@@ -34,6 +34,10 @@ pub enum Obstacle {
 
     #[error("{0} packs several values in a byte")]
     PackedDtype(String),
+    #[error(
+        "ckptforge does not understand how it is quantised, so it can be renamed but not cut, joined or permuted"
+    )]
+    NotUnderstood,
     #[error("the layout {0} packs its rows together; {ADVICE}")]
     PackedRows(&'static str),
     #[error("the layout {0} has a scale for each tensor, and no stacked form; {ADVICE}")]

@@ -5,7 +5,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-/// They apply in this order: drop, strip-prefix, map, sub, add-prefix.
+/// The options apply in this order: drop, strip-prefix, map, sub, add-prefix.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -14,7 +14,7 @@ pub struct Rename {
     #[arg(long, value_name = "NAME|FILE")]
     pub(crate) map: Option<Input>,
 
-    /// The built-in map that was picked in place of `map`, for the record.
+    /// The built-in map that was picked because `map` was not given. The recorded recipe keeps it.
     #[arg(skip)]
     #[serde(rename = "map", skip_deserializing, skip_serializing_if = "Recorded::is_unset")]
     pub(crate) picked: Recorded,

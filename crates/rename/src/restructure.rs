@@ -2,69 +2,79 @@
 
 use std::ops::Range;
 
-use ckptforge_engine::layout::{self, Code, Tile};
-use ckptforge_engine::{Checkpoint, Spec, Tensor, limits};
+use ckptforge_engine::{Result as EngineResult, Spec, Tensor, limits, rearrange};
+use ckptforge_formats::{Granularity, Model, Packing, Purpose};
 
-use crate::item::{Item, Piece};
+use crate::item::{Item, Piece, Storage};
 use crate::obstacle::Obstacle;
-use crate::rearrange;
 
-/// An empty tensor can claim any length, and each expert costs memory.
+/// The most experts in a stack. An empty tensor can claim any length, and each expert costs memory.
 const MAX_STACK: usize = limits::EXPERTS.most as usize;
 
 pub struct Restructure {
-    /// The rows and columns that share a scale, in a layout with blocks.
-    block: [usize; 2],
+    /// Whether the model's config and markers are understood. If not, its codes may be in any order.
+    is_understood: bool,
 }
 
-/// How a piece runs along one axis of its weight.
+/// How the indices of a piece correspond to those of its weight, along one axis.
 #[derive(Clone, Copy, PartialEq)]
 enum Grain {
-    /// So many of the weight's indices take so many of the piece's.
-    Each(usize, usize),
-    /// One value serves them all.
+    /// Each run of `values` indices of the weight takes `elements` indices of the piece.
+    Each { values: usize, elements: usize },
+    /// One value, such as a per-tensor scale, serves every index of the weight.
     Shared,
 }
 
 impl Restructure {
-    pub fn new(checkpoint: &Checkpoint) -> Restructure {
-        Restructure { block: layout::block_size(&checkpoint.config) }
+    pub fn new(model: &Model) -> EngineResult<Restructure> {
+        let is_understood = model.unknown_declarations().is_empty() && model.unknown_markers()?.is_empty();
+        Ok(Restructure { is_understood })
     }
 
     fn grain(&self, item: &Item, piece: &Piece, axis: usize) -> Result<Grain, Obstacle> {
-        let (rank, stored) = (item.shape.len(), &piece.tensor.spec);
+        let rank = item.shape.len();
+        let stored = &piece.tensor.spec;
         if axis >= rank {
             return Err(Obstacle::TooFewDimensions(rank));
         }
         if !stored.dtype.bitsize().is_multiple_of(8) {
             return Err(Obstacle::PackedDtype(stored.dtype.to_string()));
         }
-        let Some(layout) = item.layout else { return Ok(Grain::Each(1, 1)) };
-        let is_last = axis + 1 == rank;
-        let grain = match (piece.part, layout.tile) {
-            _ if layout.code == Code::Opaque => return Err(Obstacle::PackedRows(layout.name)),
-            (0, _) if is_last => Grain::Each(layout.code.packing().0, layout.code.packing().1),
-            (0, _) => Grain::Each(1, 1),
-            (1, Tile::Row) if stored.shape.get(axis) == Some(&item.shape[axis]) && !is_last => {
-                Grain::Each(1, 1)
+        let (layout, scheme) = match item.storage {
+            Storage::Plain | Storage::Auxiliary if self.is_understood || stored.float().is_some() => {
+                return Ok(Grain::Each { values: 1, elements: 1 });
             }
-            (1, Tile::Group(size)) => Grain::Each(if is_last { size } else { 1 }, 1),
-            (1, Tile::Block) => {
-                Grain::Each((axis + 2).checked_sub(rank).map_or(1, |side| self.block[side]), 1)
-            }
-            _ => Grain::Shared,
+            Storage::Quantized { layout, scheme, .. } if self.is_understood => (layout, scheme),
+            _ => return Err(Obstacle::NotUnderstood),
         };
-        match grain {
-            Grain::Each(values, elements)
-                if stored.shape[axis] != item.shape[axis].div_ceil(values) * elements =>
-            {
-                Err(Obstacle::UnknownBlock { scales: stored.shape.clone(), block: self.block })
-            }
-            grain => Ok(grain),
+        if !scheme.element.keeps_rows() {
+            return Err(Obstacle::PackedRows(layout.name));
         }
+        let is_last = axis + 1 == rank;
+        let one_for = |values| Packing { values, elements: 1 };
+        let Packing { values, elements } = match (piece.purpose, scheme.granularity) {
+            (Purpose::Codes, _) if is_last => scheme.element.packing(),
+            (Purpose::Codes, _) => one_for(1),
+            (Purpose::Scales, Granularity::Row)
+                if stored.shape.get(axis) == Some(&item.shape[axis]) && !is_last =>
+            {
+                one_for(1)
+            }
+            (Purpose::Scales, Granularity::Group(size)) => one_for(if is_last { size } else { 1 }),
+            (Purpose::Scales, Granularity::Block(block)) => {
+                one_for((axis + 2).checked_sub(rank).map_or(1, |side| block[side]))
+            }
+            _ => return Ok(Grain::Shared),
+        };
+        if stored.shape.get(axis) != Some(&(item.shape[axis].div_ceil(values) * elements)) {
+            let block = scheme.granularity.block().unwrap_or(Granularity::DEFAULT_BLOCK);
+            return Err(Obstacle::UnknownBlock { scales: stored.shape.clone(), block });
+        }
+        Ok(Grain::Each { values, elements })
     }
 
-    /// `item` with a new shape, and each of its tensors changed.
+    /// Returns `item` with a new shape. `change` gets each piece's number, tensor and grain along `axis`,
+    /// and returns the new tensor.
     fn rebuild(
         &self,
         item: &Item,
@@ -82,7 +92,7 @@ impl Restructure {
         Ok(Item {
             name: item.name.clone(),
             origins: item.origins.clone(),
-            layout: item.layout,
+            storage: item.storage.clone(),
             shape,
             pieces,
         })
@@ -92,7 +102,7 @@ impl Restructure {
         let mut shape = item.shape.clone();
         let size = std::mem::replace(&mut shape[axis], range.len());
         self.rebuild(item, shape, axis, |_, tensor, grain| {
-            let Grain::Each(values, elements) = grain else { return Ok(tensor.clone()) };
+            let Grain::Each { values, elements } = grain else { return Ok(tensor.clone()) };
             if let Some(cut) =
                 [range.start, range.end].into_iter().find(|cut| cut % values != 0 && *cut != size)
             {
@@ -108,32 +118,34 @@ impl Restructure {
 
     fn concatenate(&self, items: &[Item], axis: usize) -> Result<Item, Obstacle> {
         let first = &items[0];
-        let kind = |item: &Item| {
-            (
-                item.layout,
-                item.pieces.iter().map(|piece| (piece.part, piece.tensor.spec.dtype)).collect::<Vec<_>>(),
-            )
+        let kinds = |item: &Item| -> Vec<_> {
+            item.pieces.iter().map(|piece| (piece.purpose, piece.tensor.spec.dtype)).collect()
         };
-        let others = |item: &Item| {
+        let other_sides = |item: &Item| {
             (item.shape.iter().enumerate())
                 .map(|(at, size)| if at == axis { 0 } else { *size })
                 .collect::<Vec<_>>()
         };
-        if let Some(odd) =
-            items.iter().find(|item| kind(item) != kind(first) || others(item) != others(first))
-        {
+        let is_like_first = |item: &Item| {
+            item.storage == first.storage
+                && kinds(item) == kinds(first)
+                && other_sides(item) == other_sides(first)
+        };
+        if let Some(odd) = items.iter().find(|item| !is_like_first(item)) {
             return Err(Obstacle::UnlikeParts(first.describe(), odd.describe()));
         }
         let mut shape = first.shape.clone();
-        *shape.get_mut(axis).ok_or(Obstacle::TooFewDimensions(first.shape.len()))? =
-            items.iter().map(|item| item.shape[axis]).sum();
+        if axis >= shape.len() {
+            return Err(Obstacle::TooFewDimensions(shape.len()));
+        }
+        shape[axis] = items.iter().map(|item| item.shape[axis]).sum();
         let mut joined = self.rebuild(first, shape, axis, |index, tensor, grain| {
             if items.iter().any(|item| self.grain(item, &item.pieces[index], axis) != Ok(grain)) {
                 return Err(Obstacle::UnlikeScales);
             }
             let tensors: Vec<&Tensor> = items.iter().map(|item| &item.pieces[index].tensor).collect();
             match grain {
-                Grain::Each(values, _) => {
+                Grain::Each { values, .. } => {
                     match items[..items.len() - 1].iter().find(|item| item.shape[axis] % values != 0) {
                         Some(ragged) => {
                             Err(Obstacle::SeamCutsBlock { at: ragged.shape[axis], block: values })
@@ -151,7 +163,7 @@ impl Restructure {
         Ok(joined)
     }
 
-    /// Cuts in proportion to `shares`.
+    /// Cuts `item` along `axis`, in proportion to `shares`.
     pub fn split(&self, item: &Item, axis: usize, shares: &[usize]) -> Result<Vec<Item>, Obstacle> {
         let size = *item.shape.get(axis).ok_or(Obstacle::TooFewDimensions(item.shape.len()))?;
         let mut start = 0;
@@ -162,7 +174,7 @@ impl Restructure {
         divide(size, shares)?.into_iter().map(slice).collect()
     }
 
-    /// The inverse of [`Restructure::split`], which must be able to undo it.
+    /// Joins `items` along `axis`. Their sizes must follow `shares`, so that [`Restructure::split`] can undo it.
     pub fn join(&self, items: &[Item], axis: usize, shares: &[usize]) -> Result<Item, Obstacle> {
         let joined = self.concatenate(items, axis)?;
         let sizes: Vec<usize> = items.iter().map(|item| item.shape[axis]).collect();
@@ -178,44 +190,46 @@ impl Restructure {
         Ok(Item { origins: item.origins.clone(), ..self.concatenate(&halves, 0)? })
     }
 
-    /// On a new first axis, or if `is_flat` along the rows.
+    /// Stacks `items` on a new first axis or, if `is_flat`, along their rows.
     pub fn stack(&self, items: &[Item], is_flat: bool) -> Result<Item, Obstacle> {
         if is_flat {
             return self.join(items, 0, &vec![1; items.len()]);
         }
-        if let Some(layout) =
-            items[0].layout.filter(|layout| items[0].pieces.len() > 2 || layout.tile == Tile::Whole)
+        if let Some(layout) = items[0]
+            .layout()
+            .filter(|layout| items[0].pieces.len() > 2 || layout.scheme.granularity == Granularity::Tensor)
         {
             return Err(Obstacle::NoStackedForm(layout.name));
         }
-        let lift = |item: &Item| {
+        let add_axis = |item: &Item| {
             self.rebuild(item, [&[1], &item.shape[..]].concat(), 0, |_, tensor, _| {
                 Ok(reshaped(tensor, [&[1], &tensor.spec.shape[..]].concat()))
             })
         };
-        self.concatenate(&items.iter().map(lift).collect::<Result<Vec<_>, _>>()?, 0)
+        self.concatenate(&items.iter().map(add_axis).collect::<Result<Vec<_>, _>>()?, 0)
     }
 
-    /// Along the first axis, or into `flat_count` runs of rows.
+    /// Splits a stack along its first axis or, given a `flat_count`, into that many runs of rows.
     pub fn unstack(&self, item: &Item, flat_count: Option<usize>) -> Result<Vec<Item>, Obstacle> {
         let count =
             flat_count.or(item.shape.first().copied()).filter(|count| (1..=MAX_STACK).contains(count));
-        let least_rank = if item.layout.is_some() && flat_count.is_none() { 3 } else { 2 };
+        let least_rank = if item.layout().is_some() && flat_count.is_none() { 3 } else { 2 };
         let count = count
             .filter(|_| item.shape.len() >= least_rank)
             .ok_or_else(|| Obstacle::NoStack(item.describe()))?;
         let members = self.split(item, 0, &vec![1; count])?;
-        let lower = |member: &Item| {
+        let remove_axis = |member: &Item| {
             self.rebuild(member, member.shape[1..].to_vec(), 0, |_, tensor, grain| match grain {
-                Grain::Each(..) => Ok(reshaped(tensor, tensor.spec.shape[1..].to_vec())),
+                Grain::Each { .. } => Ok(reshaped(tensor, tensor.spec.shape[1..].to_vec())),
                 Grain::Shared if tensor.spec.values() == 1 => Ok(tensor.clone()),
                 Grain::Shared => Err(Obstacle::UnknownScales),
             })
         };
-        if flat_count.is_some() { Ok(members) } else { members.iter().map(lower).collect() }
+        if flat_count.is_some() { Ok(members) } else { members.iter().map(remove_axis).collect() }
     }
 
-    /// From rotating neighbours to rotating the two halves of each head, or back.
+    /// Reorders each head's rows from the interleaved RoPE layout, which rotates neighbouring rows, to the
+    /// one that rotates the two halves of the head. `is_inverse` goes the other way.
     pub fn permute_for_rope(
         &self,
         item: &Item,
@@ -236,26 +250,29 @@ impl Restructure {
             .map(|row| if is_inverse { row % 2 * half + row / 2 } else { row % half * 2 + row / half })
             .collect();
         self.rebuild(item, item.shape.clone(), 0, |_, tensor, grain| match grain {
-            Grain::Each(1, _) => Ok(rearrange::permute_rows(tensor, &order)),
-            Grain::Each(block, _) if block % head != 0 => Err(Obstacle::RopeCutsBlock { head, block }),
+            Grain::Each { values: 1, .. } => Ok(rearrange::permute_rows(tensor, &order)),
+            Grain::Each { values: block, .. } if block % head != 0 => {
+                Err(Obstacle::RopeCutsBlock { head, block })
+            }
             // Rows move only within a head, and so within their block.
             _ => Ok(tensor.clone()),
         })
     }
 
-    /// A vector, such as a bias, has no other way round.
+    /// Transposes a matrix. A vector, such as a bias, stays as it is.
     pub fn transpose(&self, item: &Item) -> Result<Item, Obstacle> {
-        let [rows, columns] = match item.shape[..] {
+        let shape = match item.shape[..] {
             [_] => return Ok(item.clone()),
-            [rows, columns] => [rows, columns],
+            [rows, columns] => vec![columns, rows],
             _ => return Err(Obstacle::NoMatrix(item.describe())),
         };
-        let is_symmetric =
-            |tile| tile == Tile::Whole || (tile == Tile::Block && self.block[0] == self.block[1]);
-        if item.layout.is_some_and(|layout| !is_symmetric(layout.tile)) {
+        if let Storage::Quantized { scheme, .. } = item.storage
+            && scheme.granularity != Granularity::Tensor
+            && scheme.granularity.block().is_none_or(|[rows, columns]| rows != columns)
+        {
             return Err(Obstacle::TransposeCutsScales);
         }
-        self.rebuild(item, vec![columns, rows], 0, |_, tensor, grain| {
+        self.rebuild(item, shape, 0, |_, tensor, grain| {
             Ok(if grain == Grain::Shared { tensor.clone() } else { rearrange::transpose(tensor) })
         })
     }
@@ -265,6 +282,7 @@ fn reshaped(tensor: &Tensor, shape: Vec<usize>) -> Tensor {
     tensor.clone().viewed_as(Spec::new(tensor.spec.dtype, shape))
 }
 
+/// Divides `size` in proportion to `shares`, which must come out exactly.
 fn divide(size: usize, shares: &[usize]) -> Result<Vec<usize>, Obstacle> {
     let total: u128 = shares.iter().map(|share| *share as u128).sum();
     let part = |share: &usize| {

@@ -1,40 +1,40 @@
 //! The steps of a rename, in their order.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-
-use ckptforge_engine::{
-    Checkpoint, Error, Input, Patterns, PlanContext, RegexBudget, Result, Stage, Tensor, is_usable_name,
-    layout, limits, names, some_of, tier,
-};
+use ckptforge_engine::{Error, HasInputs, Input, Patterns, PlanContext, RegexBudget, Result, limits, names};
+use ckptforge_formats::{Model, Stage};
 
 use crate::choose::Map;
 use crate::error::RenameError;
-use crate::follow::{self, Moves};
+use crate::finish;
 use crate::item::{Item, all_names, items};
-use crate::keymap::{Facts, KeyMap, Translation};
+use crate::keymap::{Facts, Translation};
 use crate::options::{Rename, Unmapped};
 use crate::restructure::Restructure;
 use crate::substitution::Substitution;
 
-impl Stage for Rename {
-    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
-        self.map.iter_mut().map(|map| ("map", map)).collect()
-    }
+/// How the summary's line for renamed weights ends.
+pub const RENAMED: &str = "renamed to";
 
-    fn apply(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) -> Result<()> {
+impl HasInputs for Rename {
+    fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
+        Input::given([("map", &mut self.map)])
+    }
+}
+
+impl Stage for Rename {
+    fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
         let drop = context.keep(Patterns::new(&self.drop));
-        let budget = &mut RegexBudget::default();
-        let substitutions: Vec<_> = self
-            .sub
-            .chunks(2)
-            .filter_map(|pair| context.keep(Substitution::new(&pair[0], &pair[1], budget)))
-            .collect();
+        let mut budget = RegexBudget::default();
+        let substitutions = self.sub.chunks(2).map(|pair| Substitution::new(&pair[0], &pair[1], &mut budget));
+        let substitutions: Vec<_> = substitutions.filter_map(|compiled| context.keep(compiled)).collect();
         let map = self.read_map(context);
-        let (map, params) = (context.keep(map), context.keep(self.given_params()));
+        let map = context.keep(map);
+        let params = context.keep(self.given_params());
         let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return context.check() };
 
-        let tier = tier::modules_of(checkpoint);
-        let mut items = items(std::mem::take(&mut checkpoint.tensors));
+        let restructure = Restructure::new(model)?;
+        let (weights, renaming) = model.start_renaming();
+        let mut items = items(weights);
         let dropped = drop_matching(&mut items, &drop, context)?;
         let strip = |name: &str| Some(name.strip_prefix(&separated(self.strip_prefix.as_ref()?))?.to_owned());
         if let Some(prefix) = &self.strip_prefix {
@@ -47,24 +47,18 @@ impl Stage for Rename {
                 items = self.settle_unmapped(map.apply(items, context)?, context);
                 None
             }
-            Map::Table(map) => Some((*map, Facts::new(checkpoint, params)?)),
+            Map::Table(map) => Some((*map, Facts::new(model, params)?)),
             Map::Unnamed => {
-                let facts = Facts::new(checkpoint, params)?;
-                Some((self.pick_map(&keys(&items), &facts).map_err(Error::rejected)?, facts))
+                let facts = Facts::new(model, params)?;
+                let map = self.pick_map(&keys(&items), &facts).map_err(Error::rejected)?;
+                Some((map, facts))
             }
         };
-        let translation = table
-            .as_ref()
-            .map(|(map, facts)| self.translation(map, facts, &items, checkpoint))
-            .transpose()?;
-        if let Some(translation) = &translation {
-            let (mapped, unmapped) = translation.apply(items, context);
-            let lacking = |item: Item| {
-                let pieces = item.pieces.iter().map(|piece| piece.name.clone()).collect();
-                (item, pieces)
-            };
-            items = mapped;
-            items.extend(self.settle_unmapped(unmapped.into_iter().map(lacking).collect(), context));
+        let mut translation = None;
+        if let Some((map, facts)) = &table {
+            let (from, to) = self.direction(map, &keys(&items), facts).map_err(Error::rejected)?;
+            let translation = translation.insert(Translation { map, from, to, facts, restructure });
+            items = self.translate(translation, items, context);
         }
         for substitution in substitutions {
             rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), context)?;
@@ -80,22 +74,20 @@ impl Stage for Rename {
             )?;
         }
 
-        checkpoint.tensors = collect(&items, context);
-        context.check()?;
-        check_weights_are_whole(&items, &checkpoint.tensors, context);
-        let heading = translation
-            .as_ref()
-            .map_or("renamed to".into(), |translation| format!("{translation}, renamed to"));
+        finish::check_names(&items, context)?;
+        let heading =
+            translation.as_ref().map_or(RENAMED.into(), |translation| format!("{translation}, {RENAMED}"));
         for item in &items {
             if item.name == *item.original() {
                 context.left_alone("name kept", &item.name);
             } else {
                 context.changed(&heading, &item.name);
-                checkpoint.is_renamed = true;
             }
         }
-        follow::follow(checkpoint, &Moves::new(&items), tier)?;
-        translation.iter().for_each(|translation| translation.finish(checkpoint, context));
+        finish::give_back(items, renaming, model, context)?;
+        if let Some(translation) = translation {
+            translation.finish(model, context);
+        }
         Ok(())
     }
 }
@@ -105,31 +97,30 @@ fn keys(items: &[Item]) -> Vec<&str> {
 }
 
 impl Rename {
-    fn translation<'a>(
-        &self,
-        map: &'a KeyMap,
-        facts: &'a Facts,
-        items: &[Item],
-        checkpoint: &Checkpoint,
-    ) -> Result<Translation<'a>> {
-        let (from, to) = self.direction(map, &keys(items), facts).map_err(Error::rejected)?;
-        Ok(Translation { map, from, to, facts, restructure: Restructure::new(checkpoint) })
+    fn translate(&self, translation: &Translation, items: Vec<Item>, context: &mut PlanContext) -> Vec<Item> {
+        let (mut mapped, unmapped) = translation.apply(items, context);
+        let with_names = |item: Item| {
+            let names = item.pieces.iter().map(|piece| piece.name.clone()).collect();
+            (item, names)
+        };
+        mapped.extend(self.settle_unmapped(unmapped.into_iter().map(with_names).collect(), context));
+        mapped
     }
 
-    /// Each item comes with the names of its pieces that the map lacks. Returns what goes on.
+    /// Applies `--unmapped`, and returns the items that remain. Each item comes with the names of its
+    /// pieces that the map lacks.
     fn settle_unmapped(&self, items: Vec<(Item, Vec<String>)>, context: &mut PlanContext) -> Vec<Item> {
-        let (mut kept, mut unmapped) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut unmapped = Vec::new();
         for (item, lacking) in items {
             match self.unmapped.unwrap_or_default() {
                 Unmapped::Drop => {
                     kept.extend(without(item, &lacking, "dropped, since the map lacks it", context))
                 }
                 Unmapped::Keep => kept.push(item),
-                Unmapped::Error => {
-                    // Left out, so that they cause no further complaints.
-                    kept.extend(lacking.is_empty().then_some(item));
-                    unmapped.extend(lacking);
-                }
+                Unmapped::Error if lacking.is_empty() => kept.push(item),
+                // The item is left out, so that it causes no further complaints.
+                Unmapped::Error => unmapped.extend(lacking),
             }
         }
         if !unmapped.is_empty() {
@@ -144,7 +135,7 @@ fn separated(prefix: &str) -> String {
     if prefix.ends_with(char::is_alphanumeric) { format!("{prefix}.") } else { prefix.into() }
 }
 
-/// Returns the names of what was dropped.
+/// Applies `--drop`, and returns the names of what was dropped.
 fn drop_matching(
     items: &mut Vec<Item>,
     patterns: &Patterns,
@@ -156,13 +147,16 @@ fn drop_matching(
     let real: Vec<String> = all_names(items).into_iter().map(str::to_owned).collect();
     let mut dropped = Vec::new();
     for item in std::mem::take(items) {
-        let (is_whole, mut unwanted) = (patterns.matches(&item.name)?, Vec::new());
+        let is_whole = patterns.matches(&item.name)?;
+        let mut unwanted = Vec::new();
         for piece in &item.pieces {
             if patterns.matches(&piece.name)? || is_whole {
                 unwanted.push(piece.name.clone());
             }
         }
-        dropped.extend(is_whole.then(|| item.name.clone()));
+        if is_whole {
+            dropped.push(item.name.clone());
+        }
         items.extend(without(item, &unwanted, "dropped", context));
         dropped.extend(unwanted);
     }
@@ -173,12 +167,14 @@ fn drop_matching(
 /// What is left of `item` without the pieces in `unwanted`.
 fn without(mut item: Item, unwanted: &[String], why: &str, context: &mut PlanContext) -> Option<Item> {
     let dropped: Vec<_> = item.pieces.extract_if(.., |piece| unwanted.contains(&piece.name)).collect();
-    let is_gutted = dropped.iter().any(|piece| item.needs(piece));
-    if is_gutted && !item.pieces.is_empty() {
+    let is_unusable = dropped.iter().any(|piece| piece.is_required) || item.pieces.is_empty();
+    if is_unusable && !item.pieces.is_empty() {
         context.problem(RenameError::Torn(vec![item.original().clone()]));
     }
-    dropped.into_iter().for_each(|piece| context.changed(why, piece.name));
-    (!is_gutted).then_some(item)
+    for piece in dropped {
+        context.changed(why, piece.name);
+    }
+    if is_unusable { None } else { Some(item) }
 }
 
 fn rename_all(
@@ -196,49 +192,4 @@ fn rename_all(
         context.unmatched(option, &[value], &all_names(items));
     }
     Ok(())
-}
-
-fn collect(items: &[Item], context: &mut PlanContext) -> BTreeMap<String, Tensor> {
-    let (mut owners, mut collisions) = (HashMap::new(), Vec::new());
-    let pieces = || items.iter().flat_map(|item| item.pieces.iter().map(move |piece| (item, piece)));
-    for (item, piece) in pieces() {
-        if let Some(first) = owners.insert(&piece.name, item.original()) {
-            collisions.push(format!("`{first}` and `{}` both become `{}`", item.original(), piece.name));
-        } else if !is_usable_name(&piece.name) {
-            context
-                .problem(RenameError::UnusableName { old: item.original().clone(), new: piece.name.clone() });
-        }
-    }
-    if !collisions.is_empty() {
-        context.problem(RenameError::Collisions(collisions));
-    }
-    pieces().map(|(_, piece)| (piece.name.clone(), piece.tensor.clone())).collect()
-}
-
-/// A weight may take a spelling that we do not know, but its scales must stay beside it.
-fn check_weights_are_whole(items: &[Item], tensors: &BTreeMap<String, Tensor>, context: &mut PlanContext) {
-    if items.is_empty() {
-        context.problem(RenameError::NothingLeft);
-    }
-    let weights = layout::recognise(tensors);
-    let pairs: HashSet<Vec<String>> =
-        weights.iter().map(|weight| weight.tensor_names().take(2).collect()).collect();
-    let unknown = items.iter().filter(|item| {
-        item.layout.is_some() && !pairs.contains(&[0, 1].map(|piece| item.pieces[piece].name.clone())[..])
-    });
-    let is_together = |item: &&Item| {
-        let module = names::parent(&item.name).map_or(String::new(), |module| format!("{module}."));
-        item.pieces.iter().all(|piece| piece.name.starts_with(&module))
-    };
-    let (respelt, torn): (Vec<&Item>, Vec<&Item>) = unknown.partition(is_together);
-    if !torn.is_empty() {
-        context.problem(RenameError::Torn(names::fold(torn.iter().map(|item| item.original()))));
-    }
-    if !respelt.is_empty() {
-        let weights = names::fold(respelt.iter().map(|item| &item.name));
-        context.warn(format!(
-            "no known layout spells its tensors as these quantised weights now do: {}",
-            some_of(&weights)
-        ));
-    }
 }

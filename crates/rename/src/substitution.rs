@@ -30,7 +30,7 @@ impl<'a> Substitution<'a> {
             (true, false) => Expander::default(),
             (false, _) => Expander::python(),
         };
-        // Unchecked, a group that does not exist would silently expand to nothing.
+        // The template is checked, because a group that does not exist would silently expand to nothing.
         let advice = if regex.capture_names().flatten().next().is_some() {
             r"the regex has named groups, so the template may use only their names, as \g<name> or ${name}"
         } else {
@@ -42,13 +42,17 @@ impl<'a> Substitution<'a> {
 
     /// The new name, or `None` if the regex does not match.
     pub fn apply(&self, name: &str) -> Result<Option<String>> {
-        let (mut has_matched, mut added) = (false, 0);
+        let mut has_matched = false;
+        let mut added = 0;
         let replaced = self.regex.try_replacen(name, 0, |found: &Captures<str>| {
             has_matched = true;
-            // Once the name is too long, the other matches need not make it longer.
-            let within_limit =
-                NAME_BYTES.check(added).map(|()| self.expander.expansion(self.template, found));
-            within_limit.inspect(|text| added += text.len()).unwrap_or_default()
+            // A name that is already too long is refused below, so further matches are not expanded.
+            if NAME_BYTES.check(added).is_err() {
+                return String::new();
+            }
+            let text = self.expander.expansion(self.template, found);
+            added += text.len();
+            text
         });
         let replaced = replaced.map_err(|error| bad(self.pattern, self.template, error))?;
         NAME_BYTES.check(replaced.len()).map_err(|limit| bad(self.pattern, self.template, limit))?;

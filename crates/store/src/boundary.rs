@@ -1,37 +1,19 @@
-//! Keeps what a file names inside that file's folder.
+//! Keeps the links in a model's folder from leading to files outside it.
 
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use crate::error::{Fault, Result, unreadable};
-use crate::location::is_on_hub;
-
-/// The longest file name that common file systems take.
-const FILE_NAME_BYTES: usize = 255;
-
-/// Whether `name` can be joined to a folder without leaving it, links aside.
-pub fn stays_inside(name: &str) -> bool {
-    let is_inner = |part| match part {
-        Component::Normal(part) => part.len() <= FILE_NAME_BYTES,
-        other => other == Component::CurDir,
-    };
-    let path = Path::new(name);
-    !name.contains('\0') && path.file_name().is_some() && path.components().all(is_inner)
-}
-
-/// Whether `name` is that of a file directly in a folder, on any system.
-pub fn is_plain_name(name: &str) -> bool {
-    stays_inside(name) && !name.contains(['/', '\\', ':']) && !name.starts_with('.')
-}
+use crate::paths::is_on_hub;
 
 /// Where the links in a folder may lead.
 pub struct Boundary {
-    /// With links resolved. `None` on the Hub, which has no links.
+    /// The allowed folders, with links resolved. `None` on the Hub, which has no links.
     roots: Option<Vec<PathBuf>>,
 }
 
 impl Boundary {
-    /// The folder itself, and for a snapshot in a Hugging Face cache, the blobs of its model and of the cache.
+    /// Links may lead within `folder`. From a Hugging Face cache snapshot, they may also lead to its blobs.
     pub fn of(folder: &Path) -> Result<Boundary> {
         if is_on_hub(folder) {
             return Ok(Boundary { roots: None });
@@ -56,11 +38,12 @@ impl Boundary {
     /// The file `name` of `folder`, if it is within the boundary.
     pub fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
         let path = folder.join(name);
-        Boundary::of(folder)?.check(&path).map(|()| path)
+        Boundary::of(folder)?.check(&path)?;
+        Ok(path)
     }
 }
 
-/// huggingface_hub has also linked to these from folders outside its cache.
+/// Whether `path` is a blob of any Hugging Face cache. Older `hf download --local-dir` runs link to those.
 fn is_cached_blob(path: &Path) -> bool {
     let model = path.parent().filter(|folder| folder.ends_with("blobs")).and_then(Path::parent);
     model.and_then(Path::file_name).is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))

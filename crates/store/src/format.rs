@@ -8,7 +8,7 @@ use crate::boundary::Boundary;
 use crate::document;
 use crate::error::{Fault, Result};
 
-/// The latest that this build reads, and the one that it writes. A document that names none is in the first.
+/// The version that this build writes, and the latest that it reads. A document that names none is version 1.
 pub const VERSION: u64 = 1;
 
 /// Refuses a document in a later format. Call it before parsing, which would only complain of unknown keys.
@@ -20,7 +20,7 @@ pub fn check(document: &Value, path: &Path) -> Result<()> {
     }
 }
 
-/// As [`check`], for a JSON file of `folder`. One that is absent or damaged passes: that is for its reader to say.
+/// As [`check`], for a JSON file of `folder`. An absent or damaged file passes, since its reader reports that.
 pub fn check_file(folder: &Path, name: &str) -> Result<()> {
     let text =
         Boundary::file_in(folder, name).and_then(|path| document::read_text(&path)).unwrap_or_default();

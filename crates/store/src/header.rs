@@ -10,7 +10,7 @@ use safetensors::Dtype;
 pub use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
-use crate::error::{Fault, Result, clipped};
+use crate::error::{Fault, Result, TensorFault, clipped};
 use crate::file::InputFile;
 use crate::limits;
 
@@ -34,7 +34,7 @@ pub type Metadata = BTreeMap<String, String>;
 #[derive(Debug, Default)]
 pub struct Header {
     pub metadata: Metadata,
-    /// In the order of their data.
+    /// The tensors, in the order of their data.
     pub tensors: Vec<(String, TensorInfo)>,
 }
 
@@ -53,7 +53,7 @@ impl Header {
     /// Reads and validates the header. Also returns where the data starts.
     pub fn read(file: &InputFile) -> Result<(Header, u64)> {
         let mut start = [0; 32];
-        file.read_only(0, &mut start[..file.size().min(32) as usize])?;
+        file.read_without_prefetch(0, &mut start[..file.size().min(32) as usize])?;
         let length = announced_length(&start, file.size()).map_err(|fault| fault.at(file.path()))?;
         let parsed = file.view(8, length as usize, |json| serde_json::from_slice::<Header>(json))?;
         let mut header = parsed.map_err(|error| Fault::Header(error.to_string()).at(file.path()))?;
@@ -62,32 +62,29 @@ impl Header {
         Ok((header, 8 + length))
     }
 
-    /// Names are unique, sizes match shapes, and the tensors fill the rest of the file exactly.
+    /// Checks that names are unique, sizes match shapes, and the tensors fill the rest of the file exactly.
     fn validate(&self, data_start: u64, file_size: u64) -> Result<(), Fault> {
         let mut names = HashSet::with_capacity(self.tensors.len());
-        let mut end = 0;
+        let mut previous_end = 0;
         self.metadata.values().try_for_each(|value| limits::check_json_items(value))?;
         for (name, info) in &self.tensors {
-            let refuse = |problem: String| Err(Fault::Tensor { tensor: name.clone(), problem });
-            let (from, to) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
-            limits::check_tensor(name, &info.shape).map_err(|limit| Fault::beyond(name, limit))?;
+            let refuse = |problem| Fault::tensor(name, problem);
+            let start = info.data_offsets.0 as u64;
+            let end = info.data_offsets.1 as u64;
+            limits::check_tensor(name, &info.shape).map_err(|limit| refuse(TensorFault::Limit(limit)))?;
             if !names.insert(name) {
-                return refuse("is listed twice".into());
+                return Err(refuse(TensorFault::ListedTwice));
             }
-            if from != end {
-                return refuse(format!(
-                    "starts at byte {from} of the data, but the one before ends at {end}"
-                ));
+            if start != previous_end {
+                return Err(refuse(TensorFault::Misplaced { start, previous_end }));
             }
             match data_size(info.dtype, &info.shape) {
-                Some(size) if Some(size) == to.checked_sub(from) => end = to,
-                Some(size) => {
-                    return refuse(format!("needs {size} bytes for its shape, but has bytes {from} to {to}"));
-                }
-                None => return refuse(format!("has the impossible shape {:?}", info.shape)),
+                Some(size) if Some(size) == end.checked_sub(start) => previous_end = end,
+                Some(size) => return Err(refuse(TensorFault::WrongSize { size, start, end })),
+                None => return Err(refuse(TensorFault::ImpossibleShape(info.shape.clone()))),
             }
         }
-        match data_start.saturating_add(end) {
+        match data_start.saturating_add(previous_end) {
             expected if expected > file_size => Err(Fault::Truncated { expected, found: file_size }),
             expected if expected < file_size => Err(Fault::TooLong { extra: file_size - expected }),
             _ => Ok(()),

@@ -5,14 +5,23 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::boundary::stays_inside;
 use crate::error::{Fault, Result, clipped};
 use crate::location::is_file;
+use crate::paths::stays_inside;
 use crate::{document, limits};
 
-/// File names by tensor name. Every file is there, inside the index's folder.
-pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
-    let mut index = document::read(path)?.value;
+/// What a source's index says.
+#[derive(Default)]
+pub(crate) struct Listing {
+    /// The shard of each tensor.
+    pub weight_map: BTreeMap<String, String>,
+    pub has_metadata: bool,
+}
+
+/// The shard of each tensor. Fails unless every shard exists inside the index's folder.
+pub(crate) fn read_index(path: &Path) -> Result<Listing> {
+    let text = document::read_text(path)?;
+    let mut index = document::parse_model_json(&text).map_err(|fault| fault.at(path))?.value;
     let weight_map = index.get_mut("weight_map").map(Value::take).unwrap_or_default();
     let files: BTreeMap<String, String> =
         serde_json::from_value(weight_map).map_err(|_| Fault::NotAnIndex.at(path))?;
@@ -24,7 +33,10 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     }
     let missing: Vec<String> =
         shards.into_iter().filter(|shard| !is_file(&path.with_file_name(shard))).cloned().collect();
-    if missing.is_empty() { Ok(files) } else { Err(Fault::MissingShards(missing).at(path)) }
+    if !missing.is_empty() {
+        return Err(Fault::MissingShards(missing).at(path));
+    }
+    Ok(Listing { weight_map: files, has_metadata: index["metadata"].is_object() })
 }
 
 /// An index as transformers writes it.

@@ -1,6 +1,6 @@
 //! The most that any input may ask for. Each is far above a real model; `docs/limits.md` lists them.
 
-/// The most of something.
+/// An upper bound, with the unit that its error names.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     pub most: u64,
@@ -11,7 +11,7 @@ const fn limit(most: u64, unit: &'static str) -> Limit {
     Limit { most, unit }
 }
 
-/// As much as the safetensors library reads. It also bounds a PyTorch file's zip directory.
+/// The safetensors library's own limit. It also bounds a PyTorch file's zip directory.
 pub const HEADER_BYTES: Limit = limit(100_000_000, "bytes in a header");
 pub const TENSORS: Limit = limit(2_000_000, "tensors");
 pub const SHARDS: Limit = limit(99_999, "shards");
@@ -20,20 +20,20 @@ pub const HUB_FILES: Limit = limit(1_000_000, "files in a repository");
 pub const NAME_BYTES: Limit = limit(1024, "bytes in a name");
 pub const RANK: Limit = limit(32, "dimensions");
 pub const VALUES: Limit = limit(1 << 44, "values");
-/// No file size vouches for the sides of an empty tensor, and they are summed when tensors are joined.
+/// An empty tensor takes no bytes, so the file's size does not bound its sides. Joining tensors sums them.
 pub const EMPTY_SIDES: Limit = limit(1 << 32, "as the product of an empty tensor's other sides");
 pub const EXPERTS: Limit = limit(1 << 16, "experts in a stack");
-/// A row that cannot be worked on in parts is held in memory whole.
+/// A row that cannot be split into blocks is held in memory whole.
 pub const ROW_VALUES: Limit = limit(1 << 20, "values in a row");
 /// PyTorch views and overlays can name the same bytes many times.
 pub const EXPANSION: Limit = limit(256, "bytes of tensors for each byte stored");
 
 pub const DOCUMENT_BYTES: Limit = limit(256 << 20, "bytes in a map, recipe, config or index");
-/// One byte of text can become a hundred in memory.
+/// Bounds memory: an item of two bytes of text can take a hundred times that once parsed.
 pub const DOCUMENT_ITEMS: Limit = limit(10_000_000, "items and lines");
 /// Well below serde_json's 128, so that a manifest can hold a document and still be read.
 pub const NESTING: Limit = limit(32, "levels of nesting");
-/// A tensor takes about a kilobyte.
+/// The objects that describe one tensor take about a kilobyte.
 pub const PICKLE_BYTES: Limit = limit(512 << 20, "bytes of objects in a pickle");
 
 pub const REGEX_BYTES: Limit = limit(1 << 16, "bytes in a regex, or in a glob with its ranges written out");
@@ -48,11 +48,11 @@ pub const CHOICES: Limit = limit(256, "choices for a placeholder");
 /// Matching tries every way to cut a name, so the placeholders that can take several lengths are few.
 pub const WILDCARDS: Limit = limit(3, "wildcards");
 pub const PARAM: Limit = limit(1 << 32, "as a param");
-/// Each stage reads through all those before it.
+/// Each stage reads through all the stages before it, so a chain must be short.
 pub const STAGES: Limit = limit(16, "stages");
 pub const JOBS: Limit = limit(4096, "jobs");
 
-/// A limit that was passed.
+/// The error for input that is beyond a limit.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("more than {} {}, which is ckptforge's limit; check that this is what you meant", .0.most, .0.unit)]
 pub struct Exceeded(pub Limit);
@@ -68,7 +68,8 @@ pub fn check_tensor(name: &str, shape: &[usize]) -> Result<(), Exceeded> {
     NAME_BYTES.check(name.len())?;
     RANK.check(shape.len())?;
     let product = shape.iter().fold(1u64, |product, side| product.saturating_mul((*side).max(1) as u64));
-    if shape.contains(&0) { EMPTY_SIDES } else { VALUES }.check(product)
+    let limit = if shape.contains(&0) { EMPTY_SIDES } else { VALUES };
+    limit.check(product)
 }
 
 /// Checks tensors of these `sizes` that are made from `stored` bytes. A small file counts as a megabyte.
@@ -76,7 +77,7 @@ pub fn check_expansion(sizes: impl IntoIterator<Item = u64>, stored: u64) -> Res
     EXPANSION.check(sizes.into_iter().fold(0, u64::saturating_add).div_ceil(stored.max(1 << 20)))
 }
 
-/// Checks JSON before it is parsed. Marks within strings count too, which errs on the safe side.
+/// Checks JSON before it is parsed. Commas and brackets within strings count too, which errs on the safe side.
 pub fn check_json_items(text: &str) -> Result<(), Exceeded> {
     if DOCUMENT_ITEMS.check(text.len()).is_ok() {
         return Ok(());

@@ -4,13 +4,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::torch;
-
 pub(crate) const EXTENSION: &str = ".safetensors";
+const TORCH_EXTENSIONS: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
 const INDEX_MARK: &str = ".safetensors.index";
 const TORCH_INDEX_MARK: &str = ".bin.index";
 
-/// The names of a model's files, whatever their number.
+/// How a model's weights files and index are named, for any number of shards.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Naming {
     base: String,
@@ -18,18 +17,31 @@ pub struct Naming {
     variant: String,
 }
 
-/// The stem, number and count in a name such as `model-00001-of-00004.safetensors`.
-pub(crate) fn shard_parts(file_name: &str) -> Option<(&str, usize, usize)> {
-    static SHARD: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"^(.+)-([0-9]+)-of-([0-9]+)\.safetensors$").expect("a valid regex"));
-    let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
-    let [number, count] = [number, count].map(|digits| digits.parse().unwrap_or(usize::MAX));
-    Some((stem, number, count))
+/// A name such as `model-00001-of-00004.safetensors`.
+pub(crate) struct ShardName<'a> {
+    pub stem: &'a str,
+    /// Counted from 1.
+    pub number: usize,
+    pub count: usize,
+}
+
+impl ShardName<'_> {
+    pub fn parse(file_name: &str) -> Option<ShardName<'_>> {
+        static SHARD: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"^(.+)-([0-9]+)-of-([0-9]+)\.safetensors$").expect("a valid regex"));
+        let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
+        let parse = |digits: &str| digits.parse().unwrap_or(usize::MAX);
+        Some(ShardName { stem, number: parse(number), count: parse(count) })
+    }
 }
 
 /// The name of a safetensors or PyTorch file without its suffix.
 pub fn weights_stem(file_name: &str) -> Option<&str> {
-    [EXTENSION].iter().chain(&torch::EXTENSIONS).find_map(|extension| file_name.strip_suffix(extension))
+    [EXTENSION].iter().chain(&TORCH_EXTENSIONS).find_map(|extension| file_name.strip_suffix(extension))
+}
+
+pub(crate) fn is_torch_file(file_name: &str) -> bool {
+    TORCH_EXTENSIONS.iter().any(|extension| file_name.ends_with(extension))
 }
 
 pub(crate) fn is_index(file_name: &str) -> bool {
@@ -42,7 +54,7 @@ pub(crate) fn is_torch_index(file_name: &str) -> bool {
 
 /// What a PyTorch file or its index would be called as safetensors. Other names stay.
 pub(crate) fn as_safetensors(file_name: &str) -> String {
-    let renamed = match torch::EXTENSIONS.iter().find_map(|extension| file_name.strip_suffix(extension)) {
+    let renamed = match TORCH_EXTENSIONS.iter().find_map(|extension| file_name.strip_suffix(extension)) {
         Some(stem) => format!("{stem}{EXTENSION}"),
         None if is_torch_index(file_name) => file_name.replace(TORCH_INDEX_MARK, INDEX_MARK),
         None => return file_name.into(),
@@ -63,7 +75,8 @@ impl Naming {
         if let Some((base, rest)) = file_name.split_once(INDEX_MARK) {
             return Naming { base: base.into(), variant: rest.trim_end_matches(".json").into() };
         }
-        let Some(stem) = shard_parts(file_name).map(|parts| parts.0).or(file_name.strip_suffix(EXTENSION))
+        let Some(stem) =
+            ShardName::parse(file_name).map(|shard| shard.stem).or(file_name.strip_suffix(EXTENSION))
         else {
             return Naming::default();
         };
@@ -72,7 +85,7 @@ impl Naming {
         Naming { base: base.into(), variant: variant.into() }
     }
 
-    /// `other`, if that has the `base` already; else that base with no variant.
+    /// The naming with `base`. The variant of `other` is kept only if it has the same base.
     pub fn with_base(base: &str, other: &Naming) -> Naming {
         if other.base == base { other.clone() } else { Naming { base: base.into(), variant: String::new() } }
     }

@@ -1,4 +1,4 @@
-//! The header of a safetensors file that is being written. With many tensors it is too large to hold.
+//! The header of a safetensors file that is being written. It is streamed, since it can be too large to hold.
 
 use std::io::{self, Write};
 
@@ -20,16 +20,16 @@ pub struct HeaderEntry<'a> {
 
 pub struct NewHeader<I> {
     pub metadata: Metadata,
-    /// In the order of their data.
+    /// The tensors, in the order of their data.
     pub tensors: I,
 }
 
 impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
-    /// The bytes that it takes with its length before it, as a multiple of eight.
+    /// The bytes that the header takes, with its length field and its padding to a multiple of eight.
     pub fn room(&self) -> Result<u64, Fault> {
-        let mut counted = Counted(io::sink(), 0);
+        let mut counted = Counted { writer: io::sink(), bytes: 0 };
         serde_json::to_writer(&mut counted, self).map_err(|error| Fault::Header(error.to_string()))?;
-        match counted.1.next_multiple_of(8) {
+        match counted.bytes.next_multiple_of(8) {
             length if length > MAX_BYTES => Err(Fault::HeaderTooLarge(length)),
             length => Ok(LENGTH_BYTES + length),
         }
@@ -38,11 +38,12 @@ impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
     /// Fills the first `room` bytes of `file`: length, JSON, and spaces.
     pub fn write(&self, file: &OutputFile, room: u64) -> Result<()> {
         file.stream(|stream| {
-            let mut counted = Counted(stream, 0);
+            let mut counted = Counted { writer: stream, bytes: 0 };
             counted.write_all(&(room - LENGTH_BYTES).to_le_bytes())?;
             serde_json::to_writer(&mut counted, self)?;
-            let spare = room.checked_sub(counted.1).expect("a header is no longer than its largest form");
-            io::copy(&mut io::Read::take(io::repeat(b' '), spare), &mut counted).map(drop)
+            let spare = room.checked_sub(counted.bytes).expect("a header is no longer than its largest form");
+            io::copy(&mut io::Read::take(io::repeat(b' '), spare), &mut counted)?;
+            Ok(())
         })
     }
 }
@@ -58,15 +59,18 @@ impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> Serialize for N
     }
 }
 
-/// A writer, and the bytes that it has taken.
-struct Counted<W>(W, u64);
+/// A writer that counts the bytes written to it.
+struct Counted<W> {
+    writer: W,
+    bytes: u64,
+}
 
 impl<W: Write> Write for Counted<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|written| self.1 += *written as u64)
+        self.writer.write(bytes).inspect(|written| self.bytes += *written as u64)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.writer.flush()
     }
 }

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use crate::disk::positioned;
 use crate::error::{Result, failed};
-use crate::file::positioned;
 
-/// Less than this is not worth a mapping.
+/// A write of fewer bytes than this costs less than setting up a mapping.
 const LEAST_MAPPED_BYTES: usize = 48 << 10;
 
-/// The disk is set to work after each so many bytes, so that the last sync has little left to wait for.
+/// Writeback is started each time this many bytes are written, so that the last sync has little to wait for.
 const WRITEBACK_BYTES: u64 = 16 << 20;
 
 const STREAM_BYTES: usize = 256 << 10;
 
-/// A new, empty file.
+/// A file of the output, which starts empty.
 pub struct OutputFile {
     path: PathBuf,
     file: File,
@@ -46,7 +46,7 @@ impl OutputFile {
         &self.path
     }
 
-    /// Not while anything is being written.
+    /// Must not be called during a write: a mapped write to a file that shrinks raises SIGBUS.
     pub fn set_size(&self, size: u64) -> Result<()> {
         self.file.set_len(size).map_err(failed("write", &self.path))?;
         self.size.store(size, Relaxed);
@@ -71,15 +71,15 @@ impl OutputFile {
         Ok(())
     }
 
-    /// The system lets one thread at a time write to a file. On tmpfs the others go through a mapping,
-    /// which costs more than a write, and less than the wait.
+    /// The kernel lets only one thread at a time write to a file. On tmpfs the other threads use a mapping,
+    /// which is slower than a write but faster than waiting for one.
     fn write_to_memory(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let write = || positioned::write(&self.file, offset, bytes);
         if bytes.len() < LEAST_MAPPED_BYTES || offset + bytes.len() as u64 > self.size.load(Relaxed) {
             return write();
         }
         if self.is_being_written.swap(true, Relaxed) {
-            // If the mapping fails, as on a full disk, the write says why.
+            // If the mapping fails, as on a full disk, the plain write reports the cause.
             return system::write_mapped(&self.file, offset, bytes).or_else(|_| write());
         }
         let written = write();
@@ -128,7 +128,8 @@ mod system {
 
     const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
-    /// Elsewhere a page may need new room each time that it is written back, and to lack it is SIGBUS.
+    /// Only tmpfs is safe to map. On a disk, a page may need new space at any writeback, and SIGBUS follows
+    /// if there is none.
     pub fn is_in_memory(file: &File) -> bool {
         rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == TMPFS_MAGIC)
     }
@@ -137,13 +138,13 @@ mod system {
     pub fn write_mapped(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
         // SAFETY: the range is inside the file, which is in a locked folder, and no other thread has it.
         let mut pages = unsafe { MmapOptions::new().offset(offset).len(bytes.len()).map_mut(file) }?;
-        // Takes the room first, so that a lack of it is an error here and no signal in the copy.
+        // Allocate the pages first, so that a full tmpfs gives an error here rather than SIGBUS in the copy.
         pages.advise(Advice::PopulateWrite)?;
         pages.copy_from_slice(bytes);
         Ok(())
     }
 
-    /// Does not wait. If the disk fails, the next sync says so.
+    /// Starts writing dirty pages without waiting. If the disk fails, the next sync reports it.
     #[allow(unsafe_code)]
     pub fn start_writeback(file: &File) {
         // SAFETY: a system call that takes no pointer, on a file that is open.

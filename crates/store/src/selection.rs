@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use crate::error::Fault;
-use crate::naming::{EXTENSION, Naming, as_safetensors, is_index, is_torch_index, shard_parts};
-use crate::{limits, torch};
+use crate::limits;
+use crate::naming::{EXTENSION, Naming, ShardName, as_safetensors, is_index, is_torch_file, is_torch_index};
 
 /// What the transformers Trainer saves beside the weights.
 const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
@@ -16,7 +16,9 @@ pub(crate) struct Selection {
     pub files: BTreeSet<String>,
 }
 
-/// PyTorch files count only where there are no others.
+/// Picks the weights files among `present`. PyTorch files count only if there is no safetensors file.
+///
+/// With `takes_all`, every safetensors file belongs, as in a DF11 folder.
 pub(crate) fn select(
     present: &BTreeMap<String, PathBuf>,
     index: Option<String>,
@@ -25,7 +27,7 @@ pub(crate) fn select(
     let named = |wanted: fn(&str) -> bool| {
         present.keys().filter(move |name| !name.contains('/') && wanted(name)).cloned()
     };
-    // Beside such pickles, a safetensors file would hold only a part of the model.
+    // DFloat11 0.1.0 kept most weights in pickles, so a safetensors file beside them is not the whole model.
     if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
         return Err(Fault::Pickles);
     }
@@ -52,13 +54,14 @@ pub(crate) fn select(
     }
     if weights.is_empty() {
         weights = named(is_torch_weights).collect();
-        let is_whole = |name: &String| shard_parts(&as_safetensors(name)).is_none_or(|parts| parts.2 == 1);
+        let is_whole =
+            |name: &String| ShardName::parse(&as_safetensors(name)).is_none_or(|shard| shard.count == 1);
         match weights.first() {
             Some(only) if weights.len() == 1 && is_whole(only) && !is_pipeline => {
                 return Ok(Selection { index, files: weights });
             }
             _ if !weights.iter().all(is_whole) => {
-                return Err(Fault::Unsuitable("holds PyTorch shards without their index; download it too"));
+                return Err(Fault::NoTorchIndex);
             }
             _ => {}
         }
@@ -75,20 +78,20 @@ pub(crate) fn select(
 }
 
 fn is_torch_weights(name: &str) -> bool {
-    torch::has_extension(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
+    is_torch_file(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
 }
 
 fn are_shards_of_one_model(files: &BTreeSet<String>) -> bool {
     let models: BTreeSet<_> =
-        files.iter().map(|name| shard_parts(name).map(|(stem, _, count)| (stem, count))).collect();
+        files.iter().map(|name| ShardName::parse(name).map(|shard| (shard.stem, shard.count))).collect();
     models.len() == 1 && !models.contains(&None)
 }
 
 fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
-    let numbers: BTreeSet<usize> = files.iter().filter_map(|name| Some(shard_parts(name)?.1)).collect();
-    let Some((first, (_, _, count))) = files.first().and_then(|name| Some((name, shard_parts(name)?))) else {
-        return Ok(());
-    };
+    let numbers: BTreeSet<usize> =
+        files.iter().filter_map(|name| Some(ShardName::parse(name)?.number)).collect();
+    let Some(first) = files.first() else { return Ok(()) };
+    let Some(ShardName { count, .. }) = ShardName::parse(first) else { return Ok(()) };
     limits::SHARDS.check(count)?;
     let naming = Naming::of(first);
     let missing: Vec<String> =

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use walkdir::{DirEntry, WalkDir};
-
 use crate::boundary::Boundary;
-use crate::error::{Error, Fault, Result, failed, some_of};
+use crate::disk::files_beneath;
+use crate::error::{Error, Fault, Result, some_of};
 use crate::hub::HubPath;
-use crate::staging::PARTIAL_SUFFIX;
+use crate::partial::PARTIAL_SUFFIX;
 
 const WEIGHT_EXTENSIONS: [&str; 18] = [
     "bin",
@@ -37,24 +36,6 @@ fn is_weights(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
 }
 
-/// Every file beneath `folder`, by its relative name with `/` in it, unless `skip` prunes it.
-/// Links are not followed, and count as files.
-pub(crate) fn files_beneath(
-    folder: &Path,
-    skip: impl Fn(&DirEntry) -> bool,
-) -> Result<BTreeMap<String, PathBuf>> {
-    let mut files = BTreeMap::new();
-    for entry in WalkDir::new(folder).min_depth(1).into_iter().filter_entry(|entry| !skip(entry)) {
-        let entry = entry.map_err(|error| failed("list", folder)(error.into()))?;
-        if !entry.file_type().is_dir() {
-            let parts = entry.path().strip_prefix(folder).unwrap_or(entry.path()).iter();
-            let name = parts.map(|part| part.to_string_lossy()).collect::<Vec<_>>().join("/");
-            files.insert(name, entry.into_path());
-        }
-    }
-    Ok(files)
-}
-
 /// The files of a model folder, without hidden ones, caches and unfinished output.
 pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
     let is_ignored = |name: &str| {
@@ -69,13 +50,19 @@ pub(crate) fn model_files(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
     Ok(names.map(|name| (name.to_owned(), folder.join(name))).collect())
 }
 
-/// Sorts `files` into those to copy and the names of those left out: weights, folders with
-/// weights in them (another copy of the model, as a rule), and links that lead out or to no file.
+pub(crate) struct SideFiles {
+    /// The files to copy, by relative name.
+    pub copied: BTreeMap<String, PathBuf>,
+    pub left_out: Vec<String>,
+}
+
+/// Picks the side files among `files`. It leaves out weights, folders that hold weights (as a rule another
+/// copy of the model), and links that lead outside or to no file.
 pub(crate) fn select(
     mut files: BTreeMap<String, PathBuf>,
     boundary: &Boundary,
     warnings: &mut Vec<String>,
-) -> (BTreeMap<String, PathBuf>, Vec<String>) {
+) -> SideFiles {
     let top = |name: &str| name.split_inclusive('/').next().unwrap_or(name).to_owned();
     let mut left_out: BTreeSet<String> =
         files.keys().filter(|name| is_weights(name)).map(|name| top(name)).collect();
@@ -93,5 +80,5 @@ pub(crate) fn select(
         warnings
             .push(format!("links that lead out of the folder are not followed: {}", some_of(&leading_out)));
     }
-    (files, left_out.into_iter().collect())
+    SideFiles { copied: files, left_out: left_out.into_iter().collect() }
 }

@@ -4,27 +4,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use safetensors::Dtype;
-
 use crate::boundary::Boundary;
 use crate::config::Config;
 use crate::error::{Fault, Result, some_of};
-use crate::file::InputFile;
+use crate::file::{InputFile, StoredTensor};
 use crate::header::{Header, Metadata};
 use crate::hub::HubPath;
-use crate::index::read_index;
-use crate::naming::{Naming, as_safetensors, shard_parts};
+use crate::index::{Listing, read_index};
+use crate::naming::{Naming, ShardName, as_safetensors, is_torch_file};
 use crate::selection::{Selection, main_file, select};
 use crate::{limits, location, side_files, torch};
-
-/// A tensor in a file.
-#[derive(Debug)]
-pub struct StoredTensor {
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-    pub file: Arc<InputFile>,
-    pub offset: u64,
-}
 
 /// A checkpoint, of which only the headers have been read.
 #[derive(Debug, Default)]
@@ -40,14 +29,14 @@ pub struct Source {
     /// What the folder holds that is neither this checkpoint nor a side file.
     pub left_out: Vec<String>,
     pub warnings: Vec<String>,
-    /// Where the index disagrees with the shards, though they can be read.
+    /// What is wrong with the index, though the shards can be read.
     pub index_faults: Vec<String>,
 }
 
 impl Source {
     /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on the Hub.
     pub fn open(path: &Path) -> Result<Source> {
-        // Keeps the revision at one commit until the files are open, which then do so themselves.
+        // Holding this pins a Hub revision to one commit until the files are open. Each open file pins it too.
         let _pin = HubPath::find(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if location::is_folder(path)? {
@@ -62,7 +51,7 @@ impl Source {
         }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add_file(path, |_| true)?;
-        if let Some((_, _, count @ 2..)) = shard_parts(&as_safetensors(&name)) {
+        if let Some(ShardName { count: count @ 2.., .. }) = ShardName::parse(&as_safetensors(&name)) {
             source
                 .warnings
                 .push(format!("{name} is one shard of {count}; name its folder to take the whole model"));
@@ -82,12 +71,13 @@ impl Source {
         let naming =
             index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
         let mut source = Source { folder: Some(folder.to_owned()), naming, config, ..Source::default() };
-        // A name that is not UTF-8 has lost bytes, which its path still has.
+        // A name that is not UTF-8 lost bytes when it became text, so the listed path is preferred.
         let locate = |name: &String| {
             let path = present.get(name).cloned().unwrap_or_else(|| folder.join(name));
             boundary.check(&path).map(|()| path)
         };
-        let listed = index.as_ref().map(|index| read_index(&locate(index)?)).transpose()?.unwrap_or_default();
+        let Listing { weight_map: listed, has_metadata } =
+            index.as_ref().map(|index| read_index(&locate(index)?)).transpose()?.unwrap_or_default();
         files.extend(listed.values().cloned());
         for name in &files {
             // Where a tensor is in two shards, the index decides.
@@ -95,15 +85,22 @@ impl Source {
         }
         if let Some(index) = &index {
             source.compare_with_index(&folder.join(index), &listed)?;
+            if !has_metadata {
+                source
+                    .index_faults
+                    .push("the index has no `metadata`, without which transformers cannot open it".into());
+            }
         }
         present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
-        (source.side_files, source.left_out) = side_files::select(present, &boundary, &mut source.warnings);
+        let side_files = side_files::select(present, &boundary, &mut source.warnings);
+        source.side_files = side_files.copied;
+        source.left_out = side_files.left_out;
         Ok(source)
     }
 
     fn add_file(&mut self, path: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
         let file = Arc::new(InputFile::open(path)?);
-        let (tensors, metadata) = if torch::has_extension(&path.to_string_lossy()) {
+        let (tensors, metadata) = if is_torch_file(&path.to_string_lossy()) {
             (torch::read(&file, &mut self.warnings)?, [("format".into(), "pt".into())].into())
         } else {
             read_safetensors(&file)?
@@ -129,9 +126,9 @@ impl Source {
         let unlisted: Vec<&String> =
             self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
         if !unlisted.is_empty() {
-            self.index_faults
-                .push(format!("the index omits tensors that the shards hold: {}", some_of(&unlisted)));
-            self.warnings.extend(self.index_faults.last().cloned());
+            let fault = format!("the index omits tensors that the shards hold: {}", some_of(&unlisted));
+            self.warnings.push(fault.clone());
+            self.index_faults.push(fault);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::runs::{self, Outcome};
 pub fn seeds() -> Vec<Vec<u8>> {
     let one_group = "model.layers.0.mlp.up_proj.weight BF16 4,32\nmodel.layers.0.mlp.up_proj.bias BF16 4
 model.layers.0.mlp.down_proj.weight BF16 32,4\nmodel.layers.0.mlp.down_proj.bias BF16 32";
-    // Long enough for the decoder to interleave its blocks.
+    // This tensor is long enough for the decoder to interleave its blocks.
     let many_blocks = "w BF16 70000";
     vec![
         converted("src", one_group, "kind = 'compress'", true),
@@ -24,7 +24,7 @@ pub fn run(input: &[u8]) -> Outcome {
     let decompressed = runs::convert("src", &runs::recipe("kind = 'decompress'")?);
     if let (Ok(()), Err(error)) = (&verified, &decompressed) {
         assert!(
-            !error.contains("disagrees with gaps"),
+            !error.to_string().contains("disagrees with gaps"),
             "verify passed a stream that cannot be decoded: {error}"
         );
     }

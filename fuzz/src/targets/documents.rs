@@ -21,7 +21,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             text.into(),
             format!("\u{feff}{title}\n// note\n{}", text.replace('\n', "\u{a0}\r\n")).into(),
             format!("```\n{text}\n```").into(),
-            text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             each_line(|at, line| format!("| {at} | {line} |\n")),
         ]
     });
@@ -42,5 +42,5 @@ pub fn run(input: &[u8]) -> Outcome {
         assert_eq!(again.values, config.values);
     });
     let toml = document::read_toml("/document".as_ref());
-    json.map(drop).or(toml.map(drop)).or(config).map_err(|error| error.to_string())
+    if json.is_ok() || toml.is_ok() { Ok(()) } else { Ok(config?) }
 }

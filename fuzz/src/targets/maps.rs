@@ -8,38 +8,57 @@ use serde_json::Value;
 use crate::bundle::{self, file};
 use crate::runs::{self, Outcome};
 
-/// A file's name, the model that it is for, the stage that takes it, and a seed.
-const FILES: [(&str, &str, &str, &str); 10] = [
-    ("keys.toml", "dense", "kind = 'rename'\nto = 'b'\nmap", KEYS),
-    ("experts.toml", "stacked", "kind = 'rename'\nto = 'b'\nmap", EXPERTS),
-    (
-        "literal.json",
-        "wide",
-        "kind = 'rename'\nunmapped = 'keep'\nmap",
-        r#"{"a.weight": "b.weight", "scalar": "s"}"#,
-    ),
-    (
-        "quanto.json",
-        "wide",
-        "kind = 'quantize'\nmap",
-        r#"{"a": {"weights": "qint4", "activations": "none"}}"#,
-    ),
-    (
-        "tier.json",
-        "stacked",
-        "kind = 'quantize'\nformat = 'mxfp8'\ntier",
-        r#"{"module_prefixes": ["layers.0.self_attn", "down_proj"]}"#,
-    ),
-    (
-        "bits.json",
-        "stacked",
-        "kind = 'hybrid'\nbit-map",
-        r#"{"quantization_config": {"hybrid_bit_map": {"0": [4, 3]}}}"#,
-    ),
-    ("scores.json", "stacked", "kind = 'hybrid'\nkeep-experts = 1\nscores", r#"{"scores": {"0": [0.5, 2]}}"#),
-    ("groups.json", "dense", "kind = 'compress'\npatterns", GROUPS),
-    ("members.json", "foreign", "kind = 'decompress'\npatterns", GROUPS),
-    ("shapes.json", "foreign", "kind = 'decompress'\nshapes", r#"{"lm_head.weight": [2, 64]}"#),
+/// A kind of map, and how to apply it.
+struct MapFile {
+    name: &'static str,
+    /// The fixed model that the map is applied to.
+    model: &'static str,
+    /// The stage's keys in TOML. The last key has no value yet, and gets the file's name.
+    keys: &'static str,
+    seed: &'static str,
+}
+
+const FILES: [MapFile; 10] = [
+    MapFile { name: "keys.toml", model: "dense", keys: "kind = 'rename'\nto = 'b'\nmap", seed: KEYS },
+    MapFile { name: "experts.toml", model: "stacked", keys: "kind = 'rename'\nto = 'b'\nmap", seed: EXPERTS },
+    MapFile {
+        name: "literal.json",
+        model: "wide",
+        keys: "kind = 'rename'\nunmapped = 'keep'\nmap",
+        seed: r#"{"a.weight": "b.weight", "scalar": "s"}"#,
+    },
+    MapFile {
+        name: "quanto.json",
+        model: "wide",
+        keys: "kind = 'quantize'\nmap",
+        seed: r#"{"a": {"weights": "qint4", "activations": "none"}}"#,
+    },
+    MapFile {
+        name: "tier.json",
+        model: "stacked",
+        keys: "kind = 'quantize'\nformat = 'mxfp8'\ntier",
+        seed: r#"{"module_prefixes": ["layers.0.self_attn", "down_proj"]}"#,
+    },
+    MapFile {
+        name: "bits.json",
+        model: "stacked",
+        keys: "kind = 'hybrid'\nbit-map",
+        seed: r#"{"quantization_config": {"hybrid_bit_map": {"0": [4, 3]}}}"#,
+    },
+    MapFile {
+        name: "scores.json",
+        model: "stacked",
+        keys: "kind = 'hybrid'\nkeep-experts = 1\nscores",
+        seed: r#"{"scores": {"0": [0.5, 2]}}"#,
+    },
+    MapFile { name: "groups.json", model: "dense", keys: "kind = 'compress'\npatterns", seed: GROUPS },
+    MapFile { name: "members.json", model: "foreign", keys: "kind = 'decompress'\npatterns", seed: GROUPS },
+    MapFile {
+        name: "shapes.json",
+        model: "foreign",
+        keys: "kind = 'decompress'\nshapes",
+        seed: r#"{"lm_head.weight": [2, 64]}"#,
+    },
 ];
 
 const GROUPS: &str = r#"{"threads_per_block": [512], "pattern_dict": {"lm_head|model\\.embed_tokens": [],
@@ -76,18 +95,21 @@ const RULES: [&str; 2] = [
 ];
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let files = FILES.iter().map(|(name, .., seed)| file(name, seed));
+    let files = FILES.iter().map(|map| file(map.name, map.seed));
     files.chain(RULES.map(|rules| file("rules", rules))).collect()
 }
 
 pub fn run(input: &[u8]) -> Outcome {
     bundle::unpack(input);
-    if let Some((name, model, keys, _)) = FILES.iter().find(|(name, ..)| Path::new(name).is_file()) {
+    if let Some(MapFile { name, model, keys, .. }) = FILES.iter().find(|map| Path::new(map.name).is_file()) {
         return runs::convert(&format!("/fixed/{model}"), &runs::recipe(&format!("{keys} = '{name}'"))?);
     }
-    let rules = fs::read_to_string("rules").map_err(|error| error.to_string())?;
+    let rules = fs::read_to_string("rules")?;
     let mut lines = rules.lines().map(Value::from);
-    let [pattern, regex, template] = [(); 3].map(|()| lines.next().unwrap_or("".into()));
+    let mut next_line = || lines.next().unwrap_or("".into());
+    let pattern = next_line();
+    let regex = next_line();
+    let template = next_line();
     let keys = format!("kind = 'rename'\ndrop = {pattern}\nsub = [{regex}, {template}]");
     runs::convert("/fixed/dense", &runs::recipe(&keys)?)
 }

@@ -34,18 +34,22 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 pub fn run(input: &[u8]) -> Outcome {
     bundle::unpack(input);
-    let (mut options, progress) = (runs::options(), Progress::default());
+    let mut options = runs::options();
+    let progress = Progress::default();
     if Path::new("overlay").exists() {
         runs::clear_output();
         let applied = apply(BASE.as_ref(), "overlay".as_ref(), "out".as_ref(), None, &options, &progress);
         return runs::check_output(applied).and(runs::verify("overlay", None, Some(BASE)));
     }
     if Path::new("parts.partial").exists() {
-        // A record that is a folder is an I/O failure, and rightly so.
-        return finish("parts").map(drop).map_err(|error| error.to_string());
+        // An input can put a folder where a record should be, so an I/O error is acceptable here.
+        finish("parts")?;
+        return Ok(());
     }
     let verified = runs::verify("made", Some(BASE), None);
     options.force = true;
     let replaced = convert("/fixed/wide", "made", &runs::recipe("kind = 'rename'")?, &options, &progress);
-    verified.and(replaced.map(drop).map_err(|error| error.to_string()))
+    verified?;
+    replaced?;
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ckptforge_pipeline::{Progress, Recipe, batch};
+use ckptforge_pipeline::{Jobs, Progress, Recipe};
 
 use crate::bundle::{self, file};
 use crate::models::{DENSE, STACKED, WIDE, converted, model};
@@ -42,23 +42,24 @@ const JOBS: &str = "[defaults]\ndst = 'outs/{name}'\nrecipe = 'recipe.toml'\nmax
 pub fn seeds() -> Vec<Vec<u8>> {
     let recipe = |stages: &str| file("recipe.toml", format!("stage = [{stages}]\n"));
     let chains = CHAINS.map(|(listing, stages)| [recipe(stages), model("src", listing)].concat());
-    let quantised = FORMATS.map(|format| {
+    let quantized = FORMATS.map(|format| {
         let source = converted("src", DENSE, &format!("kind = 'quantize'\n{format}"), false);
         [recipe("{ kind = 'rename', sub = ['mlp', 'ffn'] }, { kind = 'dequantize' }"), source].concat()
     });
     let jobs =
         [file("jobs.toml", JOBS), recipe("{ kind = 'cast', dtype = 'f16' }"), model("src", WIDE)].concat();
-    chains.into_iter().chain(quantised).chain([jobs]).collect()
+    chains.into_iter().chain(quantized).chain([jobs]).collect()
 }
 
 pub fn run(input: &[u8]) -> Outcome {
     bundle::unpack(input);
     if Path::new("jobs.toml").exists() {
-        let report = batch("jobs.toml".as_ref(), &runs::options(), true, &Progress::default(), &|_| ());
-        let errors = runs::judged(report)?.jobs.into_iter().flat_map(|job| job.errors);
-        return errors.take(1).try_for_each(Err);
+        let report = Jobs::read("jobs.toml".as_ref())
+            .and_then(|jobs| jobs.run(&runs::options(), true, &Progress::default(), &|_| ()));
+        let errors = runs::blaming_input(report)?.jobs.into_iter().flat_map(|job| job.errors);
+        return runs::fail_with_first(errors);
     }
-    let recipe = runs::judged(Recipe::from_file("recipe.toml", &[]))?;
+    let recipe = runs::blaming_input(Recipe::from_file("recipe.toml", &[]))?;
     let _ = runs::verify("src", None, None);
     runs::convert("src", &recipe)?;
     // Made-up codes may be NaN, which verify is right to report.

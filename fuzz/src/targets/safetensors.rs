@@ -35,7 +35,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 pub fn run(input: &[u8]) -> Outcome {
     bundle::unpack(input);
-    runs::judged(inspect("src"))?;
+    runs::blaming_input(inspect("src"))?;
     let verified = runs::verify("src", None, None);
     runs::convert("src", &runs::recipe("kind = 'rename'\nadd-prefix = 'p'")?).and(verified)
 }

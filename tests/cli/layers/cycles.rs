@@ -49,7 +49,6 @@ fn cycles_in(name: &str, folder: &Path, root: &str) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "some crates still have cycles"]
 fn no_files_of_a_crate_import_each_other_in_a_circle() {
     let mut found = Vec::new();
     for (name, folder) in sources::crates() {

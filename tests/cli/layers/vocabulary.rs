@@ -40,7 +40,6 @@ fn forbidden_words(sources: &Sources) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "the engine still holds the layouts"]
 fn the_engine_names_no_format_loader_or_model() {
     let engine = sources::read(&sources::crates()["engine"]);
     assert!(engine.contains_key("Cargo.toml") && engine.contains_key("src/lib.rs"));

@@ -37,6 +37,8 @@ fn check<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value)) {
 struct Coverage {
     ran: BTreeMap<String, usize>,
     refused: usize,
+    /// The chains of several stages whose steps all passed `verify`.
+    verified: usize,
 }
 
 impl Coverage {
@@ -72,6 +74,8 @@ fn meaning(sandbox: &Sandbox, folder: &str, name: &str) -> String {
         "ckptforge.json" => {
             let mut manifest = sandbox.json(&path);
             manifest["recipe"].take();
+            // The two configs may order their keys differently.
+            manifest["file_crc32"]["config.json"].take();
             manifest.to_string()
         }
         "config.json" => {
@@ -106,10 +110,14 @@ fn shard_size() -> impl Strategy<Value = &'static str> {
 }
 
 #[test]
-fn any_chain_equals_its_steps() {
+fn any_chain_equals_its_steps_and_passes_verify() {
     let coverage = RefCell::new(Coverage::default());
     check(56, (Blueprint::any(), stages::chain(2..=5), shard_size()), |(blueprint, stages, size)| {
-        let (sandbox, mut chain, mut last) = (blueprint.build(), Vec::new(), "src".to_owned());
+        let sandbox = blueprint.build();
+        let mut chain = Vec::new();
+        let mut last = "src".to_owned();
+        // Some models have tensors that a format ruins, and then a step rightly fails.
+        let mut steps_pass = true;
         let line = |source: &str, output: &str| format!("{source} {output} --max-shard-size {size}");
         for stage in stages {
             let output = format!("step-{}", chain.len());
@@ -117,6 +125,12 @@ fn any_chain_equals_its_steps() {
             match convert(&sandbox, std::slice::from_ref(&stage), &line(&last, &output), &[]) {
                 Ok(()) => {
                     coverage.borrow_mut().note(&stage);
+                    let verified =
+                        sandbox.command(&format!("verify {output} --against {last}")).output().unwrap();
+                    let errors = String::from_utf8_lossy(&verified.stderr);
+                    let mut errors = errors.lines().filter(|line| line.starts_with("error"));
+                    assert!(errors.all(|error| error.contains("budget")), "{}: {verified:?}", json!(chain));
+                    steps_pass &= verified.status.success();
                     last = output;
                 }
                 Err(refusal) => {
@@ -128,9 +142,11 @@ fn any_chain_equals_its_steps() {
             }
         }
         if !chain.is_empty() {
-            convert(&sandbox, &chain, &line("src", "chain"), &[]).unwrap();
-            assert_eq!(sandbox.load("chain"), sandbox.load(&last));
-            assert_eq!(sandbox.list("chain"), sandbox.list(&last));
+            let verify = if steps_pass { " --verify" } else { "" };
+            convert(&sandbox, &chain, &(line("src", "chain") + verify), &[]).unwrap();
+            coverage.borrow_mut().verified += usize::from(steps_pass && chain.len() > 1);
+            assert_eq!(sandbox.load("chain"), sandbox.load(&last), "{}", json!(chain));
+            assert_eq!(sandbox.list("chain"), sandbox.list(&last), "{}", json!(chain));
             for name in sandbox.list("chain").iter().filter(|name| !name.ends_with(".safetensors")) {
                 assert_eq!(
                     meaning(&sandbox, "chain", name),
@@ -142,6 +158,7 @@ fn any_chain_equals_its_steps() {
         }
     });
     coverage.borrow().assert_is_broad();
+    assert!(coverage.borrow().verified >= 16, "{coverage:?}");
 }
 
 /// An instruction set, a number of threads and a block size. A set that the CPU lacks stands for its best.

@@ -51,7 +51,8 @@ impl Blueprint {
     /// A sandbox with the model in `src`. Layer 0 is dense, and layer 1 has the experts.
     pub fn build(&self) -> Sandbox {
         let Blueprint { hidden, rows, expert_width: width, experts, .. } = *self;
-        let (mut model, mut random) = (Model::new(), fastrand::Rng::with_seed(self.seed));
+        let mut model = Model::new();
+        let mut random = fastrand::Rng::with_seed(self.seed);
         // Experts share a dtype, or they could not be stacked.
         let expert_dtype = *random.choice(&self.dtypes).unwrap();
         let mut add = |name: &str, shape: &[usize]| {
@@ -101,7 +102,8 @@ impl Blueprint {
 /// Finite values below 32, which every format holds.
 fn awkward(dtype: Dtype, shape: &[usize], random: &mut fastrand::Rng) -> Tensor {
     let subnormal = if dtype == F16 { 2f32.powi(-15) } else { f32::MIN_POSITIVE / 2.0 };
-    let (profile, row) = (random.u8(..12), shape.last().copied().unwrap_or(1));
+    let profile = random.u8(..12);
+    let row = shape.last().copied().unwrap_or(1);
     let value = |at: usize| {
         let bell = random.f32() + random.f32() - 1.0;
         match profile {

@@ -3,76 +3,80 @@
 mod junit;
 mod table;
 
-use std::fs::{self, File};
-use std::io::{self, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, IsTerminal};
 
-use ckptforge_pipeline::{Batch, Error, ErrorKind, JobReport, batch};
-use clap::Args;
+use ckptforge_pipeline::{Batch, Error, JobReport, Jobs};
+use ckptforge_store::{Guard, SmallFile};
 
-use crate::args::{Global, Manner};
-use crate::output::{Output, say};
+use crate::args::{BatchArgs, GlobalArgs};
+use crate::output::{Failure, Output, print_messages};
+use crate::progress::with_progress;
 
 /// Names the file whose Markdown GitHub Actions shows on a run's page.
 const GITHUB_SUMMARY: &str = "GITHUB_STEP_SUMMARY";
 
-#[derive(Args)]
-pub struct BatchArgs {
-    /// A TOML file of [[job]] tables, each with src, dst and recipe
-    #[arg(value_name = "JOBS.toml")]
-    jobs: PathBuf,
-    /// Run the other jobs when one fails
-    #[arg(long)]
-    keep_going: bool,
-    /// Also write the results as JUnit XML
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
-    #[command(flatten)]
-    manner: Manner,
-}
-
-pub fn run(args: BatchArgs, global: &Global) -> Result<Output, Error> {
-    let options = args.manner.options(global);
-    // A log has no bar, so it gets a line for each job.
-    let ended = |job: &JobReport| {
-        if !global.quiet && !io::stderr().is_terminal() {
-            say(table::status(job.status), &[format!("{} ({:.1} s)", job.name, job.seconds)]);
-        }
+pub fn run(args: &BatchArgs, global: &GlobalArgs) -> Result<Output, Error> {
+    let jobs = Jobs::read(&args.jobs);
+    // A bad jobs file gets its reports too, so that CI never shows those of an earlier run.
+    let reports = match &jobs {
+        Ok(jobs) => CiReports::new(args, jobs.guard())?,
+        Err(_) => CiReports::new(args, &Guard::new(std::slice::from_ref(&args.jobs)))?,
     };
-    let outcome =
-        crate::watched(global, |progress| batch(&args.jobs, &options, args.keep_going, progress, &ended));
-    let unwritten = write_reports(&args, outcome.as_ref());
+    let outcome = jobs.and_then(|jobs| run_jobs(&jobs, args, global));
+    let write_errors = reports.write(outcome.as_ref());
     let mut batch = outcome?;
 
-    let named = |lines: fn(&JobReport) -> &[String]| {
-        Vec::from_iter(
-            batch.jobs.iter().flat_map(|job| lines(job).iter().map(|line| format!("{}: {line}", job.name))),
-        )
+    let mut failure = Failure::default();
+    for job in &batch.jobs {
+        let with_name = |message| format!("{}: {message}", job.name);
+        batch.warnings.extend(job.warnings.iter().map(with_name));
+        if let Some(kind) = job.failure {
+            failure.add(kind, job.errors.iter().map(with_name));
+        }
+    }
+    for error in write_errors {
+        failure.add(error.kind(), error.messages());
+    }
+    Ok(Output::with_failure(&batch, table::plain(&batch), &batch.warnings, failure, global))
+}
+
+fn run_jobs(jobs: &Jobs, args: &BatchArgs, global: &GlobalArgs) -> Result<Batch, Error> {
+    // A log has no progress bar, so it gets a line for each job.
+    let log_job = |job: &JobReport| {
+        if !global.quiet && !io::stderr().is_terminal() {
+            print_messages(table::status_name(job.status), &[format!("{} ({:.1} s)", job.name, job.seconds)]);
+        }
     };
-    let (warnings, mut errors) = (named(|job| &job.warnings), named(|job| &job.errors));
-    batch.warnings.extend(warnings);
-    let failure = batch.failure().max((!unwritten.is_empty()).then_some(ErrorKind::Io));
-    errors.extend(unwritten);
-    Ok(Output::ending(&batch, table::plain(&batch), &batch.warnings, (failure, errors), global))
+    let options = args.flags.options(global);
+    with_progress(global, |progress| jobs.run(&options, args.keep_going, progress, &log_job))
 }
 
-/// Writes them for a bad jobs file too, so that CI never shows an earlier run's. Returns what went wrong.
-fn write_reports(args: &BatchArgs, outcome: Result<&Batch, &Error>) -> Vec<String> {
-    let title = args.jobs.display().to_string();
-    let junit = args.junit.as_deref().map(|path| {
-        let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-        (path.to_owned(), made.and_then(|()| fs::write(path, junit::render(&title, outcome)?)))
-    });
-    let summary = std::env::var_os(GITHUB_SUMMARY).filter(|path| !path.is_empty()).map(|path| {
-        let written = append(path.as_ref(), &table::markdown(&title, outcome));
-        (PathBuf::from(path), written)
-    });
-    let results = junit.into_iter().chain(summary);
-    results
-        .filter_map(|(path, result)| Some(format!("cannot write {}: {}", path.display(), result.err()?)))
-        .collect()
+/// The files that a batch writes for CI. Their paths are checked before any job runs.
+struct CiReports {
+    title: String,
+    junit: Option<SmallFile>,
+    summary: Option<SmallFile>,
 }
 
-fn append(path: &Path, text: &str) -> io::Result<()> {
-    File::options().append(true).create(true).open(path)?.write_all(text.as_bytes())
+impl CiReports {
+    fn new(args: &BatchArgs, guard: &Guard) -> Result<CiReports, Error> {
+        let summary = std::env::var_os(GITHUB_SUMMARY).filter(|path| !path.is_empty());
+        Ok(CiReports {
+            title: args.jobs.display().to_string(),
+            junit: args.junit.as_ref().map(|path| guard.report(path, junit::KIND)).transpose()?,
+            summary: summary.map(|path| guard.log(path.as_ref())).transpose()?,
+        })
+    }
+
+    /// Writes each report even if the other fails, and returns the errors.
+    fn write(&self, outcome: Result<&Batch, &Error>) -> Vec<Error> {
+        let mut results = Vec::new();
+        if let Some(file) = &self.junit {
+            results.push(file.write(&junit::render(&self.title, outcome)));
+        }
+        if let Some(file) = &self.summary {
+            results.push(file.write(&table::markdown(&self.title, outcome)));
+        }
+        results.into_iter().filter_map(Result::err).map(Error::from).collect()
+    }
 }

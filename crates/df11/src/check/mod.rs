@@ -1,10 +1,11 @@
-//! Whether the official kernel would read a checkpoint's groups rightly.
+//! Checks that the official kernel would decode a checkpoint's groups correctly.
 
 use std::ops::Range;
 
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Checker, Damage};
-use ckptforge_engine::{Checkpoint, Error, Result, layout};
+use ckptforge_engine::{Checkpoint, Error, Result};
+use ckptforge_formats::df11::groups;
 use rayon::prelude::*;
 
 use crate::error::Df11Error;
@@ -19,7 +20,7 @@ pub fn check_groups(checkpoint: &Checkpoint) -> Vec<Error> {
         Error::Rejected(cause) => Some(Error::CheckFailed(cause)),
         other => Some(other),
     };
-    layout::df11_groups(&checkpoint.tensors).par_iter().filter_map(check).collect()
+    groups(&checkpoint.tensors).par_iter().filter_map(check).collect()
 }
 
 fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
@@ -30,15 +31,15 @@ fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
 
     let blocks = tables.positions.len() - 1;
     let runs = (0..blocks).into_par_iter().step_by(BLOCKS_AT_ONCE);
-    runs.find_map_first(|first| {
-        check_blocks(&tables, &checker, first..blocks.min(first + BLOCKS_AT_ONCE)).err()
-    })
-    .map_or(Ok(()), Err)?;
+    let check_run = |first: usize| check_blocks(&tables, &checker, first..blocks.min(first + BLOCKS_AT_ONCE));
+    if let Some(error) = runs.find_map_first(|first| check_run(first).err()) {
+        return Err(error);
+    }
 
     let fullest = tables.positions.windows(2).map(|block| block[1] - block[0]).max().unwrap_or(0);
     let problem = if fullest > df11::MAX_BLOCK_VALUES {
         format!("a block of {fullest} values needs more than 48 KiB of shared memory")
-    } else if group.count() > df11::MAX_VALUES || group.stream.spec.bytes() > df11::MAX_STREAM_BYTES {
+    } else if group.count() > df11::MAX_VALUES || group.stream.spec().bytes() > df11::MAX_STREAM_BYTES {
         "it is too large for 32-bit counters".into()
     } else {
         return Ok(());
@@ -49,12 +50,12 @@ fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {
 fn check_blocks(tables: &Tables, checker: &Checker, blocks: Range<usize>) -> Result<()> {
     let Tables { group, positions, .. } = tables;
     let stream = tables.read_stream(blocks.clone())?;
-    // A byte more, for the gap of the block that follows.
-    let gaps_end = group.gaps.spec.bytes().min(blocks.end as u64 * BLOCK_GAP_BYTES + 1);
+    // One more byte is read, which holds the first gap of the next block.
+    let gaps_end = group.gaps.spec().bytes().min(blocks.end as u64 * BLOCK_GAP_BYTES + 1);
     let gaps = group.gaps.read(blocks.start as u64 * BLOCK_GAP_BYTES..gaps_end)?;
     for (index, block) in blocks.enumerate() {
-        let (stream, gaps) =
-            (&stream[index * BLOCK_BYTES as usize..], &gaps[index * BLOCK_GAP_BYTES as usize..]);
+        let stream = &stream[index * BLOCK_BYTES as usize..];
+        let gaps = &gaps[index * BLOCK_GAP_BYTES as usize..];
         let values = (positions[block + 1] - positions[block]) as usize;
         let end = checker
             .check_block(Isa::current(), stream, gaps, values)

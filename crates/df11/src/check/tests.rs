@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use ckptforge_engine::{Dtype, ErrorKind, Outcome, Packer, RunDiagnostics, Spec, Tensor};
+use ckptforge_engine::{Dtype, ErrorKind, Executor, Outcome, Packer, Progress, RunDiagnostics, Spec, Tensor};
 
 use super::*;
 use crate::group::Member;
-use crate::packer::{Audience, GroupPacker};
+use crate::packer::GroupPacker;
 
 /// A checkpoint with one group, `g`, of values that have these exponents.
 fn packed(exponents: &[u8]) -> Checkpoint {
@@ -17,26 +17,31 @@ fn packed(exponents: &[u8]) -> Checkpoint {
         Member::new("", vec![exponents.len()]),
         Tensor::inline(Spec::new(Dtype::BF16, [exponents.len()]), bytes),
     );
-    let packer = GroupPacker::new("g", vec![member], None, Audience::Dfloat11, RunDiagnostics::default());
+    let packer = GroupPacker::new("g", vec![member], None, RunDiagnostics::default());
     let outputs = Mutex::new(vec![Vec::new(); 6]);
     let sink = |output: usize, _: u64, bytes: &[u8]| {
         outputs.lock().unwrap()[output].extend_from_slice(bytes);
         Ok(())
     };
-    let mut run = packer.start(1 << 15);
-    (0..run.pieces()).for_each(|piece| run.scan(piece, &sink).unwrap());
+    let progress = Progress::default();
+    let mut run = packer.start(Executor { progress: &progress, block_bytes: 1 << 15 }).unwrap();
+    for piece in 0..run.pieces() {
+        run.scan(piece, &sink).unwrap();
+    }
     let Outcome::Shapes(shapes) = run.conclude().unwrap() else { panic!("declined") };
-    (0..run.pieces()).for_each(|piece| run.write(piece, &sink).unwrap());
-    let scanned = packer.scanned_outputs().into_iter().map(|(name, ..)| name).zip(shapes);
-    let parts = packer.fixed_outputs().into_iter().chain(scanned).zip(outputs.into_inner().unwrap());
-    let tensors = parts.map(|((name, spec), bytes)| (name, Tensor::inline(spec, bytes))).collect();
+    for piece in 0..run.pieces() {
+        run.write(piece, &sink).unwrap();
+    }
+    let scanned = packer.scanned_outputs().into_iter().map(|output| output.name).zip(shapes);
+    let stored = packer.fixed_outputs().into_iter().chain(scanned).zip(outputs.into_inner().unwrap());
+    let tensors = stored.map(|((name, spec), bytes)| (name, Tensor::inline(spec, bytes))).collect();
     Checkpoint { tensors, ..Checkpoint::default() }
 }
 
-fn edited(checkpoint: &Checkpoint, part: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Checkpoint {
+fn edited(checkpoint: &Checkpoint, suffix: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Checkpoint {
     let mut checkpoint = checkpoint.clone();
-    let tensor = checkpoint.tensors.get_mut(&format!("g.{part}")).unwrap();
-    let mut bytes = tensor.to_vec().unwrap();
+    let tensor = checkpoint.tensors.get_mut(&format!("g.{suffix}")).unwrap();
+    let mut bytes = tensor.prepared().unwrap().to_vec().unwrap();
     edit(&mut bytes);
     let is_resized = bytes.len() as u64 != tensor.spec.bytes();
     *tensor = Tensor::inline(
@@ -81,9 +86,10 @@ fn every_ending_of_a_stream_passes() {
         let ladder = (1..10).flat_map(|step| vec![100 + step; 1 << step]);
         (0..filler).map(|at| 120 + (at % 3) as u8).chain(ladder).chain(vec![109; odd]).chain([100]).collect()
     };
-    let bytes = |checkpoint: &Checkpoint, part: &str| checkpoint.tensors[part].spec.bytes();
+    let bytes = |checkpoint: &Checkpoint, name: &str| checkpoint.tensors[name].spec.bytes();
     let short_by = BLOCK_BYTES - bytes(&packed(&exponents(12_000, 0)), "g.encoded_exponent");
-    let (full, mut endings) = (12_000 + 4 * short_by as usize, BTreeSet::new());
+    let full = 12_000 + 4 * short_by as usize;
+    let mut endings = BTreeSet::new();
     for (filler, odd) in (full - 6..full + 12).flat_map(|filler| [(filler, 0), (filler, 1)]) {
         let checkpoint = packed(&exponents(filler, odd));
         assert_eq!(check_groups(&checkpoint).first().map(Error::to_string), None, "{filler} and {odd}");
@@ -120,7 +126,7 @@ fn wrong_tables_are_found() {
 
 #[test]
 fn a_block_too_full_for_shared_memory_is_found() {
-    // What dfloat11 makes of a constant: a code of one bit.
+    // dfloat11 gives a constant tensor a code of one bit, which crowds its blocks like this.
     let mut crowded = edited(&packed(&[127]), "encoded_exponent", |stream| *stream = vec![255; 3000]);
     crowded = edited(&crowded, "sign_mantissa", |raw| raw.resize(24_000, 0));
     crowded = edited(&crowded, "output_positions", |positions| {
@@ -131,17 +137,20 @@ fn a_block_too_full_for_shared_memory_is_found() {
 
 #[test]
 fn random_damage_never_panics_in_the_check_or_the_reader() {
-    let (good, mut random, mut found) = (packed(&bell(4, 40_000)), fastrand::Rng::with_seed(5), 0);
-    for part in ["encoded_exponent", "gaps", "luts", "output_positions", "sign_mantissa"].repeat(60) {
-        let damaged = edited(&good, part, |bytes| match (random.u8(..3), random.usize(..bytes.len())) {
+    let good = packed(&bell(4, 40_000));
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut found = 0;
+    for suffix in ["encoded_exponent", "gaps", "luts", "output_positions", "sign_mantissa"].repeat(60) {
+        let damaged = edited(&good, suffix, |bytes| match (random.u8(..3), random.usize(..bytes.len())) {
             (0, at) => bytes.truncate(at),
             (1, at) => bytes.resize(bytes.len() + at, random.u8(..)),
             (_, at) => bytes[at] = random.u8(..),
         });
-        let read = StoredGroup::find("g", &damaged.tensors)
-            .and_then(|group| group.member(0, &Member::new("", vec![group.count() as usize])).to_vec());
+        let read = StoredGroup::find("g", &damaged.tensors).and_then(|group| {
+            group.member(0, &Member::new("", vec![group.count() as usize])).prepared()?.to_vec()
+        });
         let is_found = !check_groups(&damaged).is_empty();
-        assert!(is_found || read.is_ok(), "{part}: the check passes what the reader refuses");
+        assert!(is_found || read.is_ok(), "{suffix}: the check passes what the reader refuses");
         found += usize::from(is_found);
     }
     assert!(found > 150, "{found}");

@@ -36,8 +36,8 @@ impl Write for Hasher {
 }
 
 impl Plan {
-    /// Changes with the source, the recipe, its maps and ckptforge's version. It depends on paths and
-    /// times, so it never goes into the output.
+    /// A digest that changes with the source, the recipe, its maps and ckptforge's version. It depends
+    /// on paths and times, so it never goes into the output.
     pub fn fingerprint(&self, origin: &Origin) -> Result<String> {
         self.fingerprint_over(&self.inputs(origin))
     }
@@ -45,9 +45,11 @@ impl Plan {
     pub(super) fn fingerprint_over(&self, inputs: &[Arc<InputFile>]) -> Result<String> {
         let stamps: BTreeSet<String> = inputs.iter().map(|file| file.stamp()).collect();
         let copies = self.copies.iter().map(|(name, path)| Ok((name, InputFile::open(path)?.stamp())));
-        // What goes beside a single file depends on what is there already, and is in its metadata too.
+        // The texts beside a single file depend on what the folder already holds, so they are left out.
+        // The file's metadata has the same information.
         let texts = (!self.is_single_file).then_some(&self.texts);
-        // An index says which of two tensors of one name is taken, and has no stamp; so places count.
+        // If two shards hold the same name, the index picks one. The index is not fingerprinted, so hash
+        // each tensor's file size and offset.
         let places =
             self.shards.iter().flat_map(|shard| &shard.tensors).map(|(name, tensor)| match &tensor.data {
                 Data::Stored { file, offset } => (name, file.size(), *offset),
@@ -63,17 +65,18 @@ impl Plan {
         let mut walk = Walk::default();
         walk.files.extend(origin.files.iter().map(|file| (Arc::as_ptr(file), file.clone())));
         for shard in &self.shards {
-            shard.tensors.iter().for_each(|(_, tensor)| walk.visit(tensor));
-            shard
-                .packers
-                .iter()
-                .flat_map(|packer| packer.inputs())
-                .for_each(|(_, tensor)| walk.visit(&tensor));
+            for (_, tensor) in &shard.tensors {
+                walk.visit(tensor);
+            }
+            for (_, tensor) in shard.packers.iter().flat_map(|packer| packer.inputs()) {
+                walk.visit(&tensor);
+            }
         }
         walk.files.into_values().collect()
     }
 }
 
+/// Collects the files that tensors read from, and visits each shared computation once.
 #[derive(Default)]
 struct Walk {
     files: HashMap<*const InputFile, Arc<InputFile>>,
@@ -83,13 +86,21 @@ struct Walk {
 impl Walk {
     fn visit(&mut self, tensor: &Tensor) {
         match &tensor.data {
-            Data::Stored { file, .. } => drop(self.files.insert(Arc::as_ptr(file), file.clone())),
+            Data::Stored { file, .. } => {
+                self.files.insert(Arc::as_ptr(file), file.clone());
+            }
             Data::Inline(_) => {}
-            Data::Part { whole, .. } => self.visit(whole),
-            Data::Joined(parts) => parts.iter().for_each(|(_, part)| self.visit(part)),
+            Data::Slice { whole, .. } => self.visit(whole),
+            Data::Joined(pieces) => {
+                for (_, piece) in pieces.iter() {
+                    self.visit(piece);
+                }
+            }
             Data::Computed { computation, .. } => {
                 if self.computations.insert(Arc::as_ptr(computation).addr()) {
-                    computation.transform.inputs().into_iter().for_each(|input| self.visit(input));
+                    for input in &computation.inputs {
+                        self.visit(input.tensor());
+                    }
                 }
             }
         }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::Executor;
 use super::slot::{Body, Slot};
+use crate::blocks::Units;
 use crate::error::Result;
 use crate::tensor::{Data, Tensor};
-use crate::transform::Units;
 
-/// A tensor, or a part of a joined one, and where it goes.
+/// A tensor, or a piece of a joined one, and where it goes.
 pub(super) struct Delivery<'a, T> {
     job: usize,
     source: &'a Tensor,
@@ -18,17 +18,19 @@ pub(super) struct Delivery<'a, T> {
     offset: u64,
 }
 
-/// What fills each target with its tensor, job by job.
+/// Lists the deliveries that fill each target with its tensor, sorted by job.
 pub(super) fn deliveries<'a, T: Copy>(
     tensors: impl Iterator<Item = (&'a Tensor, T)>,
 ) -> Vec<Delivery<'a, T>> {
-    let (mut deliveries, mut by_computation, mut pending) = (Vec::new(), HashMap::new(), Vec::new());
+    let mut deliveries = Vec::new();
+    let mut by_computation = HashMap::new();
+    let mut pending = Vec::new();
     for (tensor, target) in tensors {
         pending.push((0, tensor));
         while let Some((offset, source)) = pending.pop() {
             let job = match &source.data {
-                Data::Joined(parts) => {
-                    pending.extend(parts.iter().rev().map(|(start, part)| (offset + start, part)));
+                Data::Joined(pieces) => {
+                    pending.extend(pieces.iter().rev().map(|(start, piece)| (offset + start, piece)));
                     continue;
                 }
                 Data::Computed { computation, .. } => {
@@ -61,19 +63,21 @@ impl<T> Job<'_, T> {
 
 impl Job<'_, &Slot<'_>> {
     pub fn run(&self, executor: Executor, body: &Body) -> Result<()> {
-        let (Delivery { source, target, offset, .. }, units) = (&self.0[0], self.units());
-        executor.prepare(source)?;
+        let Delivery { source, target, offset, .. } = &self.0[0];
+        let units = self.units();
+        let prepared = executor.prepare(source)?;
         let Data::Computed { computation, .. } = &source.data else {
-            let copy = |bytes: Range<u64>| target.write(body, offset + bytes.start, &source.read(bytes)?);
+            let copy = |bytes: Range<u64>| target.write(body, offset + bytes.start, &prepared.read(bytes)?);
             return executor.in_blocks(units.count, executor.block_bytes, 1, copy);
         };
         let per_block = units.per_block(computation.transform.block_factor() * executor.block_bytes);
         executor.in_blocks(units.count, per_block, units.cost, |block| {
             let outputs = computation.run(&block)?;
-            self.0.iter().try_for_each(|Delivery { source, target, offset, .. }| {
+            for Delivery { source, target, offset, .. } in self.0 {
                 let Data::Computed { output, .. } = source.data else { unreachable!("one computation") };
-                target.write(body, offset + computation.span(output, &block).start, &outputs[output])
-            })
+                target.write(body, offset + computation.span(output, &block).start, &outputs[output])?;
+            }
+            Ok(())
         })
     }
 }

@@ -1,13 +1,13 @@
-//! What `DST.partial` remembers: the files that are finished, and what the commit adds to them.
+//! The records in `DST.partial`: which files are finished, and what the commit must add to them.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_store::{Index, Staging};
 
 use serde::{Deserialize, Serialize};
 
-use super::Written;
-use super::shard::Record;
+use crate::checksum::Checksum;
 use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::plan::Plan;
@@ -16,7 +16,15 @@ pub(super) fn to_text(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only string keys")
 }
 
-/// A weights file that is whole, and on the disk.
+/// What the index and the manifest need to know about a tensor that was written.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record<'a> {
+    pub name: Cow<'a, str>,
+    pub bytes: u64,
+    pub checksum: Checksum,
+}
+
+/// A weights file that is completely written and synced to disk.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Finished<'a> {
     pub size: u64,
@@ -24,7 +32,7 @@ pub(super) struct Finished<'a> {
 }
 
 impl Finished<'_> {
-    /// `None` unless file number `index` was finished, and is still there.
+    /// The record of file number `index`, if an earlier run finished that file and it is still there.
     pub fn find(staging: &Staging, index: usize, name: &str) -> Option<Finished<'static>> {
         staging
             .record(&index.to_string())
@@ -32,12 +40,40 @@ impl Finished<'_> {
     }
 }
 
-/// As much of a plan as the commit needs, so that `finish` does without the source.
+/// The totals of what a run finished.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Written {
+    pub tensors: usize,
+    pub bytes: u64,
+    /// How many weights files an earlier run had finished.
+    pub resumed: usize,
+    /// Whether unfinished output of another source or recipe was there, and was removed.
+    pub has_discarded: bool,
+}
+
+impl Written {
+    pub(super) fn of(finished: &[Finished]) -> Written {
+        let all = || finished.iter().flat_map(|file| &file.tensors);
+        Written {
+            tensors: all().count(),
+            bytes: all().map(|record| record.bytes).sum(),
+            ..Written::default()
+        }
+    }
+
+    /// Tidies up after a run that was killed when its output was already in place.
+    pub(super) fn after_commit(staging: Staging, receipt: &str, files: usize) -> Result<Written> {
+        staging.discard()?;
+        Ok(Written { resumed: files, ..serde_json::from_str(receipt).unwrap_or_default() })
+    }
+}
+
+/// What the commit needs from a plan. It is recorded, so that `finish` does not need the source.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Outline {
     pub shards: Vec<String>,
     index: Option<String>,
-    /// For a folder; still without checksums.
+    /// A folder's manifest, without the checksums that the commit adds. `None` for a single file.
     manifest: Option<Manifest>,
 }
 
@@ -62,7 +98,11 @@ impl Outline {
                 .collect();
             staging.write_json(index, &Index::new(files, written.bytes))?;
         }
-        if let Some(manifest) = self.manifest {
+        if let Some(mut manifest) = self.manifest {
+            let shards: BTreeSet<&String> = self.shards.iter().collect();
+            for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
+                manifest.file_crc32.insert(name.clone(), Checksum::of_file(&staging.output().join(name))?);
+            }
             let records = finished.iter().flat_map(|file| &file.tensors);
             let sums = records.map(|record| (&*record.name, record.checksum));
             staging.write_json(Manifest::FILE, &manifest.with_checksums(sums))?;

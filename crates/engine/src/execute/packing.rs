@@ -15,7 +15,7 @@ use super::slot::{Body, Slot};
 use crate::error::Result;
 use crate::packer::{Outcome, Packer, Packing};
 
-/// The input that a batch should have for each thread, so that few wait at its end.
+/// The input that a batch should have for each thread, so that little time is lost waiting at its end.
 const BATCH_BYTES_PER_THREAD: u64 = 16 << 20;
 
 #[derive(Default)]
@@ -46,10 +46,13 @@ pub(super) fn pack(
     slots: &HashMap<&str, &Slot>,
     mut end: u64,
 ) -> Result<Packed> {
-    let (mut packed, mut ready, mut rest) = (Packed::default(), Vec::<Group>::new(), packers);
+    let mut packed = Packed::default();
+    // The groups of the previous batch, which are scanned and placed but not yet written.
+    let mut ready: Vec<Group> = Vec::new();
+    let mut rest = packers;
     while !(rest.is_empty() && ready.is_empty()) {
-        let batch;
-        (batch, rest) = rest.split_at(batch_len(rest));
+        let (batch, later) = rest.split_at(batch_len(rest));
+        rest = later;
         let (written, scanned) = rayon::join(
             || ready.par_iter().try_for_each(|group| group.each_piece(executor, body, Packing::write)),
             || {
@@ -74,7 +77,7 @@ pub(super) fn pack(
                 Outcome::Shapes(specs) => {
                     let outputs = group.packer.scanned_outputs().into_iter().zip(specs);
                     group.scanned = outputs
-                        .map(|((name, ..), spec)| Slot::place(name.into(), Cow::Owned(spec), &mut end))
+                        .map(|(output, spec)| Slot::place(output.name.into(), Cow::Owned(spec), &mut end))
                         .collect();
                     ready.push(group);
                 }
@@ -86,13 +89,13 @@ pub(super) fn pack(
 
 fn batch_len(packers: &[Arc<dyn Packer>]) -> usize {
     let mut wanted = BATCH_BYTES_PER_THREAD * rayon::current_num_threads() as u64;
-    // Small groups count for more than they hold, since each has tables of its own.
-    let mut take = |packer: &&Arc<dyn Packer>| {
-        let was_wanted = wanted > 0;
-        wanted = wanted.saturating_sub(input_bytes(&***packer).max(1 << 18));
-        was_wanted
-    };
-    packers.iter().take_while(&mut take).count()
+    let mut len = 0;
+    while wanted > 0 && len < packers.len() {
+        // A small group counts for more than it holds, since each group has tables of its own.
+        wanted = wanted.saturating_sub(input_bytes(&*packers[len]).max(1 << 18));
+        len += 1;
+    }
+    len
 }
 
 fn scan<'a>(
@@ -101,16 +104,15 @@ fn scan<'a>(
     packer: &'a dyn Packer,
     slots: &HashMap<&str, &'a Slot>,
 ) -> Result<(Group<'a>, Outcome)> {
-    packer.inputs().iter().try_for_each(|(_, input)| executor.prepare(input))?;
     let fixed = packer.fixed_outputs().iter().map(|(name, _)| slots[name.as_str()]).collect();
-    let mut group = Group { packer, packing: packer.start(executor.block_bytes), fixed, scanned: Vec::new() };
+    let mut group = Group { packer, packing: packer.start(executor)?, fixed, scanned: Vec::new() };
     group.each_piece(executor, body, Packing::scan)?;
     let outcome = group.packing.conclude()?;
     Ok((group, outcome))
 }
 
 impl<'a> Group<'a> {
-    /// One of the two passes, each of which counts for half of the group's input.
+    /// Runs the scan or the write over every piece. Each pass adds half the group's input to the progress.
     fn each_piece(
         &self,
         executor: Executor,

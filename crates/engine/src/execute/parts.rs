@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use ckptforge_store::{Destination, Fault, Lock, PreviousRun, Role, Staging};
+use ckptforge_store::{Destination, Fault, Lock, PreviousRun, Staging, StagingMode};
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{self, Finished, Outline};
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::manifest::Manifest;
 use crate::plan::Plan;
 
-/// The keys of records, beside the numbers of the weights files.
+// The keys of two records in `DST.partial`. The record of a weights file has its number as its key.
 const DIVISION: &str = "division";
 const SIDE_FILES: &str = "side-files";
 
@@ -78,11 +78,12 @@ impl Part {
     }
 }
 
-/// The part of each file: the largest file first, to the part that has the least so far.
+/// Assigns each file to a part. The largest file goes first, to the part with the fewest bytes so far.
 fn divide(sizes: &[u64], parts: usize) -> Vec<usize> {
     let mut order = Vec::from_iter(0..sizes.len());
     order.sort_by_key(|at| Reverse(sizes[*at]));
-    let (mut owners, mut loads) = (vec![0; sizes.len()], vec![0; parts.min(sizes.len())]);
+    let mut owners = vec![0; sizes.len()];
+    let mut loads = vec![0; parts.min(sizes.len())];
     for at in order {
         owners[at] = (0..loads.len()).min_by_key(|part| loads[*part]).unwrap_or_default();
         loads[owners[at]] += sizes[at];
@@ -90,7 +91,7 @@ fn divide(sizes: &[u64], parts: usize) -> Vec<usize> {
     owners
 }
 
-/// What parts leave for `finish`.
+/// The record of how the files were divided, which every part writes and `finish` reads.
 #[derive(Serialize, Deserialize)]
 struct Division {
     outline: Outline,
@@ -100,7 +101,7 @@ struct Division {
 }
 
 impl Executor<'_> {
-    /// Writes the files of `part` in `DST.partial`. That stays after an error, since others write there too.
+    /// Writes the files of `part` in `DST.partial`. The folder stays after an error, since other parts use it.
     pub fn write_part(
         self,
         plan: &Plan,
@@ -109,7 +110,8 @@ impl Executor<'_> {
         part: Part,
     ) -> Result<Written> {
         let inputs = plan.inputs(origin);
-        let (staging, earlier) = Staging::begin(destination, Role::Part(&plan.fingerprint_over(&inputs)?))?;
+        let (staging, earlier) =
+            Staging::begin(destination, StagingMode::Part(&plan.fingerprint_over(&inputs)?))?;
         if matches!(earlier, PreviousRun::Committed(_)) {
             return Err(Fault::Unsuitable("is in place already; `finish` will tidy up")
                 .at(destination.path())
@@ -121,12 +123,18 @@ impl Executor<'_> {
             owners: part.owners(plan),
             force: destination.is_forced(),
         };
-        self.claim(&staging, DIVISION).and_then(|_claim| Ok(staging.keep_record(DIVISION, &division)?))?;
+        {
+            let _claim = self.claim(&staging, DIVISION)?;
+            staging.keep_record(DIVISION, &division)?;
+        }
 
         // All claims are taken at the start and in one order, so two parts cannot wait for each other.
         let numbers = part.numbers(plan);
-        let keys = numbers.iter().map(usize::to_string).chain((part.index == 0).then(|| SIDE_FILES.into()));
-        let _claims = keys.map(|key| self.claim(&staging, &key)).collect::<Result<Vec<_>>>()?;
+        let mut keys: Vec<String> = numbers.iter().map(usize::to_string).collect();
+        if part.index == 0 {
+            keys.push(SIDE_FILES.into());
+        }
+        let _claims = keys.iter().map(|key| self.claim(&staging, key)).collect::<Result<Vec<_>>>()?;
 
         let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
         let has_side_files = part.index == 0 && staging.record::<()>(SIDE_FILES).is_none();
@@ -154,27 +162,32 @@ impl Executor<'_> {
 /// Commits what the parts wrote for `path`, or names those that are missing.
 pub fn finish(path: &Path) -> Result<Written> {
     let place = Destination::unchecked(path, false, BTreeSet::new(), &[])?;
-    let (staging, earlier) = Staging::begin(&place, Role::Finish)?;
+    let (staging, earlier) = Staging::begin(&place, StagingMode::Finish)?;
     if let PreviousRun::Committed(receipt) = &earlier {
         return Written::after_commit(staging, receipt, 0);
     }
     let Division { outline, count, owners, force } =
         staging.record(DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;
 
-    let (mut finished, mut missing) = (Vec::new(), BTreeSet::new());
+    let mut finished = Vec::new();
+    let mut missing = BTreeSet::new();
     for ((at, name), owner) in outline.shards.iter().enumerate().zip(owners) {
         match Finished::find(&staging, at, name) {
             Some(file) => finished.push(file),
-            None => drop(missing.insert(owner)),
+            None => {
+                missing.insert(owner);
+            }
         }
     }
-    missing.extend(staging.record::<()>(SIDE_FILES).is_none().then_some(0));
+    if staging.record::<()>(SIDE_FILES).is_none() {
+        missing.insert(0);
+    }
     if !missing.is_empty() {
         let parts = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         return Err(Error::rejected(MissingParts { path: path.into(), count, parts }));
     }
     let destination = Destination::unchecked(path, force, Manifest::files_in(path), &[])?;
-    // Asked here, since a commit that is refused throws the parts' work away.
+    // The destination is checked before the commit, because a refused commit discards the parts' work.
     destination.check_is_free()?;
     let written = outline.conclude(&staging, finished)?;
     staging.bound_for(&destination).commit(&ledger::to_text(&written))?;

@@ -9,24 +9,16 @@ use std::collections::HashMap;
 
 use ckptforge_store::{HeaderEntry, NewHeader, Staging};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::jobs::{deliveries, jobs};
+use super::ledger::{self, Record};
 use super::slot::{Body, Slot};
-use super::{Executor, ledger, packing};
+use super::{Executor, packing};
 use crate::checkpoint::GROUPS_KEY;
 use crate::error::Result;
-use crate::manifest::{Checksum, Manifest};
+use crate::manifest::Manifest;
 use crate::plan::{Plan, Shard};
-
-/// What the index and the manifest need to know of a tensor that was written.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Record<'a> {
-    pub name: Cow<'a, str>,
-    pub bytes: u64,
-    pub checksum: Checksum,
-}
 
 /// The bytes that writing `shard` adds to the progress.
 pub(super) fn cost(shard: &Shard) -> u64 {
@@ -37,7 +29,8 @@ pub(super) fn cost(shard: &Shard) -> u64 {
 
 /// The bytes of data that the file is likely to have.
 pub(super) fn likely_size(shard: &Shard) -> u64 {
-    let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs()).map(|(.., likely)| likely);
+    let scanned =
+        shard.packers.iter().flat_map(|packer| packer.scanned_outputs()).map(|output| output.likely);
     shard.fixed_bytes() + scanned.map(|spec| spec.bytes()).sum::<u64>()
 }
 
@@ -66,14 +59,14 @@ enum Attempt<'a> {
 }
 
 fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Staging) -> Result<Attempt<'a>> {
-    let (mut slots, places, fixed_end) = place_fixed(shard);
+    let FixedSlots { mut slots, places, end: fixed_end } = place_fixed(shard);
     let mut largest_end = fixed_end;
     let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
     let largest: Vec<Slot> = scanned
-        .map(|(name, largest, _)| Slot::place(name.into(), Cow::Owned(largest), &mut largest_end))
+        .map(|output| Slot::place(output.name.into(), Cow::Owned(output.largest), &mut largest_end))
         .collect();
     let unscanned =
-        shard.packers.iter().map(|packer| (packer.name().into(), packer.start(u64::MAX).record())).collect();
+        shard.packers.iter().map(|packer| (packer.name().into(), packer.longest_record())).collect();
     let room = header(plan, slots.iter().chain(&largest), unscanned).room();
     let start = room.map_err(|fault| fault.at(shard.name.as_ref()))?;
     let body = Body { start, file: staging.create(&shard.name)? };
@@ -91,7 +84,9 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
         .with_max_len(4)
         .try_for_each(|job| job.run(executor, &body))?;
     for (tensor, slot) in targets {
-        tensor.checksum.map_or(Ok(()), |expected| slot.check_sums_to(expected))?;
+        if let Some(expected) = tensor.checksum {
+            slot.check_sums_to(expected)?;
+        }
     }
 
     slots.extend(packed.slots);
@@ -104,8 +99,17 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
     Ok(Attempt::Written(slots.into_iter().map(record).collect()))
 }
 
-/// The slots of the tensors whose size is known, the place of each tensor among them, and their end.
-fn place_fixed(shard: &Shard) -> (Vec<Slot<'_>>, Vec<usize>, u64) {
+/// The slots of the tensors whose size is known before any scan.
+struct FixedSlots<'a> {
+    /// The slots, in the order of their offsets.
+    slots: Vec<Slot<'a>>,
+    /// The index in `slots` of each of the shard's tensors, and then of each fixed output of its packers.
+    places: Vec<usize>,
+    /// The offset at which the last slot ends.
+    end: u64,
+}
+
+fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
     let packed: Vec<_> = shard.packers.iter().flat_map(|packer| packer.fixed_outputs()).collect();
     let fixed = |index: usize| match shard.tensors.get(index) {
         Some((name, tensor)) => (Cow::Borrowed(name.as_str()), Cow::Borrowed(&tensor.spec)),
@@ -123,13 +127,15 @@ fn place_fixed(shard: &Shard) -> (Vec<Slot<'_>>, Vec<usize>, u64) {
     };
     let mut order = Vec::from_iter(0..shard.tensors.len() + packed.len());
     order.sort_by_key(key);
-    let (mut places, mut end) = (vec![0; order.len()], 0);
-    let place = |(place, index): (usize, usize)| {
-        places[index] = place;
+    let mut slots = Vec::with_capacity(order.len());
+    let mut places = vec![0; order.len()];
+    let mut end = 0;
+    for index in order {
+        places[index] = slots.len();
         let (name, spec) = fixed(index);
-        Slot::place(name, spec, &mut end)
-    };
-    (order.into_iter().enumerate().map(place).collect(), places, end)
+        slots.push(Slot::place(name, spec, &mut end));
+    }
+    FixedSlots { slots, places, end }
 }
 
 fn header<'a>(

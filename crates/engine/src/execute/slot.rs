@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ckptforge_store::{HeaderEntry, OutputFile};
 
+use crate::checksum::Checksum;
 use crate::error::{Error, Result};
-use crate::manifest::Checksum;
-use crate::tensor::Spec;
+use crate::spec::Spec;
 
 #[derive(Debug, thiserror::Error)]
 enum Mismatch {
@@ -29,7 +29,7 @@ pub(super) struct Body {
 pub(super) struct Slot<'a> {
     pub name: Cow<'a, str>,
     pub spec: Cow<'a, Spec>,
-    /// From the start of the data section.
+    /// The tensor's offset from the start of the data section.
     offset: u64,
     size: u64,
     written: AtomicU64,
@@ -37,10 +37,11 @@ pub(super) struct Slot<'a> {
 }
 
 impl<'a> Slot<'a> {
-    /// Places a tensor at `end`, and moves that past it.
+    /// Places a tensor at `end`, and moves `end` past it.
     pub fn place(name: Cow<'a, str>, spec: Cow<'a, Spec>, end: &mut u64) -> Slot<'a> {
         let size = spec.bytes();
-        let offset = std::mem::replace(end, *end + size);
+        let offset = *end;
+        *end += size;
         Slot { name, spec, offset, size, written: AtomicU64::new(0), sum: AtomicU32::new(0) }
     }
 

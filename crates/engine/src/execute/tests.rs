@@ -7,7 +7,8 @@ use std::time::Duration;
 use ckptforge_store::Destination;
 
 use crate::{
-    Checkpoint, Dtype, Executor, Origin, Plan, PlanContext, Progress, Result, Spec, Tensor, Transform, Units,
+    Checkpoint, Contents, Dtype, Executor, Origin, Plan, Prepared, Progress, Result, Spec, Tensor, Transform,
+    Units,
 };
 
 const THREADS: usize = 64;
@@ -17,11 +18,7 @@ const THREADS: usize = 64;
 struct Meeting(Arc<(Mutex<usize>, Condvar)>);
 
 impl Transform for Meeting {
-    fn inputs(&self) -> Vec<&Tensor> {
-        Vec::new()
-    }
-
-    fn run(&self, _: Range<u64>, _: &mut [&mut [u8]]) -> Result<()> {
+    fn run(&self, _: &[Prepared], _: Range<u64>, _: &mut [&mut [u8]]) -> Result<()> {
         let (arrived, bell) = &*self.0;
         let mut arrived = arrived.lock().unwrap();
         *arrived += 1;
@@ -37,18 +34,20 @@ impl Transform for Meeting {
 fn sixty_four_threads_all_have_work_on_one_tensor_on_many_and_on_many_files() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(THREADS).build().unwrap();
     for (tensors, blocks, shard_bytes) in [(1, 1024, u64::MAX), (1024, 1, u64::MAX), (24, 48, 100)] {
-        let (meeting, folder) = (Meeting::default(), tempfile::tempdir().unwrap());
+        let meeting = Meeting::default();
+        let folder = tempfile::tempdir().unwrap();
         let tensor = |index: usize| {
-            let (units, spec) =
-                (Units { count: blocks as u64, cost: 16 << 20 }, Spec::new(Dtype::U8, [blocks]));
-            let [tensor] = Tensor::computed(meeting.clone(), units, [(spec, 1)]);
+            let units = Units { count: blocks as u64, cost: 16 << 20 };
+            let spec = Spec::new(Dtype::U8, [blocks]);
+            let [tensor] = Tensor::computed(meeting.clone(), [], units, [(spec, 1)]);
             (index.to_string(), tensor)
         };
         let checkpoint = Checkpoint { tensors: (0..tensors).map(tensor).collect(), ..Checkpoint::default() };
         let destination =
             Destination::new(&folder.path().join("out"), false, Default::default(), &[]).unwrap();
         let plan =
-            Plan::new(checkpoint, &destination, shard_bytes, ().into(), &mut PlanContext::default()).unwrap();
+            Plan::new(Contents { checkpoint, ..Contents::default() }, &destination, shard_bytes, ().into())
+                .unwrap();
         let write =
             || Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_| Ok(()));
         assert_eq!(pool.install(write).unwrap().bytes, (tensors * blocks) as u64);

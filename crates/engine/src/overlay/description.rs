@@ -1,34 +1,92 @@
 //! What an overlay records: its base, and how the model follows from that.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
+use ckptforge_store::Dtype;
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Dtype, InputFile, StoredTensor};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::OverlayError;
+use super::folder::{BaseMismatch, OverlayError};
 use crate::checkpoint::Checkpoint;
+use crate::checksum::Checksum;
 use crate::error::{Error, Result};
 use crate::execute::Executor;
-use crate::manifest::Checksum;
 use crate::names;
-use crate::progress::Progress;
-use crate::tensor::{Spec, Tensor};
+use crate::spec::Spec;
+use crate::tensor::Tensor;
 
-/// A run of a base tensor's bytes: its name, the offset and the length.
-pub(super) type Extent = (String, u64, u64);
+/// A run of a base tensor's bytes. It is stored as `[tensor, offset, len]`.
+#[derive(PartialEq, Deserialize)]
+#[serde(from = "(String, u64, u64)")]
+pub(super) struct Extent {
+    pub tensor: String,
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl From<(String, u64, u64)> for Extent {
+    fn from((tensor, offset, len): (String, u64, u64)) -> Extent {
+        Extent { tensor, offset, len }
+    }
+}
+
+impl Serialize for Extent {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.tensor, self.offset, self.len).serialize(serializer)
+    }
+}
+
+/// What identifies a tensor of the base. It is stored as `[dtype, shape, checksum]`.
+#[derive(Deserialize)]
+#[serde(from = "(Dtype, Vec<usize>, Checksum)")]
+pub(super) struct BaseTensor {
+    pub spec: Spec,
+    pub checksum: Checksum,
+}
+
+impl From<(Dtype, Vec<usize>, Checksum)> for BaseTensor {
+    fn from((dtype, shape, checksum): (Dtype, Vec<usize>, Checksum)) -> BaseTensor {
+        BaseTensor { spec: Spec { dtype, shape }, checksum }
+    }
+}
+
+impl Serialize for BaseTensor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.spec.dtype, &self.spec.shape, self.checksum).serialize(serializer)
+    }
+}
+
+/// A tensor that is made of extents of the base, end to end. It is stored as `[dtype, shape, extents]`.
+#[derive(Deserialize)]
+#[serde(from = "(Dtype, Vec<usize>, Vec<Extent>)")]
+pub(super) struct Rearranged {
+    pub spec: Spec,
+    pub extents: Vec<Extent>,
+}
+
+impl From<(Dtype, Vec<usize>, Vec<Extent>)> for Rearranged {
+    fn from((dtype, shape, extents): (Dtype, Vec<usize>, Vec<Extent>)) -> Rearranged {
+        Rearranged { spec: Spec { dtype, shape }, extents }
+    }
+}
+
+impl Serialize for Rearranged {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.spec.dtype, &self.spec.shape, &self.extents).serialize(serializer)
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Description {
-    /// The dtype, shape and checksum of every tensor of the base.
-    pub base: BTreeMap<String, (Dtype, Vec<usize>, Checksum)>,
-    /// The base's tensors that keep their names and bytes are in neither of these two.
+    /// Every tensor of the base.
+    pub base: BTreeMap<String, BaseTensor>,
+    /// The base's tensors that the model does not have under the same name with the same bytes.
     pub removed: BTreeSet<String>,
-    pub rearranged: BTreeMap<String, (Dtype, Vec<usize>, Vec<Extent>)>,
+    /// The model's tensors that are the base's bytes under a new name or in a new order.
+    pub rearranged: BTreeMap<String, Rearranged>,
     pub metadata: Metadata,
-    /// What a lone weights file would be called.
+    /// The name that the model's weights file has if there is only one.
     pub naming: String,
     /// The config and the other files that are written anew, by name.
     pub texts: BTreeMap<String, String>,
@@ -38,7 +96,7 @@ pub(super) struct Description {
 }
 
 impl Description {
-    /// Without an executor, the values of the tensors are not compared.
+    /// Fails unless `base` is the overlay's base. Without an executor, tensor values are not compared.
     pub fn check_base(&self, base: &Checkpoint, executor: Option<Executor>) -> Result<()> {
         let refuse = |what, names: Vec<&String>| {
             if names.is_empty() {
@@ -47,46 +105,33 @@ impl Description {
                 Err(Error::rejected(OverlayError::OtherBase { what, names: names::fold(names) }))
             }
         };
-        let spec_of =
-            |name: &String| self.base.get(name).map(|(dtype, shape, _)| Spec::new(*dtype, shape.clone()));
-        let differs =
-            |name: &&String| base.tensors.get(*name).map(|tensor| tensor.spec.clone()) != spec_of(name);
-        refuse(
-            "tensors are missing, extra or of another shape",
-            self.base.keys().chain(base.tensors.keys()).filter(differs).collect(),
-        )?;
-        let is_other = |(name, sum): &(&String, &Checksum)| {
-            base.side_files.get(*name).and_then(|path| checksum_of_file(path).ok()) != Some(**sum)
+        let differs = |name: &&String| {
+            let found = base.tensors.get(*name).map(|tensor| &tensor.spec);
+            found != self.base.get(*name).map(|recorded| &recorded.spec)
         };
-        refuse(
-            "side files are missing or differ",
-            self.copies.iter().filter(is_other).map(|(name, _)| name).collect(),
-        )?;
+        refuse(BaseMismatch::Specs, self.base.keys().chain(base.tensors.keys()).filter(differs).collect())?;
+        let is_other = |(name, sum): &(&String, &Checksum)| {
+            base.side_files.get(*name).and_then(|file| Checksum::of_file(file.path()?).ok()) != Some(**sum)
+        };
+        refuse(BaseMismatch::SideFiles, self.copies.iter().filter(is_other).map(|(name, _)| name).collect())?;
 
         let tensors: Vec<(&String, &Tensor)> = base.tensors.iter().collect();
         let sums = checksums(&tensors, executor)?;
         refuse(
-            "tensors have other values",
+            BaseMismatch::Values,
             tensors
                 .iter()
                 .zip(sums)
-                .filter(|((name, _), sum)| self.base[*name].2 != *sum)
+                .filter(|((name, _), sum)| self.base[*name].checksum != *sum)
                 .map(|((name, _), _)| *name)
                 .collect(),
         )
     }
 }
 
-/// None at all without an executor.
+/// The checksum of each tensor. Without an executor nothing is read, and the list is empty.
 pub(super) fn checksums(tensors: &[(&String, &Tensor)], executor: Option<Executor>) -> Result<Vec<Checksum>> {
     let Some(executor) = executor else { return Ok(Vec::new()) };
     executor.progress.expect(tensors.iter().map(|(_, tensor)| tensor.spec.bytes()).sum());
     tensors.par_iter().with_max_len(4).map(|(_, tensor)| executor.checksum(tensor)).collect()
-}
-
-pub(super) fn checksum_of_file(path: &Path) -> Result<Checksum> {
-    let file = InputFile::open(path)?;
-    let bytes =
-        StoredTensor { dtype: Dtype::U8, shape: vec![file.size() as usize], file: file.into(), offset: 0 };
-    Executor::new(&Progress::default()).checksum(&bytes.into())
 }

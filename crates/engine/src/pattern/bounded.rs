@@ -3,7 +3,7 @@
 use ckptforge_store::limits::{BACKTRACKS, Exceeded, REGEX_BYTES, REGEX_COST, REGEX_LIST_COST};
 use fancy_regex::{Expr, Regex, RegexBuilder};
 
-/// What every compiled regex takes, and what a class adds, in units of one literal character.
+// Costs are in units of one literal character. Every regex has the base cost, and each class or `.` adds its own.
 const BASE_COST: u64 = 100;
 const CLASS_COST: u64 = 1000;
 const ANY_COST: u64 = 10;
@@ -41,7 +41,7 @@ fn cost(expr: &Expr) -> u64 {
     match expr {
         Expr::Delegate { .. } => CLASS_COST,
         Expr::Any { .. } => ANY_COST,
-        // Calls are written out, and may call each other without end. Python has none.
+        // Subroutine calls are expanded, and can recurse without end. Python's syntax has none to support.
         Expr::SubroutineCall(_) => u64::MAX,
         Expr::Repeat { child, lo, hi, .. } => {
             let copies = if *hi == usize::MAX { lo } else { hi.max(lo) };

@@ -23,9 +23,10 @@ pub(super) fn translate(glob: &str) -> Result<String, GlobError> {
     if glob.is_empty() {
         return Err(GlobError::Empty);
     }
-    let (mut regex, mut rest) = (String::new(), glob);
+    let mut regex = String::new();
+    let mut rest = glob;
     while let Some(next) = rest.chars().next() {
-        let (part, len) = match next {
+        let (fragment, len) = match next {
             '*' if rest.starts_with("**.") && (regex.is_empty() || regex.ends_with('.')) => {
                 (r"(?:.*\.)?".into(), 3)
             }
@@ -43,7 +44,7 @@ pub(super) fn translate(glob: &str) -> Result<String, GlobError> {
             '\\' => return Err(GlobError::Backslash),
             _ => (fancy_regex::escape(&rest[..next.len_utf8()]).into_owned(), next.len_utf8()),
         };
-        regex.push_str(&part);
+        regex.push_str(&fragment);
         REGEX_BYTES.check(regex.len())?;
         rest = &rest[len..];
     }

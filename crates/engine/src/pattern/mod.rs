@@ -19,7 +19,7 @@ struct BadPattern {
     problem: String,
 }
 
-fn bad(pattern: &str, problem: impl ToString) -> Error {
+fn bad(pattern: &str, problem: impl std::error::Error) -> Error {
     Error::rejected(BadPattern { pattern: clipped(pattern), problem: problem.to_string() })
 }
 
@@ -29,7 +29,8 @@ pub struct Pattern {
     regex: Regex,
     is_for_modules: bool,
     has_matched: Cell<bool>,
-    /// Why it gave up on a name. It is not tried again, since it could take as long on every other.
+    /// The error from a match that ran out of steps. The regex is not run again, since it could be as
+    /// slow on every other name.
     failure: OnceCell<fancy_regex::Error>,
 }
 
@@ -48,13 +49,13 @@ impl Pattern {
 
     /// A regex in Python's syntax that must match a whole name, as `re.fullmatch` does.
     pub fn full_match(regex: &str, budget: &mut RegexBudget) -> Result<Pattern> {
-        // Checked alone first, so that a stray bracket cannot close the group around it.
+        // The regex is parsed alone first, so that a stray bracket cannot close the group around it.
         bounded::parse(regex).map_err(|error| bad(regex, error))?;
         Pattern::compile(regex, &format!(r"\A(?:{regex})\z"), budget)
     }
 
-    /// An entry of a config's list of modules: a regex anchored at the start, or a part of a name
-    /// in which `*` crosses dots.
+    /// Compiles an entry of a config's list of modules. The entry is either a regex anchored at the
+    /// start, or a glob in which `*` crosses dots.
     pub fn from_config(entry: &str, budget: &mut RegexBudget) -> Result<Pattern> {
         match entry.strip_prefix("re:") {
             Some(regex) => Pattern::full_match(&format!("(?:{regex}).*"), budget),
@@ -75,8 +76,10 @@ impl Pattern {
 
     pub fn matches(&self, name: &str) -> Result<bool> {
         let test = |name: &str| {
-            let tried = || self.regex.is_match(name).map_err(|error| self.failure.get_or_init(|| error));
-            self.failure.get().map_or_else(tried, Err).map_err(|error| bad(&self.text, error))
+            if let Some(failure) = self.failure.get() {
+                return Err(bad(&self.text, failure));
+            }
+            self.regex.is_match(name).map_err(|error| bad(&self.text, self.failure.get_or_init(|| error)))
         };
         let module = names::parent(name).filter(|_| self.is_for_modules);
         let matches = test(name)? || module.map_or(Ok(false), test)?;
@@ -98,18 +101,18 @@ impl Patterns {
         texts.iter().map(|text| Pattern::new(text, &mut budget)).collect::<Result<_>>().map(Patterns)
     }
 
-    /// Whether any matches. All are tried, so that each knows if it is dead.
+    /// Whether any pattern matches. All are tried, so that each records whether it ever matched.
     pub fn matches(&self, name: &str) -> Result<bool> {
         self.0.iter().try_fold(false, |any, pattern| Ok(pattern.matches(name)? || any))
     }
 
-    /// Whether `name` is included, as all is by no patterns, and not in `exclude`.
+    /// Whether `name` matches these patterns and not `exclude`. An empty list includes every name.
     pub fn admits(&self, exclude: &Patterns, name: &str) -> Result<bool> {
         let is_included = self.0.is_empty() || self.matches(name)?;
         Ok(!exclude.matches(name)? && is_included)
     }
 
-    /// Those that have matched nothing.
+    /// The patterns that have matched nothing so far.
     pub fn dead(&self) -> Vec<&str> {
         self.0.iter().filter(|pattern| !pattern.has_matched()).map(|pattern| pattern.text.as_str()).collect()
     }
@@ -137,7 +140,7 @@ mod tests {
             "mlp.",
             "weight",
             r"re:.*\.up_proj",
-            r"re:(?!lm_head).*",
+            r"re:(?!head).*",
         ] {
             assert!(matches(pattern), "{pattern}");
         }

@@ -1,7 +1,7 @@
 //! Inputs for the checks. They are the same on every run.
 
 use ckptforge_codec::Float;
-use ckptforge_engine::{Dtype, Result, Spec, Tensor};
+use ckptforge_engine::{Dtype, Prepared, Result, Spec, Tensor};
 use fastrand::Rng;
 
 use crate::lane::Lane;
@@ -33,8 +33,10 @@ impl std::fmt::Display for Sample {
     }
 }
 
-pub(super) fn tensor(dtype: Dtype, bytes: &[u8]) -> Tensor {
+pub(super) fn tensor(dtype: Dtype, bytes: &[u8]) -> Prepared {
     Tensor::inline(Spec::new(dtype, [bytes.len() * 8 / dtype.bitsize()]), bytes)
+        .prepared()
+        .expect("bytes in memory need no scan")
 }
 
 pub(super) fn noise(len: usize) -> Vec<u8> {

@@ -2,7 +2,8 @@
 
 use ckptforge_codec::df11::{Codebook, Encoder, MAX_BLOCK_VALUES, Span, Stream, scan};
 use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::{Df11Group, Dtype, Error, Result};
+use ckptforge_engine::{Dtype, Error, Result};
+use ckptforge_formats::df11::Df11Group;
 
 use super::data::{noise, tensor, weights};
 use super::suite::Suite;

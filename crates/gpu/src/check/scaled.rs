@@ -190,7 +190,7 @@ impl Suite<'_> {
         let bytes = noise(2 * shape.scale_count() * stored.scales.bitsize() / 8);
         let tiles = shape.tiles();
         let scales = tensor(stored.scales, &bytes);
-        let mut widened = match (scales.spec.float(), stored.scales) {
+        let mut widened = match (scales.spec().float(), stored.scales) {
             (Some(float), _) => float.load(&bytes),
             (None, Dtype::F8_E4M3) => decode::face_values(Isa::current(), Number::E4m3, &bytes),
             _ => bytes.into_iter().map(power_of_two).collect(),

@@ -1,75 +1,151 @@
 //! What a batch remembers of a job, in a hidden file beside its output.
 //!
-//! It cannot go inside: it depends on the source's path and time, and the output must not.
+//! The receipt cannot go inside the output: it depends on the source's path and time, and the output must not.
+//! It outlives the output that it describes, so it counts only while that output's manifest is there.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, Manifest, digest};
+use ckptforge_engine::{Checkpoint, Manifest, digest};
+use ckptforge_store::{self as store, Fault, SmallFile, Source, document};
 use serde::{Deserialize, Serialize};
 
 use crate::report::{Report, Totals};
 
-/// The default says only that a batch set out to write here.
-#[derive(Default, Serialize, Deserialize)]
+/// The default is the receipt of a path that no batch has written to.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Receipt {
-    /// Of the source, the recipe and the maps.
+    /// The digest of the source, the recipe and the maps.
     fingerprint: String,
-    /// Of what was written, so that output that was changed or damaged since is made again.
+    /// The digest of the output's manifest, which holds a checksum of every tensor and so identifies the model.
+    manifest: Option<String>,
+    /// The same for an output whose commit had begun, and may have finished.
+    staged_manifest: Option<String>,
+    /// The digest of the manifest and the sizes of the files, so that a damaged output is made again.
     output: Option<String>,
+    /// The files that a batch wrote beside a single-file output, such as `X_map.json`.
+    companions: BTreeSet<String>,
     tensors: usize,
     bytes: u64,
 }
 
 impl Receipt {
-    pub fn new(plan: &Report, written: Totals, destination: &Path) -> Receipt {
-        let Totals { tensors, bytes, .. } = written;
-        Receipt { fingerprint: plan.fingerprint.clone(), output: output_digest(destination), tensors, bytes }
+    pub fn path_beside(destination: &Path) -> PathBuf {
+        let name = destination.file_name().unwrap_or_default().to_string_lossy();
+        destination.with_file_name(format!(".{name}.ckptforge"))
     }
 
-    /// `None` unless a batch wrote, or set out to write, what is at `destination`.
-    pub fn find(destination: &Path) -> Option<Receipt> {
-        let receipt = serde_json::from_slice(&fs::read(path_beside(destination)).ok()?).unwrap_or_default();
-        // In a folder, the manifest guards other people's files. A single file has to show its own.
-        (destination.is_dir() || output_digest(destination).is_some()).then_some(receipt)
+    /// The receipt beside `destination`, or the default if it is absent or damaged.
+    pub fn read(destination: &Path) -> Receipt {
+        let text = read_local(&Receipt::path_beside(destination)).unwrap_or_default();
+        serde_json::from_str(&text).unwrap_or_default()
+    }
+
+    pub fn save(&self, file: &SmallFile) -> store::Result<()> {
+        file.write(&serde_json::to_string(self).expect("only string keys"))
+    }
+
+    /// This receipt, extended to the output at `staged`, which is about to be moved to `destination`.
+    pub fn before_commit(&self, staged: &Path, plan: &Report, destination: &Path) -> Receipt {
+        let mut receipt = self.clone();
+        // An earlier run may have been killed after its commit. Its output stays ours until this one is in place.
+        let current = manifest_digest(destination);
+        if current.is_some() && current == self.staged_manifest {
+            receipt.manifest = current;
+            let totals = stored_totals(destination).unwrap_or_default();
+            receipt.tensors = totals.tensors;
+            receipt.bytes = totals.bytes;
+        }
+        receipt.staged_manifest = manifest_digest(staged);
+        receipt.companions.extend(companions(plan, destination).cloned());
+        receipt
+    }
+
+    /// The receipt of the output that is now at `destination`.
+    pub fn after_commit(&self, plan: &Report, written: Totals, destination: &Path) -> Receipt {
+        Receipt {
+            fingerprint: plan.fingerprint.clone(),
+            manifest: manifest_digest(destination),
+            staged_manifest: None,
+            output: output_digest(destination),
+            companions: self.companions.iter().chain(companions(plan, destination)).cloned().collect(),
+            tensors: written.tensors,
+            bytes: written.bytes,
+        }
+    }
+
+    /// Whether a batch wrote the model that is at `destination` now, and so may replace it without `--force`.
+    pub fn owns(&self, destination: &Path) -> bool {
+        let Some(manifest) = manifest_digest(destination) else { return false };
+        // The receipts of ckptforge 0.1.0 have only `output`.
+        if self.staged_manifest.as_ref() == Some(&manifest) || self.is_intact(destination) {
+            return true;
+        }
+        // A damaged output is still ours. Sound weights of another size were copied into its folder by hand.
+        let is_same_size = |found: Totals| found.tensors == self.tensors && found.bytes == self.bytes;
+        self.manifest == Some(manifest) && stored_totals(destination).is_none_or(is_same_size)
+    }
+
+    fn is_intact(&self, destination: &Path) -> bool {
+        self.output.is_some() && self.output == output_digest(destination)
     }
 
     /// The totals of the output, if `plan` would write just what is at `destination`.
-    pub fn vouches_for(&self, plan: &Report, destination: &Path) -> Option<Totals> {
-        let is_same = self.fingerprint == plan.fingerprint
-            && self.output.is_some()
-            && self.output == output_digest(destination);
-        // A single file's plan lists a companion only when that is missing or wrong.
-        let is_whole = destination.is_dir() || plan.files.len() == 1;
-        (is_same && is_whole).then_some(Totals { tensors: self.tensors, bytes: self.bytes, estimate: false })
+    pub fn unchanged_output(&self, plan: &Report, destination: &Path) -> Option<Totals> {
+        // A plan lists a companion only if that file is missing or wrong.
+        let is_whole = companions(plan, destination).next().is_none();
+        if self.fingerprint != plan.fingerprint || !is_whole || !self.is_intact(destination) {
+            return None;
+        }
+        Some(Totals { tensors: self.tensors, bytes: self.bytes, estimate: false })
     }
 
-    pub fn save(&self, destination: &Path) -> engine::Result<()> {
-        let path = path_beside(destination);
-        let text = serde_json::to_string(self).expect("only string keys");
-        let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-        made.map_err(|source| ckptforge_store::Error::Io { action: "write", path: path.clone(), source })?;
-        // A rename replaces a link that is there, where a write would follow it.
-        Ok(ckptforge_store::write_whole(&path, &text)?)
-    }
-
-    /// After a job failed and left no output. A receipt that stays does no harm.
-    pub fn remove(destination: &Path) {
-        let _ = fs::remove_file(path_beside(destination));
+    /// Fails if `plan` would replace a file beside `destination` that no batch wrote.
+    pub fn check_companions(&self, plan: &Report, destination: &Path) -> store::Result<()> {
+        let foreign = companions(plan, destination).filter(|name| !self.companions.contains(*name));
+        match foreign.map(|name| destination.with_file_name(name)).find(|path| path.exists()) {
+            Some(path) => Err(Fault::Exists.at(&path)),
+            None => Ok(()),
+        }
     }
 }
 
-fn path_beside(destination: &Path) -> PathBuf {
-    let name = destination.file_name().unwrap_or_default().to_string_lossy();
-    destination.with_file_name(format!(".{name}.ckptforge"))
+/// The files that `plan` writes beside a single-file `destination`. A folder has none.
+fn companions<'a>(plan: &'a Report, destination: &Path) -> impl Iterator<Item = &'a String> {
+    let is_single_file = destination.to_string_lossy().ends_with(".safetensors");
+    plan.files.iter().filter(move |name| is_single_file && !name.ends_with(".safetensors"))
 }
 
-/// Of the manifest and the files' sizes, so no tensor data is read. `None` for what we did not write.
-fn output_digest(destination: &Path) -> Option<String> {
-    if !destination.is_dir() {
-        return Some(digest(&Checkpoint::open(destination).ok()?.1.manifest?));
+/// The text of a regular file on disk. A pipe would block, and a destination on the Hub is not to be fetched.
+fn read_local(path: &Path) -> Option<String> {
+    if path.is_file() { document::read_text(path).ok() } else { None }
+}
+
+/// The manifest as it is stored, with its checksums. `None` for what ckptforge did not write.
+fn manifest_text(output: &Path) -> Option<String> {
+    if !output.is_file() {
+        return read_local(&output.join(Manifest::FILE));
     }
-    let size = |name: &String| fs::metadata(destination.join(name)).ok().map(|file| file.len());
-    let sizes: Vec<_> = Manifest::files_in(destination).iter().map(size).collect();
-    Some(digest(&(fs::read_to_string(destination.join(Manifest::FILE)).ok()?, sizes)))
+    let (_, mut metadata) = Source::open(output).ok()?.files.pop()?;
+    metadata.remove(Manifest::KEY)
+}
+
+fn manifest_digest(output: &Path) -> Option<String> {
+    manifest_text(output).map(|text| digest(&text))
+}
+
+/// The digest of the manifest and of the sizes of a folder's files. No tensor data is read.
+fn output_digest(output: &Path) -> Option<String> {
+    let manifest = manifest_text(output)?;
+    let size = |name: &String| fs::metadata(output.join(name)).ok().map(|file| file.len());
+    let sizes: Vec<_> = Manifest::files_in(output).iter().map(size).collect();
+    Some(digest(&(manifest, sizes)))
+}
+
+/// `None` if the checkpoint is damaged, or is an overlay.
+fn stored_totals(output: &Path) -> Option<Totals> {
+    let (checkpoint, _) = Checkpoint::open(output).ok()?;
+    Some(Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false })
 }

@@ -3,11 +3,11 @@
 use ckptforge_engine::ErrorKind;
 use serde::Serialize;
 
-use super::jobs::Job;
+use super::job::Job;
 use crate::error::Error;
-use crate::report::Totals;
+use crate::report::{Report, Totals};
 
-/// The result of [`batch`](super::batch).
+/// The result of running a jobs file.
 #[derive(Clone, Debug, Serialize)]
 pub struct Batch {
     /// In the order of the jobs file.
@@ -15,7 +15,7 @@ pub struct Batch {
     /// The sums over the jobs that have an output, or would have in a dry run.
     pub input: Totals,
     pub output: Totals,
-    /// About the jobs file; each job has its own too.
+    /// The warnings about the jobs file. Each job has its own too.
     pub warnings: Vec<String>,
 }
 
@@ -63,27 +63,40 @@ impl JobReport {
         }
     }
 
+    pub(super) fn succeed(&mut self, status: Status, conversion: &Report) {
+        self.status = status;
+        self.output = Some(conversion.output);
+        self.warnings = conversion.warnings.clone();
+    }
+
     pub(super) fn fail(&mut self, error: &Error) {
-        (self.status, self.failure) = (Status::Failed, Some(error.kind()));
-        (self.warnings, self.errors) = (error.warnings().to_vec(), error.messages());
+        self.status = Status::Failed;
+        self.failure = Some(error.kind());
+        self.warnings = error.warnings().to_vec();
+        self.errors = error.messages();
     }
 }
 
 impl Batch {
     pub(super) fn new(jobs: Vec<JobReport>, warnings: Vec<String>) -> Batch {
-        let [mut input, mut output] = [Totals::default(); 2];
-        for (read, written) in jobs.iter().filter_map(|job| job.input.zip(job.output)) {
-            for (sum, more) in [(&mut input, read), (&mut output, written)] {
-                sum.tensors += more.tensors;
-                sum.bytes += more.bytes;
-                sum.estimate |= more.estimate;
-            }
-        }
+        let with_output = || jobs.iter().filter(|job| job.output.is_some());
+        let input = sum(with_output().filter_map(|job| job.input));
+        let output = sum(with_output().filter_map(|job| job.output));
         Batch { jobs, input, output, warnings }
     }
 
-    /// The gravest of the jobs' failures.
+    /// The failure with the highest exit status among the jobs.
     pub fn failure(&self) -> Option<ErrorKind> {
         self.jobs.iter().filter_map(|job| job.failure).max()
     }
+}
+
+fn sum(all: impl Iterator<Item = Totals>) -> Totals {
+    let mut sum = Totals::default();
+    for totals in all {
+        sum.tensors += totals.tensors;
+        sum.bytes += totals.bytes;
+        sum.estimate |= totals.estimate;
+    }
+    sum
 }

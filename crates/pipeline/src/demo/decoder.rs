@@ -9,14 +9,16 @@ const VOCABULARY: usize = 256;
 const LAYERS: usize = 3;
 const HEADS: usize = 4;
 const EXPERTS: usize = 8;
-/// The least that the NF3 kernel takes, so that a hybrid draws no warning.
+/// The smallest hidden size that the NF3 kernel takes, so that `hybrid` gives no warning on this model.
 const HIDDEN: usize = 256;
 const EXPERT_WIDTH: usize = 128;
 const DENSE_WIDTH: usize = 384;
 
 pub fn llama() -> Checkpoint {
     let mut model = without_mlps(json!({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}));
-    (0..LAYERS).for_each(|layer| add_mlp(&mut model, &format!("model.layers.{layer}.mlp."), DENSE_WIDTH));
+    for layer in 0..LAYERS {
+        add_mlp(&mut model, &format!("model.layers.{layer}.mlp."), DENSE_WIDTH);
+    }
     model.checkpoint
 }
 
@@ -33,10 +35,10 @@ pub fn mixture() -> Checkpoint {
     add_mlp(&mut model, "model.layers.0.mlp.", DENSE_WIDTH);
     for mlp in (1..LAYERS).map(|layer| format!("model.layers.{layer}.mlp.")) {
         model.add(&mlp, &[("gate.weight", &[EXPERTS, HIDDEN]), ("gate.e_score_correction_bias", &[EXPERTS])]);
-        for expert in (0..EXPERTS).map(|expert| format!("experts.{expert}")).chain(["shared_experts".into()])
-        {
-            add_mlp(&mut model, &format!("{mlp}{expert}."), EXPERT_WIDTH);
+        for expert in 0..EXPERTS {
+            add_mlp(&mut model, &format!("{mlp}experts.{expert}."), EXPERT_WIDTH);
         }
+        add_mlp(&mut model, &format!("{mlp}shared_experts."), EXPERT_WIDTH);
     }
     model.checkpoint
 }
@@ -52,7 +54,8 @@ fn without_mlps(mut config: Value) -> RandomModel {
     ] {
         config[key] = size.into();
     }
-    (config["tie_word_embeddings"], config["dtype"]) = (false.into(), "bfloat16".into());
+    config["tie_word_embeddings"] = false.into();
+    config["dtype"] = "bfloat16".into();
     let mut model = RandomModel::new(config);
     let table: &[usize] = &[VOCABULARY, HIDDEN];
     model.add(
@@ -76,6 +79,7 @@ fn without_mlps(mut config: Value) -> RandomModel {
 }
 
 fn add_mlp(model: &mut RandomModel, prefix: &str, width: usize) {
-    let (wide, narrow): (&[usize], &[usize]) = (&[width, HIDDEN], &[HIDDEN, width]);
-    model.add(prefix, &[("gate_proj.weight", wide), ("up_proj.weight", wide), ("down_proj.weight", narrow)]);
+    let up: &[usize] = &[width, HIDDEN];
+    let down: &[usize] = &[HIDDEN, width];
+    model.add(prefix, &[("gate_proj.weight", up), ("up_proj.weight", up), ("down_proj.weight", down)]);
 }

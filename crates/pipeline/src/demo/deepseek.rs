@@ -3,22 +3,23 @@
 use ckptforge_engine::Checkpoint;
 use serde_json::json;
 
-use super::random::{RandomModel, Row};
+use super::random::{NamedShape, RandomModel};
 
 const VOCABULARY: usize = 2048;
 const HIDDEN: usize = 256;
 const LAYERS: usize = 3;
 const EXPERTS: usize = 8;
 const HEADS: usize = 2;
-/// Whole blocks of FP8, as in the release, since transformers reads no others.
+/// These widths are multiples of the FP8 block size, because transformers cannot read partial blocks.
 const EXPERT_WIDTH: usize = 128;
 const HEAD_WIDTH: usize = 128;
 const RANK: usize = 128;
-/// The residual streams of its hyper-connections, and the weights that mix them.
+/// The number of residual streams in the model's hyper-connections.
 const STREAMS: usize = 4;
+/// The number of weights that mix those streams.
 const MIXES: usize = (2 + STREAMS) * STREAMS;
 
-const TOP: [Row<'static>; 6] = [
+const TOP: [NamedShape<'static>; 6] = [
     ("model.embed_tokens.weight", &[VOCABULARY, HIDDEN]),
     ("model.norm.weight", &[HIDDEN]),
     ("lm_head.weight", &[VOCABULARY, HIDDEN]),
@@ -27,7 +28,7 @@ const TOP: [Row<'static>; 6] = [
     ("model.hc_head.hc_scale", &[1]),
 ];
 
-const LAYER: [Row<'static>; 21] = [
+const LAYER: [NamedShape<'static>; 21] = [
     ("input_layernorm.weight", &[HIDDEN]),
     ("post_attention_layernorm.weight", &[HIDDEN]),
     ("attn_hc.fn", &[MIXES, STREAMS * HIDDEN]),
@@ -51,7 +52,7 @@ const LAYER: [Row<'static>; 21] = [
     ("mlp.shared_experts.down_proj.weight", &[HIDDEN, EXPERT_WIDTH]),
 ];
 
-const EXPERT: [Row<'static>; 3] = [
+const EXPERT: [NamedShape<'static>; 3] = [
     ("w1.weight", &[EXPERT_WIDTH, HIDDEN]),
     ("w3.weight", &[EXPERT_WIDTH, HIDDEN]),
     ("w2.weight", &[HIDDEN, EXPERT_WIDTH]),

@@ -1,27 +1,30 @@
-//! The four stages on a small generated model, with a check of the result, and stand-ins for the guides.
+//! Runs four stages on a small generated model and verifies the result. It also writes the sample models
+//! that the guides use.
 
 mod decoder;
 mod deepseek;
 mod random;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, Executor, Origin, Plan, PlanContext, Progress};
-use ckptforge_store::Fault;
+use ckptforge_engine::{self as engine, Checkpoint, Contents, Executor, Origin, Plan, Progress};
+use ckptforge_store::{Destination, FileKind, Guard};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::convert::{Options, convert};
+use crate::convert::convert;
 use crate::error::Error;
+use crate::options::Options;
 use crate::recipe::{Recipe, Settings};
 use crate::report::Report;
 
 const RECIPE_FILE: &str = "recipe.toml";
 const RECIPE: &str = include_str!("recipe.toml");
+const RECIPE_KIND: FileKind = FileKind { name: "the demo's own recipe", matches: |text| text == RECIPE };
 
-/// The stand-ins' folders. The last is the demo's source, in the names and the FP8 of the release.
-const STAND_INS: [&str; 3] = ["llama", "moe", "deepseek-v4"];
+/// The folders of the sample models.
+const SAMPLES: [&str; 3] = ["llama", "moe", "deepseek-v4"];
+/// Makes the last sample from the demo's source, with the names and the FP8 of DeepSeek's release.
 const AS_RELEASED: &str = r#"stage = [
     { kind = "quantize", format = "fp8-block", layout = "deepseek-v4", exclude = "experts" },
     { kind = "rename", map = "dsv4", to = "native" },
@@ -37,57 +40,61 @@ pub struct Demo {
     pub folder: Option<String>,
 }
 
-/// Writes a source, a recipe and the output in a temporary folder; or in `folder`, with the stand-ins.
+/// Writes a source, a recipe and the output in a temporary folder; or in `folder`, with the sample models.
 pub fn demo(
     folder: Option<&Path>,
     settings: Settings,
     options: &Options,
     progress: &Progress,
 ) -> Result<Demo, Error> {
+    if let Some(folder) = folder {
+        Destination::check_name(folder)?;
+    }
     let scratch = tempfile::tempdir().map_err(|error| Error::new(engine::Error::System(error.into())))?;
     let kept = folder.filter(|_| !options.dry_run);
     let folder = kept.unwrap_or(scratch.path());
-    let (source, output) = (folder.join("source"), folder.join("output"));
+    let source = folder.join("source");
+    let output = folder.join("output");
+    let recipe_path = folder.join(RECIPE_FILE);
 
-    let recipe = prepare(folder, &source, &output, options).map_err(Error::new)?;
-    if kept.is_some() {
-        write_stand_ins(folder, &source, options)?;
+    // Every path is checked before the first is written, so that a refusal leaves the folder as it was.
+    let inputs: Vec<PathBuf> = settings.config.iter().filter_map(|config| config.path()).collect();
+    let recipe_file = Guard::new(&inputs).report(&recipe_path, RECIPE_KIND)?;
+    let samples = SAMPLES.map(|name| folder.join(name));
+    for path in [&source, &output].into_iter().chain(&samples) {
+        options.destination(path, &inputs).map_err(Error::new)?;
     }
+
+    write_model(deepseek::generate(), &source, options).map_err(Error::new)?;
+    recipe_file.write(RECIPE)?;
+    if kept.is_some() {
+        write_samples(&samples, &source, options)?;
+    }
+    let recipe = Recipe::from_file(recipe_path, &[])?.with(settings);
     let options = Options { verify: true, ..options.clone() };
-    let mut report =
-        convert(&source, &output, &Recipe::from_file(recipe, &[])?.with(settings), &options, progress)?;
-    // The mix of formats is the demo's point, and `loaders` says the same.
+    let mut report = convert(&source, &output, &recipe, &options, progress)?;
+    // The demo mixes formats on purpose, and the report's `loaders` already says that no other tool opens it.
     report.warnings.retain(|warning| !warning.starts_with("only ckptforge"));
     Ok(Demo { report, folder: kept.map(|folder| folder.display().to_string()) })
 }
 
-/// Writes the source and the recipe, if nothing is in the way of the rest. Returns the recipe's path.
-fn prepare(folder: &Path, source: &Path, output: &Path, options: &Options) -> engine::Result<PathBuf> {
-    let recipe = folder.join(RECIPE_FILE);
-    if recipe.exists() && fs::read(&recipe).ok().as_deref() != Some(RECIPE.as_bytes()) {
-        return Err(Fault::Unsuitable("is not the demo's own; choose another folder").at(&recipe).into());
-    }
-    for path in [output.into()].into_iter().chain(STAND_INS.map(|name| folder.join(name))) {
-        options.destination(&path, &[])?;
-    }
-    write(deepseek::generate(), source, options)?;
-    ckptforge_store::write_whole(&recipe, RECIPE)?;
-    Ok(recipe)
+fn write_samples(
+    [llama, moe, released]: &[PathBuf; 3],
+    source: &Path,
+    options: &Options,
+) -> Result<(), Error> {
+    write_model(decoder::llama(), llama, options).map_err(Error::new)?;
+    write_model(decoder::mixture(), moe, options).map_err(Error::new)?;
+    convert(source, released, &Recipe::from_toml(AS_RELEASED)?, options, &Progress::default())?;
+    Ok(())
 }
 
-fn write_stand_ins(folder: &Path, source: &Path, options: &Options) -> Result<(), Error> {
-    let [llama, moe, released] = STAND_INS.map(|name| folder.join(name));
-    write(decoder::llama(), &llama, options).map_err(Error::new)?;
-    write(decoder::mixture(), &moe, options).map_err(Error::new)?;
-    convert(source, released, &Recipe::from_toml(AS_RELEASED)?, options, &Progress::default()).map(drop)
-}
-
-fn write(model: Checkpoint, path: &Path, options: &Options) -> engine::Result<()> {
+fn write_model(model: Checkpoint, path: &Path, options: &Options) -> engine::Result<()> {
     let destination = options.destination(path, &[])?;
-    let plan = Plan::new(model, &destination, u64::MAX, json!({}), &mut PlanContext::default())?;
+    let plan =
+        Plan::new(Contents { checkpoint: model, ..Contents::default() }, &destination, u64::MAX, json!({}))?;
     options.on_threads(|| {
-        Executor::new(&Progress::default())
-            .write(&plan, &Origin::default(), &destination, |_| Ok(()))
-            .map(drop)
+        Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_| Ok(()))?;
+        Ok(())
     })
 }

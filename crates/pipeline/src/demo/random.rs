@@ -5,7 +5,7 @@ use ckptforge_engine::{Checkpoint, Config, Spec, Tensor, dtype_of};
 use serde_json::Value;
 
 /// A tensor's name and shape.
-pub type Row<'a> = (&'a str, &'a [usize]);
+pub type NamedShape<'a> = (&'a str, &'a [usize]);
 
 pub struct RandomModel {
     pub checkpoint: Checkpoint,
@@ -21,8 +21,8 @@ impl RandomModel {
     }
 
     /// Weights are BF16 and all else is F32. The values are bell-shaped, as real ones are.
-    pub fn add(&mut self, prefix: &str, rows: &[Row]) {
-        for (name, shape) in rows {
+    pub fn add(&mut self, prefix: &str, tensors: &[NamedShape]) {
+        for (name, shape) in tensors {
             let float = if name.ends_with(".weight") { Float::Bf16 } else { Float::F32 };
             let bell = |_| (self.random.f32() + self.random.f32() + self.random.f32() - 1.5) * 0.04;
             let values: Vec<f32> = (0..shape.iter().product::<usize>()).map(bell).collect();

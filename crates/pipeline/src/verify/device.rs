@@ -4,24 +4,16 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use ckptforge_df11::group_parts;
-use ckptforge_engine::{self as engine, Checkpoint, Executor, Progress, Result, Tensor, layout, some_of};
+use ckptforge_df11::group_for_device;
+use ckptforge_engine::{self as engine, Checkpoint, Executor, Prepared, Progress, Result, Tensor, some_of};
+use ckptforge_formats::decode::{Decoded, Grid};
+use ckptforge_formats::{ScaleUse, df11};
 use ckptforge_gpu::{Coded, Df11Kernel, Global, Gpu, GpuCheck, Operand, Tiles};
-use ckptforge_quant::{Decoded, Grid};
 use rayon::prelude::*;
 
-use super::structure::about;
-use super::{Checks, Failed, Verification};
+use super::checks::{Checks, Device};
+use super::findings::{Failed, Verification, about};
 use crate::error::Error;
-
-/// Where [`verify`](super::verify) decodes and compares.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-#[non_exhaustive]
-pub enum Device {
-    #[default]
-    Cpu,
-    Cuda,
-}
 
 /// Compares every CUDA kernel with the CPU, and if `is_timed` measures them. It needs no checkpoint.
 pub fn gpu_check(
@@ -58,19 +50,19 @@ impl Cuda {
         executor: Executor,
         verification: &mut Verification,
     ) -> Result<()> {
-        let names = layout::df11_groups(&checkpoint.tensors);
+        let names = df11::groups(&checkpoint.tensors);
         for kernel in self.gpu.df11_kernels() {
             let decoder =
                 if kernel == Df11Kernel::Official { "dfloat11's kernel" } else { "ckptforge's kernel" };
             if names.is_empty() {
-                let unused =
-                    (kernel == Df11Kernel::Official).then(|| format!("there is no DF11 group for {decoder}"));
-                verification.warnings.extend(unused);
+                if kernel == Df11Kernel::Official {
+                    verification.warnings.push(format!("there is no DF11 group for {decoder}"));
+                }
                 continue;
             }
             let fault = |name: &&str| -> Result<Option<String>> {
-                let group = group_parts(name, checkpoint)?;
-                executor.progress.expect(group.values.spec.bytes());
+                let group = group_for_device(name, checkpoint)?;
+                executor.progress.expect(group.values.spec().bytes());
                 let found = self.gpu.df11_mismatches(&group, kernel, executor)?;
                 Ok(found
                     .first
@@ -93,25 +85,35 @@ impl Cuda {
         &self,
         name: &str,
         stored: &Tensor,
-        values: &'a Tensor,
-        decoded: Option<&'a Decoded>,
+        values: &'a Prepared,
+        ceilings: Option<&'a Prepared>,
+        decoded: Option<&Decoded>,
+        executor: Executor,
     ) -> Result<Operand<'a>> {
-        let Some(parts) = decoded.and_then(|decoded| decoded.parts.as_ref()) else {
+        let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) else {
             if stored.spec.float().is_none() {
                 self.decoded_on_cpu.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
             }
-            return Ok(Operand::Floats { values, ceilings: decoded.map(|decoded| &decoded.ceilings) });
+            return Ok(Operand::Floats { values, ceilings });
         };
-        let tiles = match parts.grid {
+        let arithmetic = coded.arithmetic;
+        let tensors = coded.prepare(executor)?;
+        let reader = arithmetic.reader(&tensors);
+        let tiles = match arithmetic.grid {
             Grid::Span(span) => Tiles::spans(span),
             Grid::Blocks { rows, width, block } => Tiles::blocks(rows, width, block),
         };
-        let global = match parts.global_scale()? {
-            Some(global) if parts.global_divides => Global::Over(global),
+        let global = match reader.global_scale()? {
+            Some(global) if arithmetic.scale_use == ScaleUse::DivideByGlobal => Global::Over(global),
             global => Global::Times(global.unwrap_or(1.0)),
         };
-        let (codes, scales) = (parts.codes.clone(), parts.scales.clone());
-        Ok(Operand::Coded(Coded { number: parts.number, codes, scales, tiles, global }))
+        Ok(Operand::Coded(Coded {
+            number: arithmetic.number,
+            codes: reader.codes.clone(),
+            scales: reader.scales.clone(),
+            tiles,
+            global,
+        }))
     }
 
     /// Says which device it was, and what it did not do.
@@ -130,6 +132,7 @@ impl Cuda {
         let names = self.decoded_on_cpu.into_inner().unwrap_or_else(PoisonError::into_inner);
         let why = "no kernel reads packed quanto, unscaled FP8 or F64, so these were decoded on the CPU";
         verification.warnings.extend(about(why, names));
-        (verification.device, verification.on_cpu) = (Some(self.gpu.name().into()), on_cpu);
+        verification.device = Some(self.gpu.name().into());
+        verification.on_cpu = on_cpu;
     }
 }

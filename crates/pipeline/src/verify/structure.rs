@@ -1,45 +1,41 @@
-//! What a checkpoint must say about itself.
+//! Checks a checkpoint against itself: its weights, its declarations and its checksums.
 
 use std::collections::BTreeMap;
 
 use ckptforge_codec::Float;
-use ckptforge_engine::layout::{self, Code, Quantised};
 use ckptforge_engine::{
-    Checkpoint, Error, Executor, Manifest, Origin, Result, RunDiagnostics, names, some_of,
+    Checkpoint, Checksum, Config, Error, Executor, Manifest, Origin, Result, RunDiagnostics,
 };
-use ckptforge_quant::Decoder;
-use ckptforge_store::is_file;
+use ckptforge_formats::decode::Decoder;
+use ckptforge_formats::{Model, Unknown, df11};
+use ckptforge_store::{Boundary, is_file};
 use rayon::prelude::*;
 
-use super::Verification;
+use super::declarations;
+use super::findings::{Verification, about};
+use crate::report::NotChecked;
 
-/// A message about `names`, if there are any.
-pub(super) fn about(message: &str, names: impl IntoIterator<Item = impl AsRef<str>>) -> Option<String> {
-    let folded = names::fold(names);
-    (!folded.is_empty()).then(|| format!("{message}: {}", some_of(&folded)))
-}
-
-/// Returns whether the checkpoint's values can be read at all.
+/// `model` is `checkpoint`, lifted. Returns whether the checkpoint's values can be read at all.
 pub(super) fn check(
     checkpoint: &Checkpoint,
+    model: &Model,
     origin: &Origin,
     executor: Executor,
     verification: &mut Verification,
 ) -> Result<bool> {
-    let weights = layout::recognise(&checkpoint.tensors);
-    let problems = origin.index_faults.iter().cloned().chain(check_weights(checkpoint, &weights)).collect();
-    verification
-        .conclude("the headers and the index agree, and every quantised weight is whole".into(), problems);
-    verification.warnings.extend(about("FP8 with no scale", layout::unscaled(&checkpoint.tensors, &weights)));
-    if origin.folder.is_some() || !checkpoint.quanto_map.is_empty() {
-        verification.conclude(
-            "the config and maps tell the truth about the tensors".into(),
-            layout::audit(checkpoint, &weights, origin.folder.is_some()),
-        );
-    }
+    let mut problems = origin.index_faults.clone();
+    problems.extend(check_weights(model, verification)?);
+    let claim = if verification.not_checked.is_empty() {
+        "the headers and the index agree, and every quantised weight is whole"
+    } else {
+        "the headers and the index agree"
+    };
+    verification.conclude(claim.into(), problems);
+    verification.warnings.extend(about("FP8 with no scale", model.unscaled()));
+    declarations::check(checkpoint, origin, verification)?;
 
-    let (groups, faults) =
-        (layout::df11_groups(&checkpoint.tensors).len(), ckptforge_df11::check_groups(checkpoint));
+    let groups = df11::groups(&checkpoint.tensors).len();
+    let faults = ckptforge_df11::check_groups(checkpoint);
     let is_readable = faults.is_empty();
     if !is_readable {
         verification.blame::<()>(Err(Error::Several(faults)))?;
@@ -48,44 +44,69 @@ pub(super) fn check(
     }
     match origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty()) {
         Some(manifest) => {
-            let problems = check_manifest(checkpoint, origin, manifest, executor)?;
+            let problems = check_tensors(checkpoint, manifest, executor)?;
             verification
                 .conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
+            check_files(checkpoint, origin, manifest, verification)?;
         }
-        None => verification
-            .warnings
-            .push("there are no checksums to check, so only --against can show damage to the data".into()),
+        None => {
+            let warning = "there are no checksums to check, so only --against can show damage to the data";
+            verification.warnings.push(warning.into());
+            verification
+                .not_checked
+                .push(NotChecked::new("the tensors' checksums", "no manifest lists them"));
+            verification.skip(
+                "side files' checksums",
+                "no manifest lists them",
+                checkpoint.side_files.keys(),
+            );
+        }
     }
     Ok(is_readable)
 }
 
-fn check_weights(checkpoint: &Checkpoint, weights: &[Quantised]) -> Vec<String> {
-    let (decoder, mut unreadable) = (
-        Decoder::new(checkpoint, &[], BTreeMap::new(), RunDiagnostics::default()),
-        BTreeMap::<String, Vec<&String>>::new(),
-    );
-    for weight in weights.iter().filter(|weight| weight.layout.code != Code::Opaque) {
-        if let Err(why) = decoder.decode(weight, Float::F32) {
-            unreadable.entry(why).or_default().push(&weight.name);
+/// Returns the problems with the quantised weights, and lists those that could not be checked.
+fn check_weights(model: &Model, verification: &mut Verification) -> Result<Vec<String>> {
+    let decoder = Decoder::new(model, BTreeMap::new(), RunDiagnostics::default());
+    let mut unreadable: BTreeMap<String, Vec<&String>> = BTreeMap::new();
+    for (name, weight) in model.quantized().filter(|(_, weight)| weight.scheme.element.keeps_rows()) {
+        if let Err(why) = decoder.decode(name, weight, Float::F32) {
+            unreadable.entry(why.to_string()).or_default().push(name);
         }
     }
-    let strays = about(
-        "parts of quantised weights whose companions are missing or do not fit",
-        layout::strays(&checkpoint.tensors, weights),
-    );
-    unreadable
+    let mut problems: Vec<String> = unreadable
         .into_iter()
         .filter_map(|(why, names)| about(&format!("a weight cannot be read, since {why}"), names))
-        .chain(strays)
-        .collect()
+        .collect();
+
+    // Under a method or setting that ckptforge does not know, tensors may fit each other in ways that it cannot see.
+    let is_unknown = |unknown: &Unknown| !matches!(unknown, Unknown::Contradiction { .. });
+    let may_be_foreign = model.unknown_declarations().iter().any(is_unknown);
+    let mut incomplete: Vec<String> = model.bare_codes().into_iter().cloned().collect();
+    for unknown in model.unknown_markers()?.into_iter().chain(model.unknown_weights()).filter(is_unknown) {
+        match unknown {
+            Unknown::Incomplete(names) => incomplete.extend(names),
+            unknown => {
+                verification.not_checked.push(NotChecked::new("whether some weights are whole", unknown))
+            }
+        }
+    }
+    if may_be_foreign {
+        verification.skip(
+            "whether these tensors are whole weights",
+            "the config is not understood",
+            incomplete,
+        );
+    } else {
+        problems.extend(about(
+            "parts of quantised weights whose companions are missing or do not fit",
+            incomplete,
+        ));
+    }
+    Ok(problems)
 }
 
-fn check_manifest(
-    checkpoint: &Checkpoint,
-    origin: &Origin,
-    manifest: &Manifest,
-    executor: Executor,
-) -> Result<Vec<String>> {
+fn check_tensors(checkpoint: &Checkpoint, manifest: &Manifest, executor: Executor) -> Result<Vec<String>> {
     executor.progress.expect(checkpoint.bytes());
     let listed: Vec<_> = checkpoint
         .tensors
@@ -95,44 +116,48 @@ fn check_manifest(
     let differing = listed
         .par_iter()
         .map(|(name, tensor, recorded)| Ok((executor.checksum(tensor)? != **recorded).then_some(name)));
-    let is_absent =
-        |file: &&String| origin.folder.as_ref().is_some_and(|folder| !is_file(&folder.join(file)));
+    let differing = differing.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+    let missing = manifest.crc32.keys().filter(|name| !checkpoint.tensors.contains_key(*name));
+    let extra = checkpoint.tensors.keys().filter(|name| !manifest.crc32.contains_key(*name));
     let problems = [
-        about(
-            "tensors differ from their checksums",
-            differing.collect::<Result<Vec<_>>>()?.into_iter().flatten(),
-        ),
-        about(
-            "tensors in the manifest are missing",
-            manifest.crc32.keys().filter(|name| !checkpoint.tensors.contains_key(*name)),
-        ),
-        about(
-            "tensors are not in the manifest",
-            checkpoint.tensors.keys().filter(|name| !manifest.crc32.contains_key(*name)),
-        ),
-        about("files in the manifest are missing", manifest.files.iter().filter(is_absent)),
+        about("tensors differ from their checksums", differing),
+        about("tensors in the manifest are missing", missing),
+        about("tensors are not in the manifest", extra),
     ];
     Ok(problems.into_iter().flatten().collect())
 }
 
-/// What is missing from `found`, what is too much, and what is not `alike`.
-pub(super) fn compare_lists<T>(
-    found: &BTreeMap<String, T>,
-    wanted: &BTreeMap<String, T>,
-    alike: impl Fn(&T, &T) -> bool,
-) -> Vec<String> {
-    let differing =
-        found.iter().filter(|(name, found)| wanted.get(*name).is_some_and(|wanted| !alike(found, wanted)));
-    let problems = [
-        about(
-            "tensors are missing (--against takes the direct source; for another tool's names, pass --map)",
-            wanted.keys().filter(|name| !found.contains_key(*name)),
-        ),
-        about(
-            "tensors come from nothing in the source",
-            found.keys().filter(|name| !wanted.contains_key(*name)),
-        ),
-        about("tensors have another dtype or shape than the recipe gives", differing.map(|(name, _)| name)),
-    ];
-    problems.into_iter().flatten().collect()
+/// Checks that the folder has the manifest's files, and that those without tensors are unchanged.
+fn check_files(
+    checkpoint: &Checkpoint,
+    origin: &Origin,
+    manifest: &Manifest,
+    verification: &mut Verification,
+) -> Result<()> {
+    let Some(folder) = &origin.folder else { return Ok(()) };
+    let missing = manifest.files.iter().filter(|name| !is_file(&folder.join(name)));
+    let mut problems = Vec::from_iter(about("files in the manifest are missing", missing));
+    let mut differing = Vec::new();
+    for (name, recorded) in manifest
+        .file_crc32
+        .iter()
+        .filter(|(name, _)| manifest.files.contains(*name) && is_file(&folder.join(name)))
+    {
+        if Checksum::of_file(&Boundary::file_in(folder, name)?)? != *recorded {
+            differing.push(name);
+        }
+    }
+    problems.extend(about("files differ from their checksums", differing));
+    if manifest.file_crc32.is_empty() {
+        verification.problems.extend(problems);
+    } else {
+        verification.conclude("the config and side files match their checksums".into(), problems);
+    }
+
+    let config = manifest.files.get(Config::FILE);
+    let in_folder = checkpoint.side_files.keys().filter(|name| is_file(&folder.join(name)));
+    let unlisted =
+        config.into_iter().chain(in_folder).filter(|name| !manifest.file_crc32.contains_key(*name));
+    verification.skip("side files' checksums", "the manifest has none for them", unlisted);
+    Ok(())
 }

@@ -1,226 +1,130 @@
-//! Compares an output's values with the original's, weight by weight.
+//! Compares one weight's values with its original's.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use ckptforge_codec::compare::{Budget, Difference, Limit, compare as compare_values, compare_coded};
+use ckptforge_codec::compare::{Budget, Difference, Limit, compare, compare_coded};
 use ckptforge_codec::decode::Coded;
 use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::layout::{self, COMFY_MARKER, Quantised};
-use ckptforge_engine::{Checkpoint, ErrorKind, Executor, Result, RunDiagnostics, Tensor, some_of};
-use ckptforge_quant::{Decoded, Decoder};
+use ckptforge_engine::{ErrorKind, Executor, Result, RunDiagnostics, Tensor};
+use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
+use ckptforge_formats::{Model, Unknown, Weight};
 use rayon::prelude::*;
-use serde::Serialize;
 
-use super::Verification;
 use super::device::Cuda;
-use super::original::Expected;
-use super::structure::{about, compare_lists};
-
-/// How far one tensor is from its original.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Measured {
-    /// For a quantised weight, the name that it has unquantised.
-    pub name: String,
-    /// Its layout, or its dtype.
-    pub format: String,
-    /// The RMS of the error over the RMS of the original. In JSON, `null` if that is infinite.
-    pub relative_rms: f64,
-    /// The largest error of one value.
-    pub largest_error: f32,
-    /// How many values were clipped, since their scale could not reach them.
-    pub saturated: u64,
-    /// How many values are further off than rounding and clipping explain.
-    pub strays: u64,
-    /// The name of the budget, or `--max-error`.
-    pub budget: &'static str,
-    /// The most relative RMS that it allows.
-    pub limit: f64,
-    /// Whether the tensor is within it.
-    pub ok: bool,
-}
+use super::findings::Measured;
 
 /// One side of the comparison.
-struct Side<'a> {
-    checkpoint: &'a Checkpoint,
-    weights: BTreeMap<&'a str, &'a Quantised>,
+pub(super) struct Side<'a> {
+    model: &'a Model,
     decoder: Decoder<'a>,
+    /// A marker that makes decoding this side a guess.
+    unknown: Option<Unknown>,
+}
+
+/// A weight as floats.
+struct Values<'a> {
+    /// Its first tensor on disk.
+    stored: &'a Tensor,
+    floats: Tensor,
+    /// What to judge a quantised weight by.
+    decoded: Option<Decoded>,
+}
+
+/// Why a weight has no values to compare.
+#[derive(Debug, thiserror::Error)]
+enum Incomparable<'a> {
+    #[error("its dtype differs from the source's")]
+    Dtype,
+    #[error(transparent)]
+    Undecodable(Undecodable),
+    #[error("{0}")]
+    Unknown(&'a Unknown),
 }
 
 impl<'a> Side<'a> {
-    fn new(checkpoint: &'a Checkpoint, weights: &'a [Quantised], other: &Checkpoint) -> Side<'a> {
-        let is_packed = weights.iter().any(|weight| *weight.layout == layout::QUANTO_PACKED);
-        let shapes = if is_packed { layout::logical_shapes(&other.tensors) } else { BTreeMap::new() };
-        let decoder = Decoder::new(checkpoint, weights, shapes, RunDiagnostics::default());
-        Side {
-            checkpoint,
-            weights: weights.iter().map(|weight| (weight.name.as_str(), weight)).collect(),
-            decoder,
+    /// `other` gives the shapes of packed weights.
+    pub fn new(model: &'a Model, other: &Model) -> Result<Side<'a>> {
+        let shapes = if Decoder::needs_shapes(model) { other.shapes() } else { BTreeMap::new() };
+        let decoder = Decoder::new(model, shapes, RunDiagnostics::default());
+        let unknown =
+            model.unknown_markers()?.into_iter().find(|unknown| matches!(unknown, Unknown::Marker { .. }));
+        Ok(Side { model, decoder, unknown })
+    }
+
+    fn values(&self, name: &str) -> Result<Values<'a>, Incomparable<'_>> {
+        let weight = &self.model.weights[name];
+        let stored = weight.tensors()[0];
+        let Weight::Quantized(weight) = weight else {
+            let floats = ckptforge_quant::as_floats(name, stored).ok_or(Incomparable::Dtype)?;
+            return Ok(Values { stored, floats, decoded: None });
+        };
+        if let Some(unknown) = &self.unknown {
+            return Err(Incomparable::Unknown(unknown));
         }
-    }
-
-    /// The tensors that store `name`.
-    fn stored(&self, name: &str) -> Vec<&'a Tensor> {
-        let tensors = &self.checkpoint.tensors;
-        self.weights.get(name).map_or_else(
-            || vec![&tensors[name]],
-            |weight| weight.tensor_names().map(|part| &tensors[&part]).collect(),
-        )
-    }
-
-    fn format(&self, name: &str) -> String {
-        self.weights.get(name).map_or_else(
-            || self.checkpoint.tensors[name].spec.dtype.to_string(),
-            |weight| weight.layout.name.into(),
-        )
-    }
-
-    /// The values as floats, and if they are decoded, what to judge them by.
-    fn floats(&self, name: &str) -> Result<(Tensor, Option<Decoded>), String> {
-        match self.weights.get(name) {
-            Some(weight) => {
-                self.decoder.decode(weight, Float::F32).map(|decoded| (decoded.values.clone(), Some(decoded)))
-            }
-            None => Ok((
-                ckptforge_quant::as_floats(name, &self.checkpoint.tensors[name])
-                    .ok_or("its dtype differs from the source's")?,
-                None,
-            )),
-        }
+        let decoded = self.decoder.decode(name, weight, Float::F32).map_err(Incomparable::Undecodable)?;
+        Ok(Values { stored, floats: decoded.values.clone(), decoded: Some(decoded) })
     }
 }
 
-enum Verdict {
+pub(super) enum Verdict {
     Same,
     Wrong(String),
     Lossy(Measured),
 }
 
-struct Comparison<'a> {
-    found: Side<'a>,
-    original: Side<'a>,
-    casts: &'a [Float],
-    max_error: Option<f64>,
-    cuda: Option<&'a Cuda>,
-    executor: Executor<'a>,
+impl Verdict {
+    pub fn is_ok(&self) -> bool {
+        matches!(self, Verdict::Same | Verdict::Lossy(Measured { ok: true, .. }))
+    }
 }
 
-pub(super) fn compare(
-    output: &Checkpoint,
-    expected: &Expected,
-    max_error: Option<f64>,
-    cuda: Option<&Cuda>,
-    executor: Executor,
-    verification: &mut Verification,
-) -> Result<()> {
-    let [found_weights, original_weights] =
-        [output, &expected.original].map(|side| layout::recognise(&side.tensors));
-    let (found, original) = (
-        Side::new(output, &found_weights, &expected.original),
-        Side::new(&expected.original, &original_weights, output),
-    );
-    let comparison = Comparison { found, original, casts: &expected.casts, max_error, cuda, executor };
-
-    let [mut found, mut wanted] =
-        [output, &expected.original].map(|side| layout::logical_shapes(&side.tensors));
-    [&mut found, &mut wanted]
-        .into_iter()
-        .for_each(|names| names.retain(|name, _| !name.ends_with(COMFY_MARKER)));
-    let mut problems =
-        expected.unplanned.clone().unwrap_or_else(|| compare_lists(&found, &wanted, |_, _| true));
-    executor.progress.expect(expected.original.bytes());
-    let judge = |name: &String| match wanted.contains_key(name).then(|| comparison.judge(name)) {
-        Some(Err(error)) if error.kind() < ErrorKind::Io => Ok(Verdict::Wrong(error.to_string())),
-        verdict => verdict.unwrap_or(Ok(Verdict::Wrong("the source has no tensor to compare with".into()))),
-    };
-    let is_reported = |name: &String| !wanted.contains_key(name) && !problems.is_empty();
-    let names: Vec<&String> = found.keys().filter(|name| !is_reported(name)).collect();
-    let verdicts: Vec<Verdict> =
-        names.par_iter().with_max_len(4).map(|name| judge(name)).collect::<Result<_>>()?;
-
-    let (mut same, mut wrong) = (0, BTreeMap::<String, Vec<&String>>::new());
-    for (name, verdict) in names.into_iter().zip(verdicts) {
-        match verdict {
-            Verdict::Same => same += 1,
-            Verdict::Wrong(why) => wrong.entry(why).or_default().push(name),
-            Verdict::Lossy(measured) => verification.lossy.push(measured),
-        }
-    }
-    problems.extend(wrong.into_iter().filter_map(|(why, names)| about(&why, names)));
-    verification
-        .conclude(format!("{same} tensors equal the source's bit for bit, and none is missing"), problems);
-    verification.lossy.sort_by(|a, b| a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)));
-    conclude_lossy(verification);
-    Ok(())
-}
-
-fn conclude_lossy(verification: &mut Verification) {
-    let mut by_format: BTreeMap<(&str, &str), Vec<&Measured>> = BTreeMap::new();
-    verification.lossy.iter().for_each(|measured| {
-        by_format.entry((&measured.format, measured.budget)).or_default().push(measured)
-    });
-    let describe = |measured: &&Measured| {
-        format!(
-            "{} (relative RMS {:.4}, {} stray values)",
-            measured.name, measured.relative_rms, measured.strays
-        )
-    };
-    let conclusion = |((format, budget), tensors): (&(&str, &str), &Vec<&Measured>)| {
-        let (limit, failed) = (
-            tensors[0].limit,
-            tensors.iter().filter(|measured| !measured.ok).map(describe).collect::<Vec<_>>(),
-        );
-        let (worst, saturated) =
-            (tensors[0].relative_rms, tensors.iter().map(|measured| measured.saturated).sum::<u64>());
-        let largest = tensors.iter().map(|measured| measured.largest_error).fold(0.0, f32::max);
-        let figures = format!(
-            "relative RMS at most {worst:.4} of {limit:.4}, largest error {largest:.3e}, {saturated} values saturated"
-        );
-        let problem = (!failed.is_empty()).then(|| {
-            format!("{format} tensors are beyond the {budget} budget of {limit:.4}: {}", some_of(&failed))
-        });
-        (
-            format!("{} {format} tensors are within the {budget} budget: {figures}", tensors.len()),
-            Vec::from_iter(problem),
-        )
-    };
-    for (claim, problems) in by_format.iter().map(conclusion).collect::<Vec<_>>() {
-        verification.conclude(claim, problems);
-    }
+pub(super) struct Comparison<'a> {
+    pub found: Side<'a>,
+    pub original: Side<'a>,
+    /// The types that the recipe casts to, in turn.
+    pub casts: &'a [Float],
+    pub max_error: Option<f64>,
+    pub cuda: Option<&'a Cuda>,
+    pub executor: Executor<'a>,
 }
 
 impl Comparison<'_> {
+    /// Both sides must have all of `names`.
+    pub fn judge_all<'n>(&self, names: Vec<&'n String>) -> Result<BTreeMap<&'n String, Verdict>> {
+        self.executor
+            .progress
+            .expect(names.iter().map(|name| self.original.model.weights[*name].bytes()).sum());
+        let judge = |name: &'n String| match self.judge(name) {
+            Err(error) if error.kind() < ErrorKind::Io => Ok((name, Verdict::Wrong(error.to_string()))),
+            verdict => Ok((name, verdict?)),
+        };
+        names.into_par_iter().with_max_len(4).map(judge).collect()
+    }
+
     fn judge(&self, name: &str) -> Result<Verdict> {
-        let (found, original) = (self.found.stored(name), self.original.stored(name));
-        let is_quantised = self.found.weights.contains_key(name);
+        let weight = &self.found.model.weights[name];
+        let found = weight.tensors();
+        let original = self.original.model.weights[name].tensors();
         if found.iter().map(|tensor| &tensor.spec).eq(original.iter().map(|tensor| &tensor.spec)) {
-            let is_same = found
-                .iter()
-                .zip(&original)
-                .try_fold(true, |all, (a, b)| Ok::<_, ckptforge_engine::Error>(all && self.is_same(a, b)?))?;
+            if self.are_same(&found, &original)? {
+                return Ok(Verdict::Same);
+            }
             // Only casts there and back, or quantising anew, may change values and keep their form.
-            let may_differ = if is_quantised {
-                self.max_error.is_some()
-            } else {
-                self.casts.len() > 1 && found[0].spec.float().is_some()
+            let may_differ = match weight {
+                Weight::Quantized(_) => self.max_error.is_some(),
+                _ => self.casts.len() > 1 && found[0].spec.float().is_some(),
             };
-            match (is_same, may_differ) {
-                (true, _) => return Ok(Verdict::Same),
-                (false, false) => {
-                    return Ok(Verdict::Wrong(
-                        "tensors that should be the source's bit for bit are not".into(),
-                    ));
-                }
-                (false, true) => {}
+            if !may_differ {
+                return Ok(Verdict::Wrong("tensors that should be the source's bit for bit are not".into()));
             }
         }
-        match (self.found.floats(name), self.original.floats(name)) {
-            (Ok((found, _)), Ok((original, _))) if found.spec.shape != original.spec.shape => {
+        match (self.found.values(name), self.original.values(name)) {
+            (Ok(found), Ok(original)) if found.floats.spec.shape != original.floats.spec.shape => {
                 Ok(Verdict::Wrong("tensors have another shape than the source's".into()))
             }
-            (Ok((found, decoded)), Ok((original, original_decoded))) => {
-                self.measure(name, &found, decoded, &original, original_decoded).map(Verdict::Lossy)
+            (Ok(found), Ok(original)) => {
+                let format = weight.layout_name().map_or(found.stored.spec.dtype.to_string(), str::to_owned);
+                self.measure(name, format, &found, &original).map(Verdict::Lossy)
             }
             (Err(why), _) | (_, Err(why)) => {
                 Ok(Verdict::Wrong(format!("a tensor cannot be compared, since {why}")))
@@ -228,81 +132,61 @@ impl Comparison<'_> {
         }
     }
 
-    fn is_same(&self, found: &Tensor, original: &Tensor) -> Result<bool> {
-        [found, original].into_iter().try_for_each(|tensor| self.executor.prepare(tensor))?;
-        if let Some(cuda) = self.cuda {
-            return Ok(cuda.gpu.mismatches(found, original, self.executor)?.count == 0);
+    fn are_same(&self, found: &[&Tensor], original: &[&Tensor]) -> Result<bool> {
+        // The blocks are large, since a read of DF11 decodes more than it is asked for at both ends.
+        let in_large_blocks = Executor { block_bytes: 4 * self.executor.block_bytes, ..self.executor };
+        for (found, original) in found.iter().zip(original) {
+            let found = self.executor.prepare(found)?;
+            let original = self.executor.prepare(original)?;
+            let is_same = match self.cuda {
+                Some(cuda) => cuda.gpu.mismatches(&found, &original, self.executor)?.count == 0,
+                None => {
+                    let is_same = |bytes: std::ops::Range<u64>| {
+                        Ok(*found.read(bytes.clone())? == *original.read(bytes)?)
+                    };
+                    !in_large_blocks.survey(found.spec().bytes(), 1, is_same)?.contains(&false)
+                }
+            };
+            if !is_same {
+                return Ok(false);
+            }
         }
-        // Large, since a read of DF11 decodes more than it is asked for at both ends.
-        let executor = Executor { block_bytes: 4 * self.executor.block_bytes, ..self.executor };
-        let blocks = executor.survey(found.spec.bytes(), 1, |bytes| {
-            Ok(*found.read(bytes.clone())? == *original.read(bytes)?)
-        })?;
-        Ok(!blocks.contains(&false))
+        Ok(true)
     }
 
-    fn measure(
-        &self,
-        name: &str,
-        found: &Tensor,
-        decoded: Option<Decoded>,
-        original: &Tensor,
-        original_decoded: Option<Decoded>,
-    ) -> Result<Measured> {
-        let [found_float, original_float] =
-            [found, original].map(|tensor| tensor.spec.float().unwrap_or(Float::F32));
+    fn measure(&self, name: &str, format: String, found: &Values, original: &Values) -> Result<Measured> {
         // A cast on the way adds its own loss, also before a quantisation.
-        let floats = || self.casts.iter().copied().chain(decoded.is_none().then_some(found_float));
-        let cast_floor = floats().map(Float::least).fold(0.0, f32::max);
-        let coarsest = floats().max_by(|a, b| a.epsilon().total_cmp(&b.epsilon())).unwrap_or(found_float);
-        let (budget, floor, clips) =
-            decoded.as_ref().map_or((Budget::of_float(coarsest), 0.0, false), |decoded| {
-                (decoded.budget, decoded.floor, decoded.clips)
-            });
-
-        let ceilings = decoded.as_ref().map(|decoded| &decoded.ceilings);
-        [found, original].into_iter().chain(ceilings).try_for_each(|tensor| self.executor.prepare(tensor))?;
-        let read = |tensor: &Tensor, values: &Range<u64>| {
-            let size = tensor.spec.dtype.bitsize() as u64 / 8;
-            tensor.read(values.start * size..values.end * size)
+        let mut floats = self.casts.to_vec();
+        if found.decoded.is_none() {
+            floats.push(found.float());
+        }
+        let cast_floor = floats.iter().map(|float| float.least()).fold(0.0, f32::max);
+        let coarsest =
+            floats.into_iter().max_by(|a, b| a.epsilon().total_cmp(&b.epsilon())).unwrap_or(found.float());
+        let decoded = found.decoded.as_ref();
+        let budget = decoded.map_or(Budget::of_float(coarsest), |decoded| decoded.budget);
+        let limit = Limit {
+            ceilings: None,
+            step: budget.step,
+            floor: decoded.map_or(0.0, |decoded| decoded.floor) + cast_floor,
+            clips: decoded.is_some_and(|decoded| decoded.clips),
         };
-        let limit = Limit { ceilings: None, step: budget.step, floor: floor + cast_floor, clips };
-        let (count, value_bytes) = (found.spec.values(), original_float.size() as u64);
-        let blocks = if let Some(cuda) = self.cuda {
-            let found = cuda.operand(name, self.found.stored(name)[0], found, decoded.as_ref())?;
-            let original =
-                cuda.operand(name, self.original.stored(name)[0], original, original_decoded.as_ref())?;
-            cuda.gpu.differences([&found, &original], count, value_bytes, limit, self.executor)?
-        } else if let Some(parts) = decoded.as_ref().and_then(|decoded| decoded.parts.as_ref()) {
-            self.executor.survey(count, value_bytes, |values| {
-                let (packed, runs) = (parts.read_codes(values.clone())?, parts.runs(values.clone())?);
-                let coded = Coded { number: parts.number, packed: &packed, runs: &runs };
-                Ok(compare_coded(Isa::current(), coded, (original_float, &read(original, &values)?), limit))
-            })?
-        } else {
-            self.executor.survey(count, value_bytes, |values| {
-                let ceilings = ceilings.map(|ceilings| read(ceilings, &values)).transpose()?;
-                Ok(compare_values(
-                    Isa::current(),
-                    (found_float, &read(found, &values)?),
-                    (original_float, &read(original, &values)?),
-                    Limit { ceilings: ceilings.as_deref(), ..limit },
-                ))
-            })?
-        };
-        let difference = blocks.into_iter().fold(Difference::default(), Difference::merge);
 
-        let (relative_rms, Difference { largest_error, saturated, strays, .. }) =
-            (difference.relative_rms(), difference);
+        let difference = self
+            .differences(name, found, original, limit)?
+            .into_iter()
+            .fold(Difference::default(), Difference::merge);
+        let relative_rms = difference.relative_rms();
+        let Difference { largest_error, saturated, strays, .. } = difference;
         // For a float, each value's own limit says all; one that underflows can have any relative error.
         let is_within_budget = strays == 0 && (decoded.is_none() || relative_rms <= budget.relative_rms);
-        let (budget, limit, ok) =
-            self.max_error.map_or((budget.name, budget.relative_rms, is_within_budget), |limit| {
-                ("--max-error", limit, relative_rms <= limit)
-            });
+        let (budget, limit, ok) = match self.max_error {
+            Some(limit) => ("--max-error", limit, relative_rms <= limit),
+            None => (budget.name, budget.relative_rms, is_within_budget),
+        };
         Ok(Measured {
             name: name.into(),
-            format: self.found.format(name),
+            format,
             relative_rms,
             largest_error,
             saturated,
@@ -311,5 +195,66 @@ impl Comparison<'_> {
             limit,
             ok,
         })
+    }
+
+    /// The difference in each block of values.
+    fn differences(
+        &self,
+        name: &str,
+        found: &Values,
+        original: &Values,
+        limit: Limit,
+    ) -> Result<Vec<Difference>> {
+        let executor = self.executor;
+        let isa = Isa::current();
+        let count = found.floats.spec.values();
+        let value_bytes = original.float().size() as u64;
+        let decoded = found.decoded.as_ref();
+        let found_floats = executor.prepare(&found.floats)?;
+        let original_floats = executor.prepare(&original.floats)?;
+        let ceilings = decoded.map(|decoded| executor.prepare(&decoded.ceilings)).transpose()?;
+
+        if let Some(cuda) = self.cuda {
+            let found =
+                cuda.operand(name, found.stored, &found_floats, ceilings.as_ref(), decoded, executor)?;
+            let original = cuda.operand(
+                name,
+                original.stored,
+                &original_floats,
+                None,
+                original.decoded.as_ref(),
+                executor,
+            )?;
+            return cuda.gpu.differences([&found, &original], count, value_bytes, limit, executor);
+        }
+        if let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) {
+            let tensors = coded.prepare(executor)?;
+            let reader = coded.arithmetic.reader(&tensors);
+            return executor.survey(count, value_bytes, |values| {
+                let packed = reader.read_codes(values.clone())?;
+                let runs = reader.runs(values.clone())?;
+                let coded = Coded { number: coded.arithmetic.number, packed: &packed, runs: &runs };
+                Ok(compare_coded(
+                    isa,
+                    coded,
+                    (original.float(), &original_floats.read_values(values)?),
+                    limit,
+                ))
+            });
+        }
+        executor.survey(count, value_bytes, |values| {
+            let ceilings =
+                ceilings.as_ref().map(|ceilings| ceilings.read_values(values.clone())).transpose()?;
+            let found_bytes = found_floats.read_values(values.clone())?;
+            let original_bytes = original_floats.read_values(values)?;
+            let limit = Limit { ceilings: ceilings.as_deref(), ..limit };
+            Ok(compare(isa, (found.float(), &found_bytes), (original.float(), &original_bytes), limit))
+        })
+    }
+}
+
+impl Values<'_> {
+    fn float(&self) -> Float {
+        self.floats.spec.float().unwrap_or(Float::F32)
     }
 }

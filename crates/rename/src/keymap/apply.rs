@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Error, Naming, PlanContext, layout, limits, names};
+use ckptforge_engine::{Error, Naming, PlanContext, limits, names};
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::deepseek;
 
 use super::definition::{Number, ScaleSpelling};
+use super::params::Facts;
+use super::table::{Cell, Form, KeyMap, Reading, Rope, Rule};
 use super::template::Captures;
-use super::{Cell, Facts, Form, KeyMap, Reading, Rule};
 use crate::error::RenameError;
-use crate::item::Item;
+use crate::item::{Item, Storage};
 use crate::obstacle::Obstacle;
 use crate::restructure::Restructure;
 
@@ -20,21 +23,27 @@ pub struct Translation<'a> {
     pub restructure: Restructure,
 }
 
-/// The items of one rule that share their placeholders, by the number of their name in its cell.
-type Bundles = BTreeMap<Captures, BTreeMap<usize, Item>>;
+/// The items that fill a cell's names, by the position of each name in the cell.
+type Parts = BTreeMap<usize, Item>;
+
+/// The items of one rule, grouped by the values of their placeholders.
+type Bundles = BTreeMap<Captures, Parts>;
 
 impl Translation<'_> {
     /// Returns the items that the map accounts for, and those that it does not.
     pub fn apply(&self, items: Vec<Item>, context: &mut PlanContext) -> (Vec<Item>, Vec<Item>) {
-        let (mut done, mut unmapped, mut read, mut collisions) =
-            (Vec::new(), Vec::new(), BTreeMap::<Reading, Item>::new(), Vec::new());
+        let mut done = Vec::new();
+        let mut unmapped = Vec::new();
+        let mut read: BTreeMap<Reading, Item> = BTreeMap::new();
+        let mut collisions = Vec::new();
         for item in items {
             match self.map.read(self.from, &item.name) {
                 Some((reading, _)) if self.map.rules[reading.rule].cells[self.to].is_some() => {
                     let name = item.name.clone();
-                    collisions.extend(read.insert(reading, item).map(|first| {
-                        format!("`{}` and `{name}` are two spellings of one tensor", first.name)
-                    }));
+                    if let Some(first) = read.insert(reading, item) {
+                        collisions
+                            .push(format!("`{}` and `{name}` are two spellings of one tensor", first.name));
+                    }
                 }
                 None if self.map.carries(&item.name) => done.push(item),
                 _ => unmapped.push(item),
@@ -47,7 +56,7 @@ impl Translation<'_> {
             read.iter().map(|(reading, item)| self.items_made(reading, item)).fold(0, usize::saturating_add);
         let counted =
             limits::TENSORS.check(made).map_err(|limit| Error::beyond("the stacks of experts", limit));
-        if context.keep(counted).is_none() || !self.check_experts(&read, context) {
+        if context.keep(counted).is_none() || !self.map.check_experts(self.from, self.facts, &read, context) {
             return (done, unmapped);
         }
 
@@ -81,12 +90,12 @@ impl Translation<'_> {
         members.unwrap_or(1).saturating_mul(if from.form.is_joined { rule.sizes.len() } else { 1 })
     }
 
-    /// What the target dialect wants of the files, once the tensors have their new names.
-    pub fn finish(&self, checkpoint: &mut Checkpoint, context: &mut PlanContext) {
+    /// Gives the model the target dialect's file name and config, once the tensors have their new names.
+    pub fn finish(&self, model: &mut Model, context: &mut PlanContext) {
         if let Some(file) = &self.map.dialects[self.to].file {
-            checkpoint.naming = Naming::with_base(file, &checkpoint.naming);
+            model.naming = Naming::with_base(file, &model.naming);
         }
-        self.map.make_config(self.to, self.facts, checkpoint, context);
+        self.map.make_config(self.to, self.facts, model, context);
     }
 
     fn translate(
@@ -114,7 +123,7 @@ impl Translation<'_> {
             return done;
         }
         // A stack is made or taken apart as a whole, so its members go together.
-        let mut stacks: BTreeMap<Captures, BTreeMap<usize, BTreeMap<usize, Item>>> = BTreeMap::new();
+        let mut stacks: BTreeMap<Captures, BTreeMap<usize, Parts>> = BTreeMap::new();
         for (mut captures, items) in bundles {
             let number = rule.stack.as_ref().and_then(|stack| captures.remove(stack)?.parse().ok());
             stacks.entry(captures).or_default().insert(number.unwrap_or(0), items);
@@ -134,15 +143,19 @@ impl Translation<'_> {
         done
     }
 
-    /// `members` has the items of each expert in turn, or of the one stack or plain tensor.
+    /// Converts from one cell's form to another's. `members` has an entry for each expert, or a single
+    /// entry for a stack or a plain tensor.
     fn rearrange(
         &self,
         rule: &Rule,
         from: &Cell,
         to: &Cell,
         mut captures: Captures,
-        members: Vec<BTreeMap<usize, Item>>,
+        members: Vec<Parts>,
     ) -> Result<Vec<Item>, Obstacle> {
+        if members.iter().flat_map(Parts::values).any(|item| matches!(item.storage, Storage::Opaque(_))) {
+            return Err(Obstacle::NotUnderstood);
+        }
         if let Some(absent) =
             (0..from.spellings[0].len()).find(|part| members.iter().any(|items| !items.contains_key(part)))
         {
@@ -177,7 +190,9 @@ impl Translation<'_> {
 
         let mut done = Vec::new();
         for (number, items) in members.into_iter().enumerate() {
-            captures.extend(rule.stack.clone().map(|stack| (stack, number.to_string())));
+            if let Some(stack) = &rule.stack {
+                captures.insert(stack.clone(), number.to_string());
+            }
             for (item, template) in items.into_iter().zip(&to.spellings[0]) {
                 done.push(self.name(item, template.fill(&captures))?);
             }
@@ -185,7 +200,7 @@ impl Translation<'_> {
         Ok(done)
     }
 
-    /// From what a dialect stores for one expert, to the rule's parts.
+    /// Converts what a dialect stores for one expert to the rule's parts.
     fn take_apart(&self, rule: &Rule, form: &Form, mut items: Vec<Item>) -> Result<Vec<Item>, Obstacle> {
         if form.is_transposed {
             items = each(items, |item| self.restructure.transpose(item))?;
@@ -212,8 +227,9 @@ impl Translation<'_> {
     }
 
     fn rope(&self, form: &Form, items: Vec<Item>, is_inverse: bool) -> Result<Vec<Item>, Obstacle> {
-        let Some((size, heads)) = &form.rope else { return Ok(items) };
-        let (size, heads) = (self.number(size)?, heads.as_ref().and_then(|heads| self.number(heads).ok()));
+        let Some(Rope { head_size, heads }) = &form.rope else { return Ok(items) };
+        let size = self.number(head_size)?;
+        let heads = heads.as_ref().and_then(|heads| self.number(heads).ok());
         each(items, |item| self.restructure.permute_for_rope(item, size, heads, is_inverse))
     }
 
@@ -227,13 +243,18 @@ impl Translation<'_> {
 
     /// Gives `item` its new name, and its scales the target dialect's spelling.
     fn name(&self, mut item: Item, name: String) -> Result<Item, Obstacle> {
-        // `X.scale` needs an `X.weight`, which a stack is not.
+        // The spelling `X.scale` exists only beside an `X.weight`, and a stack's name has no `.weight`.
         let is_stack = names::module_of_weight(&name).is_none();
-        let spelling = is_stack.then_some(ScaleSpelling::WeightScaleInv).or(self.map.dialects[self.to].scale);
-        if let Some((current, spelling)) = item.layout.zip(spelling) {
-            let twins = layout::SCALE_SPELLINGS.iter().find(|twins| twins.contains(&current));
-            item.layout =
-                twins.map(|twins| twins[usize::from(spelling == ScaleSpelling::Scale)]).or(item.layout);
+        let spelling =
+            if is_stack { Some(ScaleSpelling::WeightScaleInv) } else { self.map.dialects[self.to].scale };
+        if let Storage::Quantized { layout, .. } = &mut item.storage
+            && let Some(twins) = deepseek::twins_of(layout)
+        {
+            match spelling {
+                Some(ScaleSpelling::Scale) => *layout = twins.scale,
+                Some(ScaleSpelling::WeightScaleInv) => *layout = twins.weight_scale_inv,
+                None => {}
+            }
         }
         item.spell(name)
     }
@@ -247,8 +268,12 @@ fn each(items: Vec<Item>, change: impl Fn(&Item) -> Result<Item, Obstacle>) -> R
 fn flip(rows: Vec<Vec<Item>>) -> Option<Vec<Vec<Item>>> {
     let mut columns = vec![Vec::new(); rows.first()?.len()];
     for row in rows {
-        (row.len() == columns.len()).then_some(())?;
-        columns.iter_mut().zip(row).for_each(|(column, item)| column.push(item));
+        if row.len() != columns.len() {
+            return None;
+        }
+        for (column, item) in columns.iter_mut().zip(row) {
+            column.push(item);
+        }
     }
     Some(columns)
 }

@@ -1,27 +1,7 @@
-//! The maps in `mappings/keys`.
+//! The built-in maps, compiled.
 
-use ckptforge_engine::document;
-use include_dir::{Dir, include_dir};
-use serde_json::Value;
-
-use super::KeyMap;
-
-static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../mappings/keys");
-
-pub fn names() -> Vec<&'static str> {
-    let mut names: Vec<_> =
-        FILES.files().filter_map(|file| file.path().to_str()?.strip_suffix(".toml")).collect();
-    names.sort_unstable();
-    names
-}
-
-pub fn text(name: &str) -> Option<&'static str> {
-    FILES.get_file(format!("{name}.toml"))?.contents_utf8()
-}
-
-pub fn contents(name: &str) -> Option<Value> {
-    Some(document::toml_from_str(text(name)?).expect("built-in maps are TOML").value)
-}
+pub use super::builtin_texts::{contents, names, text};
+use super::table::KeyMap;
 
 pub fn all() -> Vec<KeyMap> {
     let load = |name| Some(KeyMap::new(name, &contents(name)?).expect("built-in maps are valid"));

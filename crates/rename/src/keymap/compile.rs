@@ -1,32 +1,32 @@
 //! From a definition to a map that is known to run in every direction.
 
-use std::collections::BTreeSet;
-
 use ckptforge_engine::limits::{self, Exceeded};
 use ckptforge_engine::{is_plain_name, parse_value};
 use indexmap::IndexMap;
 use serde_json::Value;
 
+use super::builtin_texts;
 use super::definition::{self, Definition, Dialect, Group, Number};
+use super::error::{MapError, RuleError};
+use super::table::{Cell, Form, KeyMap, Rope, Rule};
 use super::template::Template;
-use super::{Cell, Form, KeyMap, Rule, builtin};
 
 impl KeyMap {
     /// Whether a map's contents are a table, and not literal pairs.
     pub fn is_table(contents: &Value) -> bool {
         contents["dialect"].is_object()
             || contents["group"].is_array()
-            || contents["extends"].as_str().and_then(builtin::text).is_some()
+            || contents["extends"].as_str().and_then(builtin_texts::text).is_some()
     }
 
-    pub fn new(name: &str, contents: &Value) -> Result<KeyMap, String> {
+    pub fn new(name: &str, contents: &Value) -> Result<KeyMap, MapError> {
         let mut definition = define(contents)?;
-        check_limits(&definition).map_err(|limit| format!("it has {limit}"))?;
+        check_limits(&definition).map_err(MapError::Limit)?;
         inherit(&mut definition.dialect)?;
         if let Some(recipe) =
             definition.config.iter().find(|recipe| !definition.dialect.contains_key(&recipe.dialect))
         {
-            return Err(format!("a [[config]] is for `{}`, which is no dialect", recipe.dialect));
+            return Err(MapError::ConfigDialect(recipe.dialect.clone()));
         }
         let templates = |texts: &[String]| {
             texts
@@ -34,14 +34,16 @@ impl KeyMap {
                 .map(|text| Template::new(text, &definition.placeholders))
                 .collect::<Result<Vec<_>, _>>()
         };
-        let (carry, never_carry) = (templates(&definition.carry)?, templates(&definition.never_carry)?);
+        let carry = templates(&definition.carry)?;
+        let never_carry = templates(&definition.never_carry)?;
         let mut rules = Vec::new();
         for (group, number) in definition.group.iter().zip(1..) {
             for (rule, row) in group.rules.iter().zip(1..) {
-                rules.push(
-                    compile(rule, group, &definition)
-                        .map_err(|problem| format!("group {number}, rule {row}: {problem}"))?,
-                );
+                rules.push(compile(rule, group, &definition).map_err(|problem| MapError::Rule {
+                    group: number,
+                    rule: row,
+                    problem,
+                })?);
             }
         }
         let Definition {
@@ -70,17 +72,16 @@ impl KeyMap {
             config,
         };
         if map.dialects.len() < 2 || map.rules.is_empty() {
-            return Err("it needs two [dialect.NAME] tables or more, and a [[group]] of rules".into());
+            return Err(MapError::TooSmall);
         }
         Ok(map)
     }
 }
 
-fn define(contents: &Value) -> Result<Definition, String> {
+fn define(contents: &Value) -> Result<Definition, MapError> {
     let mut definition: Definition = parse_value(contents)?;
     if let Some(base) = &definition.extends {
-        let base = builtin::contents(base)
-            .ok_or_else(|| format!("it extends `{base}`, which is no built-in map"))?;
+        let base = builtin_texts::contents(base).ok_or_else(|| MapError::UnknownBase(base.clone()))?;
         definition.extend(define(&base)?);
     }
     Ok(definition)
@@ -90,24 +91,26 @@ fn check_limits(definition: &Definition) -> Result<(), Exceeded> {
     limits::DIALECTS.check(definition.dialect.len())?;
     let rules: usize = definition.group.iter().map(|group| group.rules.len()).sum();
     limits::RULES.check(rules + definition.carry.len() + definition.never_carry.len())?;
-    definition.placeholders.values().map(definition::Names::as_slice).try_for_each(|choices| {
+    for choices in definition.placeholders.values().map(definition::Names::as_slice) {
         limits::CHOICES.check(choices.len())?;
-        choices.iter().try_for_each(|choice| limits::NAME_BYTES.check(choice.len()))
-    })
+        for choice in choices {
+            limits::NAME_BYTES.check(choice.len())?;
+        }
+    }
+    Ok(())
 }
 
-/// Gives each dialect what it leaves unsaid from the one that it is like.
-fn inherit(dialects: &mut IndexMap<String, Dialect>) -> Result<(), String> {
+/// Fills in the options that a dialect omits from the dialect that its `like` names.
+fn inherit(dialects: &mut IndexMap<String, Dialect>) -> Result<(), MapError> {
     for index in 0..dialects.len() {
         if dialects[index].file.as_ref().is_some_and(|file| !is_plain_name(file)) {
-            return Err("a dialect's `file` must be a plain name, such as `model`".into());
+            return Err(MapError::FileNotPlain);
         }
         let Some(like) = dialects[index].like.clone() else { continue };
-        let earlier = dialects.get_full(&like).filter(|(at, ..)| *at < index);
-        let parent = earlier
-            .ok_or_else(|| format!("a dialect is like `{like}`, which is not one of those before it"))?
-            .2
-            .clone();
+        let Some(earlier) = dialects.get_index_of(&like).filter(|at| *at < index) else {
+            return Err(MapError::UnknownLike(like));
+        };
+        let parent = dialects[earlier].clone();
         let dialect = &mut dialects[index];
         dialect.scale = dialect.scale.or(parent.scale);
         dialect.file = dialect.file.take().or(parent.file);
@@ -125,16 +128,16 @@ fn entry_for<'a, T>(
     row.get(dialect).or_else(|| entry_for(row, dialects[dialect].like.as_ref()?, dialects))
 }
 
-fn compile(rule: &definition::Rule, group: &Group, map: &Definition) -> Result<Rule, String> {
+fn compile(rule: &definition::Rule, group: &Group, map: &Definition) -> Result<Rule, RuleError> {
     if let Some(unknown) =
         rule.cells.keys().chain(group.prefix.keys()).find(|key| !map.dialect.contains_key(*key))
     {
-        return Err(format!("`{unknown}` is neither a dialect nor one of stack, count, sizes and axis"));
+        return Err(RuleError::UnknownKey(unknown.clone()));
     }
     let parts = rule.cells.values().map(|cell| cell.0.name.as_slice().len()).max().unwrap_or(1);
     let sizes = rule.sizes.clone().unwrap_or(vec![Number::Given(1); parts]);
     if sizes.len() != parts {
-        return Err(format!("it has {} sizes for {parts} parts", sizes.len()));
+        return Err(RuleError::SizeCount { sizes: sizes.len(), parts });
     }
     let cell = |dialect: &String| {
         let prefix = entry_for(&group.prefix, dialect, &map.dialect).map_or("", String::as_str);
@@ -144,26 +147,33 @@ fn compile(rule: &definition::Rule, group: &Group, map: &Definition) -> Result<R
     };
     let cells: Vec<Option<Cell>> = map.dialect.keys().map(cell).collect::<Result<_, _>>()?;
 
-    // Only then can every name be filled in from any other.
-    let mut placeholders = cells
-        .iter()
-        .flatten()
-        .flat_map(|cell| cell.spellings.iter().flatten().map(move |template| (cell, template)))
-        .map(|(cell, template)| {
-            let mut own = template.placeholders();
-            let is_consistent = rule.stack.as_deref().is_some_and(|stack| own.remove(stack))
-                != (cell.form.is_stacked || rule.stack.is_none());
-            (&template.text, own, is_consistent)
-        });
-    let (first, expected, _): (_, BTreeSet<&str>, _) =
-        placeholders.clone().next().ok_or("it has no names")?;
-    if let Some((text, ..)) = placeholders.find(|(_, own, is_consistent)| *own != expected || !is_consistent)
-    {
-        return Err(format!(
-            "`{text}` and `{first}` have different placeholders; if one of them is a stack, name its placeholder with `stack`"
-        ));
-    }
+    check_placeholders(&cells, rule.stack.as_deref())?;
     Ok(Rule { cells, sizes, axis: rule.axis, stack: rule.stack.clone(), count: rule.count.clone() })
+}
+
+/// All names of a rule must have the same placeholders, so that each can be filled in from any other.
+/// The exception is the `stack` placeholder, which the names of a stacked cell must lack.
+fn check_placeholders(cells: &[Option<Cell>], stack: Option<&str>) -> Result<(), RuleError> {
+    let cells = || cells.iter().flatten();
+    let first = cells().flat_map(Cell::templates).next().ok_or(RuleError::NoNames)?;
+    let mut expected = first.placeholders();
+    if let Some(stack) = stack {
+        expected.remove(stack);
+    }
+    for cell in cells() {
+        let needs_stack = stack.is_some() && !cell.form.is_stacked;
+        for template in cell.templates() {
+            let mut own = template.placeholders();
+            let has_stack = stack.is_some_and(|stack| own.remove(stack));
+            if own != expected || has_stack != needs_stack {
+                return Err(RuleError::Placeholders {
+                    name: template.text.clone(),
+                    first: first.text.clone(),
+                });
+            }
+        }
+    }
+    Ok(())
 }
 
 fn compile_cell(
@@ -172,7 +182,7 @@ fn compile_cell(
     parts: usize,
     rule: &definition::Rule,
     map: &Definition,
-) -> Result<Cell, String> {
+) -> Result<Cell, RuleError> {
     let templates = |names: &definition::Names| {
         names
             .as_slice()
@@ -184,22 +194,20 @@ fn compile_cell(
         [&cell.name].into_iter().chain(&cell.aliases).map(templates).collect::<Result<_, _>>()?;
     let count = spellings[0].len();
     if count == 0 || ![1, parts].contains(&count) || spellings.iter().any(|names| names.len() != count) {
-        return Err(format!(
-            "a cell and each of its aliases must have one name, or one for each of the {parts} parts"
-        ));
+        return Err(RuleError::NameCount { parts });
     }
     let is_stacked =
         rule.stack.as_ref().is_some_and(|stack| !spellings[0][0].placeholders().contains(stack.as_str()));
     if rule.stack.as_ref().is_some_and(|stack| map.placeholders.contains_key(stack)) {
-        return Err("the placeholder of a `stack` must be a number".into());
+        return Err(RuleError::StackNotNumber);
     }
     if cell.flat && (!is_stacked || rule.count.is_none()) {
-        return Err("`flat` is for a stacked cell, in a rule with a `count`".into());
+        return Err(RuleError::MisplacedFlat);
     }
     if cell.heads.is_some() && cell.rope.is_none() {
-        return Err("`heads` goes with `rope`".into());
+        return Err(RuleError::HeadsWithoutRope);
     }
-    let rope = cell.rope.clone().map(|size| (size, cell.heads.clone()));
+    let rope = cell.rope.clone().map(|head_size| Rope { head_size, heads: cell.heads.clone() });
     let form = Form {
         rope,
         swaps_halves: cell.swap_halves,

@@ -1,18 +1,19 @@
 //! A config.json made from a params.json.
 
-use ckptforge_engine::{Checkpoint, Config, PlanContext, layout, names, roles, some_of};
+use ckptforge_engine::{Config, PlanContext, names, some_of};
+use ckptforge_formats::{Model, roles};
 use serde_json::{Map, Value};
 
-use super::KeyMap;
 use super::params::{Facts, at};
+use super::table::KeyMap;
 
 impl KeyMap {
-    /// Gives `checkpoint`, which has its new names, a config if it lacks one and the map knows how.
+    /// Gives `model`, which has its new names, a config if it lacks one and the map knows how.
     pub(super) fn make_config(
         &self,
         dialect: usize,
         facts: &Facts,
-        checkpoint: &mut Checkpoint,
+        model: &mut Model,
         context: &mut PlanContext,
     ) {
         let applies =
@@ -34,10 +35,12 @@ impl KeyMap {
                 .or_else(|| at(&facts.params, path).cloned())
         };
         if !keys().flat_map(|(_, paths)| paths).any(|path| at(&facts.params, path).is_some()) {
-            return context.warn("the source has no config.json, and no params.json to make one from; pass either with --config");
+            context.warn("the source has no config.json, and no params.json to make one from; pass either with --config");
+            return;
         }
 
-        let (shapes, mut config) = (layout::logical_shapes(&checkpoint.tensors), Map::new());
+        let shapes = model.shapes();
+        let mut config = Map::new();
         for recipe in &recipes {
             config.extend(recipe.values.clone());
             config.extend(recipe.null.iter().map(|key| (key.clone(), Value::Null)));
@@ -54,11 +57,9 @@ impl KeyMap {
                     .filter_map(|(key, tensor)| Some((key.clone(), (*shapes.get(tensor)?.first()?).into()))),
             );
         }
-        config.insert(
-            roles::TIE_KEY.into(),
-            (!shapes.contains_key(&names::weight_of(roles::head_module()))).into(),
-        );
-        checkpoint.config = Config::new(config);
+        let is_tied = !shapes.contains_key(&names::weight_of(roles::head_module()));
+        config.insert(roles::TIE_KEY.into(), is_tied.into());
+        model.config = Config::new(config);
         context.changed("made from params.json", Config::FILE);
 
         let known: Vec<&String> = keys()

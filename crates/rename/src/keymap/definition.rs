@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Definition {
-    /// Checked before the map is parsed.
+    /// The version is checked before the map is parsed. This field only lets the key be present.
     #[serde(rename = "format-version", alias = "format_version")]
     _format_version: u64,
     pub about: String,
@@ -32,8 +32,10 @@ impl Definition {
         base.params.append(&mut self.params);
         base.dialect.append(&mut self.dialect);
         base.config.append(&mut self.config);
-        (self.placeholders, self.params, self.dialect, self.config) =
-            (base.placeholders, base.params, base.dialect, base.config);
+        self.placeholders = base.placeholders;
+        self.params = base.params;
+        self.dialect = base.dialect;
+        self.config = base.config;
         self.group.append(&mut base.group);
         self.carry.append(&mut base.carry);
         self.never_carry.append(&mut base.never_carry);
@@ -129,7 +131,7 @@ impl<'de> Deserialize<'de> for CellOrNames {
     }
 }
 
-/// How to make a part of a config.json from a params.json.
+/// How to make some keys of a config.json from a params.json.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ConfigRecipe {

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use ckptforge_engine::{names, some_of};
 
-use super::{Facts, KeyMap, Reading};
+use super::params::Facts;
+use super::table::{KeyMap, Reading};
 use crate::error::RenameError;
 
 impl KeyMap {
@@ -24,16 +25,19 @@ impl KeyMap {
             .collect()
     }
 
-    /// The dialect that has every name that any dialect has.
+    /// Finds the dialect of `keys`: the one that knows every key that any dialect knows.
     pub fn detect(&self, keys: &[&str], facts: &Facts) -> Result<usize, RenameError> {
         let is_possible = |dialect: &usize| {
             self.dialects[*dialect].only_for.is_empty() || facts.is_one_of(&self.dialects[*dialect].only_for)
         };
         let dialects: Vec<usize> = (0..self.dialects.len()).filter(is_possible).collect();
-        // For each dialect: the keys that only others have, and how many it has by an alias.
-        let (mut lacking, mut aliases) =
-            (vec![Vec::new(); self.dialects.len()], vec![0; self.dialects.len()]);
-        let (mut disputes, mut known) = (Vec::new(), 0);
+        // For each dialect, the keys that only other dialects know.
+        let mut lacking = vec![Vec::new(); self.dialects.len()];
+        // For each dialect, how many keys it knows only by an alias.
+        let mut aliases = vec![0; self.dialects.len()];
+        // The keys that mean different things in different dialects.
+        let mut disputes = Vec::new();
+        let mut known = 0;
         for key in keys {
             let readings: Vec<_> =
                 dialects.iter().map(|dialect| (*dialect, self.read(*dialect, key))).collect();
@@ -66,10 +70,9 @@ impl KeyMap {
             return Err(self.mixed(best, &lacking, keys));
         }
         for other in dialects.iter().copied().filter(|other| lacking[*other].is_empty()) {
-            let differs = |key: &&&str| {
-                self.read(best, key)
-                    .zip(self.read(other, key))
-                    .is_some_and(|(a, b)| !self.agree((best, &a.0), (other, &b.0)))
+            let differs = |key: &&&str| match (self.read(best, key), self.read(other, key)) {
+                (Some((ours, _)), Some((theirs, _))) => !self.agree((best, &ours), (other, &theirs)),
+                _ => false,
             };
             if let Some(key) = disputes.iter().find(differs) {
                 return Err(RenameError::Ambiguous {
@@ -88,6 +91,7 @@ impl KeyMap {
         first == second && form(a) == form(b)
     }
 
+    /// The error for keys in several dialects. It gives examples from `best` and from its strongest rival.
     fn mixed(&self, best: usize, lacking: &[Vec<&str>], keys: &[&str]) -> RenameError {
         let strays =
             |dialect: usize| lacking[best].iter().filter(move |key| self.read(dialect, key).is_some());
@@ -109,7 +113,7 @@ impl KeyMap {
         (0..self.dialects.len()).any(|dialect| self.read(dialect, key).is_some())
     }
 
-    /// The keys that no rule has and none carries.
+    /// The keys that match neither a rule nor `carry`.
     fn unaccounted<'a>(&self, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {
         keys.iter().copied().filter(|key| !self.carries(key) && !self.knows(key))
     }
@@ -117,6 +121,17 @@ impl KeyMap {
     pub fn is_not_for(&self, facts: &Facts) -> bool {
         facts.is_one_of(&self.not_for)
     }
+}
+
+/// How well a map fits a checkpoint. Earlier fields take precedence, and greater is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    /// The keys that match a rule, which is stronger evidence than being carried.
+    known_keys: usize,
+    /// Whether the config or params.json names the map's kind of model.
+    is_marked: bool,
+    /// Whether the map extends no other. Of two related maps, the simpler one wins.
+    is_base: bool,
 }
 
 /// Those of `maps` that account for every one of `keys`, and fit best.
@@ -129,11 +144,11 @@ pub fn fitting(mut maps: Vec<KeyMap>, keys: &[&str], facts: &Facts) -> Vec<KeyMa
     if maps.len() < 2 {
         return maps;
     }
-    // Rules say more than carrying does; then the config; then the plainer of two related maps.
     let merit = |map: &KeyMap| {
         let is_marked = facts.is_one_of(&map.model_types)
             || map.params_keys.iter().any(|key| facts.params.get(key).is_some());
-        (keys.iter().filter(|key| map.knows(key)).count(), is_marked, map.extends.is_none())
+        let known_keys = keys.iter().filter(|key| map.knows(key)).count();
+        Merit { known_keys, is_marked, is_base: map.extends.is_none() }
     };
     let merits: Vec<_> = maps.iter().map(merit).collect();
     maps.into_iter()

@@ -4,32 +4,38 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::{PlanContext, names};
 
-use super::Reading;
-use super::apply::Translation;
+use super::params::Facts;
+use super::table::{KeyMap, Reading};
 use super::template::Captures;
 use crate::error::RenameError;
 use crate::item::Item;
 
-/// A gap is named in full up to this many tensors, which bounds the work that a wild number can cause.
+/// The most missing tensors that are listed. Without a bound, one huge expert number would list billions.
 const MOST_MISSING: usize = 10_000;
 
-/// The rules that count with one placeholder under the same other ones: a layer's experts.
+/// The experts of one layer: the names whose placeholders differ only in the rule's `stack` number.
 #[derive(Default)]
 struct Layer {
-    /// The numbers that each name of each rule has.
+    /// The expert numbers that are present, by rule and part.
     present: BTreeMap<(usize, usize), BTreeSet<usize>>,
+    /// One more than the highest expert number.
     count: usize,
 }
 
-impl Translation<'_> {
-    /// Every name of a counted rule must be there for every number up to the highest in its layer.
-    /// Returns whether that is so.
-    pub(super) fn check_experts(&self, read: &BTreeMap<Reading, Item>, context: &mut PlanContext) -> bool {
+impl KeyMap {
+    /// Checks that each name of a rule with a `stack` is present for every expert up to the highest in its
+    /// layer. Returns whether none is missing.
+    pub(super) fn check_experts(
+        &self,
+        dialect: usize,
+        facts: &Facts,
+        read: &BTreeMap<Reading, Item>,
+        context: &mut PlanContext,
+    ) -> bool {
         let mut layers: BTreeMap<(&String, Captures), Layer> = BTreeMap::new();
         for Reading { rule, captures, part } in read.keys() {
-            let (Some(stack), mut others) = (&self.map.rules[*rule].stack, captures.clone()) else {
-                continue;
-            };
+            let Some(stack) = &self.rules[*rule].stack else { continue };
+            let mut others = captures.clone();
             let Some(number) = others.remove(stack).and_then(|number| number.parse::<usize>().ok()) else {
                 continue;
             };
@@ -38,45 +44,41 @@ impl Translation<'_> {
             layer.count = layer.count.max(number + 1);
         }
 
-        let (mut missing, mut miscounted) = (Vec::new(), None);
+        let mut missing = Vec::new();
+        let mut miscount = None;
         for ((stack, others), layer) in &layers {
             for (index, rule) in
-                self.map.rules.iter().enumerate().filter(|(_, rule)| rule.stack.as_ref() == Some(stack))
+                self.rules.iter().enumerate().filter(|(_, rule)| rule.stack.as_ref() == Some(stack))
             {
-                let templates = rule.cells[self.from].iter().flat_map(|cell| &cell.spellings[0]).enumerate();
-                let is_in_use = layer.present.keys().any(|(rule, _)| *rule == index);
-                for (part, template) in templates.filter(|_| is_in_use) {
+                if !layer.present.keys().any(|(rule, _)| *rule == index) {
+                    continue;
+                }
+                let templates = rule.cells[dialect].iter().flat_map(|cell| &cell.spellings[0]);
+                for (part, template) in templates.enumerate() {
                     let absent = (0..layer.count).filter(|number| {
                         layer.present.get(&(index, part)).is_none_or(|present| !present.contains(number))
                     });
                     let name = |number: usize| {
-                        template.fill(
-                            &others
-                                .clone()
-                                .into_iter()
-                                .chain([(stack.to_string(), number.to_string())])
-                                .collect(),
-                        )
+                        let mut captures = others.clone();
+                        captures.insert(stack.to_string(), number.to_string());
+                        template.fill(&captures)
                     };
                     let room = MOST_MISSING - missing.len();
                     missing.extend(absent.take(room).map(name));
                 }
-                let stated = rule
-                    .count
-                    .as_ref()
-                    .filter(|_| is_in_use)
-                    .and_then(|count| self.map.number(count, self.facts).ok());
-                miscounted = miscounted
-                    .or(stated.filter(|stated| *stated != layer.count).map(|stated| (stated, layer.count)));
+                if miscount.is_none()
+                    && let Some(count) = &rule.count
+                    && let Ok(stated) = self.number(count, facts)
+                    && stated != layer.count
+                {
+                    miscount =
+                        Some(format!("a layer has {} experts, but the config says {stated}", layer.count));
+                }
             }
         }
         let is_whole = missing.is_empty();
         if is_whole {
-            context.mismatch(
-                miscounted.map(|(stated, found)| {
-                    format!("a layer has {found} experts, but the config says {stated}")
-                }),
-            );
+            context.mismatch(miscount);
         } else {
             context.problem(RenameError::Gap(names::fold(missing)));
         }

@@ -1,12 +1,13 @@
-//! Numbers that shapes cannot give. They are looked up, and never guessed.
+//! Numbers that a map needs and shapes cannot give, such as a head's size. They are never guessed.
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Config, Result};
+use ckptforge_engine::Result;
+use ckptforge_formats::{Model, config};
 use serde_json::Value;
 
-use super::KeyMap;
 use super::definition::Number;
+use super::table::KeyMap;
 use crate::obstacle::Obstacle;
 
 const PARAMS_FILE: &str = "params.json";
@@ -15,7 +16,8 @@ const PARAMS_FILE: &str = "params.json";
 pub struct Facts {
     pub given: BTreeMap<String, usize>,
     config: Value,
-    /// A params.json, or a config that names no model type and so may be one.
+    text_config: Value,
+    /// The contents of params.json. A config without a `model_type` stands in for it, since it may be one.
     pub params: Value,
 }
 
@@ -25,14 +27,15 @@ pub fn at<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
 }
 
 impl Facts {
-    pub fn new(checkpoint: &Checkpoint, given: BTreeMap<String, usize>) -> Result<Facts> {
-        let config = Value::Object(checkpoint.config.values.clone());
-        let params = match checkpoint.side_files.get(PARAMS_FILE) {
-            Some(path) => Value::Object(Config::read(path)?.values),
-            None if checkpoint.config.get("model_type").is_none() => config.clone(),
+    pub fn new(model: &Model, given: BTreeMap<String, usize>) -> Result<Facts> {
+        let config = Value::Object(model.config.values.clone());
+        let params = match model.side_files.get(PARAMS_FILE) {
+            Some(file) => Value::Object(file.read_object(PARAMS_FILE)?.values),
+            None if model.config.get("model_type").is_none() => config.clone(),
             None => Value::Null,
         };
-        Ok(Facts { given, config, params })
+        let text_config = config::text_part(&model.config).cloned().unwrap_or_default();
+        Ok(Facts { given, config, text_config, params })
     }
 
     pub fn is_one_of(&self, model_types: &[String]) -> bool {
@@ -43,17 +46,18 @@ impl Facts {
         at(&self.config, "model_type").is_some()
     }
 
-    /// A key, or one key over another.
+    /// Evaluates a key, or a quotient such as `hidden_size / num_attention_heads`, which must be exact.
     fn evaluate(&self, expression: &str) -> Option<usize> {
-        let Some((above, below)) = expression.split_once('/') else { return self.look_up(expression) };
-        let (above, below) = (self.look_up(above)?, self.look_up(below)?);
-        above.checked_div(below).filter(|_| above.is_multiple_of(below))
+        let Some((dividend, divisor)) = expression.split_once('/') else { return self.look_up(expression) };
+        let dividend = self.look_up(dividend)?;
+        let divisor = self.look_up(divisor)?;
+        dividend.checked_div(divisor).filter(|_| dividend.is_multiple_of(divisor))
     }
 
     fn look_up(&self, key: &str) -> Option<usize> {
         let key = key.trim();
         let stated = || {
-            [&self.config, &self.config["text_config"], &self.params]
+            [&self.config, &self.text_config, &self.params]
                 .into_iter()
                 .find_map(|source| at(source, key)?.as_u64())
         };
@@ -75,7 +79,7 @@ impl KeyMap {
 
     /// The names that `--param` can usefully set.
     pub fn param_names(&self) -> Vec<&str> {
-        let forms = self
+        let ropes = self
             .rules
             .iter()
             .flat_map(|rule| rule.cells.iter().flatten())
@@ -84,7 +88,7 @@ impl KeyMap {
             .rules
             .iter()
             .flat_map(|rule| rule.sizes.iter().chain(&rule.count))
-            .chain(forms.flat_map(|(size, heads)| heads.iter().chain([size])));
+            .chain(ropes.flat_map(|rope| rope.heads.iter().chain([&rope.head_size])));
         let named = numbers
             .filter_map(|number| if let Number::Param(name) = number { Some(name.as_str()) } else { None });
         let mut names: Vec<&str> = named

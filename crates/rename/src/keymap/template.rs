@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::limits::{NAME_BYTES, WILDCARDS};
-use ckptforge_engine::{clipped, names};
+use ckptforge_engine::names;
 use indexmap::IndexMap;
 
 use super::definition::Names;
+use super::error::TemplateError;
 
 /// What each placeholder stands for.
 pub type Captures = BTreeMap<String, String>;
@@ -47,42 +48,36 @@ pub struct Template {
 }
 
 impl Template {
-    /// A placeholder that `declared` lacks is a number.
-    pub fn new(text: &str, declared: &IndexMap<String, Names>) -> Result<Template, String> {
-        NAME_BYTES.check(text.len()).map_err(|limit| format!("`{}` has {limit}", clipped(text)))?;
-        let (mut tokens, mut rest) = (Vec::new(), text);
-        while let Some((literal, after)) = rest.split_once('{') {
-            let name;
-            (name, rest) =
-                after.split_once('}').ok_or_else(|| format!("`{text}` has a `{{` that is never closed"))?;
+    /// Parses a name such as `layers.{n}.mlp`. A placeholder that is not in `declared` matches a number.
+    pub fn new(text: &str, declared: &IndexMap<String, Names>) -> Result<Template, TemplateError> {
+        NAME_BYTES.check(text.len()).map_err(|limit| TemplateError::TooLong { text: text.into(), limit })?;
+        let mut tokens = Vec::new();
+        let mut rest = text;
+        while let Some((literal, opened)) = rest.split_once('{') {
+            let (name, after) = opened.split_once('}').ok_or_else(|| TemplateError::Unclosed(text.into()))?;
+            rest = after;
             if name.is_empty()
                 || !name.chars().all(|character| character.is_alphanumeric() || character == '_')
             {
-                return Err(format!(
-                    "`{{{name}}}` in `{text}` is no placeholder; give it a name, and list its choices under [placeholders]"
-                ));
+                return Err(TemplateError::BadName { name: name.into(), text: text.into() });
             }
             let kind = match declared.get(name) {
                 None => Kind::Number,
                 Some(Names::Many(choices)) => Kind::Choice(choices.clone()),
                 Some(Names::One(glob)) if glob == "*" => Kind::Segment,
                 Some(Names::One(glob)) if glob == "**" => Kind::Segments,
-                Some(_) => {
-                    return Err(format!(
-                        r#"the placeholder `{name}` must be "*", "**" or a list of choices"#
-                    ));
-                }
+                Some(_) => return Err(TemplateError::BadDeclaration(name.into())),
             };
             tokens.extend([Token::Literal(literal.into()), Token::Placeholder(name.into(), kind)]);
         }
         tokens.push(Token::Literal(rest.into()));
         let wildcards =
             tokens.iter().filter(|token| matches!(token, Token::Placeholder(_, kind) if kind.is_wildcard()));
-        WILDCARDS.check(wildcards.count()).map_err(|limit| format!("`{text}` has {limit}"))?;
+        WILDCARDS
+            .check(wildcards.count())
+            .map_err(|limit| TemplateError::TooManyWildcards { text: text.into(), limit })?;
         if text.contains('*') {
-            return Err(format!(
-                r#"`{text}` has a `*`; write a placeholder, and declare it as "*" or "**" under [placeholders]"#
-            ));
+            return Err(TemplateError::Star(text.into()));
         }
         Ok(Template { text: text.into(), tokens })
     }
@@ -97,7 +92,7 @@ impl Template {
     }
 
     pub fn matches(&self, name: &str) -> Option<Captures> {
-        // Names differ most at their ends.
+        // Names differ most at their ends, so this rejects most of them cheaply.
         if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end)) {
             return None;
         }
@@ -116,6 +111,7 @@ impl Template {
     }
 }
 
+/// Whether `tokens` match all of `text`, with backtracking. On success, `found` has gained their captures.
 fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, &'a str)>) -> bool {
     let (name, kind) = match tokens.first() {
         None => return text.is_empty(),
@@ -127,8 +123,15 @@ fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, 
     let mut take = |len: usize| {
         let (value, rest) = text.split_at(len);
         let agrees = found.iter().all(|(known, earlier)| *known != name || *earlier == value);
+        if len == 0 || !agrees {
+            return false;
+        }
         found.push((name, value));
-        (len > 0 && agrees && match_from(&tokens[1..], rest, found)) || found.pop().is_none()
+        let is_match = match_from(&tokens[1..], rest, found);
+        if !is_match {
+            found.pop();
+        }
+        is_match
     };
     let mut segment_ends = text.match_indices('.').map(|(dot, _)| dot).chain([text.len()]);
     match kind {

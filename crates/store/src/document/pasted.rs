@@ -1,20 +1,20 @@
-//! Takes off what a web page puts around a file: fences, table bars, line numbers, a title.
+//! Removes what a web page puts around a file: fences, table bars, line numbers, a title.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::Text;
+use super::text::line_at;
 use crate::error::Fault;
 
 /// A quoted string. One that is never closed matches too, since searching again from each later quote
 /// would take quadratic time.
-pub(super) const STRING: &str = r#""(?:[^"\\\n]|\\.)*"?"#;
+const STRING: &str = r#""(?:[^"\\\n]|\\.)*"?"#;
 
-/// A space that neither format knows.
+/// Invisible characters that web pages use as spaces, and that JSON and TOML reject.
 const SPACE: &str = r"(?<space>[\u{a0}\u{200b}\u{feff}])";
 
-/// These match strings and comments, to be left alone, and in groups what may be blanked outside them.
+/// These match strings and comments first, so that their named groups match only outside those.
 static IN_JSON: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"{STRING}|//.*|/\*(?s:.*?)(?:\*/|\z)|(?<hash>#.*)|{SPACE}")).expect("a valid regex")
 });
@@ -24,20 +24,58 @@ static IN_TOML: LazyLock<Regex> =
 static LINE_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^\s*([0-9]{1,9})(?:\s*[|:.])?").expect("a valid regex"));
 
-/// Removes the wrapping that any kind of file can get.
-fn unwrap_page(text: &mut Text, syntax: &LazyLock<Regex>) {
-    blank_out(text, syntax, "invisible characters", "space", &['\u{a0}', '\u{200b}', '\u{feff}']);
-    if text.text.contains("```") {
-        text.change_lines(
+/// Text with `\n` line ends, and the repairs that were made to get it.
+pub(super) struct Pasted {
+    pub text: String,
+    pub repairs: Vec<String>,
+}
+
+impl Pasted {
+    pub fn repair_json(text: &str) -> Result<Pasted, Fault> {
+        let mut pasted = Pasted::new(text);
+        unwrap_json(&mut pasted)?;
+        Ok(pasted)
+    }
+
+    pub fn repair_toml(text: &str) -> Pasted {
+        let mut pasted = Pasted::new(text);
+        unwrap_toml(&mut pasted);
+        pasted
+    }
+
+    fn new(text: &str) -> Pasted {
+        Pasted { text: text.replace("\r\n", "\n").replace('\r', "\n"), repairs: Vec::new() }
+    }
+
+    /// Takes `changed` as the text, and records `repair` if that differs.
+    fn change(&mut self, repair: &str, changed: String) {
+        if changed != self.text {
+            self.text = changed;
+            self.repairs.push(repair.into());
+        }
+    }
+
+    /// Replaces each line by what `change` returns for its index and its text.
+    fn change_lines(&mut self, repair: &str, change: impl Fn(usize, &str) -> &str) {
+        let lines: Vec<&str> = self.text.split('\n').enumerate().map(|(at, line)| change(at, line)).collect();
+        self.change(repair, lines.join("\n"));
+    }
+}
+
+/// Removes the wrapping that JSON and TOML can both get.
+fn unwrap_page(pasted: &mut Pasted, syntax: &LazyLock<Regex>) {
+    blank_out(pasted, syntax, "invisible characters", "space", &['\u{a0}', '\u{200b}', '\u{feff}']);
+    if pasted.text.contains("```") {
+        pasted.change_lines(
             "a code fence",
             |_, line| if line.trim_start().starts_with("```") { "" } else { line },
         );
     }
-    if text.text.lines().any(is_table_row) {
-        text.change_lines("table bars", |_, line| if is_table_row(line) { table_cell(line) } else { line });
+    if pasted.text.lines().any(is_table_row) {
+        pasted.change_lines("table bars", |_, line| if is_table_row(line) { table_cell(line) } else { line });
     }
-    if let Some(first) = first_numbered_line(&text.text) {
-        text.change_lines("line numbers", |at, line| match LINE_NUMBER.find(line) {
+    if let Some(first) = first_numbered_line(&pasted.text) {
+        pasted.change_lines("line numbers", |at, line| match LINE_NUMBER.find(line) {
             Some(number) if at >= first => &line[number.end()..],
             _ => line,
         });
@@ -65,53 +103,52 @@ fn first_numbered_line(text: &str) -> Option<usize> {
         .then_some(first)
 }
 
-pub(super) fn unwrap_toml(text: &mut Text) {
-    unwrap_page(text, &IN_TOML);
-    text.change_lines("// comments", |_, line| if line.trim_start().starts_with("//") { "" } else { line });
+fn unwrap_toml(pasted: &mut Pasted) {
+    unwrap_page(pasted, &IN_TOML);
+    pasted.change_lines("// comments", |_, line| if line.trim_start().starts_with("//") { "" } else { line });
     // A title is one word, such as a file's name, that TOML would reject.
-    let first = text.text.lines().enumerate().find(|(_, line)| !line.trim().is_empty());
+    let first = pasted.text.lines().enumerate().find(|(_, line)| !line.trim().is_empty());
     let is_title = |line: &str| line.trim().ends_with(".toml") && !line.contains(['=', '[', '#']);
     if let Some((title, _)) = first.filter(|(_, line)| is_title(line)) {
-        text.change_lines("a title line", |at, line| if at == title { "" } else { line });
+        pasted.change_lines("a title line", |at, line| if at == title { "" } else { line });
     }
 }
 
 /// Puts a plain space in place of each match of one group of `syntax`.
-fn blank_out(text: &mut Text, syntax: &LazyLock<Regex>, liberty: &str, group: &str, marks: &[char]) {
-    if text.text.contains(marks) {
+fn blank_out(pasted: &mut Pasted, syntax: &LazyLock<Regex>, repair: &str, group: &str, marks: &[char]) {
+    if pasted.text.contains(marks) {
         let blank =
             |found: &Captures| if found.name(group).is_some() { " ".into() } else { found[0].to_owned() };
-        text.change(liberty, syntax.replace_all(&text.text, blank).into_owned());
+        pasted.change(repair, syntax.replace_all(&pasted.text, blank).into_owned());
     }
 }
 
-pub(super) fn unwrap_json(text: &mut Text) -> Result<(), Fault> {
-    unwrap_page(text, &IN_JSON);
-    blank_out(text, &IN_JSON, "# comments", "hash", &['#']);
-    remove_title(text)?;
-    if text.text.trim_start().starts_with("1{") {
-        text.change("line numbers", remove_inline_numbers(&text.text)?);
+fn unwrap_json(pasted: &mut Pasted) -> Result<(), Fault> {
+    unwrap_page(pasted, &IN_JSON);
+    blank_out(pasted, &IN_JSON, "# comments", "hash", &['#']);
+    remove_title(pasted)?;
+    if pasted.text.trim_start().starts_with("1{") {
+        pasted.change("line numbers", remove_inline_numbers(&pasted.text)?);
     }
     Ok(())
 }
 
-/// Blanks the lines before the JSON, unless they could be a part of it.
-fn remove_title(text: &mut Text) -> Result<(), Fault> {
+/// Blanks the lines before the JSON, unless they could belong to it.
+fn remove_title(pasted: &mut Pasted) -> Result<(), Fault> {
     let begins_json =
         |line: &str| ["{", "[", "1{", "/*"].iter().any(|start| line.trim_start().starts_with(start));
-    let start = text.text.lines().position(begins_json).unwrap_or(usize::MAX);
+    let start = pasted.text.lines().position(begins_json).unwrap_or(usize::MAX);
     let is_title =
         |at: usize, line: &str| at < start && !line.trim().is_empty() && !line.trim_start().starts_with("//");
     let doubtful = |line: &str| start == usize::MAX || line.contains(['{', '}', '"']);
     if let Some((at, _)) =
-        text.text.lines().enumerate().take(start).find(|(at, line)| is_title(*at, line) && doubtful(line))
+        pasted.text.lines().enumerate().take(start).find(|(at, line)| is_title(*at, line) && doubtful(line))
     {
-        let problem =
-            "expected JSON that begins with `{` on a line of its own; is a part missing, or is this a title?";
+        let problem = "expected JSON that begins with `{` on a line of its own; restore the missing start, or remove this title";
         return Err(Fault::Syntax { line: at + 1, problem: problem.into() });
     }
     if start > 0 {
-        text.change_lines("a title line", |at, line| if is_title(at, line) { "" } else { line });
+        pasted.change_lines("a title line", |at, line| if is_title(at, line) { "" } else { line });
     }
     Ok(())
 }
@@ -120,11 +157,14 @@ fn remove_title(text: &mut Text) -> Result<(), Fault> {
 fn remove_inline_numbers(text: &str) -> Result<String, Fault> {
     static TOKEN: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(&format!(r"{STRING}|(?<digits>[0-9]+)|\s+|.")).expect("a valid regex"));
-    let (mut cleaned, mut next, mut expects_value) = (String::new(), 1, false);
+    let mut cleaned = String::new();
+    let mut next = 1;
+    let mut expects_value = false;
     for token in TOKEN.captures_iter(text) {
         let Some(digits) = token.name("digits") else {
             cleaned.push_str(&token[0]);
             if !token[0].trim().is_empty() {
+                // An `e` continues a number, unless it ends `true` or `false`.
                 expects_value = [":", ".", "-", "+", "e", "E"].contains(&&token[0])
                     && !cleaned.ends_with("ue")
                     && !cleaned.ends_with("se");
@@ -144,7 +184,7 @@ fn remove_inline_numbers(text: &str) -> Result<String, Fault> {
                 "cannot tell line number {number} from the value `{}`; copy the raw file",
                 digits.as_str()
             );
-            return Err(Fault::Syntax { line: super::line_at(text, digits.start()), problem });
+            return Err(Fault::Syntax { line: line_at(text, digits.start()), problem });
         }
         cleaned.push_str(value.unwrap_or(digits.as_str()));
         next += usize::from(value.is_some());

@@ -4,7 +4,7 @@ use serde_json::Value;
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
 
-use super::line_at;
+use super::text::line_at;
 use crate::error::Fault;
 use crate::limits::{DOCUMENT_ITEMS, Exceeded, NESTING};
 
@@ -17,9 +17,11 @@ pub(super) fn parse(text: &str) -> Result<Value, Fault> {
     })
 }
 
-/// The parser holds every token, and limits brackets and dotted keys apart, though their depths multiply.
+/// Bounds the tokens and the nesting before parsing. The toml crate holds every token in memory, and it
+/// limits brackets and dotted keys separately, although their depths multiply.
 fn check_limits(text: &str) -> Result<(), Exceeded> {
-    let (mut opened, mut depth) = (Vec::new(), 0);
+    let mut opened = Vec::new();
+    let mut depth = 0;
     for (count, token) in Source::new(text).lex().enumerate() {
         match token.kind() {
             TokenKind::Dot => depth += 1,
@@ -27,11 +29,14 @@ fn check_limits(text: &str) -> Result<(), Exceeded> {
                 depth += 1;
                 opened.push(depth);
             }
-            TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => drop(opened.pop()),
+            TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => {
+                opened.pop();
+            }
             TokenKind::Comma | TokenKind::Newline => depth = opened.last().copied().unwrap_or(0),
             _ => {}
         }
-        NESTING.check(depth).and(DOCUMENT_ITEMS.check(count))?;
+        NESTING.check(depth)?;
+        DOCUMENT_ITEMS.check(count)?;
     }
     Ok(())
 }

@@ -1,13 +1,11 @@
-//! The parts of `hf://org/model[@rev][/path]`.
+//! Parses `hf://org/model[@rev][/path]`.
 
 use std::sync::LazyLock;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::percent_decode_str;
 use regex::Regex;
 
-use crate::boundary::stays_inside;
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+use crate::paths::stays_inside;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Address {
@@ -26,18 +24,13 @@ impl Address {
         });
         // Windows joins paths with a backslash.
         let text = text.replace('\\', "/");
-        let parts = FORM.captures(&text)?;
-        let revision = parts.get(2).map_or("main", |revision| revision.as_str());
+        let captures = FORM.captures(&text)?;
+        let revision = captures.get(2).map_or("main", |revision| revision.as_str());
         let revision = percent_decode_str(revision).decode_utf8().ok()?.into_owned();
-        let segments = parts.get(3).map_or("", |name| name.as_str()).split('/');
+        let segments = captures.get(3).map_or("", |name| name.as_str()).split('/');
         let name = segments.filter(|segment| !["", "."].contains(segment)).collect::<Vec<_>>().join("/");
-        stays_inside(&revision).then(|| Address { model: parts[1].to_owned(), revision, name })
+        stays_inside(&revision).then(|| Address { model: captures[1].to_owned(), revision, name })
     }
-}
-
-/// One segment of a URL's path.
-pub(super) fn escaped(segment: &str) -> String {
-    utf8_percent_encode(segment, RESERVED).to_string()
 }
 
 #[cfg(test)]

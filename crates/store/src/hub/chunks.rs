@@ -22,17 +22,18 @@ pub(super) struct Chunks(Mutex<State>);
 #[derive(Default)]
 struct State {
     chunks: VecDeque<(Key, Chunk)>,
-    /// Where reads have been lately, and through how many chunks in a row they came there.
+    /// Each recent run of sequential reads: its last chunk, and how many chunks came before that.
     runs: VecDeque<(Key, u64)>,
 }
 
 impl Chunks {
-    /// The chunk to read, and new ones among the `count` of its file that should be fetched ahead.
+    /// Returns the chunk to read, and the new chunks after it that should be fetched ahead.
+    /// `count` is the number of chunks in the file.
     pub fn visit(&self, (file, index): Key, count: u64) -> (Chunk, Vec<(u64, Chunk)>) {
         let threads = rayon::current_num_threads();
         let capacity = AHEAD + 4 + 2 * threads;
         let State { chunks, runs } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        // What is fetched beyond the end of a run is wasted, so only a long run is trusted far.
+        // Chunks fetched beyond the end of a run are wasted, so the prefetch grows with the length of the run.
         let run = extend_run(runs, (file, index), 2 * threads);
         let ahead = (run / 2).min(AHEAD.div_ceil(threads).min(4) as u64);
 
@@ -80,7 +81,9 @@ mod tests {
             |index| pool.install(|| Vec::from_iter(chunks.visit((0, index), 99).1.iter().map(|new| new.0)));
         let expected: [&[u64]; 8] = [&[], &[], &[3], &[], &[4], &[5, 6], &[], &[]];
         assert_eq!([0, 1, 2, 2, 3, 4, 50, 51].map(ahead), expected);
-        (52..99).for_each(|index| drop(ahead(index)));
+        for index in 52..99 {
+            ahead(index);
+        }
         assert_eq!(chunks.0.lock().unwrap().chunks.len(), 16);
     }
 }

@@ -6,13 +6,13 @@ use std::path::Path;
 
 use crate::naming::EXTENSION;
 
-/// Moves a single file's companions, and then the file, whose arrival says that all is there.
+/// Moves a single file's companions first, so that the file itself never appears without them.
 pub(super) fn move_files(new: &Path, target: &Path) -> io::Result<()> {
     let mut names = fs::read_dir(new)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     let stem = target.file_name().unwrap_or_default().to_string_lossy();
     let prefix = format!("{}_", stem.strip_suffix(EXTENSION).unwrap_or(&stem));
     let is_companion = |name: &str| name.starts_with(&prefix) && name.ends_with(".json");
-    // Whatever else was put there must not land on a neighbour.
+    // Any other file in the staging folder could replace an unrelated file beside the target.
     names
         .retain(|name| Some(name.as_os_str()) == target.file_name() || is_companion(&name.to_string_lossy()));
     names.sort_by_key(|name| Some(name.as_os_str()) == target.file_name());

@@ -10,7 +10,7 @@ use crate::error::{Fault, Result, failed};
 pub struct Lock {
     file: File,
     path: PathBuf,
-    /// Some network file systems have no locks. That need not stop a lone run.
+    /// Some network file systems have no locks. Parts need them, but a lone run can go on without.
     is_required: bool,
 }
 
@@ -21,10 +21,11 @@ impl Lock {
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        self.outcome(self.file.lock().map_err(TryLockError::Error)).map(drop)
+        self.outcome(self.file.lock().map_err(TryLockError::Error))?;
+        Ok(())
     }
 
-    /// Whether it could be taken.
+    /// Takes the lock exclusively without waiting. False if another run holds it.
     pub(super) fn take(&self) -> Result<bool> {
         self.outcome(self.file.try_lock())
     }
@@ -34,17 +35,15 @@ impl Lock {
     }
 
     pub(super) fn release(&self) -> Result<()> {
-        self.outcome(self.file.unlock().map_err(TryLockError::Error)).map(drop)
+        self.outcome(self.file.unlock().map_err(TryLockError::Error))?;
+        Ok(())
     }
 
     fn outcome(&self, locked: Result<(), TryLockError>) -> Result<bool> {
         let folder = self.path.parent().unwrap_or(Path::new(""));
         match locked {
             Err(TryLockError::WouldBlock) => Ok(false),
-            Err(TryLockError::Error(_)) if self.is_required => Err(Fault::Unsuitable(
-                "its file system has no locks, which --part needs; on Lustre, mount it with `flock`",
-            )
-            .at(folder)),
+            Err(TryLockError::Error(_)) if self.is_required => Err(Fault::NoLocks.at(folder)),
             // A run that was ending removed the file after we opened it, so this lock excludes nobody.
             _ if self.file.metadata().is_ok_and(|metadata| is_removed(&metadata)) => {
                 Err(Fault::Busy.at(folder))
@@ -54,7 +53,8 @@ impl Lock {
     }
 
     pub(super) fn note(&self) -> Result<String> {
-        let (mut file, mut bytes) = (&self.file, Vec::new());
+        let mut file = &self.file;
+        let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map_err(failed("read", &self.path))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }

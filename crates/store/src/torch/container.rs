@@ -7,15 +7,22 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::cursor::{Cursor, missing_directory};
 use super::objects::Pickle;
+use super::pickle;
 use super::tensors::Storage;
-use super::{TorchFault, damaged, pickle};
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Fault, Result, TorchFault};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
 use crate::limits::Exceeded;
 
 /// The number that an old file's first pickle holds.
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+/// Where a storage's bytes lie in the file.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub start: u64,
+    pub len: u64,
+}
 
 pub(super) struct Container<'a> {
     pub pickle: Pickle,
@@ -26,8 +33,8 @@ pub(super) struct Container<'a> {
 enum Storages<'a> {
     /// The archive, and the folder in it that holds everything.
     Zip(ZipArchive<Cursor<'a>>, String),
-    /// The start and the length of each.
-    Listed(HashMap<String, (u64, u64)>),
+    /// The older layout: each storage by its key.
+    Listed(HashMap<String, Extent>),
 }
 
 pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
@@ -47,14 +54,13 @@ pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
 }
 
 impl Container<'_> {
-    /// Where the storage `key` starts in the file, and its length.
-    pub fn storage(&mut self, key: &str) -> Result<(u64, u64)> {
+    pub fn storage(&mut self, key: &str) -> Result<Extent> {
         let found = match &mut self.storages {
             Storages::Zip(archive, folder) => locate(archive, &format!("{folder}data/{key}")),
             Storages::Listed(listed) => listed.get(key).copied().ok_or_else(|| missing(key)),
         };
         match found.map_err(|error| explain(self.file, error))? {
-            (start, len) if start.saturating_add(len) > self.file.size() => {
+            Extent { start, len } if start.saturating_add(len) > self.file.size() => {
                 let expected = start.saturating_add(len);
                 Err(Fault::Truncated { expected, found: self.file.size() }.at(self.file.path()))
             }
@@ -80,40 +86,39 @@ fn open_zip(cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
     if let Ok(entry) = archive.by_name(&format!("{folder}byteorder"))
         && io::read_to_string(entry.take(16))? != "little"
     {
-        return Err(unsupported("it is big-endian"));
+        return Err(io::Error::other(TorchFault::BigEndian));
     }
-    let mut entry = BufReader::new(archive.by_name(&name)?);
-    let pickle = pickle::read(&mut entry)?;
-    drop(entry);
+    let pickle = pickle::read(&mut BufReader::new(archive.by_name(&name)?))?;
     Ok((pickle, Storages::Zip(archive, folder)))
 }
 
-fn locate(archive: &mut ZipArchive<Cursor>, name: &str) -> io::Result<(u64, u64)> {
+fn locate(archive: &mut ZipArchive<Cursor>, name: &str) -> io::Result<Extent> {
     let index = archive.index_for_name(name).ok_or_else(|| missing(name))?;
     if archive.by_index_data(index)?.compression() != CompressionMethod::Stored {
-        return Err(unsupported("it was compressed after PyTorch saved it"));
+        return Err(io::Error::other(TorchFault::Recompressed));
     }
     let entry = archive.by_index(index)?;
-    Ok((entry.data_start().ok_or_else(|| missing(name))?, entry.size()))
+    Ok(Extent { start: entry.data_start().ok_or_else(|| missing(name))?, len: entry.size() })
 }
 
-/// Five pickles: the magic number, a version, facts about the machine, the object, and the keys of its
-/// storages. Those follow in that order, each after a count of its values.
+/// The older layout has five pickles: the magic number, a version, facts about the machine, the object, and
+/// the keys of its storages. The storages follow in the order of those keys, each after a count of its values.
 fn open_pickles(mut cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
-    (0..3).try_for_each(|_| pickle::read(&mut cursor).map(drop))?;
-    let (pickle, keys) = (pickle::read(&mut cursor)?, pickle::read(&mut cursor)?);
+    for _ in 0..3 {
+        pickle::read(&mut cursor)?;
+    }
+    let pickle = pickle::read(&mut cursor)?;
+    let keys = pickle::read(&mut cursor)?;
     let storages = (0..pickle.objects.len()).filter_map(|id| Storage::read(&pickle, id));
     let sizes: HashMap<&str, Option<u64>> = storages.map(|storage| (storage.key, storage.bytes())).collect();
 
-    let (mut listed, mut end) = (HashMap::new(), cursor.position);
+    let mut listed = HashMap::new();
+    let mut end = cursor.position;
     for key in keys.list(keys.root).ok_or_else(|| missing("its list of storages"))? {
         let key = keys.text(*key).unwrap_or_default();
-        let len = sizes
-            .get(key)
-            .copied()
-            .flatten()
-            .ok_or_else(|| unsupported("a storage is of an unknown type"))?;
-        listed.insert(key.to_owned(), (end.saturating_add(8), len));
+        let len =
+            sizes.get(key).copied().flatten().ok_or_else(|| io::Error::other(TorchFault::UnknownStorage))?;
+        listed.insert(key.to_owned(), Extent { start: end.saturating_add(8), len });
         end = end.saturating_add(8).saturating_add(len);
     }
     Ok((pickle, Storages::Listed(listed)))
@@ -123,19 +128,15 @@ fn missing(name: &str) -> io::Error {
     io::Error::other(format!("`{name}` is missing"))
 }
 
-fn unsupported(what: &str) -> io::Error {
-    io::Error::other(TorchFault::Unsupported(what.into()))
-}
-
-/// Unwraps our own errors, which pass through the readers as I/O errors. Any other is about the contents.
+/// Unwraps our own errors, which pass through the readers as I/O errors. Any other means damage.
 fn explain(file: &InputFile, error: io::Error) -> Error {
     if let Some(limit) = error.get_ref().and_then(|cause| cause.downcast_ref::<Exceeded>()) {
         return Fault::from(*limit).at(file.path());
     }
     error.downcast::<Error>().unwrap_or_else(|error| {
         let fault = error.downcast::<TorchFault>().unwrap_or_else(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => damaged("it ends too early"),
-            _ => damaged(error),
+            io::ErrorKind::UnexpectedEof => TorchFault::Damaged("it ends too early".into()),
+            _ => TorchFault::Damaged(error.to_string()),
         });
         Fault::Torch(fault).at(file.path())
     })

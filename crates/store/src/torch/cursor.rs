@@ -14,14 +14,14 @@ const WINDOW_BYTES: u64 = 16 << 10;
 const ZIP64_END: &[u8] = b"PK\x06\x06";
 const ZIP64_END_BYTES: usize = 40;
 
-/// Unlike a `BufReader`, it keeps its window over a seek.
+/// A buffered reader. Unlike a `BufReader`, it keeps its buffer across a seek.
 pub(super) struct Cursor<'a> {
     file: &'a InputFile,
     pub position: u64,
     window: Vec<u8>,
     window_start: u64,
-    /// While a zip directory is being read, how many bytes that has taken. The zip crate would search
-    /// a whole file for one, and reserve memory for as many entries as it claims.
+    /// While a zip directory is being read, how many bytes that has taken. Without a bound, the zip crate
+    /// would search the whole file for the directory, and reserve memory for every entry that it claims.
     pub directory_bytes: Rc<Cell<Option<u64>>>,
 }
 
@@ -35,8 +35,11 @@ impl<'a> Cursor<'a> {
         self.directory_bytes.update(|read| read.map(|read| read + len));
         HEADER_BYTES.check(self.directory_bytes.get().unwrap_or(0)).map_err(|_| missing_directory())?;
         let mut window = vec![0; len as usize];
-        self.file.read_only(self.position.min(self.file.size()), &mut window).map_err(io::Error::other)?;
-        (self.window, self.window_start) = (window, self.position);
+        self.file
+            .read_without_prefetch(self.position.min(self.file.size()), &mut window)
+            .map_err(io::Error::other)?;
+        self.window = window;
+        self.window_start = self.position;
         Ok(())
     }
 }

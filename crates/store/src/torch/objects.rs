@@ -10,7 +10,7 @@ pub(super) enum Object {
     Other,
     /// A tuple, a list or a set.
     List(Vec<Id>),
-    /// Keys and values in turn.
+    /// Keys and values, alternating.
     Dict(Vec<Id>),
     /// The dotted name of a class or a function.
     Global(String),
@@ -23,7 +23,7 @@ pub(super) enum Object {
 pub(super) struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
-    /// About the memory that reading it took.
+    /// Roughly how much memory reading the pickle took.
     pub bytes: usize,
 }
 

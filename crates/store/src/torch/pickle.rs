@@ -6,9 +6,9 @@ use std::io::{self, BufRead, Read};
 use super::objects::{Id, Object, Pickle};
 use crate::limits::{NAME_BYTES, PICKLE_BYTES};
 
-/// Longer text is no name, and is passed over.
+/// Longer text cannot be a name, so it is skipped rather than held.
 const MAX_TEXT_BYTES: u64 = 1 << 16;
-/// What any opcode may add to the stack, the marks or the memo.
+/// The most bytes that one opcode adds to the stack, the marks or the memo.
 const STEP_BYTES: usize = 16;
 
 /// Classes that are filled as a `dict` is.
@@ -94,7 +94,7 @@ impl<R: BufRead> Machine<'_, R> {
         Ok(())
     }
 
-    /// The opcodes that remember a place or an object, or recall one.
+    /// Runs the opcodes that mark the stack, duplicate its top, or use the memo.
     fn refer(&mut self, opcode: u8) -> io::Result<()> {
         let key = match opcode {
             b'q' | b'h' => self.number(1)?, // BINPUT, BINGET
@@ -105,7 +105,9 @@ impl<R: BufRead> Machine<'_, R> {
             b'(' => self.marks.push(self.stack.len()), // MARK
             b'2' => self.stack.push(self.top()?),      // DUP
             b'h' | b'j' => self.stack.push(*self.memo.get(&key).ok_or_else(malformed)?),
-            _ => drop(self.memo.insert(key, self.top()?)),
+            _ => {
+                self.memo.insert(key, self.top()?);
+            }
         }
         Ok(())
     }
@@ -126,7 +128,7 @@ impl<R: BufRead> Machine<'_, R> {
         if skipped == len { Ok(Object::Other) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
-    /// Text whose length comes first, in `width` bytes.
+    /// Reads text whose length comes first, in `width` bytes.
     fn text(&mut self, width: usize) -> io::Result<Object> {
         let len = self.number(width)?;
         if len > MAX_TEXT_BYTES {
@@ -172,21 +174,21 @@ impl<R: BufRead> Machine<'_, R> {
     }
 
     fn global(&mut self) -> io::Result<Object> {
-        let parts = self.pop_many(2)?;
-        match (&self.objects[parts[0]], &self.objects[parts[1]]) {
+        let operands = self.pop_many(2)?;
+        match (&self.objects[operands[0]], &self.objects[operands[1]]) {
             (Object::Text(module), Object::Text(name)) => global(module, name),
             _ => Err(malformed()),
         }
     }
 
-    fn call(&mut self, operands: usize) -> io::Result<Object> {
-        let parts = self.pop_many(operands)?;
-        if !matches!(&self.objects[parts[0]], Object::Global(name) if DICTS.contains(&name.as_str())) {
-            return Ok(Object::Call(parts[0], parts[1]));
+    fn call(&mut self, count: usize) -> io::Result<Object> {
+        let operands = self.pop_many(count)?;
+        if !matches!(&self.objects[operands[0]], Object::Global(name) if DICTS.contains(&name.as_str())) {
+            return Ok(Object::Call(operands[0], operands[1]));
         }
         // Python 2 passed the items as a list of pairs.
         let items = |id: &Id| if let Object::List(items) = &self.objects[*id] { &items[..] } else { &[] };
-        let listed = items(&parts[1]).first().map_or(&[][..], items);
+        let listed = items(&operands[1]).first().map_or(&[][..], items);
         self.bytes += size_of_val(listed);
         let pairs = listed.iter().map(items).filter(|pair| pair.len() == 2);
         Ok(Object::Dict(pairs.flatten().copied().collect()))

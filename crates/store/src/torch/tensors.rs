@@ -3,15 +3,14 @@
 use safetensors::Dtype;
 
 use super::objects::{Id, Object, Pickle};
-use super::{TorchFault, damaged};
-use crate::error::clipped;
+use crate::error::{TorchFault, UnsupportedTensor, clipped};
 use crate::limits::{NAME_BYTES, NESTING, PICKLE_BYTES, RANK};
 
 /// Keys under which a training checkpoint keeps the weights.
 const WRAPPERS: [&str; 4] = ["state_dict", "model", "module", "model_state_dict"];
 
-/// Containers may hold themselves, or each other many times over. What is found in them may take this
-/// many times the memory of the pickle.
+/// Containers can hold themselves, or each other many times over. So the walk stops once its findings take
+/// this many times the memory of the pickle.
 const MAX_GROWTH: usize = 64;
 
 /// The names in `torch` of storage classes, and of the dtypes that have none.
@@ -64,7 +63,7 @@ pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
     if found.tensors.iter().all(|(name, _)| name.is_empty()) {
         return Err(TorchFault::NoTensors);
     }
-    // In a flat state dict, `model.` is a part of the names and no wrapper.
+    // In a flat state dict, `model.` begins the tensors' own names, and must stay.
     let Object::Dict(top) = &pickle.objects[pickle.root] else { return Ok(found) };
     let is_wrapper = |key: &&str| {
         let is_it = |[name, value]: &[Id; 2]| {
@@ -89,9 +88,10 @@ impl Found {
         self.bytes += name.len() + size_of::<(String, View)>();
         let is_bounded = NESTING.check(depth).and(PICKLE_BYTES.check(self.bytes)).is_ok();
         if !is_bounded || self.bytes > MAX_GROWTH * pickle.bytes {
-            return Err(damaged("its containers are nested without end"));
+            return Err(TorchFault::Damaged("its containers are nested without end".into()));
         }
-        let (tensors, others) = (self.tensors.len(), self.others.len());
+        let tensors_before = self.tensors.len();
+        let others_before = self.others.len();
         let inner = |key: String| if name.is_empty() { key } else { format!("{name}.{key}") };
         match &pickle.objects[id] {
             Object::Dict(items) => {
@@ -110,16 +110,17 @@ impl Found {
                 }
             }
             Object::Call(function, arguments) => {
-                let unsupported =
-                    |what| TorchFault::Unsupported(format!("tensor `{}` {what}", clipped(&name)));
-                let view = rebuild(pickle, *function, *arguments, 0).map_err(unsupported)?;
-                self.bytes += view.as_ref().map_or(0, |view| view.storage.len() + 16 * view.shape.len());
-                self.tensors.extend(view.map(|view| (name.clone(), view)));
+                let unsupported = |kind| TorchFault::Tensor { tensor: clipped(&name), kind };
+                if let Some(view) = rebuild(pickle, *function, *arguments, 0).map_err(unsupported)? {
+                    self.bytes += view.storage.len() + 16 * view.shape.len();
+                    self.tensors.push((name.clone(), view));
+                }
             }
             _ => {}
         }
-        if self.tensors.len() == tensors {
-            self.others.truncate(others);
+        if self.tensors.len() == tensors_before {
+            // A container without tensors is named once, in place of everything in it.
+            self.others.truncate(others_before);
             self.others.push(name);
         }
         Ok(())
@@ -127,12 +128,17 @@ impl Found {
 }
 
 /// The tensor that a call makes; `None` if it makes something else.
-fn rebuild(pickle: &Pickle, function: Id, arguments: Id, depth: usize) -> Result<Option<View>, String> {
+fn rebuild(
+    pickle: &Pickle,
+    function: Id,
+    arguments: Id,
+    depth: usize,
+) -> Result<Option<View>, UnsupportedTensor> {
     let Some(function) = pickle.global(function).filter(|name| name.starts_with("torch.")) else {
         return Ok(None);
     };
     let Some((_, kind)) = function.rsplit_once("._rebuild_") else { return Ok(None) };
-    let unknown = || format!("is made by {function}");
+    let unknown = || UnsupportedTensor::Constructor(function.into());
     let is_plain =
         |class: &Id| matches!(pickle.global(*class), Some("torch.Tensor" | "torch.nn.parameter.Parameter"));
     let (function, arguments) =
@@ -151,8 +157,8 @@ fn rebuild(pickle: &Pickle, function: Id, arguments: Id, depth: usize) -> Result
 }
 
 /// The arguments are storage, offset, shape, strides, gradient flag and hooks; then a dtype in `v3`; then flags.
-fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, String> {
-    let odd = || "is described in an unknown way".to_owned();
+fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, UnsupportedTensor> {
+    let odd = || UnsupportedTensor::Arguments;
     let [storage, offset, shape, strides, rest @ ..] = arguments else { return Err(odd()) };
     let storage = Storage::read(pickle, *storage).ok_or_else(odd)?;
     let (type_name, flags) = match (kind, rest) {
@@ -160,14 +166,15 @@ fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, String> {
         _ => (storage.class, rest.get(2)),
     };
     if flags.is_some_and(|flags| matches!(&pickle.objects[*flags], Object::Dict(set) if !set.is_empty())) {
-        return Err("is a negated or conjugated view".into());
+        return Err(UnsupportedTensor::LazyView);
     }
     let rank = [shape, strides].map(|sides| pickle.list(*sides).map_or(0, <[Id]>::len));
-    RANK.check(rank[0].max(rank[1])).map_err(|_| format!("has more than {} dimensions", RANK.most))?;
-    let (shape, strides) = pickle.counts(*shape).zip(pickle.counts(*strides)).ok_or_else(odd)?;
+    RANK.check(rank[0].max(rank[1])).map_err(|_| UnsupportedTensor::Rank)?;
+    let shape = pickle.counts(*shape).ok_or_else(odd)?;
+    let strides = pickle.counts(*strides).ok_or_else(odd)?;
     Ok(View {
         storage: storage.key.into(),
-        dtype: dtype(type_name).ok_or_else(|| format!("has the type {type_name}"))?,
+        dtype: dtype(type_name).ok_or_else(|| UnsupportedTensor::Dtype(type_name.into()))?,
         offset: pickle.count(*offset).filter(|_| shape.len() == strides.len()).ok_or_else(odd)?,
         shape: shape.into_iter().map(|size| size as usize).collect(),
         strides,

@@ -1,0 +1,102 @@
+//! Calls the library for each command, and chooses what to print.
+
+use ckptforge_pipeline::{self as pipeline, Error, Recipe, Step};
+use clap::CommandFactory;
+use serde_json::json;
+
+use crate::args::{Cli, Command, ConversionArgs, GlobalArgs};
+use crate::output::Output;
+use crate::progress::with_progress;
+use crate::{batch, gpu_summary, summary};
+
+pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
+    let run_stage = |step, conversion| convert(Recipe::of_one(step), conversion, global);
+    match command {
+        Command::Rename { stage, conversion } => run_stage(Step::Rename(stage), conversion),
+        Command::Quantize { stage, conversion } => run_stage(Step::Quantize(stage), conversion),
+        Command::Dequantize { stage, conversion } => run_stage(Step::Dequantize(stage), conversion),
+        Command::Cast { stage, conversion } => run_stage(Step::Cast(stage), conversion),
+        Command::Hybrid { stage, conversion } => run_stage(Step::Hybrid(stage), conversion),
+        Command::Compress { stage, conversion } => run_stage(Step::Compress(stage), conversion),
+        Command::Decompress { stage, conversion } => run_stage(Step::Decompress(stage), conversion),
+        Command::Run { recipe, set, conversion } => {
+            convert(Recipe::from_file(recipe, &set)?, conversion, global)
+        }
+        Command::Batch(args) => batch::run(&args, global),
+        Command::Inspect { src } => {
+            let inspection = pipeline::inspect(src)?;
+            let lines = summary::inspection(&inspection);
+            Ok(Output::new(&inspection, lines, &inspection.warnings, global))
+        }
+        Command::Verify { dst, checks } => {
+            let options = global.options();
+            let report =
+                with_progress(global, |progress| pipeline::verify(dst, &checks, &options, progress))?;
+            let lines = summary::verification(&report);
+            Ok(Output::of_check(&report, lines, &report.warnings, &report.problems, global))
+        }
+        Command::Tier { survey, selection } => {
+            let file = survey.output.as_deref();
+            let tier = pipeline::tier(&survey.src, file, &selection, &survey.options(global))?;
+            Ok(Output::of_survey(&tier, file, global))
+        }
+        Command::Score { survey } => {
+            let file = survey.output.as_deref();
+            let options = survey.options(global);
+            let scores =
+                with_progress(global, |progress| pipeline::score(&survey.src, file, &options, progress))?;
+            Ok(Output::of_survey(&scores, file, global))
+        }
+        Command::Apply { base, overlay, dst, max_shard_size, flags } => {
+            let options = flags.options(global);
+            let report = with_progress(global, |progress| {
+                pipeline::apply(&base, &overlay, &dst, max_shard_size, &options, progress)
+            })?;
+            let lines = summary::conversion(&report, Some(&dst));
+            Ok(Output::new(&report, lines, &report.warnings, global))
+        }
+        Command::GpuCheck { official_ptx, no_timing } => {
+            let ptx = official_ptx.as_deref();
+            let report = with_progress(global, |progress| pipeline::gpu_check(ptx, !no_timing, progress))?;
+            let lines = gpu_summary::lines(&report);
+            Ok(Output::of_check(&report, lines, &report.warnings, &report.problems, global))
+        }
+        Command::Maps { name } => {
+            let maps = pipeline::maps(name.as_deref())?;
+            let body = json!({"maps": maps, "warnings": []});
+            Ok(Output::new(&body, summary::maps(&maps), &[], global))
+        }
+        Command::Finish { dst } => {
+            let output = pipeline::finish(&dst)?;
+            let body = json!({"output": output, "warnings": []});
+            Ok(Output::new(&body, summary::finished(output, &dst), &[], global))
+        }
+        Command::Completions { shell } => Ok(completions(shell, global)),
+        Command::Demo { dir, output } => {
+            let options = output.flags.options(global);
+            let demo = with_progress(global, |progress| {
+                pipeline::demo(dir.as_deref(), output.settings, &options, progress)
+            })?;
+            Ok(Output::new(&demo, summary::demo(&demo), &demo.report.warnings, global))
+        }
+    }
+}
+
+fn convert(recipe: Recipe, args: ConversionArgs, global: &GlobalArgs) -> Result<Output, Error> {
+    let ConversionArgs { src, dst, part, output } = args;
+    let recipe = recipe.with(output.settings);
+    let mut options = output.flags.options(global);
+    options.part = part;
+    let report =
+        with_progress(global, |progress| pipeline::convert(&src, &dst, &recipe, &options, progress))?;
+    let lines = summary::conversion(&report, Some(&dst));
+    Ok(Output::new(&report, lines, &report.warnings, global))
+}
+
+fn completions(shell: clap_complete::Shell, global: &GlobalArgs) -> Output {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "ckptforge", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    let lines = script.lines().map(str::to_owned).collect();
+    Output::new(&json!({"script": script, "warnings": []}), lines, &[], global)
+}

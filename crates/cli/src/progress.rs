@@ -1,0 +1,57 @@
+//! The progress bar, and the signals that cancel a run.
+
+use std::io::{IsTerminal, stderr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use ckptforge_pipeline::Progress;
+use indicatif::{ProgressBar, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::args::GlobalArgs;
+use crate::escape::for_terminal;
+use crate::output::INTERRUPTED;
+
+const TEMPLATE: &str =
+    "{prefix}{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";
+const REDRAW: Duration = Duration::from_millis(100);
+
+/// Runs `work`, under a progress bar if stderr is a terminal. The first Ctrl-C asks it to stop, and the
+/// second ends the process.
+pub fn with_progress<T>(global: &GlobalArgs, work: impl FnOnce(&Progress) -> T) -> T {
+    let cancelled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        // If a handler cannot be set, the signal kills the process, and the run can still be resumed.
+        let _ =
+            signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), cancelled.clone());
+        let _ = signal_hook::flag::register(signal, cancelled.clone());
+    }
+    let progress = Progress::cancelled_by(cancelled);
+    if global.quiet || !stderr().is_terminal() {
+        return work(&progress);
+    }
+    with_bar(&progress, || work(&progress))
+}
+
+fn with_bar<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
+    std::thread::scope(|scope| {
+        // The sender is dropped when the work returns or panics, and that wakes the drawing thread.
+        let (_running, ended) = channel::<()>();
+        scope.spawn(move || {
+            let bar = ProgressBar::no_length()
+                .with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
+            while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                if progress.total() > 0 {
+                    let job = for_terminal(&progress.job());
+                    bar.set_prefix(if job.is_empty() { job } else { job + "  " });
+                    bar.set_length(progress.total());
+                    bar.set_position(progress.done());
+                }
+            }
+            bar.finish_and_clear();
+        });
+        work()
+    })
+}

@@ -1,0 +1,128 @@
+//! How planning reports: problems, warnings, and what happened to which tensors.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::diagnostics::RunDiagnostics;
+use crate::error::{Error, Result};
+use crate::names;
+use crate::pattern::Patterns;
+use crate::progress::Progress;
+
+/// The tensors to which one thing happened.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// What happened to them, such as "cast to F16", or why nothing did, such as "embedding".
+    pub what: String,
+    /// How many there are.
+    pub count: usize,
+    /// Their names, folded: `layers.{0..77}.attn.o_proj`.
+    pub names: Vec<String>,
+}
+
+/// What one stage did to the tensors.
+pub struct Tallies {
+    pub changed: Vec<Tally>,
+    pub left_alone: Vec<Tally>,
+}
+
+/// A tally that is still being collected, so its names are not folded yet.
+struct OpenTally {
+    what: String,
+    names: Vec<String>,
+}
+
+/// Collects the problems, warnings and tallies of planning.
+#[derive(Default)]
+pub struct PlanContext {
+    pub allow_unmatched: bool,
+    pub warnings: Vec<String>,
+    pub diagnostics: RunDiagnostics,
+    /// A stage whose choice depends on the data may survey it first, but never in a dry run.
+    pub is_dry_run: bool,
+    pub progress: Progress,
+    problems: Vec<Error>,
+    changed: Vec<OpenTally>,
+    left_alone: Vec<OpenTally>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; correct that, or pass --allow-unmatched")]
+struct Unmatched(String);
+
+impl PlanContext {
+    pub fn problem(&mut self, problem: impl std::error::Error + Send + Sync + 'static) {
+        self.problems.push(Error::rejected(problem));
+    }
+
+    /// Returns the value of `result`, or keeps its error for [`PlanContext::check`] and returns `None`.
+    pub fn keep<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.problems.push(error)).ok()
+    }
+
+    /// Fails with all the problems so far.
+    pub fn check(&mut self) -> Result<()> {
+        if self.problems.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Several(std::mem::take(&mut self.problems)))
+        }
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        self.warnings.push(warning.into());
+    }
+
+    pub fn warn_repaired(&mut self, path: &Path, repairs: &[String]) {
+        if !repairs.is_empty() {
+            self.warn(format!("{}: read past {}", path.display(), repairs.join(", ")));
+        }
+    }
+
+    /// Reports the `entries` of a `kind`, such as "the key map", that match none of `real`.
+    pub fn unmatched(&mut self, kind: &str, entries: &[impl AsRef<str>], real: &[impl AsRef<str>]) {
+        self.mismatch(names::describe_unmatched(kind, entries, real));
+    }
+
+    /// Reports the `--include` patterns that matched nothing. For `--exclude`, that is only a warning.
+    pub fn dead_patterns(&mut self, include: &Patterns, exclude: &Patterns, real: &[impl AsRef<str>]) {
+        self.unmatched("--include", &include.dead(), real);
+        self.warnings.extend(names::describe_unmatched("--exclude", &exclude.dead(), real));
+    }
+
+    /// Reports `message`, if there is one, as a problem, or as a warning under `--allow-unmatched`.
+    pub fn mismatch(&mut self, message: Option<String>) {
+        match message {
+            Some(message) if self.allow_unmatched => self.warn(message),
+            Some(message) => self.problem(Unmatched(message)),
+            None => {}
+        }
+    }
+
+    pub fn changed(&mut self, what: &str, name: impl Into<String>) {
+        add(&mut self.changed, what, name.into());
+    }
+
+    pub fn left_alone(&mut self, why: &str, name: impl Into<String>) {
+        add(&mut self.left_alone, why, name.into());
+    }
+
+    /// What was changed and what was left alone, since the last call.
+    pub fn take_tallies(&mut self) -> Tallies {
+        let tally =
+            |OpenTally { what, names }| Tally { what, count: names.len(), names: names::fold(&names) };
+        Tallies {
+            changed: self.changed.drain(..).map(tally).collect(),
+            left_alone: self.left_alone.drain(..).map(tally).collect(),
+        }
+    }
+}
+
+fn add(tallies: &mut Vec<OpenTally>, what: &str, name: String) {
+    match tallies.iter_mut().find(|tally| tally.what == what) {
+        Some(tally) => tally.names.push(name),
+        None => tallies.push(OpenTally { what: what.into(), names: vec![name] }),
+    }
+}

@@ -1,0 +1,117 @@
+//! Prepares tensors, and runs work over them block by block.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ckptforge_store::{Dtype, InputFile, StoredTensor};
+use rayon::prelude::*;
+
+use crate::blocks::block_bytes;
+use crate::checksum::Checksum;
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::tensor::{Data, Prepared, Tensor};
+
+/// An executor runs on the current rayon pool. The output depends neither on its size nor on `block_bytes`.
+#[derive(Clone, Copy)]
+pub struct Executor<'a> {
+    pub progress: &'a Progress,
+    /// The size of a block. It must be a multiple of eight, so that a block holds whole values.
+    pub block_bytes: u64,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(progress: &'a Progress) -> Executor<'a> {
+        Executor { progress, block_bytes: block_bytes() }
+    }
+
+    /// Runs every scan that reading `tensor` depends on.
+    pub fn prepare(self, tensor: &Tensor) -> Result<Prepared> {
+        self.run_scans(tensor)?;
+        Ok(Prepared(tensor.clone()))
+    }
+
+    fn run_scans(self, tensor: &Tensor) -> Result<()> {
+        match &tensor.data {
+            Data::Stored { .. } | Data::Inline(_) => Ok(()),
+            Data::Slice { whole, .. } => self.run_scans(whole),
+            Data::Joined(pieces) => pieces.iter().try_for_each(|(_, piece)| self.run_scans(piece)),
+            Data::Computed { computation, .. } => {
+                computation.inputs.iter().try_for_each(|input| self.run_scans(input.tensor()))?;
+                // Two jobs may both run a scan that they share. Waiting instead could deadlock,
+                // since a waiting thread takes on other jobs.
+                for scan in
+                    computation.transform.scans().into_iter().filter(|scan| !scan.is_done.load(Acquire))
+                {
+                    let input = self.prepare(&scan.input)?;
+                    let visit = |bytes: Range<u64>| (scan.visit)(bytes.start, &input.read(bytes)?);
+                    self.in_blocks(input.spec().bytes(), self.block_bytes, 0, visit)?;
+                    scan.is_done.store(true, Release);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Calls `look` in parallel on each block of `count` values, and returns the results in order.
+    pub fn survey<T: Send>(
+        self,
+        count: u64,
+        value_bytes: u64,
+        look: impl Fn(Range<u64>) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let per_block = self.block_bytes / 2;
+        let look = |block: usize| {
+            let values = block as u64 * per_block..count.min((block as u64 + 1) * per_block);
+            self.progress.advance((values.end - values.start) * value_bytes)?;
+            look(values)
+        };
+        (0..count.div_ceil(per_block) as usize).into_par_iter().with_max_len(8).map(look).collect()
+    }
+
+    /// The checksum of `tensor`, read in parallel.
+    pub fn checksum(self, tensor: &Tensor) -> Result<Checksum> {
+        let size = tensor.spec.bytes();
+        let sum = AtomicU32::new(0);
+        let tensor = self.prepare(tensor)?;
+        self.in_blocks(size, self.block_bytes, 1, |bytes| {
+            sum.fetch_xor(Checksum::share(&tensor.read(bytes.clone())?, size - bytes.end), Release);
+            Ok(())
+        })?;
+        Ok(Checksum(sum.into_inner()))
+    }
+
+    /// Calls `work` in parallel on `count` units in runs of `per_block`; each unit adds `cost` to the progress.
+    pub(super) fn in_blocks(
+        self,
+        count: u64,
+        per_block: u64,
+        cost: u64,
+        work: impl Fn(Range<u64>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        (0..count.div_ceil(per_block) as usize).into_par_iter().with_max_len(8).try_for_each(|block| {
+            let units = block as u64 * per_block..count.min((block as u64 + 1) * per_block);
+            work(units.clone())?;
+            self.progress.advance((units.end - units.start) * cost)
+        })
+    }
+}
+
+impl Tensor {
+    /// Prepares the tensor outside a run, where no progress is shown. For a stored tensor that costs nothing.
+    pub fn prepared(&self) -> Result<Prepared> {
+        Executor::new(&Progress::default()).prepare(self)
+    }
+}
+
+impl Checksum {
+    /// The checksum of all the bytes of a file.
+    pub fn of_file(path: &Path) -> Result<Checksum> {
+        let file = InputFile::open(path)?;
+        let shape = vec![file.size() as usize];
+        let bytes = StoredTensor { dtype: Dtype::U8, shape, file: file.into(), offset: 0 };
+        Executor::new(&Progress::default()).checksum(&bytes.into())
+    }
+}

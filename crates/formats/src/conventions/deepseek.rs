@@ -1,0 +1,82 @@
+//! DeepSeek-V4's release: fine-grained FP8 and FP4, with the scales called `scale`.
+
+use ckptforge_engine::Dtype::{F8_E4M3, I8, U8};
+
+use super::fine_grained::{self, SCALE_DTYPES};
+use crate::block::Object;
+use crate::convention::Convention;
+use crate::layout::Spelling::Sibling;
+use crate::layout::{Layout, Purpose, Slot};
+use crate::model::Model;
+
+pub const NAME: &str = "deepseek-v4";
+
+const LOADERS: &str =
+    "transformers (DeepSeek-V4); DeepSeek's own code reads this layout too, but has not been run on it";
+const SCALES: Slot = Slot::required(Purpose::Scales, Sibling("scale"), SCALE_DTYPES);
+
+/// The config tells of FP4 experts only under this key, outside the block.
+const EXPERT_KEY: &str = "expert_dtype";
+
+pub static FP8_BLOCK: Layout = Layout {
+    name: "fp8-block/deepseek",
+    convention: NAME,
+    slots: &[Slot::codes("", &[F8_E4M3]), SCALES],
+    loaders: LOADERS,
+    ..fine_grained::FP8_BLOCK
+};
+
+pub static FP4: Layout = Layout {
+    name: "fp4/deepseek",
+    convention: NAME,
+    slots: &[Slot::codes("", &[U8, I8]), SCALES],
+    loaders: LOADERS,
+    ..fine_grained::FP4
+};
+
+static LAYOUTS: [&Layout; 2] = [&FP8_BLOCK, &FP4];
+
+/// Two layouts that differ only in the name of their scales.
+pub struct Twins {
+    pub weight_scale_inv: &'static Layout,
+    pub scale: &'static Layout,
+}
+
+/// The pair that `layout` is one of.
+pub fn twins_of(layout: &Layout) -> Option<Twins> {
+    let pairs = [
+        Twins { weight_scale_inv: &fine_grained::FP8_BLOCK, scale: &FP8_BLOCK },
+        Twins { weight_scale_inv: &fine_grained::FP4, scale: &FP4 },
+    ];
+    pairs.into_iter().find(|twins| twins.weight_scale_inv == layout || twins.scale == layout)
+}
+
+pub(crate) struct DeepSeek;
+
+impl Convention for DeepSeek {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn layouts(&self) -> &'static [&'static Layout] {
+        &LAYOUTS
+    }
+
+    fn describe(&self, model: &Model, _: Option<&Object>) -> Option<Object> {
+        fine_grained::describe(model, &[&FP8_BLOCK, &FP4, &fine_grained::FP8_BLOCK, &fine_grained::FP4])
+    }
+
+    fn tidy(&self, model: &mut Model) {
+        let has_fp4 =
+            model.quantized().any(|(_, weight)| [&FP4, &fine_grained::FP4].contains(&weight.layout));
+        let says_fp4 = model.config.get(EXPERT_KEY).is_some_and(|dtype| dtype == "fp4");
+        if (says_fp4 && !has_fp4) || model.quantized().next().is_none() {
+            model.config.values.shift_remove(EXPERT_KEY);
+        }
+        if !has_fp4 {
+            for block in &mut model.declarations.blocks {
+                block.object.retain(|key, value| key != EXPERT_KEY || value != "fp4");
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The conventions that ckptforge knows. Each owns its tensor names, its config block and its side files.
+
+pub mod comfy;
+pub mod compressed_tensors;
+pub mod deepseek;
+pub mod fine_grained;
+pub mod foreign;
+pub mod kv_cache;
+pub mod modelopt;
+pub mod quanto;
+
+use crate::block::Block;
+use crate::convention::{Convention, Reading};
+use crate::layout::Layout;
+
+/// In the order in which their layouts are tried: the first that fits a weight is the one.
+pub(crate) static ALL: &[&dyn Convention] = &[
+    &quanto::Quanto,
+    &comfy::Comfy,
+    &compressed_tensors::CompressedTensors,
+    &fine_grained::FineGrained,
+    &deepseek::DeepSeek,
+    &modelopt::ModelOpt,
+    &foreign::Foreign,
+];
+
+pub(crate) fn layouts() -> impl Iterator<Item = &'static Layout> {
+    ALL.iter().flat_map(|convention| convention.layouts()).copied()
+}
+
+pub(crate) fn of(layout: &Layout) -> &'static dyn Convention {
+    let owner = ALL.iter().find(|convention| convention.name() == layout.convention);
+    *owner.expect("every layout names a convention in the list")
+}
+
+/// The convention that `block` belongs to, and what the block says.
+pub(crate) fn read(block: &Block) -> Option<(&'static dyn Convention, Reading)> {
+    ALL.iter().find_map(|convention| Some((*convention, convention.read_block(block)?)))
+}

@@ -1,0 +1,127 @@
+//! MXFP8, MXFP4, NVFP4 and NF3.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ckptforge_codec::Isa;
+use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
+use ckptforge_codec::ruin::RuinCheck;
+use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units};
+
+use super::amax::Amax;
+use super::source::{Source, Unencoded, dtype_of_codes, read_units};
+use crate::layout::ScaleUse;
+
+/// The scans of the weights that share one global scale.
+#[derive(Clone, Default)]
+struct Siblings(Arc<[Arc<Amax>]>);
+
+impl Siblings {
+    fn scans(&self) -> Vec<&Scan> {
+        self.0.iter().map(|amax| &amax.scan).collect()
+    }
+
+    fn global_scale(&self) -> f32 {
+        nvfp4_global_scale(self.0.iter().map(|amax| amax.of_span(0)).fold(0.0, f32::max))
+    }
+}
+
+/// Returns the codes and the scales.
+pub(super) fn encode(weight: Unencoded, format: Grouped) -> Vec<Tensor> {
+    Groups { source: weight.source, format, siblings: Siblings::default() }.tensors(weight.tensor).into()
+}
+
+/// The global scale of the NVFP4 weights that a server fuses. They hold one and the same tensor, so a
+/// later stage can tell that their scales are equal without computing them.
+#[derive(Clone)]
+pub(super) struct SharedScale {
+    siblings: Siblings,
+    tensor: Tensor,
+}
+
+impl SharedScale {
+    pub fn new(siblings: Arc<[Arc<Amax>]>, scale_use: ScaleUse) -> SharedScale {
+        let siblings = Siblings(siblings);
+        let is_divisor = scale_use == ScaleUse::DivideByGlobal;
+        let spec = Spec::new(Dtype::F32, if is_divisor { &[1][..] } else { &[] });
+        let global = GlobalScale { siblings: siblings.clone(), is_divisor };
+        let [tensor] = Tensor::computed(global, [], Units { count: 1, cost: 4 }, [(spec, 4)]);
+        SharedScale { siblings, tensor }
+    }
+}
+
+/// Returns the codes, the scales and the global scale.
+pub(super) fn encode_nvfp4(weight: Unencoded, global: SharedScale) -> Vec<Tensor> {
+    let groups = Groups { source: weight.source, format: Grouped::Nvfp4(1.0), siblings: global.siblings };
+    let [codes, scales] = groups.tensors(weight.tensor);
+    vec![codes, scales, global.tensor]
+}
+
+struct Groups {
+    source: Source,
+    format: Grouped,
+    siblings: Siblings,
+}
+
+impl Groups {
+    fn tensors(self, values: Tensor) -> [Tensor; 2] {
+        let group = self.format.group();
+        let number = self.format.number();
+        let (width, rows) = values.spec.shape.split_last().expect("a matrix, or a stack of them");
+        let scale_dtype = if matches!(self.format, Grouped::Mxfp8(_) | Grouped::Mxfp4(_)) {
+            Dtype::U8
+        } else {
+            Dtype::F8_E4M3
+        };
+        let codes = Spec::new(dtype_of_codes(number), [rows, &[width * number.bits() / 8]].concat());
+        let scales = Spec::new(scale_dtype, [rows, &[width / group]].concat());
+        let units = Units { count: scales.values(), cost: (group * self.source.float.size()) as u64 };
+        Tensor::computed(self, [values], units, [(codes, (group * number.bits() / 8) as u64), (scales, 1)])
+    }
+}
+
+impl Transform for Groups {
+    fn scans(&self) -> Vec<&Scan> {
+        self.siblings.scans()
+    }
+
+    fn run(&self, inputs: &[Prepared], groups: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
+        let source = &self.source;
+        let [codes, scales] = outputs else { unreachable!("two outputs") };
+        let format = if let Grouped::Nvfp4(_) = self.format {
+            Grouped::Nvfp4(self.siblings.global_scale())
+        } else {
+            self.format
+        };
+        let values = read_units(&inputs[0], groups, format.group())?;
+        let isa = Isa::current();
+        if source.diagnostics.is_measuring() {
+            let loss = format
+                .encode_measured(isa, source.float, &values, codes, scales)
+                .map_err(|why| source.refuse(why))?;
+            source.diagnostics.measure(&source.name, loss);
+        } else {
+            format.encode(isa, source.float, &values, codes, scales).map_err(|why| source.refuse(why))?;
+        }
+        source.report(RuinCheck::grouped(isa, format, source.block(&values, codes), scales));
+        Ok(())
+    }
+}
+
+struct GlobalScale {
+    siblings: Siblings,
+    /// compressed-tensors stores the reciprocal of what ModelOpt does.
+    is_divisor: bool,
+}
+
+impl Transform for GlobalScale {
+    fn scans(&self) -> Vec<&Scan> {
+        self.siblings.scans()
+    }
+
+    fn run(&self, _: &[Prepared], _: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
+        let scale = self.siblings.global_scale();
+        outputs[0].copy_from_slice(&if self.is_divisor { 1.0 / scale } else { scale }.to_le_bytes());
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! A layout says which tensors store a quantised weight, and what they are called.
+
+use ckptforge_engine::{Dtype, Tensor, names};
+
+use crate::scheme::Scheme;
+
+/// One way to store a quantised weight.
+#[derive(Debug)]
+pub struct Layout {
+    /// The name in reports and manifests. Layouts with the same tensors share it, and are equal.
+    pub name: &'static str,
+    /// The name of the convention that owns the layout.
+    pub convention: &'static str,
+    /// A weight's own scheme may differ in its block size or its bits.
+    pub scheme: Scheme,
+    pub scale_use: ScaleUse,
+    /// The codes, their scales, then any others.
+    pub slots: &'static [Slot],
+    /// What opens a model whose quantised weights all have this layout.
+    pub loaders: &'static str,
+}
+
+impl PartialEq for Layout {
+    fn eq(&self, other: &Layout) -> bool {
+        self.name == other.name
+    }
+}
+
+/// How a loader computes a value from its code and its scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScaleUse {
+    /// `code * scale * global scale`, in F32.
+    Multiply,
+    /// `code * (scale / global scale)`, in F32.
+    DivideByGlobal,
+    /// `code * scale`, with the scale rounded to the output's dtype first.
+    RoundFirst,
+}
+
+/// What one tensor of a quantised weight is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Codes,
+    Scales,
+    GlobalScale,
+    Shifts,
+    /// The calibrated scale of the module's input.
+    InputScale,
+    OutputScale,
+    /// A tensor that names the format.
+    Marker,
+    /// A tensor of a layout that ckptforge cannot decode.
+    Other,
+}
+
+/// The place of one tensor in a layout.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    pub purpose: Purpose,
+    pub spelling: Spelling,
+    /// Empty if any dtype will do.
+    pub dtypes: &'static [Dtype],
+    pub is_required: bool,
+}
+
+/// How a tensor's name follows from its weight's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spelling {
+    /// After the weight's name: `P.weight` and `_scale` give `P.weight_scale`.
+    Suffix(&'static str),
+    /// Beside it: `P.weight` and `scale` give `P.scale`.
+    Sibling(&'static str),
+}
+
+pub(crate) const FLOAT: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32];
+pub(crate) const FP8: &[Dtype] = &[Dtype::F8_E4M3, Dtype::F8_E5M2];
+/// The dtypes of scales that are stored as an exponent alone.
+pub(crate) const EXPONENT: &[Dtype] = &[Dtype::U8, Dtype::F8_E8M0];
+
+impl Slot {
+    pub(crate) const INPUT_SCALE: Slot =
+        Slot::optional(Purpose::InputScale, Spelling::Sibling("input_scale"));
+
+    pub(crate) const fn required(purpose: Purpose, spelling: Spelling, dtypes: &'static [Dtype]) -> Slot {
+        Slot { purpose, spelling, dtypes, is_required: true }
+    }
+
+    pub(crate) const fn optional(purpose: Purpose, spelling: Spelling) -> Slot {
+        Slot { purpose, spelling, dtypes: &[], is_required: false }
+    }
+
+    /// The codes, under the weight's name and then `suffix`.
+    pub(crate) const fn codes(suffix: &'static str, dtypes: &'static [Dtype]) -> Slot {
+        Slot::required(Purpose::Codes, Spelling::Suffix(suffix), dtypes)
+    }
+
+    /// The scales, under the weight's name and then `suffix`.
+    pub(crate) const fn scales(suffix: &'static str, dtypes: &'static [Dtype]) -> Slot {
+        Slot::required(Purpose::Scales, Spelling::Suffix(suffix), dtypes)
+    }
+
+    pub(crate) fn admits(&self, tensor: &Tensor) -> bool {
+        self.dtypes.is_empty() || self.dtypes.contains(&tensor.spec.dtype)
+    }
+}
+
+impl Layout {
+    pub fn slot(&self, purpose: Purpose) -> Option<&Slot> {
+        self.slots.iter().find(|slot| slot.purpose == purpose)
+    }
+
+    /// The name of the tensor that serves `purpose` for the weight `weight`, if it can have one.
+    pub fn tensor_name(&self, purpose: Purpose, weight: &str) -> Option<String> {
+        self.slot(purpose)?.spelling.name_for(weight)
+    }
+}
+
+impl Spelling {
+    /// Returns `None` for a sibling of something that is not called `weight`.
+    pub fn name_for(self, weight: &str) -> Option<String> {
+        match self {
+            Spelling::Suffix(suffix) => Some([weight, suffix].concat()),
+            Spelling::Sibling(sibling) => Some([names::module_of_weight(weight)?, ".", sibling].concat()),
+        }
+    }
+
+    /// The weight that a tensor of this name would belong to.
+    pub fn weight_for(self, tensor: &str) -> Option<String> {
+        match self {
+            Spelling::Suffix(suffix) => tensor.strip_suffix(suffix).map(str::to_owned),
+            Spelling::Sibling(sibling) => {
+                Some(names::weight_of(tensor.strip_suffix(sibling)?.strip_suffix('.')?))
+            }
+        }
+    }
+}

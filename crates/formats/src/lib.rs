@@ -1,0 +1,45 @@
+//! Models as weights, and the conventions by which loaders store them.
+//!
+//! [`lift`] recognises the weights in a checkpoint, stages change the [`Model`], and [`lower`] turns
+//! it back into tensors, a config and side files.
+//!
+//! Internal to ckptforge: this API may change in any release.
+
+mod block;
+mod companions;
+pub mod config;
+mod convention;
+pub mod conventions;
+mod declare;
+pub mod decode;
+pub mod df11;
+pub mod encode;
+mod error;
+mod follow;
+mod homes;
+mod layout;
+mod lift;
+mod loaders;
+mod lower;
+mod model;
+mod moves;
+mod recognise;
+pub mod roles;
+mod scheme;
+pub mod shapes;
+mod stage;
+mod understood;
+mod unquantized;
+mod weight;
+
+pub use error::{FormatError, Unknown};
+pub use follow::Renaming;
+pub use layout::{Layout, Purpose, ScaleUse, Slot, Spelling};
+pub use lift::{lift, open};
+pub use loaders::Support;
+pub use lower::lower;
+pub use model::Model;
+pub use moves::Moves;
+pub use scheme::{Element, Granularity, Packing, Scheme};
+pub use stage::Stage;
+pub use weight::{Cause, Opaque, Piece, Quantized, Weight};

@@ -1,0 +1,162 @@
+//! A weight is one value, however many tensors store it.
+
+use ckptforge_engine::Tensor;
+
+use crate::layout::{Layout, Purpose};
+use crate::scheme::Scheme;
+
+#[derive(Clone)]
+pub enum Weight {
+    /// One tensor that holds its own values.
+    Plain(Tensor),
+    Quantized(Quantized),
+    /// Tensors that belong together in a way that ckptforge does not understand. They can be copied
+    /// and renamed, and nothing else.
+    Opaque(Box<Opaque>),
+    /// A tensor that serves the quantisation and is no parameter, such as a KV cache's scale.
+    Auxiliary(Tensor),
+}
+
+#[derive(Clone)]
+pub struct Quantized {
+    pub layout: &'static Layout,
+    pub scheme: Scheme,
+    /// The shape that the weight has unquantised, or that of its codes if they do not keep its rows.
+    pub shape: Vec<usize>,
+    /// The unquantised shape, where the codes do not tell it and a manifest or the encoder does.
+    pub unpacked_shape: Option<Box<[usize]>>,
+    /// The codes, their scales, then any others. The layout has a name for each.
+    pub pieces: Vec<Piece>,
+}
+
+/// One tensor of a quantised weight.
+#[derive(Clone)]
+pub struct Piece {
+    pub purpose: Purpose,
+    pub tensor: Tensor,
+}
+
+#[derive(Clone)]
+pub struct Opaque {
+    /// The layout that the names resemble, if any.
+    pub layout: Option<&'static Layout>,
+    pub shape: Vec<usize>,
+    /// By their full names, with the codes first.
+    pub tensors: Vec<(String, Tensor)>,
+    pub cause: Cause,
+}
+
+/// Why a weight is opaque.
+#[derive(Clone)]
+pub enum Cause {
+    /// Its layout is one that ckptforge recognises and cannot decode.
+    Foreign,
+    /// These tensors lie beside it, and no layout accounts for them.
+    Companions(Vec<String>),
+    /// These tensors are named like parts of a layout, but the other parts are missing or do not fit.
+    Incomplete(Vec<String>),
+    /// The file says this of the weight, and ckptforge does not know what it means.
+    Marker(String),
+}
+
+impl Weight {
+    /// The shape that the weight has unquantised, as far as its tensors tell.
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => &tensor.spec.shape,
+            Weight::Quantized(weight) => &weight.shape,
+            Weight::Opaque(weight) => &weight.shape,
+        }
+    }
+
+    pub fn plain(&self) -> Option<&Tensor> {
+        match self {
+            Weight::Plain(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn quantized(&self) -> Option<&Quantized> {
+        match self {
+            Weight::Quantized(weight) => Some(weight),
+            _ => None,
+        }
+    }
+
+    /// The name of the weight's layout in reports and manifests.
+    pub fn layout_name(&self) -> Option<&'static str> {
+        match self {
+            Weight::Plain(_) | Weight::Auxiliary(_) => None,
+            Weight::Quantized(weight) => Some(weight.layout.name),
+            Weight::Opaque(weight) => match (&weight.cause, weight.layout) {
+                (Cause::Foreign, Some(layout)) => Some(layout.name),
+                _ => Some("unknown"),
+            },
+        }
+    }
+
+    /// The tensors that store the weight, with the codes first.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => vec![tensor],
+            Weight::Quantized(weight) => weight.pieces.iter().map(|piece| &piece.tensor).collect(),
+            Weight::Opaque(weight) => weight.tensors.iter().map(|(_, tensor)| tensor).collect(),
+        }
+    }
+
+    /// The names of those tensors, for a weight called `name`.
+    pub fn tensor_names(&self, name: &str) -> Vec<String> {
+        match self {
+            Weight::Plain(_) | Weight::Auxiliary(_) => vec![name.into()],
+            Weight::Quantized(weight) => {
+                weight.pieces.iter().map(|piece| weight.name_of(piece.purpose, name)).collect()
+            }
+            Weight::Opaque(weight) => weight.tensors.iter().map(|(name, _)| name.clone()).collect(),
+        }
+    }
+
+    /// The tensors under their names, for a weight called `name`.
+    pub fn into_tensors(self, name: &str) -> Vec<(String, Tensor)> {
+        let names = self.tensor_names(name).into_iter();
+        match self {
+            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => names.zip([tensor]).collect(),
+            Weight::Quantized(weight) => {
+                names.zip(weight.pieces.into_iter().map(|piece| piece.tensor)).collect()
+            }
+            Weight::Opaque(weight) => weight.tensors,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.tensors().iter().map(|tensor| tensor.spec.bytes()).sum()
+    }
+}
+
+impl Quantized {
+    pub fn codes(&self) -> &Tensor {
+        &self.pieces[0].tensor
+    }
+
+    pub fn scales(&self) -> &Tensor {
+        &self.pieces[1].tensor
+    }
+
+    pub fn piece(&self, purpose: Purpose) -> Option<&Tensor> {
+        self.pieces.iter().find(|piece| piece.purpose == purpose).map(|piece| &piece.tensor)
+    }
+
+    pub fn push(&mut self, purpose: Purpose, tensor: Tensor) {
+        self.pieces.push(Piece { purpose, tensor });
+    }
+
+    /// Whether the module's inputs have a scale of their own, which only calibration can give.
+    pub fn is_calibrated(&self) -> bool {
+        self.piece(Purpose::InputScale).is_some()
+    }
+
+    fn name_of(&self, purpose: Purpose, weight: &str) -> String {
+        self.layout
+            .tensor_name(purpose, weight)
+            .expect("a weight is only given pieces that its layout can name")
+    }
+}

@@ -1,0 +1,74 @@
+//! The size and the error of each format in a hybrid.
+
+use std::collections::BTreeMap;
+
+use ckptforge_codec::Loss;
+use ckptforge_engine::RunDiagnostics;
+use ckptforge_formats::Model;
+use ckptforge_formats::conventions::modelopt::NF3;
+use serde::Serialize;
+
+/// Beyond this relative RMS error, a tensor's values are too small for NF3's scales.
+const NF3_WARNING: f64 = 0.22;
+
+/// The weights of one format in a hybrid.
+#[derive(Default)]
+pub struct TierPlan {
+    format: &'static str,
+    weights: Vec<String>,
+    values: u64,
+    bytes: u64,
+}
+
+/// The size and the error of one format in a hybrid.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TierReport {
+    /// The layout's name.
+    pub format: &'static str,
+    /// How many weights have it.
+    pub weights: usize,
+    /// The bytes of their codes and scales.
+    pub bytes: u64,
+    /// Scales included.
+    pub bits_per_weight: f64,
+    /// Over the weights that this run encoded; absent if there were none.
+    pub relative_rms: Option<f64>,
+}
+
+/// The quantised weights of `model`, by format.
+pub fn tiers(model: &Model) -> Vec<TierPlan> {
+    let mut tiers: BTreeMap<&str, TierPlan> = BTreeMap::new();
+    for (name, weight) in &model.weights {
+        let Some(format) = weight.layout_name() else { continue };
+        let tier = tiers.entry(format).or_insert(TierPlan { format, ..TierPlan::default() });
+        tier.values += weight.shape().iter().product::<usize>() as u64;
+        tier.bytes += weight.bytes();
+        tier.weights.push(name.clone());
+    }
+    tiers.into_values().collect()
+}
+
+impl TierPlan {
+    /// Sums what the run has measured, and warns of the weights whose error is too large.
+    pub fn report(&self, diagnostics: &RunDiagnostics) -> TierReport {
+        let mut total: Option<Loss> = None;
+        for weight in &self.weights {
+            let Some(loss) = diagnostics.measured(weight) else { continue };
+            *total.get_or_insert_default() += loss;
+            if self.format == NF3.name && loss.relative_rms() > NF3_WARNING {
+                diagnostics.add(
+                    &format!("the relative RMS error of {} passes {NF3_WARNING} in", self.format),
+                    weight,
+                );
+            }
+        }
+        TierReport {
+            format: self.format,
+            weights: self.weights.len(),
+            bytes: self.bytes,
+            bits_per_weight: 8.0 * self.bytes as f64 / self.values as f64,
+            relative_rms: total.map(Loss::relative_rms),
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! `--against`: pairs each weight of the output with its original, and sums up how they compare.
+
+use std::collections::{BTreeMap, HashSet};
+
+use ckptforge_df11::Decompress;
+use ckptforge_engine::{Checkpoint, Executor, Input, Origin, PlanContext, Result, some_of};
+use ckptforge_formats::shapes::Shapes;
+use ckptforge_formats::{Model, Weight, df11, lift};
+use ckptforge_rename::Rename;
+
+use super::checks::Checks;
+use super::device::Cuda;
+use super::findings::{Measured, Verification, about};
+use super::replay::{Expected, Selection};
+use super::values::{Comparison, Side, Verdict};
+use crate::recipe::Recipe;
+use crate::stages;
+use crate::step::Step;
+
+type Opened = (Checkpoint, Origin);
+
+pub(super) struct Against<'a> {
+    pub checks: &'a Checks,
+    pub cuda: Option<&'a Cuda>,
+    pub executor: Executor<'a>,
+}
+
+impl Against<'_> {
+    pub fn compare(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
+        let manifest = output.1.manifest.as_ref().filter(|_| self.checks.map.is_none());
+        let Some(record) =
+            manifest.map(|manifest| manifest.recipe.clone()).filter(|recipe| recipe["stage"].is_array())
+        else {
+            return self.without_recipe(output, source, verification);
+        };
+        // If the recipe does not fit this source, the output was not made from it.
+        let compared = Recipe::from_record(&record, &mut PlanContext::default()).and_then(|recipe| {
+            self.by_recipe(recipe, decompress_and_lift(output, None)?, source, verification)
+        });
+        verification.blame(compared).map(drop)
+    }
+
+    fn without_recipe(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
+        let mut source =
+            decompress_and_lift(source, Some(&|| Ok(lift(output.0.clone(), &output.1)?.shapes())))?;
+        let Some(mut output) =
+            verification.blame(decompress_and_lift(output, Some(&|| Ok(source.shapes()))))?
+        else {
+            return Ok(());
+        };
+        if let Some(map) = &self.checks.map {
+            let mut context = PlanContext::default();
+            let rename = Rename::towards(Input::named(map), &output, &mut context)?;
+            verification.warnings.append(&mut context.warnings);
+            source.run(&rename, &mut context)?;
+        }
+        let mut expected = Expected::without_recipe(source, &output);
+        let problems = pair_up(&mut output, &mut expected, verification);
+        let verdicts = self.judge(&output, &expected, output.weights.keys())?;
+        conclude(verdicts, problems, verification);
+        Ok(())
+    }
+
+    fn by_recipe(
+        &self,
+        mut recipe: Recipe,
+        mut output: Model,
+        (source, origin): Opened,
+        verification: &mut Verification,
+    ) -> Result<()> {
+        if df11::groups(&source.tensors).is_empty() {
+            // After a round trip, the source to compare with is the model that was compressed.
+            recipe.steps.retain(|step| !matches!(step, Step::Decompress(_)));
+        }
+        let source = stages::open(&mut recipe, source, &origin, &mut PlanContext::default())?;
+        drop(origin);
+        let has_quantize =
+            recipe.steps.iter().any(|step| matches!(step, Step::Quantize(_) | Step::Hybrid(_)));
+        let spare = (has_quantize && recipe.steps.len() > 1).then(|| source.clone());
+        let mut expected = Expected::by_recipe(&recipe, source, Selection::Default, &output)?;
+        let problems = pair_up(&mut output, &mut expected, verification);
+        expected.planned = None;
+        let mut verdicts = self.judge(&output, &expected, output.weights.keys())?;
+
+        // A weight that fails may have had another history than today's defaults give it. Or a cast
+        // before its quantisation lost more than a format's budget allows, as a cast may.
+        for selection in [Selection::Nothing, Selection::Everything] {
+            let failed: Vec<&String> =
+                verdicts.iter().filter(|(_, verdict)| !verdict.is_ok()).map(|(name, _)| *name).collect();
+            let Some(source) = spare.as_ref().filter(|_| !failed.is_empty()) else { break };
+            let Ok(mut other) = Expected::by_recipe(&recipe, source.clone(), selection, &output) else {
+                continue;
+            };
+            for name in failed.iter().filter(|name| output.weights[**name].quantized().is_some()) {
+                if let Some(cast) = other.planned.as_ref().and_then(|planned| planned.tensor(name)) {
+                    other.original.weights.insert(name.to_string(), Weight::Plain(cast.clone()));
+                }
+            }
+            verdicts.extend(
+                self.judge(&output, &other, failed.into_iter())?
+                    .into_iter()
+                    .filter(|(_, verdict)| verdict.is_ok()),
+            );
+        }
+        conclude(verdicts, problems, verification);
+        Ok(())
+    }
+
+    /// Judges those of `names` that have an original.
+    fn judge<'a>(
+        &self,
+        output: &Model,
+        expected: &Expected,
+        names: impl Iterator<Item = &'a String>,
+    ) -> Result<BTreeMap<&'a String, Verdict>> {
+        let comparison = Comparison {
+            found: Side::new(output, &expected.original)?,
+            original: Side::new(&expected.original, output)?,
+            casts: &expected.casts,
+            max_error: self.checks.max_error,
+            cuda: self.cuda,
+            executor: self.executor,
+        };
+        comparison.judge_all(names.filter(|name| expected.original.weights.contains_key(*name)).collect())
+    }
+}
+
+/// `shapes` gives those of the members of another tool's DF11 groups.
+fn decompress_and_lift(
+    (mut checkpoint, origin): Opened,
+    shapes: Option<&dyn Fn() -> Result<Shapes>>,
+) -> Result<Model> {
+    if !df11::groups(&checkpoint.tensors).is_empty() {
+        let shapes = shapes.map(|shapes| shapes()).transpose()?.unwrap_or_default();
+        let mut context = PlanContext::default();
+        Decompress::with_shapes(&shapes).apply(&mut checkpoint, &mut context)?;
+        context.check()?;
+    }
+    lift(checkpoint, &origin)
+}
+
+/// Makes the two sides comparable name by name, and returns what one has and the other lacks.
+fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verification) -> Vec<String> {
+    let Expected { original, planned, may_quantize, .. } = expected;
+    let is_opaque = |weight: &Weight| matches!(weight, Weight::Opaque(_));
+
+    // A weight that was plain, and is now in a form that nothing decodes, cannot be compared. That is no
+    // fault if the recipe or another tool made it so.
+    let is_intended = |name: &String| {
+        planned.as_ref().is_none_or(|planned| planned.weights.get(name).is_some_and(is_opaque))
+    };
+    let unreadable = output.weights.extract_if(.., |name, weight| {
+        is_opaque(weight)
+            && original.tensor(name).is_some_and(|tensor| tensor.spec.float().is_some())
+            && is_intended(name)
+    });
+    let unreadable: Vec<String> = unreadable.map(|(name, _)| name).collect();
+    for name in &unreadable {
+        original.weights.remove(name);
+    }
+    let why = "ckptforge does not decode their format";
+    if planned.is_some() {
+        verification.skip("the values of some weights", why, unreadable);
+    } else {
+        verification.problems.extend(about(&format!("tensors cannot be compared, since {why}"), unreadable));
+    }
+    take_apart_opaque(output, original);
+
+    // Auxiliary tensors come and go with a quantisation.
+    let is_auxiliary = |weight: &Weight| matches!(weight, Weight::Auxiliary(_));
+    let is_kept = |name: &String| {
+        !*may_quantize && planned.as_ref().is_some_and(|planned| planned.weights.contains_key(name))
+    };
+    let missing = original.weights.iter().filter(|(name, weight)| {
+        !output.weights.contains_key(*name) && (!is_auxiliary(weight) || is_kept(name))
+    });
+    let extra = output
+        .weights
+        .iter()
+        .filter(|(name, weight)| !original.weights.contains_key(*name) && !is_auxiliary(weight));
+    let is_unplanned = |(name, weight): &(&String, &Weight)| match (
+        weight,
+        planned.as_ref().and_then(|planned| planned.tensor(name)),
+    ) {
+        (Weight::Plain(found), Some(wanted)) => found.spec != wanted.spec,
+        (Weight::Quantized(_), Some(_)) => !*may_quantize,
+        _ => false,
+    };
+    let unplanned = output.weights.iter().filter(is_unplanned);
+    let problems = [
+        about(
+            "tensors are missing (--against takes the direct source; for another tool's names, pass --map)",
+            missing.map(|(name, _)| name),
+        ),
+        about("tensors come from nothing in the source", extra.map(|(name, _)| name)),
+        about("tensors have another dtype or shape than the recipe gives", unplanned.map(|(name, _)| name)),
+    ];
+    problems.into_iter().flatten().collect()
+}
+
+/// An opaque weight can only be compared tensor by tensor, so it is taken apart on both sides.
+fn take_apart_opaque(output: &mut Model, original: &mut Model) {
+    let weights = output.weights.iter().chain(&original.weights);
+    let opaque = weights.filter(|(_, weight)| matches!(weight, Weight::Opaque(_)));
+    let names: HashSet<String> = opaque.flat_map(|(name, weight)| weight.tensor_names(name)).collect();
+    if names.is_empty() {
+        return;
+    }
+    for model in [output, original] {
+        let touched = model
+            .weights
+            .extract_if(.., |name, weight| weight.tensor_names(name).iter().any(|name| names.contains(name)));
+        let tensors: Vec<_> = touched.flat_map(|(name, weight)| weight.into_tensors(&name)).collect();
+        model.weights.extend(tensors.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
+    }
+}
+
+fn conclude(
+    verdicts: BTreeMap<&String, Verdict>,
+    mut problems: Vec<String>,
+    verification: &mut Verification,
+) {
+    let mut same = 0;
+    let mut wrong: BTreeMap<String, Vec<&String>> = BTreeMap::new();
+    let mut lossy = Vec::new();
+    for (name, verdict) in verdicts {
+        match verdict {
+            Verdict::Same => same += 1,
+            Verdict::Wrong(why) => wrong.entry(why).or_default().push(name),
+            Verdict::Lossy(measured) => lossy.push(measured),
+        }
+    }
+    problems.extend(wrong.into_iter().filter_map(|(why, names)| about(&why, names)));
+    verification
+        .conclude(format!("{same} tensors equal the source's bit for bit, and none is missing"), problems);
+
+    lossy.sort_by(|a, b| a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)));
+    let mut by_format: BTreeMap<(&str, &str), Vec<&Measured>> = BTreeMap::new();
+    for measured in &lossy {
+        by_format.entry((&measured.format, measured.budget)).or_default().push(measured);
+    }
+    for tensors in by_format.into_values() {
+        conclude_lossy(&tensors, verification);
+    }
+    verification.lossy = lossy;
+}
+
+/// `tensors` have one format and budget, and the worst comes first.
+fn conclude_lossy(tensors: &[&Measured], verification: &mut Verification) {
+    let Measured { format, budget, limit, relative_rms: worst, .. } = tensors[0];
+    let describe = |measured: &&Measured| {
+        format!(
+            "{} (relative RMS {:.4}, {} stray values)",
+            measured.name, measured.relative_rms, measured.strays
+        )
+    };
+    let failed: Vec<String> = tensors.iter().filter(|measured| !measured.ok).map(describe).collect();
+    if !failed.is_empty() {
+        verification.problems.push(format!(
+            "{format} tensors are beyond the {budget} budget of {limit:.4}: {}",
+            some_of(&failed)
+        ));
+        return;
+    }
+    let saturated: u64 = tensors.iter().map(|measured| measured.saturated).sum();
+    let largest = tensors.iter().map(|measured| measured.largest_error).fold(0.0, f32::max);
+    verification.checks.push(format!(
+        "{} {format} tensors are within the {budget} budget: relative RMS at most {worst:.4} of {limit:.4}, largest error {largest:.3e}, {saturated} values saturated",
+        tensors.len()
+    ));
+}

@@ -1,0 +1,47 @@
+//! The options of `verify`.
+
+use std::path::PathBuf;
+
+/// Where [`verify`](crate::verify) decodes and compares.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Cpu,
+    Cuda,
+}
+
+/// What [`verify`](crate::verify) compares with, beyond the checkpoint itself.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
+#[non_exhaustive]
+pub struct Checks {
+    /// Compare values with this source, through the recorded recipe
+    #[arg(long, value_name = "SRC", group = "source")]
+    pub against: Option<PathBuf>,
+    /// For another tool's output: the key map from the source's names to its
+    #[arg(long, value_name = "NAME|FILE", requires = "against")]
+    pub map: Option<String>,
+    /// For an overlay: the checkpoint that it was made from
+    #[arg(long, value_name = "BASE", group = "source")]
+    pub base: Option<PathBuf>,
+    /// The most error that a lossy tensor may have, in place of its format's budget
+    #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_error)]
+    pub max_error: Option<f64>,
+    /// Also write the findings as one self-contained page
+    #[arg(long, value_name = "FILE.html")]
+    pub report: Option<PathBuf>,
+    /// Where to decode and compare
+    #[arg(long, value_enum, default_value_t)]
+    pub device: Device,
+    /// With --device cuda: also decode DF11 groups with this decode.ptx from dfloat11
+    #[arg(long, value_name = "FILE")]
+    pub official_ptx: Option<PathBuf>,
+}
+
+fn parse_error(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|error: &f64| error.is_finite() && *error >= 0.0)
+        .ok_or("expected a number such as 0.05")
+}

@@ -1,0 +1,161 @@
+//! Replaces chosen weights by quantised ones, or says why it cannot.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckptforge_engine::names::{self, module_of};
+use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits};
+use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
+use ckptforge_formats::roles::{self, Stack};
+use ckptforge_formats::{Granularity, Model, Weight};
+
+use crate::error::QuantError;
+use crate::stacks;
+
+/// A weight that is to be quantised.
+pub struct Choice {
+    pub name: String,
+    pub encoding: Encoding,
+    /// Whether a map, tier or pattern asked for the weight, so that passing it over is an error.
+    pub is_named: bool,
+}
+
+/// Why a weight cannot be quantised.
+#[derive(Debug, thiserror::Error)]
+enum Objection {
+    #[error("it is already quantised, so dequantize it first")]
+    Quantized,
+    #[error("the embedding that it shares is quantised")]
+    QuantizedEmbedding,
+    #[error("it is {0}, not BF16, F16 or F32")]
+    Dtype(Dtype),
+    #[error("{0}")]
+    Format(&'static str),
+    #[error("the config gives another block size than 128 by 128")]
+    BlockSize,
+    #[error("its rows do not divide into gate and up")]
+    Indivisible,
+    #[error("a tensor is already there under the name `{0}`")]
+    NameTaken(String),
+    #[error("its experts are also stored one by one")]
+    HeldTwice,
+}
+
+/// Quantises what can be, and reports the rest. Returns the modules that were quantised.
+pub fn quantize_weights(
+    model: &mut Model,
+    choices: Vec<Choice>,
+    context: &mut PlanContext,
+) -> BTreeSet<String> {
+    if context.keep(check_expert_count(model, &choices)).is_none() {
+        return BTreeSet::new();
+    }
+    let is_unusual = |size| size != Granularity::DEFAULT_BLOCK;
+    let has_unusual_blocks =
+        model.quantized().any(|(_, weight)| weight.scheme.granularity.block().is_some_and(is_unusual));
+    let mut accepted = Vec::new();
+    let mut taken = Vec::new();
+    let mut held_twice = Vec::new();
+    let mut unfit: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for Choice { name, encoding, is_named } in choices {
+        match prepare(model, &name, encoding, has_unusual_blocks, context) {
+            Ok(weights) => {
+                accepted.extend(weights.into_iter().map(|weight| (weight, encoding)));
+                taken.push(name);
+            }
+            Err(Objection::HeldTwice) => held_twice.push(name),
+            Err(why) if is_named => unfit.entry(why.to_string()).or_default().push(module_of(&name).into()),
+            Err(why) => context.left_alone(&why.to_string(), name),
+        }
+    }
+    for (why, modules) in unfit {
+        context.problem(QuantError::Unfit { verb: "quantise", modules: names::fold(modules), why });
+    }
+    if !held_twice.is_empty() {
+        context.problem(QuantError::HeldTwice(names::fold(held_twice)));
+    }
+    for name in taken {
+        let was_stored = model.weights.remove(&name).is_some();
+        if module_of(&name) == roles::head_module() {
+            untie_head(model, &name, was_stored, context);
+        }
+    }
+
+    let mut done = Vec::new();
+    for (weight, encoding) in &accepted {
+        let module = module_of(&weight.source.name);
+        context.changed(&format!("quantised to {}", encoding.name), module);
+        done.push(module.to_owned());
+    }
+    model.replace(encode(accepted));
+    done.into_iter().collect()
+}
+
+/// Each expert of a stack becomes tensors of its own, so their number is limited.
+fn check_expert_count(model: &Model, choices: &[Choice]) -> Result<()> {
+    let stacks = choices.iter().filter_map(|choice| {
+        let shape = &model.tensor(&choice.name)?.spec.shape;
+        roles::stack(&choice.name, shape, &model.config).map(|_| shape[0])
+    });
+    let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
+    let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
+    counted.map_err(|limit| Error::beyond("the stacks of experts", limit))
+}
+
+/// The tensor that holds the values of `name`. For a tied head, that is the embedding.
+fn values<'a>(model: &'a Model, name: &str) -> Result<&'a Tensor, Objection> {
+    match model.weights.get(name) {
+        Some(weight) => weight.plain().ok_or(Objection::Quantized),
+        None => model.tied_embedding().and_then(Weight::plain).ok_or(Objection::QuantizedEmbedding),
+    }
+}
+
+/// What is to be encoded for the weight `name`: itself, or for a stack each of its experts.
+fn prepare(
+    model: &Model,
+    name: &str,
+    encoding: Encoding,
+    has_unusual_blocks: bool,
+    context: &PlanContext,
+) -> Result<Vec<Unencoded>, Objection> {
+    let tensor = values(model, name)?;
+    let float = tensor.spec.float().ok_or(Objection::Dtype(tensor.spec.dtype))?;
+    let stack = roles::stack(name, &tensor.spec.shape, &model.config);
+    if let Some(why) = encoding.objection(&tensor.spec, stack.as_ref()) {
+        return Err(Objection::Format(why));
+    }
+    if has_unusual_blocks && encoding.layout.scheme.granularity.block().is_some() {
+        return Err(Objection::BlockSize);
+    }
+    let weights = match stack {
+        // transformers drops the scales of a stack when it dequantises at load, and vLLM reads experts one by one.
+        Some(Stack::Divisible(modules)) => {
+            stacks::experts(name, tensor, &modules).ok_or(Objection::Indivisible)?
+        }
+        _ => vec![(name.to_owned(), tensor.clone())],
+    };
+    for (weight, _) in &weights {
+        if weight != name && model.weights.contains_key(weight) {
+            return Err(Objection::HeldTwice);
+        }
+        let mut stored = encoding.layout.slots.iter().filter_map(|slot| slot.spelling.name_for(weight));
+        if let Some(taken) = stored.find(|stored| stored != name && model.weights.contains_key(stored)) {
+            return Err(Objection::NameTaken(names::split_last(&taken).1.into()));
+        }
+    }
+    let unencoded = |(name, tensor): (String, Tensor)| {
+        let source = Source { name: name.into(), float, diagnostics: context.diagnostics.clone() };
+        Unencoded { source, tensor }
+    };
+    Ok(weights.into_iter().map(unencoded).collect())
+}
+
+/// A loader discards the quantised head of a model whose config says that it is tied.
+fn untie_head(model: &mut Model, name: &str, was_stored: bool, context: &mut PlanContext) {
+    if !was_stored || model.config.get(roles::TIE_KEY).is_some_and(|stated| stated == true) {
+        model.config.values.insert(roles::TIE_KEY.into(), false.into());
+        context.warn(format!(
+            "`{name}` no longer shares the embedding, so the config now has {} false",
+            roles::TIE_KEY
+        ));
+    }
+}

@@ -1,0 +1,73 @@
+//! Why the definition of a key map is refused.
+
+use ckptforge_engine::limits::Exceeded;
+use ckptforge_engine::{ParseError, clipped};
+
+/// A fault in a map. The message follows the name of the map's file.
+#[derive(Debug, thiserror::Error)]
+pub enum MapError {
+    #[error(transparent)]
+    Parse(#[from] ParseError),
+    #[error("it extends `{0}`, which is no built-in map")]
+    UnknownBase(String),
+    #[error("it has {0}")]
+    Limit(Exceeded),
+    #[error("a dialect's `file` must be a plain name, such as `model`")]
+    FileNotPlain,
+    #[error("a dialect is like `{0}`, which is not one of those before it")]
+    UnknownLike(String),
+    #[error("a [[config]] is for `{0}`, which is no dialect")]
+    ConfigDialect(String),
+    /// A fault in an entry of `carry` or `never-carry`.
+    #[error(transparent)]
+    Carry(#[from] TemplateError),
+    /// `group` and `rule` count from 1.
+    #[error("group {group}, rule {rule}: {problem}")]
+    Rule { group: usize, rule: usize, problem: RuleError },
+    #[error("it needs two [dialect.NAME] tables or more, and a [[group]] of rules")]
+    TooSmall,
+}
+
+/// A fault in one rule of a map.
+#[derive(Debug, thiserror::Error)]
+pub enum RuleError {
+    #[error("`{0}` is neither a dialect nor one of stack, count, sizes and axis")]
+    UnknownKey(String),
+    #[error("it has {sizes} sizes for {parts} parts")]
+    SizeCount { sizes: usize, parts: usize },
+    #[error("it has no names")]
+    NoNames,
+    #[error(
+        "`{name}` and `{first}` have different placeholders; if one of them is a stack, name its placeholder with `stack`"
+    )]
+    Placeholders { name: String, first: String },
+    #[error("a cell and each of its aliases must have one name, or one for each of the {parts} parts")]
+    NameCount { parts: usize },
+    #[error("the placeholder of a `stack` must be a number")]
+    StackNotNumber,
+    #[error("`flat` is for a stacked cell, in a rule with a `count`")]
+    MisplacedFlat,
+    #[error("`heads` goes with `rope`")]
+    HeadsWithoutRope,
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+}
+
+/// A fault in a name with placeholders.
+#[derive(Debug, thiserror::Error)]
+pub enum TemplateError {
+    #[error("`{}` has {limit}", clipped(text))]
+    TooLong { text: String, limit: Exceeded },
+    #[error("`{0}` has a `{{` that is never closed")]
+    Unclosed(String),
+    #[error(
+        "`{{{name}}}` in `{text}` is no placeholder; give it a name, and list its choices under [placeholders]"
+    )]
+    BadName { name: String, text: String },
+    #[error(r#"the placeholder `{0}` must be "*", "**" or a list of choices"#)]
+    BadDeclaration(String),
+    #[error("`{text}` has {limit}")]
+    TooManyWildcards { text: String, limit: Exceeded },
+    #[error(r#"`{0}` has a `*`; write a placeholder, and declare it as "*" or "**" under [placeholders]"#)]
+    Star(String),
+}

@@ -1,0 +1,103 @@
+//! A compiled key map, and how it reads a name.
+
+use indexmap::IndexMap;
+
+use super::definition::{ConfigRecipe, Dialect, Number};
+use super::template::{Captures, Template};
+
+pub struct KeyMap {
+    pub name: String,
+    pub about: String,
+    pub dialects: IndexMap<String, Dialect>,
+    pub(super) extends: Option<String>,
+    pub(super) model_types: Vec<String>,
+    pub(super) params_keys: Vec<String>,
+    pub(super) not_for: Vec<String>,
+    pub(super) params: IndexMap<String, Vec<String>>,
+    pub(super) rules: Vec<Rule>,
+    pub(super) carry: Vec<Template>,
+    pub(super) never_carry: Vec<Template>,
+    pub(super) config: Vec<ConfigRecipe>,
+}
+
+pub(super) struct Rule {
+    /// The cell of each dialect, or `None` where the dialect has no such tensor.
+    pub(super) cells: Vec<Option<Cell>>,
+    /// The parts' shares of a tensor that joins them.
+    pub(super) sizes: Vec<Number>,
+    pub(super) axis: usize,
+    /// The placeholder that counts from 0, and that a stacked cell lacks.
+    pub(super) stack: Option<String>,
+    pub(super) count: Option<Number>,
+}
+
+pub(super) struct Cell {
+    /// The names to write, and then each alias. A spelling has a name for each part, or one for all parts.
+    pub(super) spellings: Vec<Vec<Template>>,
+    pub(super) form: Form,
+}
+
+impl Cell {
+    /// Every name of the cell, aliases included.
+    pub(super) fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.spellings.iter().flatten()
+    }
+}
+
+/// The permutation of each attention head's rows from one RoPE layout to the other.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Rope {
+    pub(super) head_size: Number,
+    /// The number of heads, which only serves to check `head_size`.
+    pub(super) heads: Option<Number>,
+}
+
+/// How a dialect arranges a rule's parts. The fields are in the order in which they are applied.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Form {
+    pub(super) rope: Option<Rope>,
+    pub(super) swaps_halves: bool,
+    pub(super) is_joined: bool,
+    pub(super) is_transposed: bool,
+    pub(super) is_stacked: bool,
+    /// Whether the stack runs along the rows, with no new axis.
+    pub(super) is_flat: bool,
+}
+
+/// What a name means in one dialect.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Reading {
+    pub(super) rule: usize,
+    pub(super) captures: Captures,
+    /// Which of the cell's names it is.
+    pub(super) part: usize,
+}
+
+impl KeyMap {
+    /// Reads `name` by the first rule that matches it. Also returns whether it matched an alias.
+    pub(super) fn read(&self, dialect: usize, name: &str) -> Option<(Reading, bool)> {
+        let bare = self.dialects[dialect]
+            .optional_prefixes
+            .iter()
+            .find_map(|prefix| name.strip_prefix(prefix))
+            .unwrap_or(name);
+        self.rules.iter().enumerate().find_map(|(rule, Rule { cells, .. })| {
+            cells[dialect].as_ref()?.spellings.iter().enumerate().find_map(|(spelling, templates)| {
+                let (part, captures) = templates
+                    .iter()
+                    .enumerate()
+                    .find_map(|(part, template)| Some((part, template.matches(bare)?)))?;
+                Some((Reading { rule, captures, part }, spelling > 0))
+            })
+        })
+    }
+
+    pub(super) fn carries(&self, name: &str) -> bool {
+        let any = |templates: &[Template]| templates.iter().any(|template| template.matches(name).is_some());
+        any(&self.carry) && !any(&self.never_carry)
+    }
+
+    pub(super) fn dialect_name(&self, dialect: usize) -> &str {
+        self.dialects.get_index(dialect).map_or("", |(name, _)| name)
+    }
+}

@@ -1,0 +1,14 @@
+//! What can go wrong with a file, and what to do about it.
+
+mod fault;
+mod hub;
+mod names;
+mod tensor;
+mod torch;
+
+pub use self::fault::{Error, Fault, Result};
+pub(crate) use self::fault::{failed, unreadable};
+pub use self::hub::HubFault;
+pub use self::names::{clipped, some_of};
+pub use self::tensor::TensorFault;
+pub use self::torch::{TorchFault, UnsupportedTensor};

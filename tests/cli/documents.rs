@@ -1,0 +1,76 @@
+//! How configs, indexes and the files that people write are decoded, repaired and written back.
+
+use crate::support::*;
+
+const NUMBERS: [&str; 7] = [
+    r#""model_max_length": 1000000000000000019884624838656"#,
+    r#""huge": 1e400"#,
+    r#""limit": -Infinity"#,
+    r#""unset": NaN"#,
+    r#""rms_norm_eps": 1e-05"#,
+    r#""factor": 8.00"#,
+    r#""zero": -0"#,
+];
+
+fn text_of(sandbox: &Sandbox, name: &str) -> String {
+    String::from_utf8(sandbox.read(name)).unwrap()
+}
+
+#[test]
+fn numbers_keep_their_spelling_when_a_config_is_edited() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.write("src/config.json", format!(r#"{{"model_type": "llama", {}}}"#, NUMBERS.join(", ")));
+    sandbox.ok("quantize src edited --format fp8-channel --verify");
+    sandbox.ok("quantize src/model.safetensors named --format fp8-channel --config src/config.json --verify");
+    sandbox.extract_recipe("named", "recipe.json");
+    sandbox.ok("run src/model.safetensors replayed --recipe recipe.json");
+    sandbox.ok("quantize src overlay --format fp8-channel --overlay");
+    sandbox.ok("apply src overlay applied");
+    for output in ["edited", "named", "replayed", "applied"] {
+        let config = text_of(&sandbox, &format!("{output}/config.json"));
+        assert_says(&config, &NUMBERS);
+        assert_says(&config, &["quantization_config"]);
+        assert_eq!(config, text_of(&sandbox, "edited/config.json"));
+    }
+}
+
+#[test]
+fn a_config_with_comments_is_read_and_written_as_strict_json() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox
+        .write("src/config.json", "\u{feff}{\r\n// note\r\n\"model_type\": \"llama\", \"eps\": 1e-05,\r\n}");
+    sandbox.ok("rename src out");
+    assert_eq!(
+        text_of(&sandbox, "out/config.json"),
+        "{\n  \"model_type\": \"llama\",\n  \"eps\": 1e-05\n}\n"
+    );
+}
+
+#[test]
+fn pasted_text_is_repaired_only_in_a_file_that_the_user_names() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.ok("quantize src ours --max-shard-size 80kB");
+    sandbox.write("pasted.json", "```json\n{\"model_type\": \"llama\"}\n```");
+    let report = sandbox.ok("rename src named --config pasted.json");
+    assert_says(&report["warnings"], &["pasted.json", "a code fence"]);
+    assert_eq!(sandbox.json("named/config.json")["model_type"], "llama");
+
+    for name in ["ours/config.json", "ours/model.safetensors.index.json", "ours/quanto_qmap.json"] {
+        let clean = text_of(&sandbox, name);
+        sandbox.write(name, format!("```json\n{clean}\n```"));
+        sandbox.refuses("rename ours out", &[name, "line 1: not valid JSON"]);
+        sandbox.write(name, clean);
+    }
+}
+
+#[test]
+fn utf16_needs_its_byte_order_mark() {
+    let sandbox = Sandbox::with(&llama());
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>();
+    let map = r#"{"lm_head.weight": "tête"}"#;
+    sandbox.write("map.json", utf16(map));
+    sandbox.refuses("rename src out --map map.json --unmapped keep", &["map.json", "byte order mark"]);
+    sandbox.write("map.json", utf16(&format!("\u{feff}{map}")));
+    sandbox.ok("rename src out --map map.json --unmapped keep");
+    assert!(sandbox.load("out").contains_key("tête"));
+}
