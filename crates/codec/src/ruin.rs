@@ -99,6 +99,11 @@ impl RuinCheck {
         is_beyond.then_some(Ruin::BeyondBudget { relative_rms, budget })
     }
 
+    /// Whether the blocks so far have `values` values or more, and none of them was suspect.
+    pub fn trusts_all(&self, values: u64) -> bool {
+        self.trusted_values >= values && !self.has_nonzero_original && !self.has_overflow
+    }
+
     /// Checks a block that [`decode::cast`] wrote to `out`. That function reports overflow itself.
     pub fn cast(isa: Isa, from: Float, values: &[u8], to: Float, out: &[u8]) -> RuinCheck {
         RuinCheck::narrowed(isa, to, out, || from.load(values).into_iter().map(f64::from))

@@ -14,6 +14,7 @@ use crate::error::Df11Error;
 use crate::group::{Member, weight_name};
 use crate::grouping::Grouping;
 use crate::infer::Inferred;
+use crate::lowered::Lowered;
 use crate::packer::GroupPacker;
 use crate::patterns::PatternDict;
 use crate::plain::{self, Classifier, Reason};
@@ -76,8 +77,8 @@ impl Choice {
     }
 
     /// Chooses the preset that fits the checkpoint's names, or else infers groups from them.
-    fn by_names(contents: &Contents, context: &mut PlanContext) -> Result<Choice> {
-        let checkpoint = &contents.checkpoint;
+    fn by_names(lowered: &Lowered, context: &mut PlanContext) -> Result<Choice> {
+        let checkpoint = &lowered.checkpoint;
         let inferred = Inferred::new(checkpoint);
         // A preset that covers less than three quarters of what inference would was made for another model.
         let best_after = |prefix: &str| {
@@ -87,7 +88,7 @@ impl Choice {
         if let Some(preset) = best_after("") {
             let choice = Choice::of(preset, checkpoint);
             if inferred.values == 0
-                || Grouping::new(&choice.dict, contents, &mut PlanContext::default()).is_ok()
+                || Grouping::new(&choice.dict, lowered, &mut PlanContext::default()).is_ok()
             {
                 return Ok(choice);
             }
@@ -105,7 +106,7 @@ impl Choice {
             ));
         }
         if inferred.values == 0 {
-            return Err(Error::rejected(other_floats(contents).unwrap_or(Df11Error::NothingToInfer)));
+            return Err(Error::rejected(other_floats(lowered).unwrap_or(Df11Error::NothingToInfer)));
         }
         Ok(Choice {
             dict: inferred.dict(checkpoint)?,
@@ -127,26 +128,33 @@ impl Compress {
     /// Moves tensors into groups, after the model is lowered. Returns what can run the result, or `None`
     /// if there is no group.
     pub fn apply(&self, contents: &mut Contents, context: &mut PlanContext) -> Result<Option<Audience>> {
+        let mut lowered = Lowered::take_from(contents);
+        let audience = self.group(&mut lowered, context);
+        lowered.give_back(contents);
+        audience
+    }
+
+    fn group(&self, lowered: &mut Lowered, context: &mut PlanContext) -> Result<Option<Audience>> {
         let given =
-            self.patterns.as_ref().map(|patterns| Choice::given(patterns, &contents.checkpoint, context));
+            self.patterns.as_ref().map(|patterns| Choice::given(patterns, &lowered.checkpoint, context));
         let audience = match (self.purpose, given.transpose()?) {
-            (Some(Purpose::Storage), given) => for_storage(given, contents, context)?,
-            (_, Some(given)) => for_loader(given, contents, context)?,
-            (_, None) => for_loader(Choice::by_names(contents, context)?, contents, context)?,
+            (Some(Purpose::Storage), given) => for_storage(given, lowered, context)?,
+            (_, Some(given)) => for_loader(given, lowered, context)?,
+            (_, None) => for_loader(Choice::by_names(lowered, context)?, lowered, context)?,
         };
-        Ok((!contents.checkpoint.packers.is_empty()).then_some(audience))
+        Ok((!lowered.checkpoint.packers.is_empty()).then_some(audience))
     }
 }
 
-fn for_loader(mut choice: Choice, contents: &mut Contents, context: &mut PlanContext) -> Result<Audience> {
-    let tied = tied::embedding(&contents.checkpoint).cloned();
+fn for_loader(mut choice: Choice, lowered: &mut Lowered, context: &mut PlanContext) -> Result<Audience> {
+    let tied = tied::embedding(&lowered.checkpoint).cloned();
     let head = names::weight_of(roles::head_module());
     if let Some(embedding) = &tied {
-        let tensors = &mut contents.checkpoint.tensors;
+        let tensors = &mut lowered.checkpoint.tensors;
         tensors.insert(head.clone(), tensors[embedding].clone());
     }
-    let grouping = Grouping::new(&choice.dict, contents, context)?;
-    let checkpoint = &mut contents.checkpoint;
+    let grouping = Grouping::new(&choice.dict, lowered, context)?;
+    let checkpoint = &mut lowered.checkpoint;
     if grouping.groups.is_empty() {
         context.mismatch(Some("there is no weight to compress".into()));
     }
@@ -202,33 +210,25 @@ fn for_loader(mut choice: Choice, contents: &mut Contents, context: &mut PlanCon
         checkpoint.metadata.entry("format".into()).or_insert("pt".into());
         checkpoint.config.values.insert(CONFIG_KEY.into(), grouping.config);
     }
-    let classifier = Classifier::new(&contents.checkpoint);
-    plain::report(
-        contents,
-        |name, spec| classifier.objection(name, spec).unwrap_or(Reason::NoGroup),
-        context,
-    );
+    let classifier = Classifier::new(&lowered.checkpoint);
+    plain::report(lowered, |name, spec| classifier.objection(name, spec).unwrap_or(Reason::NoGroup), context);
     Ok(choice.audience)
 }
 
 /// The config gets no `dfloat11_config`, so the official loader refuses the output rather than misread it.
-fn for_storage(
-    given: Option<Choice>,
-    contents: &mut Contents,
-    context: &mut PlanContext,
-) -> Result<Audience> {
+fn for_storage(given: Option<Choice>, lowered: &mut Lowered, context: &mut PlanContext) -> Result<Audience> {
     if let Some(given) = given {
-        let grouping = Grouping::new(&given.dict, contents, context)?;
-        pack(&grouping, &given, None, &mut contents.checkpoint, context);
+        let grouping = Grouping::new(&given.dict, lowered, context)?;
+        pack(&grouping, &given, None, &mut lowered.checkpoint, context);
     }
-    storage::pack(contents, context);
-    if contents.checkpoint.packers.is_empty() {
-        if let Some(error) = other_floats(contents) {
+    storage::pack(lowered, context);
+    if lowered.checkpoint.packers.is_empty() {
+        if let Some(error) = other_floats(lowered) {
             return Err(Error::rejected(error));
         }
         context.mismatch(Some("there is no BF16 tensor large enough to compress".into()));
     }
-    plain::report(contents, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), context);
+    plain::report(lowered, |_, spec| storage::objection(spec).unwrap_or(Reason::NoGroup), context);
     Ok(Audience::Nobody)
 }
 
@@ -261,8 +261,8 @@ fn pack(
 }
 
 /// The error for a model whose matrices are F16 or F32.
-fn other_floats(contents: &Contents) -> Option<Df11Error> {
-    let plain = contents.lone_tensors();
+fn other_floats(lowered: &Lowered) -> Option<Df11Error> {
+    let plain = lowered.lone_tensors();
     let matrices =
         || plain.iter().filter(|(_, tensor)| tensor.spec.shape.len() >= 2 && tensor.spec.float().is_some());
     let (_, largest) = matrices().max_by_key(|(_, tensor)| tensor.spec.values())?;

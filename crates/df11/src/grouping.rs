@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_codec::df11::MAX_VALUES;
-use ckptforge_engine::{Checkpoint, Contents, Dtype, PlanContext, Result, names, some_of};
+use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Result, names, some_of};
 use serde_json::Value;
 
 use crate::error::Df11Error;
 use crate::group::{SUFFIXES, child_name, modules_of, weight_name};
+use crate::lowered::Lowered;
 use crate::patterns::{Entry, PatternDict};
 
 /// The members of each group.
@@ -20,8 +21,8 @@ pub struct Grouping {
 }
 
 impl Grouping {
-    pub fn new(dict: &PatternDict, contents: &Contents, context: &mut PlanContext) -> Result<Grouping> {
-        let modules = Vec::from_iter(modules_of(contents.checkpoint.tensors.keys().map(String::as_str)));
+    pub fn new(dict: &PatternDict, lowered: &Lowered, context: &mut PlanContext) -> Result<Grouping> {
+        let modules = Vec::from_iter(modules_of(lowered.checkpoint.tensors.keys().map(String::as_str)));
         let assigned = dict.assign(modules.iter().copied())?;
         let dead = dict.0.iter().filter(|entry| !entry.pattern.has_matched());
         context.unmatched(
@@ -30,7 +31,7 @@ impl Grouping {
             &modules,
         );
         check_nesting(&assigned, context);
-        let groups = usable_members(&assigned, contents, context);
+        let groups = usable_members(&assigned, lowered, context);
         context.check()?;
         let config = dict.render(&assigned, &groups);
         let owned = |(group, members): (&str, Vec<&str>)| {
@@ -77,12 +78,12 @@ fn check_nesting(assigned: &BTreeMap<&str, &Entry>, context: &mut PlanContext) {
 /// The groups that can be made. Members that are absent or quantised count as unmatched.
 fn usable_members<'a>(
     assigned: &BTreeMap<&'a str, &'a Entry>,
-    contents: &Contents,
+    lowered: &Lowered,
     context: &mut PlanContext,
 ) -> Groups<'a> {
-    let checkpoint = &contents.checkpoint;
+    let checkpoint = &lowered.checkpoint;
     let quantized: BTreeSet<&String> =
-        contents.weights.iter().flat_map(|weight| weight.tensors.iter().chain([&weight.name])).collect();
+        lowered.weights.iter().flat_map(|weight| weight.tensors.iter().chain([&weight.name])).collect();
     let mut groups = Groups::new();
     let mut absent = Vec::new();
     let mut quantized_members = Vec::new();

@@ -12,6 +12,7 @@ mod foreign;
 mod group;
 mod grouping;
 mod infer;
+mod lowered;
 mod packer;
 mod patterns;
 mod plain;

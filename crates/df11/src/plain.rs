@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use ckptforge_engine::{Checkpoint, Contents, Dtype, PlanContext, Spec, names};
+use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, names};
 use ckptforge_formats::roles::Role;
 
 use crate::group::child_name;
+use crate::lowered::Lowered;
 use crate::packer::likely_saving;
 use crate::tied;
 
@@ -96,12 +97,12 @@ struct LeftPlain<'a> {
 }
 
 /// Tallies the tensors that are in no group by their reasons, each with its size and cost.
-pub fn report(contents: &Contents, reason: impl Fn(&str, &Spec) -> Reason, context: &mut PlanContext) {
+pub fn report(lowered: &Lowered, reason: impl Fn(&str, &Spec) -> Reason, context: &mut PlanContext) {
     let mut left: BTreeMap<Reason, LeftPlain> = BTreeMap::new();
-    let plain = contents.lone_tensors().into_iter();
+    let plain = lowered.lone_tensors().into_iter();
     let plain = plain.map(|(name, tensor)| (reason(name, &tensor.spec), name, tensor.spec.bytes()));
-    let quantized = contents.weights.iter().map(|weight| {
-        let bytes = weight.tensors.iter().map(|name| contents.checkpoint.tensors[name].spec.bytes()).sum();
+    let quantized = lowered.weights.iter().map(|weight| {
+        let bytes = weight.tensors.iter().map(|name| lowered.checkpoint.tensors[name].spec.bytes()).sum();
         (Reason::Quantized, &weight.name, bytes)
     });
     for (reason, name, bytes) in plain.chain(quantized) {

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ckptforge_engine::{Contents, Dtype, PlanContext, Spec};
+use ckptforge_engine::{Dtype, PlanContext, Spec};
 
 use crate::group::Member;
 use crate::grouping::can_store;
+use crate::lowered::Lowered;
 use crate::packer::GroupPacker;
 use crate::plain::Reason;
 
@@ -27,9 +28,9 @@ pub fn objection(spec: &Spec) -> Option<Reason> {
 }
 
 /// Moves every tensor that is worth it into a group, which is named after its first tensor.
-pub fn pack(contents: &mut Contents, context: &mut PlanContext) {
-    for names in groups(contents, context) {
-        let checkpoint = &mut contents.checkpoint;
+pub fn pack(lowered: &mut Lowered, context: &mut PlanContext) {
+    for names in groups(lowered, context) {
+        let checkpoint = &mut lowered.checkpoint;
         let take = |name: &String| {
             let tensor = checkpoint.tensors.remove(name)?;
             Some((Member { is_whole_name: true, ..Member::new(name, tensor.spec.shape.clone()) }, tensor))
@@ -43,10 +44,10 @@ pub fn pack(contents: &mut Contents, context: &mut PlanContext) {
     }
 }
 
-fn groups(contents: &Contents, context: &mut PlanContext) -> Vec<Vec<String>> {
-    let checkpoint = &contents.checkpoint;
+fn groups(lowered: &Lowered, context: &mut PlanContext) -> Vec<Vec<String>> {
+    let checkpoint = &lowered.checkpoint;
     let taken: BTreeSet<&str> = checkpoint.packers.iter().map(|packer| packer.name()).collect();
-    let mut tensors = contents.lone_tensors();
+    let mut tensors = lowered.lone_tensors();
     tensors.retain(|(name, tensor)| {
         objection(&tensor.spec).is_none()
             && !taken.contains(name.as_str())

@@ -34,8 +34,16 @@ impl RunDiagnostics {
     }
 
     /// Adds the evidence from one block of the weight `name`, which `command` converts.
-    pub fn add_ruin_check(&self, name: &Arc<str>, command: &'static str, check: RuinCheck) {
-        *self.findings().ruin_checks.entry((name.clone(), command)).or_default() += check;
+    /// The weight has so many `values` in all.
+    pub fn add_ruin_check(&self, name: &Arc<str>, command: &'static str, values: u64, check: RuinCheck) {
+        let key = (name.clone(), command);
+        let checks = &mut self.findings().ruin_checks;
+        let mut total = checks.remove(&key).unwrap_or_default();
+        total += check;
+        // A sound weight is forgotten once it is finished, so that memory does not grow with their number.
+        if !total.trusts_all(values) {
+            checks.insert(key, total);
+        }
     }
 
     /// Returns the warnings so far, and forgets them.

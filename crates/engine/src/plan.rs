@@ -1,6 +1,6 @@
 //! The output files, and what goes in each.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,8 +20,9 @@ use crate::tensor::Tensor;
 /// What is to be written: a checkpoint, and what the plan and the manifest must know about it.
 #[derive(Clone, Default)]
 pub struct Contents {
+    /// Everything but the tensors of `weights`.
     pub checkpoint: Checkpoint,
-    /// The weights that take several of the checkpoint's tensors.
+    /// The weights that take several tensors.
     pub weights: Vec<StoredWeight>,
     /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
     pub shapes: BTreeMap<String, Vec<usize>>,
@@ -31,21 +32,13 @@ pub struct Contents {
     pub loaders: String,
 }
 
-impl Contents {
-    /// The tensors that belong to none of [`Contents::weights`].
-    pub fn lone_tensors(&self) -> Vec<(&String, &Tensor)> {
-        let taken: HashSet<&String> = self.weights.iter().flat_map(|weight| &weight.tensors).collect();
-        self.checkpoint.tensors.iter().filter(|(name, _)| !taken.contains(name)).collect()
-    }
-}
-
 /// The tensors of one weight, which a loader expects in one file.
 #[derive(Clone)]
 pub struct StoredWeight {
     pub name: String,
     /// The name under which the manifest lists the weight.
     pub layout: &'static str,
-    pub tensors: Vec<String>,
+    pub tensors: Vec<(String, Tensor)>,
 }
 
 /// Everything about an output that can be known without reading tensor data.
@@ -218,12 +211,9 @@ impl Unit {
 
 /// Each lone tensor, weight and packed group, in the order of their names.
 fn units(checkpoint: Checkpoint, weights: Vec<StoredWeight>) -> impl Iterator<Item = Shard> {
-    let Checkpoint { mut tensors, packers, .. } = checkpoint;
-    let mut units = Vec::new();
-    for weight in weights {
-        let own = weight.tensors.iter().filter_map(|name| tensors.remove_entry(name)).collect();
-        units.push(Unit::Weight(weight.name, own));
-    }
+    let Checkpoint { tensors, packers, .. } = checkpoint;
+    let mut units = Vec::with_capacity(weights.len() + tensors.len() + packers.len());
+    units.extend(weights.into_iter().map(|weight| Unit::Weight(weight.name, weight.tensors)));
     units.extend(tensors.into_iter().map(|(name, tensor)| Unit::Tensor(name, tensor)));
     units.extend(packers.into_iter().map(Unit::Group));
     units.sort_by(|a, b| names::natural_order(a.name(), b.name()));

@@ -42,6 +42,10 @@ pub enum FormatError {
         some_of(weights)
     )]
     BlockSizeLost { block: [usize; 2], weights: Vec<String> },
+    #[error(
+        "two weights would each have a tensor called `{0}`; rename one of them, or leave it out with --exclude"
+    )]
+    NameShared(String),
     #[error("tensor `{name}` {why}, so it cannot be quantised; repair it, or leave it out with --exclude")]
     Unencodable { name: String, why: Unencodable },
     #[error(

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Contents, Result, StoredWeight, names};
+use ckptforge_engine::{
+    Checkpoint, Contents, Error, Result, StoredWeight, Tensor, check_tensor_count, names,
+};
 
 use crate::conventions;
+use crate::error::FormatError;
 use crate::homes;
 use crate::model::Model;
-use crate::weight::Weight;
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
 /// A model that no stage has changed gives the checkpoint that it was lifted from.
@@ -18,30 +20,37 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     }
     let Model { weights, config, side_files, metadata, naming, declarations } = model;
     let mut tensors = Vec::new();
+    contents.weights.reserve_exact(declarations.described.quantized);
     for (name, weight) in weights {
         if let Some(shape) = weight.quantized().and_then(|weight| weight.unpacked_shape.as_ref()) {
             contents.shapes.insert(names::module_of(&name).into(), shape.to_vec());
         }
-        match (weight.layout_name(), weight) {
-            (_, Weight::Plain(tensor) | Weight::Auxiliary(tensor)) => tensors.push((name, tensor)),
-            (layout, weight) => {
-                let own = weight.into_tensors(&name);
-                let names = own.iter().map(|(name, _)| name.clone()).collect();
-                contents.weights.push(StoredWeight {
-                    name,
-                    layout: layout.unwrap_or_default(),
-                    tensors: names,
-                });
-                tensors.extend(own);
+        match weight.layout_name() {
+            Some(layout) => {
+                contents.weights.push(StoredWeight { layout, tensors: weight.into_tensors(&name), name })
             }
+            None => tensors.extend(weight.into_tensors(&name)),
         }
     }
-    let count = tensors.len();
+    check_tensors(contents.weights.iter().flat_map(|weight| &weight.tensors).chain(&tensors))?;
     let tensors = BTreeMap::from_iter(tensors);
-    assert_eq!(tensors.len(), count, "stages refuse to give two tensors one name");
     contents.checkpoint =
         Checkpoint { tensors, config, side_files, metadata, naming, ..Checkpoint::default() };
     homes::put(&mut contents.checkpoint, &declarations.found, declarations.blocks)?;
-    contents.checkpoint.check_limits()?;
+
     Ok(contents)
+}
+
+/// Fails if the tensors could not be read again: if they pass a limit, or two have one name.
+fn check_tensors<'a>(tensors: impl Iterator<Item = &'a (String, Tensor)>) -> Result<()> {
+    let mut names = Vec::new();
+    for (name, tensor) in tensors {
+        tensor.check_limits(name)?;
+        names.push(name);
+    }
+    names.sort_unstable();
+    match names.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(Error::rejected(FormatError::NameShared(pair[0].clone()))),
+        None => check_tensor_count(names.len()),
+    }
 }

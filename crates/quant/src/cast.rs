@@ -140,10 +140,11 @@ impl Transform for Casting {
     fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let Casting(output) = self;
         let isa = Isa::current();
+        let total = inputs[0].spec().values();
         let bytes = inputs[0].read_values(values)?;
         if let Some(from) = inputs[0].spec().float() {
             output.check(cast(isa, from, &bytes, output.float, outputs[0]))?;
-            output.report(RuinCheck::cast(isa, from, &bytes, output.float, outputs[0]));
+            output.report(total, RuinCheck::cast(isa, from, &bytes, output.float, outputs[0]));
             return Ok(());
         }
         // F64 goes by way of F32, as it does in PyTorch.
@@ -152,7 +153,7 @@ impl Transform for Casting {
         output.check(Findings { not_finite: false, overflow })?;
         let narrowed: Vec<u8> = wide().flat_map(|value| (value as f32).to_le_bytes()).collect();
         output.check(cast(isa, Float::F32, &narrowed, output.float, outputs[0]))?;
-        output.report(RuinCheck::cast_f64(isa, &bytes, output.float, outputs[0]));
+        output.report(total, RuinCheck::cast_f64(isa, &bytes, output.float, outputs[0]));
         Ok(())
     }
 }

@@ -143,7 +143,12 @@ fn prepare(
         }
     }
     let unencoded = |(name, tensor): (String, Tensor)| {
-        let source = Source { name: name.into(), float, diagnostics: context.diagnostics.clone() };
+        let source = Source {
+            name: name.into(),
+            float,
+            values: tensor.spec.values(),
+            diagnostics: context.diagnostics.clone(),
+        };
         Unencoded { source, tensor }
     };
     Ok(weights.into_iter().map(unencoded).collect())

@@ -8,6 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use ckptforge_codec::Float;
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8, U8};
 use ckptforge_engine::{Input, Origin, Result, SideFile, Spec, Tensor, document, dtype_of, is_file, names};
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -69,9 +70,9 @@ pub const NONE: &str = "none";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Entry {
-    pub weights: String,
-    pub activations: String,
+pub struct Entry<Text = String> {
+    pub weights: Text,
+    pub activations: Text,
 }
 
 /// Entries by module name.
@@ -205,15 +206,16 @@ impl Convention for Quanto {
     }
 
     fn lower(&self, model: &mut Model, stem: Option<&str>, beside: &mut BTreeMap<String, String>) {
-        let map = Value::Object(render_map(model));
-        if map == json!({}) {
+        let map = render_map(model);
+        if map.is_empty() {
             return;
         }
-        let text = format!("{map:#}\n");
+        let text = serde_json::to_string_pretty(&map).expect("only string keys") + "\n";
         match stem {
             Some(stem) => {
                 beside.insert(map_beside(stem), text);
-                model.metadata.insert(HEADER_KEY.into(), BASE64_STANDARD.encode(map.to_string()));
+                let compact = serde_json::to_vec(&map).expect("only string keys");
+                model.metadata.insert(HEADER_KEY.into(), BASE64_STANDARD.encode(compact));
             }
             None => {
                 model.side_files.insert(FILE.into(), SideFile::Text(text));
@@ -243,9 +245,9 @@ fn take_map(model: &mut Model, path: &Path) -> Result<QuantoMap> {
 }
 
 /// An entry for each quanto weight, and for each module that has only its activations quantised.
-fn render_map(model: &Model) -> Object {
-    let empty = ModuleTable::new();
-    let table = model.declarations.tables.get(NAME).unwrap_or(&empty);
+fn render_map(model: &Model) -> IndexMap<&str, Entry<&str>> {
+    static EMPTY: ModuleTable = ModuleTable::new();
+    let table = model.declarations.tables.get(NAME).unwrap_or(&EMPTY);
     let mut entries = Vec::new();
     for (name, weight) in &model.weights {
         let module = names::module_of(name);
@@ -266,8 +268,8 @@ fn render_map(model: &Model) -> Object {
         }
     }
     entries.sort_by(|a, b| names::natural_order(a.0, b.0));
-    let render = |(module, weights, activations): (&str, &str, &str)| {
-        (module.into(), json!({"weights": weights, "activations": activations}))
-    };
-    entries.into_iter().map(render).collect()
+    entries
+        .into_iter()
+        .map(|(module, weights, activations)| (module, Entry { weights, activations }))
+        .collect()
 }

@@ -81,6 +81,7 @@ impl Transform for Values {
     fn run(&self, inputs: &[Prepared], groups: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let [codes, scales, shifts] = inputs else { unreachable!("three inputs") };
         let group = self.slab.group;
+        let total = scales.spec().values() * group as u64;
         let scales = read_scales(scales, groups.clone())?;
         let shifts = read_scales(shifts, groups.clone())?;
         let mut values = Buffer::new(4 * group * scales.len());
@@ -93,7 +94,7 @@ impl Transform for Values {
         }
         let float = self.output.float;
         self.output.check(decode::cast(Isa::current(), Float::F32, &values, float, outputs[0]))?;
-        self.output.report(RuinCheck::cast(Isa::current(), Float::F32, &values, float, outputs[0]));
+        self.output.report(total, RuinCheck::cast(Isa::current(), Float::F32, &values, float, outputs[0]));
         Ok(())
     }
 }

@@ -34,9 +34,9 @@ impl Output {
         }
     }
 
-    /// Records what one block shows of harm to the tensor.
-    pub fn report(&self, check: RuinCheck) {
-        self.diagnostics.add_ruin_check(&self.name, "narrowing the dtype", check);
+    /// Records what one block shows of harm to the tensor, which has so many `values` in all.
+    pub fn report(&self, values: u64, check: RuinCheck) {
+        self.diagnostics.add_ruin_check(&self.name, "narrowing the dtype", values, check);
     }
 
     /// A tensor of this type that `transform` makes from `inputs`, `unit` values at a time.

@@ -28,7 +28,10 @@ impl Transform for Values {
         let coded = Coded { number: arithmetic.number, packed: &reader.read_codes(values)?, runs: &runs };
         output.check(decode::decode(Isa::current(), coded, output.float, outputs[0]))?;
         if output.float != Float::F32 {
-            output.report(RuinCheck::decoded(Isa::current(), coded, output.float, outputs[0]));
+            output.report(
+                reader.codes.spec().bytes() * 8 / arithmetic.number.bits() as u64,
+                RuinCheck::decoded(Isa::current(), coded, output.float, outputs[0]),
+            );
         }
         Ok(())
     }

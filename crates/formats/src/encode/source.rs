@@ -23,6 +23,8 @@ pub(crate) const BYTE_CODES: [(Dtype, Number); 4] = [
 pub struct Source {
     pub name: Arc<str>,
     pub float: Float,
+    /// How many values the whole weight has.
+    pub values: u64,
     pub diagnostics: RunDiagnostics,
 }
 
@@ -35,7 +37,7 @@ pub struct Unencoded {
 impl Source {
     /// Records what one block's encoding shows of harm to the weight.
     pub(super) fn report(&self, check: RuinCheck) {
-        self.diagnostics.add_ruin_check(&self.name, "quantising", check);
+        self.diagnostics.add_ruin_check(&self.name, "quantising", self.values, check);
     }
 
     pub(super) fn block<'a>(&self, values: &'a [u8], codes: &'a [u8]) -> Encoded<'a> {

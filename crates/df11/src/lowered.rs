@@ -1,0 +1,49 @@
+//! A lowered model with all its tensors in one map, since patterns and group names must take all into account.
+
+use std::collections::HashSet;
+use std::mem::take;
+
+use ckptforge_engine::{Checkpoint, Contents, StoredWeight, Tensor};
+
+pub struct Lowered {
+    pub checkpoint: Checkpoint,
+    pub weights: Vec<WeightNames>,
+}
+
+/// A quantised weight whose tensors are in [`Lowered::checkpoint`].
+pub struct WeightNames {
+    pub name: String,
+    layout: &'static str,
+    pub tensors: Vec<String>,
+}
+
+impl Lowered {
+    pub fn take_from(contents: &mut Contents) -> Lowered {
+        let mut checkpoint = take(&mut contents.checkpoint);
+        let mut weights = Vec::new();
+        for StoredWeight { name, layout, tensors } in take(&mut contents.weights) {
+            weights.push(WeightNames {
+                name,
+                layout,
+                tensors: tensors.iter().map(|(name, _)| name.clone()).collect(),
+            });
+            checkpoint.tensors.extend(tensors);
+        }
+        Lowered { checkpoint, weights }
+    }
+
+    pub fn give_back(mut self, contents: &mut Contents) {
+        for WeightNames { name, layout, tensors } in self.weights {
+            let tensors =
+                tensors.iter().filter_map(|name| self.checkpoint.tensors.remove_entry(name)).collect();
+            contents.weights.push(StoredWeight { name, layout, tensors });
+        }
+        contents.checkpoint = self.checkpoint;
+    }
+
+    /// The tensors that belong to no quantised weight.
+    pub fn lone_tensors(&self) -> Vec<(&String, &Tensor)> {
+        let taken: HashSet<&String> = self.weights.iter().flat_map(|weight| &weight.tensors).collect();
+        self.checkpoint.tensors.iter().filter(|(name, _)| !taken.contains(name)).collect()
+    }
+}
