@@ -48,10 +48,12 @@ pub fn split_last(name: &str) -> (&str, &str) {
 pub fn natural_order(a: &str, b: &str) -> Ordering {
     let shared = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
     let start = a.as_bytes()[..shared].iter().rposition(|byte| *byte == b'.').map_or(0, |dot| dot + 1);
-    fn key(name: &str) -> impl Iterator<Item = (Option<u32>, &str)> {
-        name.split('.').map(|segment| (number(segment), segment))
+    // The first segment that differs decides. If none does, one name is the other's ancestor.
+    fn first_segment(rest: &str) -> (Option<u32>, &str) {
+        let segment = &rest[..rest.bytes().position(|byte| byte == b'.').unwrap_or(rest.len())];
+        (number(segment), segment)
     }
-    key(&a[start..]).cmp(key(&b[start..]))
+    first_segment(&a[start..]).cmp(&first_segment(&b[start..])).then(a.len().cmp(&b.len()))
 }
 
 /// Folds names that differ only in numbered segments: `layers.{0..77}.attention.o_proj`.

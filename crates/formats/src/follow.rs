@@ -6,11 +6,11 @@ use ckptforge_engine::{PlanContext, Result, Tensor, clipped, some_of};
 use serde_json::Value;
 
 use crate::block::{Block, EXCLUSION_KEYS, Home, Object};
-use crate::conventions;
 use crate::model::Model;
 use crate::moves::Moves;
 use crate::recognise;
 use crate::weight::Weight;
+use crate::{conventions, df11};
 
 /// Keys that list modules by name or by pattern, besides [`EXCLUSION_KEYS`].
 const OTHER_LIST_KEYS: [&str; 3] = ["targets", "modules_to_convert", "llm_int8_skip_modules"];
@@ -28,6 +28,13 @@ pub struct Renaming {
 }
 
 impl Model {
+    /// Whether anything but the weights names modules, so that a rename must tell how they moved.
+    pub fn names_modules(&self) -> bool {
+        let has_pattern_dict =
+            self.config.get(df11::CONFIG_KEY).is_some() || self.metadata.contains_key(df11::CONFIG_KEY);
+        self.has_block() || !self.declarations.tables.is_empty() || has_pattern_dict
+    }
+
     /// Takes the weights out, to be given back to [`Renaming::finish`].
     pub fn start_renaming(&mut self) -> (BTreeMap<String, Weight>, Renaming) {
         let is_block_ours = match &self.declarations.blocks[..] {

@@ -10,7 +10,7 @@ use crate::item::{Item, Storage};
 
 /// Fails unless every tensor has a usable name of its own, and every weight's tensors are in one module.
 pub fn check_names(items: &[Item], context: &mut PlanContext) -> Result<()> {
-    let mut owners = HashMap::new();
+    let mut owners = HashMap::with_capacity(items.len());
     let mut collisions = Vec::new();
     for item in items {
         for piece in &item.pieces {
@@ -53,13 +53,11 @@ pub fn give_back(
     model: &mut Model,
     context: &mut PlanContext,
 ) -> Result<()> {
-    let moves = moves(&items);
-    let mut seen = HashSet::new();
-    let shared: HashSet<String> =
-        items.iter().map(|item| &item.name).filter(|name| !seen.insert(*name)).cloned().collect();
+    let moves = if model.names_modules() { moves(&items) } else { Moves::default() };
+    let shared = shared_names(&items);
 
     let mut weights = Vec::new();
-    let mut tensors = Vec::new();
+    let mut tensors = Vec::with_capacity(items.len());
     let mut not_plain = HashSet::new();
     // The quantised weights that have a new spelling, each with the name of its codes.
     let mut respelt = Vec::new();
@@ -89,6 +87,15 @@ pub fn give_back(
         warn_of_unknown_spellings(respelt, model, context);
     }
     Ok(())
+}
+
+/// The names that several items have. The tensors of plain items are known to have names of their own.
+fn shared_names(items: &[Item]) -> HashSet<String> {
+    if items.iter().all(|item| item.storage == Storage::Plain) {
+        return HashSet::new();
+    }
+    let mut seen = HashSet::new();
+    items.iter().map(|item| &item.name).filter(|name| !seen.insert(*name)).cloned().collect()
 }
 
 fn moves(items: &[Item]) -> Moves {
