@@ -52,7 +52,7 @@ pub fn converted(folder: &str, listing: &str, recipe: &str, keeps_records: bool)
         listing += &format!("{name} {} {}", tensor.spec.dtype, sides.join(","));
         let is_table =
             !name.ends_with("sign_mantissa") && [Dtype::U8, Dtype::I64].contains(&tensor.spec.dtype);
-        if is_table && recipe.contains("compress") {
+        if (is_table && recipe.contains("compress")) || name.ends_with(".comfy_quant") {
             listing += &format!(" {name}");
             data.extend(file(name, tensor.prepared().unwrap().to_vec().unwrap()));
         }

@@ -74,3 +74,11 @@ fn utf16_needs_its_byte_order_mark() {
     sandbox.ok("rename src out --map map.json --unmapped keep");
     assert!(sandbox.load("out").contains_key("tête"));
 }
+
+#[test]
+fn a_models_config_may_have_comments_of_every_kind() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.write("src/config.json", "{\"a\": \"#1\", # one\n \"b\": 2, // two\n /* three */}");
+    sandbox.ok("rename src out");
+    assert_eq!(sandbox.json("out/config.json"), serde_json::json!({"a": "#1", "b": 2}));
+}

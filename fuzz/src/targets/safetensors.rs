@@ -8,7 +8,7 @@ use crate::runs::{self, Outcome};
 
 const FIRST: &str = r#"{"__metadata__":{"format":"pt"},"l.0.weight":{"dtype":"BF16","shape":[2,32],"data_offsets":[0,128]},"e":{"dtype":"F4","shape":[0,4],"data_offsets":[128,128]}}"#;
 const SECOND: &str = r#"{"l.1.weight":{"dtype":"F32","shape":[],"data_offsets":[0,4]}}"#;
-const INDEX: &str = r#"{"weight_map": {"e": "m-1-of-2.safetensors", "l.0.weight": "m-1-of-2.safetensors", "l.1.weight": "m-2-of-2.safetensors"}}"#;
+const INDEX: &str = r#"{"metadata": {}, "weight_map": {"e": "m-1-of-2.safetensors", "l.0.weight": "m-1-of-2.safetensors", "l.1.weight": "m-2-of-2.safetensors"}}"#;
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let shards = [file("src/m-1-of-2.safetensors", FIRST), file("src/m-2-of-2.safetensors", SECOND)].concat();

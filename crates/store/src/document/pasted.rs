@@ -37,6 +37,13 @@ impl Pasted {
         Ok(pasted)
     }
 
+    /// Removes only Python's kind of comment, which the JSON parser does not know.
+    pub fn without_hash_comments(text: &str) -> Pasted {
+        let mut pasted = Pasted::new(text);
+        blank_out(&mut pasted, &IN_JSON, "# comments", "hash", &['#']);
+        pasted
+    }
+
     pub fn repair_toml(text: &str) -> Pasted {
         let mut pasted = Pasted::new(text);
         unwrap_toml(&mut pasted);

@@ -46,7 +46,7 @@ pub fn read_toml(path: &Path) -> Result<Document> {
 
 /// Reads JSON that was found in a model's folder, such as its quanto map. Pasted text is not repaired.
 pub fn read_generated(path: &Path) -> Result<Document> {
-    parse_json(&read_text(path)?, NonFinite::Refuse, Vec::new()).map_err(|fault| fault.at(path))
+    parse_generated(&read_text(path)?, NonFinite::Refuse).map_err(|fault| fault.at(path))
 }
 
 /// Parses TOML that comes from no file.
@@ -63,7 +63,12 @@ pub(crate) fn read_pasted_config(path: &Path) -> Result<Document> {
 /// Parses a config or an index from a model's folder. A program wrote it, so stray text there is damage.
 pub(crate) fn parse_model_json(text: &str) -> Result<Document, Fault> {
     check_text(text)?;
-    parse_json(text, NonFinite::Keep, Vec::new())
+    parse_generated(text, NonFinite::Keep)
+}
+
+fn parse_generated(text: &str, non_finite: NonFinite) -> Result<Document, Fault> {
+    let uncommented = Pasted::without_hash_comments(text);
+    parse_json(&uncommented.text, non_finite, uncommented.repairs)
 }
 
 pub(super) fn parse_pasted_json(text: &str, non_finite: NonFinite) -> Result<Document, Fault> {
