@@ -20,7 +20,7 @@ mod weight;
 
 pub use findings::{Fault, Findings, NotChecked, Problem, Reason};
 pub use safetensors::Dtype;
-pub use subject::{DF11_RECORDS_KEY, QUANTO_HEADER_KEY, SIDE_FILES, SideFile, Subject, TensorInfo};
+pub use subject::{DF11_RECORDS_KEY, SIDE_FILES, SideFile, Subject, TensorInfo};
 
 /// Returns each way in which `subject` would mislead a loader, and what could not be judged.
 pub fn audit(subject: &Subject) -> Findings {

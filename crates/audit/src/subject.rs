@@ -15,7 +15,7 @@ pub(crate) const QUANTO_FILE: &str = "quanto_qmap.json";
 pub(crate) const QUANTO_README_FILE: &str = "quantization_map.json";
 
 /// The key in a header's metadata for the quanto map. mmgp looks there first.
-pub const QUANTO_HEADER_KEY: &str = "quantization_map_base64";
+pub(crate) const QUANTO_HEADER_KEY: &str = "quantization_map_base64";
 /// The key in a header's metadata for ckptforge's records of DF11 groups.
 pub const DF11_RECORDS_KEY: &str = "ckptforge.groups";
 

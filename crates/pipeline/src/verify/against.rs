@@ -35,16 +35,14 @@ impl Against<'_> {
         };
         // If the recipe does not fit this source, the output was not made from it.
         let compared = Recipe::from_record(&record, &mut PlanContext::default()).and_then(|recipe| {
-            self.by_recipe(recipe, decompress_and_lift(output, None)?, source, verification)
+            self.by_recipe(recipe, decompress_and_lift(output, || Ok(Shapes::new()))?, source, verification)
         });
         verification.blame(compared).map(drop)
     }
 
     fn without_recipe(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
-        let mut source =
-            decompress_and_lift(source, Some(&|| Ok(lift(output.0.clone(), &output.1)?.shapes())))?;
-        let Some(mut output) =
-            verification.blame(decompress_and_lift(output, Some(&|| Ok(source.shapes()))))?
+        let mut source = decompress_and_lift(source, || Ok(lift(output.0.clone(), &output.1)?.shapes()))?;
+        let Some(mut output) = verification.blame(decompress_and_lift(output, || Ok(source.shapes())))?
         else {
             return Ok(());
         };
@@ -128,10 +126,10 @@ impl Against<'_> {
 /// `shapes` gives those of the members of another tool's DF11 groups.
 fn decompress_and_lift(
     (mut checkpoint, origin): Opened,
-    shapes: Option<&dyn Fn() -> Result<Shapes>>,
+    shapes: impl FnOnce() -> Result<Shapes>,
 ) -> Result<Model> {
     if !df11::groups(&checkpoint.tensors).is_empty() {
-        let shapes = shapes.map(|shapes| shapes()).transpose()?.unwrap_or_default();
+        let shapes = shapes()?;
         let mut context = PlanContext::default();
         Decompress::with_shapes(&shapes).apply(&mut checkpoint, &mut context)?;
         context.check()?;
@@ -145,7 +143,7 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
     let is_opaque = |weight: &Weight| matches!(weight, Weight::Opaque(_));
 
     // A weight that was plain, and is now in a form that nothing decodes, cannot be compared. That is no
-    // fault if the recipe or another tool made it so.
+    // fault only if the recorded recipe made it so.
     let is_intended = |name: &String| {
         planned.as_ref().is_none_or(|planned| planned.weights.get(name).is_some_and(is_opaque))
     };

@@ -9,10 +9,10 @@ use ckptforge_audit::{
 };
 use ckptforge_engine::{self as engine, Checkpoint, Origin, Result, names};
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{document, is_file, some_of};
+use ckptforge_store::{document, is_file};
 use serde_json::json;
 
-use super::findings::Verification;
+use super::findings::{Verification, about};
 use crate::report::NotChecked;
 
 const CLAIM: &str = "the config and maps tell the truth about the tensors";
@@ -102,9 +102,6 @@ fn report(findings: &Findings, verification: &mut Verification) {
 }
 
 fn describe(Problem { declaration, fault, names }: Problem) -> String {
-    if names.is_empty() {
-        format!("{declaration} {fault}")
-    } else {
-        format!("{declaration} {fault}: {}", some_of(&names::fold(names)))
-    }
+    let message = format!("{declaration} {fault}");
+    about(&message, names).unwrap_or(message)
 }

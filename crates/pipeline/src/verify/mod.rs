@@ -27,7 +27,8 @@ use crate::options::Options;
 use crate::report::Totals;
 
 /// Checks the structure, config and checksums of the checkpoint at `path`, and with
-/// [`Checks::against`] its values. It decodes what is on disk, and runs no encoder.
+/// [`Checks::against`] its values. It decodes what is on disk, and runs an encoder only where the
+/// recorded recipe decoded what it had just quantised.
 ///
 /// A checkpoint that fails gives [`Verification::problems`], not an error.
 pub fn verify(
