@@ -26,7 +26,7 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Checks, Device, Error, ErrorKind, Family, Folded, Inspection, Measured, NotChecked, Options, Part,
-    Progress, Recipe, Report, Share, StageReport, Tally, TensorInfo, TierReport, Totals, Verification,
-    convert, finish, inspect, verify,
+    Checks, Compatibility, Device, Error, ErrorKind, Family, Folded, Inspection, LoaderStatus, Measured,
+    NotChecked, Options, Part, Progress, Recipe, Report, Share, StageReport, Tally, TensorInfo, TierReport,
+    Totals, Verification, convert, finish, inspect, verify,
 };

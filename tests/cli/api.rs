@@ -75,6 +75,9 @@ fields!(Verification {
 });
 fields!(Verification { not_checked: Vec<NotChecked> });
 fields!(Report { not_checked: Vec<NotChecked> });
+fields!(Report { compatibility: BTreeMap<String, Compatibility> });
+fields!(Inspection { compatibility: BTreeMap<String, Compatibility> });
+fields!(Compatibility { status: LoaderStatus, reason: String });
 fields!(NotChecked { what: String, why: String, names: Vec<String> });
 fields!(Measured {
     name: String, format: String, relative_rms: f64, largest_error: f32, saturated: u64, strays: u64,

@@ -42,7 +42,8 @@ fn every_format_verifies_and_comes_back_close_with_nothing_left_over() {
     let model = model();
     let sandbox = Sandbox::with(&model);
     for (options, layout, usual) in FORMATS {
-        sandbox.ok(&format!("quantize src out {options} --verify --force --max-shard-size 100kB"));
+        let common = "--include *_proj --verify --force --max-shard-size 100kB";
+        sandbox.ok(&format!("quantize src out {options} {common}"));
         assert_eq!(sandbox.ok("inspect out")["layouts"], json!({layout: 14}));
         sandbox.ok("dequantize out back --force");
         let back = sandbox.load("back");
@@ -134,8 +135,6 @@ fn stacked_experts_are_quantised_in_a_layout_that_their_loader_reads() {
     );
     assert_eq!(sandbox.load("blocks")["m.block_sparse_moe.input_linear.weight_scale_inv"].shape, [3, 3, 1]);
     sandbox.refuses("quantize src bad --include experts", &["quanto takes only"]);
-    sandbox.write_json("src/config.json", json!({"model_type": "gpt_oss"}));
-    sandbox.refuses("quantize src bad --format mxfp4 --include experts", &["transposed"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Drives the binary as a user would. Output is read with the safetensors crate, not with our reader.
 
 mod api;
+mod architectures;
 mod bad_input;
 mod batch;
 #[cfg(unix)]
@@ -26,6 +27,7 @@ mod key_maps;
 mod layers;
 #[cfg(target_os = "linux")]
 mod limits;
+mod loaders;
 mod manual;
 mod mutations;
 mod not_understood;

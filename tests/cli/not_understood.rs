@@ -49,10 +49,6 @@ fn sources() -> Vec<(&'static str, Sandbox)> {
         fp8("weight_scale", &[]),
         vec![("comfy_quant", marker(json!({"format": "float8_e4m3fn", "convrot": true})))],
     ];
-    let experts = vec![
-        ("up_blocks", Tensor::noise("blocks", U8, &[2, 8, 2, 16])),
-        ("up_scales", Tensor::noise("scales", U8, &[2, 8, 2])),
-    ];
     let int8 = vec![("weight", Tensor::noise("codes", I8, &[64, 64])), ("SCB", scale(&[64]))];
     let transforms = json!({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}});
     vec![
@@ -65,7 +61,6 @@ fn sources() -> Vec<(&'static str, Sandbox)> {
                 json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}),
             ),
         ),
-        ("mxfp4", source(experts, json!({"quant_method": "mxfp4"}))),
         ("bitsandbytes", source(int8, json!({"quant_method": "bitsandbytes", "load_in_8bit": true}))),
         (
             "q_proj.scale",

@@ -78,9 +78,6 @@ def _stand_in(name: str, **members: Any) -> None:
 @functools.cache
 def install() -> ModuleType:
     """Returns the dfloat11 module. Call it before anything else imports that."""
-    import transformers.initialization
-    import transformers.modeling_utils
-
     _stand_in(
         "cupy",
         RawModule=lambda path: SimpleNamespace(get_function=lambda name: _launch),
@@ -90,5 +87,6 @@ def install() -> ModuleType:
     if not importlib.util.find_spec("pkg_resources"):
         _stand_in("pkg_resources", resource_filename=lambda package, file: file)
     # dfloat11 looks for it where it was before transformers 5.
-    vars(transformers.modeling_utils).setdefault("no_init_weights", transformers.initialization.no_init_weights)
+    no_init_weights = importlib.import_module("transformers.initialization").no_init_weights
+    vars(importlib.import_module("transformers.modeling_utils")).setdefault("no_init_weights", no_init_weights)
     return importlib.import_module("dfloat11")

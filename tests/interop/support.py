@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import load_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +26,11 @@ def forge(*arguments):
 def download(name):
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.model"]))
+    except OSError:
+        pass
+    # A mirror may serve a model's files though not their list.
+    try:
+        return [Path(hf_hub_download(name, file)) for file in ("config.json", "model.safetensors")][0].parent
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded here: {error}")
 

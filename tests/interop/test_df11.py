@@ -90,9 +90,8 @@ def test_the_official_loader_runs_what_is_chosen_by_names(family, options, chose
 
 def test_a_module_that_transformers_renames_on_load_needs_renaming_first(tmp_path):
     model = tiny("gpt_neox", tmp_path / "source")
-    assert "renames nothing" in str(forge("compress", tmp_path / "source", tmp_path / "as_is")["warnings"])
-    forge("rename", tmp_path / "source", tmp_path / "renamed", "--sub", "^embed_out", "lm_head")
-    forge("compress", tmp_path / "renamed", tmp_path / "ours")
+    assert "--loader dfloat11" in str(forge("compress", tmp_path / "source", tmp_path / "as_is")["warnings"])
+    forge("compress", tmp_path / "source", tmp_path / "ours", "--loader", "dfloat11")
     assert torch.equal(official_logits(tmp_path / "ours"), logits(model))
 
 

@@ -111,7 +111,8 @@ def test_gpu_check_runs_every_kernel_and_reports_no_timings(driver: Driver, offi
     ],
 )
 def test_every_format_has_the_figures_of_the_cpu(driver: Driver, model: Path, tmp_path: Path, options: str) -> None:
-    forge(*options.split(), model, tmp_path / "out")
+    thin_too = ["--include", "*_proj"] if "fp8-block" in options else []
+    forge(*options.split(), model, tmp_path / "out", *thin_too)
     report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
     assert len(report["lossy"]) >= 2
     assert ("decoded on the CPU: model.layers.0.mlp" in str(report["warnings"])) == ("qint4" in options)
@@ -179,7 +180,7 @@ def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_pat
 
 @pytest.mark.parametrize("format", ["fp8-block", "mxfp8"])
 def test_smollm_quantised(driver: Driver, smollm: Path, tmp_path: Path, format: str) -> None:
-    forge("quantize", smollm, tmp_path / "out", "--format", format)
+    forge("quantize", smollm, tmp_path / "out", "--format", format, "--include", "*_proj")
     # Its embedding alone is larger than this.
     report = assert_as_on_cpu(driver, 0, tmp_path / "out", smollm, STAND_IN_MEMORY=str(32 << 20))
     assert len(report["lossy"]) == 210

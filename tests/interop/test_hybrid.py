@@ -32,6 +32,12 @@ def test_granite_equals_an_independent_decode_and_its_overlay(layers, tmp_path):
     forge("hybrid", source, tmp_path / "hybrid", "--keep-experts", 8, "--verify")
     forge("dequantize", tmp_path / "hybrid", tmp_path / "back")
     stored, back = load(tmp_path / "hybrid"), load(tmp_path / "back")
+    # Granite's own stacks come back, with the gate's rows above those of the up projection.
+    for layer in range(layers):
+        moe = f"model.layers.{layer}.block_sparse_moe"
+        gates, ups = back.pop(f"{moe}.input_linear.weight").chunk(2, dim=1)
+        for projection, stack in {"gate": gates, "up": ups, "down": back.pop(f"{moe}.output_linear.weight")}.items():
+            back |= {f"{moe}.experts.{expert}.{projection}_proj.weight": one for expert, one in enumerate(stack)}
     weights = [name.removesuffix("_scale") for name in stored if name.endswith(".weight_scale")]
     assert len(weights) == layers * (4 + 3 * 32)
     for weight in weights:

@@ -19,7 +19,8 @@ pub(crate) const HEAD: &str = "lm_head";
 
 const HEADS: [&str; 4] = [HEAD, "head", "embed_out", "output"];
 const EMBEDDINGS: [&str; 6] = ["wte", "wpe", "shared", "emb", "relative_attention_bias", "codebook"];
-const CONV1D_MODELS: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "gpt-sw3", "decision_transformer"];
+/// The model types whose layers are Conv1D, one on each line. The audit keeps its own list, apart from the writer's facts.
+const CONV1D_MODELS: &str = include_str!("../conv1d.txt");
 const CONV1D: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 const TOWERS: [&str; 8] = [
     "visual",
@@ -39,7 +40,7 @@ impl Role {
         let last_word = module.rsplit('.').find(|segment| segment.parse::<u32>().is_err()).unwrap_or(last);
         let is_router =
             ["gate", "shared_expert_gate", "wg"].contains(&last) || has_segment(module, &["router"]);
-        let is_conv1d = CONV1D.contains(&last) && CONV1D_MODELS.contains(&model_type);
+        let is_conv1d = CONV1D.contains(&last) && CONV1D_MODELS.lines().any(|known| known == model_type);
         let is_embedding =
             last.contains("embed") || last.ends_with("_emb") || last_word.ends_with("embeddings");
         if is_router || has_segment(module, &["mtp", "eh_proj", "shared_head"]) {

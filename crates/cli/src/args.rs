@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    Cast, Checks, Compress, Decompress, Dequantize, Hybrid, Options, Part, Quantize, Rename, Settings, Size,
-    TierOptions,
+    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, Hybrid, Options, Part, Quantize, Rename,
+    Settings, TierOptions,
 };
 use clap::{Args, Parser, Subcommand};
 
@@ -114,9 +114,8 @@ pub enum Command {
         overlay: PathBuf,
         #[arg(help = DESTINATION)]
         dst: PathBuf,
-        /// The most tensor data in one file of a folder [default: as the overlay's recipe says]
-        #[arg(long, value_name = "SIZE")]
-        max_shard_size: Option<Size>,
+        #[command(flatten)]
+        settings: ApplySettings,
         #[command(flatten)]
         flags: WriteFlags,
     },

@@ -47,10 +47,10 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
                 with_progress(global, |progress| pipeline::score(&survey.src, file, &options, progress))?;
             Ok(Output::of_survey(&scores, file, global))
         }
-        Command::Apply { base, overlay, dst, max_shard_size, flags } => {
+        Command::Apply { base, overlay, dst, settings, flags } => {
             let options = flags.options(global);
             let report = with_progress(global, |progress| {
-                pipeline::apply(&base, &overlay, &dst, max_shard_size, &options, progress)
+                pipeline::apply(&base, &overlay, &dst, settings, &options, progress)
             })?;
             let lines = summary::conversion(&report, Some(&dst));
             Ok(Output::new(&report, lines, &report.warnings, global))

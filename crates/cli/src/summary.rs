@@ -1,11 +1,12 @@
 //! The text summaries that commands print.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Demo, Folded, Inspection, MapInfo, NotChecked, Report, StageReport, Tally, TierReport, Totals,
-    Verification,
+    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, Report, StageReport, Tally, TierReport,
+    Totals, Verification,
 };
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
@@ -93,6 +94,13 @@ fn tier_line(tier: &TierReport) -> String {
     format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}", tier.format, size(tier.bytes))
 }
 
+fn loader_lines(compatibility: &BTreeMap<String, Compatibility>) -> Vec<String> {
+    let line = |(loader, entry): (&String, &Compatibility)| {
+        format!("  {loader:13} {}: {}", entry.status, entry.reason)
+    };
+    compatibility.iter().map(line).collect()
+}
+
 fn check_lines(checks: &[String], not_checked: &[NotChecked]) -> Vec<String> {
     let checked = checks.iter().map(|check| format!("checked   {check}"));
     let skipped = not_checked.iter().map(|skipped| format!("not checked: {skipped}"));
@@ -126,6 +134,7 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines.push(format!("after     {} ({percent:.1}%)", totals(report.output)));
     lines.extend(report.tiers.iter().map(tier_line));
     lines.push(format!("opens in  {}", report.loaders));
+    lines.extend(loader_lines(&report.compatibility));
     if !report.not_copied.is_empty() {
         lines.push(format!("skipped   {}", report.not_copied.join(", ")));
     }
@@ -211,6 +220,8 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     if !inspection.made_by.is_empty() {
         lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
     }
+    lines.push("loaders".into());
+    lines.extend(loader_lines(&inspection.compatibility));
     lines
 }
 

@@ -1,38 +1,32 @@
 //! Which loaders can run a checkpoint's groups as they are.
 
+use ckptforge_engine::{Checkpoint, Input};
+use ckptforge_formats::df11;
+
+use crate::group::weight_name;
+use crate::patterns::PatternDict;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
     Dfloat11,
     /// The dfloat11 loader, but only with model code that names the experts as the files do.
     SameExpertNames,
+    /// ComfyUI-DFloat11-Extended, whose order of members the groups follow.
     ComfyUi,
     Nobody,
 }
 
-impl Audience {
-    /// The loaders, in the words of a summary.
-    pub fn loaders(self, is_single_file: bool) -> &'static str {
-        match self {
-            Audience::Nobody => "only ckptforge: run `ckptforge decompress` before use",
-            Audience::SameExpertNames if !is_single_file => {
-                "dfloat11, only with model code that names the experts as these files do; any other loader needs `ckptforge decompress` first"
-            }
-            Audience::ComfyUi if is_single_file => {
-                "ComfyUI-DFloat11-Extended, whose member order it follows; any other loader needs `ckptforge decompress` first"
-            }
-            _ => {
-                "dfloat11 (DFloat11Model.from_pretrained); any other loader needs `ckptforge decompress` first"
-            }
-        }
-    }
-
-    /// Whether the loaders learn the groups from config.json.
-    pub fn needs_config(self, is_single_file: bool) -> bool {
-        match self {
-            Audience::Dfloat11 => true,
-            Audience::SameExpertNames => is_single_file,
-            Audience::ComfyUi => !is_single_file,
-            Audience::Nobody => false,
-        }
-    }
+/// The weights that a stored checkpoint's pattern_dict puts in its groups. Returns `None` if there is no dict, or
+/// it leaves out a group, since no loader can then run the checkpoint.
+pub fn members(checkpoint: &Checkpoint) -> Option<Vec<String>> {
+    let in_header = || serde_json::from_str(checkpoint.metadata.get(df11::CONFIG_KEY)?).ok();
+    let config = checkpoint.config.get(df11::CONFIG_KEY).cloned().or_else(in_header)?;
+    let dict = PatternDict::parse(&config["pattern_dict"], &Input::default()).ok()?;
+    let groups = df11::groups(&checkpoint.tensors);
+    let assigned =
+        dict.assign(groups.iter().copied()).ok().filter(|assigned| assigned.len() == groups.len())?;
+    let weights = assigned
+        .iter()
+        .flat_map(|(group, entry)| entry.member_names().into_iter().map(|member| weight_name(group, member)));
+    Some(weights.collect())
 }

@@ -6,7 +6,7 @@ use ckptforge_engine::{
     Checkpoint, Contents, Dtype, Error, HasInputs, Input, PlanContext, Result, names, some_of,
 };
 use ckptforge_formats::df11::CONFIG_KEY;
-use ckptforge_formats::roles;
+use ckptforge_formats::{Modules, roles};
 use serde::{Deserialize, Serialize};
 
 use crate::audience::Audience;
@@ -111,7 +111,8 @@ impl Choice {
         Ok(Choice {
             dict: inferred.dict(checkpoint)?,
             origin: "inferred groups".into(),
-            caveat: Some(INFERRED),
+            // With facts about the architecture, the summary says what the loader makes of the names.
+            caveat: (!Modules::of(&checkpoint.config).has_class()).then_some(INFERRED),
             audience: Audience::Dfloat11,
         })
     }
@@ -191,7 +192,8 @@ fn for_loader(mut choice: Choice, lowered: &mut Lowered, context: &mut PlanConte
 
     let classifier = Classifier::new(checkpoint);
     let has_plain_experts = checkpoint.tensors.iter().any(|(name, tensor)| {
-        classifier.objection(name, &tensor.spec) == Some(Reason::Experts)
+        tensor.spec.shape.len() == 2
+            && classifier.objection(name, &tensor.spec) == Some(Reason::Experts)
             && grouping.holder_of(name).is_none()
     });
     if has_plain_experts && choice.audience == Audience::Dfloat11 {

@@ -21,7 +21,7 @@ mod reader;
 mod storage;
 mod tied;
 
-pub use audience::Audience;
+pub use audience::{Audience, members};
 pub use check::check_groups;
 pub use compress::Compress;
 pub use decompress::Decompress;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use ckptforge_engine::{Checkpoint, Dtype, PlanContext, Spec, names};
+use ckptforge_formats::Modules;
 use ckptforge_formats::roles::Role;
 
 use crate::group::child_name;
@@ -40,11 +41,16 @@ impl Reason {
 pub struct Classifier<'a> {
     checkpoint: &'a Checkpoint,
     is_untied: bool,
+    modules: Modules<'a>,
 }
 
 impl Classifier<'_> {
     pub fn new(checkpoint: &Checkpoint) -> Classifier<'_> {
-        Classifier { checkpoint, is_untied: tied::is_untied(checkpoint) }
+        Classifier {
+            checkpoint,
+            is_untied: tied::is_untied(checkpoint),
+            modules: Modules::of(&checkpoint.config),
+        }
     }
 
     /// Why the loader cannot take this tensor compressed, if it cannot.
@@ -62,20 +68,25 @@ impl Classifier<'_> {
         let (Some(module), &[rows, columns]) = (names::module_of_weight(name), &spec.shape[..]) else {
             return Some(Reason::NotLinear);
         };
+        if self.modules.is_read_directly(name) && self.is_untied {
+            return Some(Reason::NotLinear);
+        }
         if tied::is_end(module) {
             return (!self.is_untied).then_some(Reason::Tied);
         }
         let is_transposed =
             tensors.get(&child_name(module, "bias")).is_some_and(|bias| bias.spec.shape != [rows]);
         // torch's MultiheadAttention and T5's feed-forward read these without calling their modules.
-        let is_read_directly = module.ends_with("DenseReluDense.wo")
+        let is_read_directly = self.modules.is_read_directly(name)
+            || module.ends_with("DenseReluDense.wo")
             || names::parent(module)
                 .is_some_and(|parent| tensors.contains_key(&child_name(parent, "in_proj_weight")));
         let is_linear = rows > 0
             && columns > 0
             && !is_transposed
             && !is_read_directly
-            && Role::of(module, config) == Role::Linear;
+            && Role::of(module, config) == Role::Linear
+            && self.modules.role(name, &spec.shape) == Role::Linear;
         (!is_linear).then_some(Reason::NotLinear)
     }
 }

@@ -129,6 +129,16 @@ pub fn transpose(tensor: &Tensor) -> Tensor {
     transposed
 }
 
+/// Transposes each matrix of a 3-D tensor.
+pub fn transpose_each(stack: &Tensor) -> Tensor {
+    let &[count, rows, columns] = &stack.spec.shape[..] else { unreachable!("a stack has three axes") };
+    let matrix = Spec::new(stack.spec.dtype, [rows, columns]);
+    let bytes = matrix.bytes();
+    let transposed =
+        |index: u64| transpose(&stack.bytes(index * bytes..(index + 1) * bytes).viewed_as(matrix.clone()));
+    Tensor::joined(Spec::new(stack.spec.dtype, [count, columns, rows]), (0..count as u64).map(transposed))
+}
+
 struct Transpose;
 
 impl Transpose {

@@ -1,9 +1,19 @@
 //! What a model's config says, apart from its quantisation.
 
-use ckptforge_engine::{Checkpoint, Config};
-use serde_json::Value;
+use ckptforge_engine::{Checkpoint, Config, Dtype};
+use serde_json::{Map, Value};
 
 use crate::{block, df11, homes};
+
+/// The key of transformers 5, and that of earlier versions.
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+
+/// The names that configs have for each type, the usual one first.
+const DTYPE_NAMES: [(Dtype, &[&str]); 3] = [
+    (Dtype::BF16, &["bfloat16", "bf16"]),
+    (Dtype::F16, &["float16", "f16", "fp16"]),
+    (Dtype::F32, &["float32", "f32", "fp32"]),
+];
 
 /// Whether a key of a config holds the config of one of the model's parts, such as `vision_config`.
 pub fn is_part_key(key: &str) -> bool {
@@ -35,5 +45,34 @@ pub fn replace(checkpoint: &mut Checkpoint, config: Config) {
     }
     if let Some(block) = homes::first_in(&old.values).filter(|_| homes::first_in(new).is_none()) {
         new.insert(block::KEY.into(), block.into());
+    }
+}
+
+pub fn dtype_name(dtype: Dtype) -> Option<&'static str> {
+    DTYPE_NAMES.iter().find(|(known, _)| *known == dtype).map(|(_, names)| names[0])
+}
+
+/// The type in which a loader builds the model.
+pub fn stated_dtype(config: &Config) -> Option<Dtype> {
+    let named =
+        |name: &str| DTYPE_NAMES.iter().find(|(_, names)| names.contains(&name)).map(|(dtype, _)| *dtype);
+    DTYPE_KEYS.iter().find_map(|key| named(stated(config, key)?.as_str()?))
+}
+
+/// Sets the dtype in a model's config, and in those of its parts that state one.
+pub fn set_dtype(config: &mut Config, dtype: Dtype) {
+    fn replace(config: &mut Map<String, Value>, name: &str) {
+        for (key, value) in config {
+            match value {
+                Value::Object(part) if is_part_key(key) => replace(part, name),
+                _ if DTYPE_KEYS.contains(&key.as_str()) => *value = name.into(),
+                _ => {}
+            }
+        }
+    }
+    let Some(name) = dtype_name(dtype) else { return };
+    replace(&mut config.values, name);
+    if config.get("model_type").is_some() && !DTYPE_KEYS.iter().any(|key| config.values.contains_key(*key)) {
+        config.values.insert(DTYPE_KEYS[0].into(), name.into());
     }
 }

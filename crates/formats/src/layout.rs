@@ -16,8 +16,6 @@ pub struct Layout {
     pub scale_use: ScaleUse,
     /// The codes, their scales, then any others.
     pub slots: &'static [Slot],
-    /// What opens a model whose quantised weights all have this layout.
-    pub loaders: &'static str,
 }
 
 impl PartialEq for Layout {
@@ -105,6 +103,11 @@ impl Slot {
 }
 
 impl Layout {
+    /// What tells the layout from all others in `mappings/loaders`: its name, unless another convention has that too.
+    pub fn key(&self) -> &'static str {
+        if self.name == "mxfp8" && self.convention == "modelopt" { "mxfp8/modelopt" } else { self.name }
+    }
+
     pub fn slot(&self, purpose: Purpose) -> Option<&Slot> {
         self.slots.iter().find(|slot| slot.purpose == purpose)
     }

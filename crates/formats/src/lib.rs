@@ -5,6 +5,7 @@
 //!
 //! Internal to ckptforge: this API may change in any release.
 
+mod architecture;
 mod block;
 mod companions;
 pub mod config;
@@ -19,15 +20,18 @@ mod follow;
 mod homes;
 mod layout;
 mod lift;
-mod loaders;
+pub mod loaders;
 mod lower;
 mod model;
+mod modules;
 mod moves;
 mod recognise;
 pub mod roles;
 mod scheme;
 pub mod shapes;
+pub mod stacks;
 mod stage;
+mod tied;
 mod understood;
 mod unquantized;
 mod weight;
@@ -36,10 +40,12 @@ pub use error::{FormatError, Unknown};
 pub use follow::Renaming;
 pub use layout::{Layout, Purpose, ScaleUse, Slot, Spelling};
 pub use lift::{lift, open};
-pub use loaders::Support;
+
 pub use lower::lower;
 pub use model::Model;
+pub use modules::{Modules, representative};
 pub use moves::Moves;
 pub use scheme::{Element, Granularity, Packing, Scheme};
 pub use stage::Stage;
+pub use tied::TiedHead;
 pub use weight::{Cause, Opaque, Piece, Quantized, Weight};

@@ -18,7 +18,7 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     for convention in conventions::ALL {
         convention.lower(&mut model, stem, &mut contents.beside);
     }
-    let Model { weights, config, side_files, metadata, naming, declarations } = model;
+    let Model { weights, config, side_files, metadata, naming, declarations, .. } = model;
     let mut tensors = Vec::new();
     contents.weights.reserve_exact(declarations.described.quantized);
     for (name, weight) in weights {

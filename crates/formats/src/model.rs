@@ -9,7 +9,7 @@ use ckptforge_engine::{
 use serde_json::Value;
 
 use crate::block::Block;
-use crate::roles;
+use crate::loaders::Loader;
 use crate::scheme::Scheme;
 use crate::weight::{Quantized, Weight};
 
@@ -22,6 +22,8 @@ pub struct Model {
     pub side_files: BTreeMap<String, SideFile>,
     pub metadata: Metadata,
     pub naming: Naming,
+    /// The loader in which the result must open, if the user named one.
+    pub loader: Option<Loader>,
     pub(crate) declarations: Declarations,
 }
 
@@ -110,9 +112,9 @@ impl Model {
         matrices.filter_map(|(name, _)| names::module_of_weight(name)).collect()
     }
 
-    /// The embedding that the output head shares, if the head is not stored.
-    pub fn tied_embedding(&self) -> Option<&Weight> {
-        self.weights.get(roles::tied_embedding(&self.config, self.weights.keys())?)
+    /// The names of the layouts that the weights have.
+    pub fn layout_names(&self) -> BTreeSet<&'static str> {
+        self.weights.values().filter_map(Weight::layout_name).collect()
     }
 
     /// The FP8 tensors that have no scale.

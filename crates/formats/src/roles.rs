@@ -1,4 +1,4 @@
-//! What a weight is for, by the names in `mappings/roles.toml`.
+//! The general rules of `mappings/roles.toml`: what a weight is for, by its name alone.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -7,6 +7,8 @@ use ckptforge_engine::{Config, names};
 use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::architecture::Architecture;
 
 /// The key in a config that says whether the head shares the embedding.
 pub const TIE_KEY: &str = "tie_word_embeddings";
@@ -18,6 +20,8 @@ pub enum Role {
     Norm,
     Router,
     Conv1d,
+    /// Any other matrix that loaders keep plain.
+    Kept,
     Linear,
 }
 
@@ -28,17 +32,20 @@ struct Table {
     embedding: Vec<String>,
     norm: Vec<String>,
     router: Vec<String>,
-    conv1d: Conv1d,
+    conv1d: Vec<String>,
+    default: Defaults,
     tied: Tied,
-    stacks: Stacks,
+    experts: Experts,
+    mtp: Mtp,
     tier: TierSegments,
     fused: BTreeMap<String, Vec<Vec<String>>>,
 }
 
 #[derive(Deserialize)]
-struct Conv1d {
-    model_types: Vec<String>,
-    modules: Vec<String>,
+struct Defaults {
+    router: Vec<String>,
+    kept: Vec<String>,
+    towers: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -48,24 +55,37 @@ struct Tied {
 }
 
 #[derive(Deserialize)]
-struct Stacks {
-    endings: BTreeMap<String, Vec<String>>,
-    numbered: Numbered,
-    whole: Vec<String>,
-    transposed: Vec<String>,
+struct Experts {
+    spellings: Vec<Vec<String>>,
+    stacks: Vec<StackKind>,
+    scopes: BTreeMap<String, String>,
 }
 
+/// One way to name a stack of experts.
 #[derive(Deserialize)]
-struct Numbered {
-    model_types: Vec<String>,
-    names: BTreeMap<String, String>,
+#[serde(rename_all = "kebab-case")]
+pub(crate) struct StackKind {
+    ending: String,
+    /// Which of an expert's gate, up and down projections share its rows.
+    pub parts: Vec<usize>,
+    /// Whether it is divided only in the architectures that are known to have it.
+    #[serde(default)]
+    pub needs_facts: bool,
+}
+
+/// The place of the down projection in a spelling of an expert's modules.
+pub(crate) const DOWN: usize = 2;
+
+#[derive(Deserialize)]
+struct Mtp {
+    marks: Vec<String>,
+    head: [String; 2],
 }
 
 #[derive(Deserialize)]
 struct TierSegments {
     inside: Vec<String>,
     never: Vec<String>,
-    mtp: Vec<String>,
 }
 
 /// Where a module of a routed expert is.
@@ -74,15 +94,8 @@ pub struct Expert<'a> {
     pub scope: &'a str,
     pub layer: Option<u32>,
     pub number: u32,
-}
-
-/// How a 3-D tensor of experts may be quantised.
-pub enum Stack {
-    /// Cut into these modules of each expert.
-    Divisible(Vec<&'static str>),
-    Whole,
-    /// Not at all: its rows are not outputs.
-    Transposed,
+    /// All after the number.
+    pub rest: &'a str,
 }
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -91,22 +104,43 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
 
 /// One regex for each of [`Role::NAMED`].
 static ENDINGS: LazyLock<RegexSet> = LazyLock::new(|| {
-    let lists = [&TABLE.head, &TABLE.embedding, &TABLE.norm, &TABLE.router, &TABLE.conv1d.modules];
+    let Table { head, embedding, norm, router, conv1d, default, .. } = &*TABLE;
+    let lists = [head, embedding, norm, router, conv1d, &default.router, &default.kept];
     let regexes = lists.map(|endings| format!(r"(?:^|\.)(?:{})$", endings.join("|")));
     RegexSetBuilder::new(regexes).unicode(false).build().expect("valid built-in regexes")
 });
 
 impl Role {
-    const NAMED: [Role; 5] = [Role::Head, Role::Embedding, Role::Norm, Role::Router, Role::Conv1d];
+    const NAMED: [Role; 7] =
+        [Role::Head, Role::Embedding, Role::Norm, Role::Router, Role::Conv1d, Role::Router, Role::Kept];
+    /// How many of those decide what `--include` narrows.
+    const FOR_PATTERNS: usize = 5;
 
-    pub fn of(module: &str, config: &Config) -> Role {
-        let has_conv1d = || {
-            config
-                .get("model_type")
-                .is_some_and(|kind| TABLE.conv1d.model_types.iter().any(|known| kind == known))
-        };
-        let named = ENDINGS.matches(module.as_bytes()).iter().next().map(|at| Role::NAMED[at]);
+    fn among(count: usize, module: &str, config: &Config) -> Role {
+        let has_conv1d =
+            || Architecture::of(config).is_some_and(|architecture| !architecture.entry.conv1d.is_empty());
+        let named = ENDINGS
+            .matches(module.as_bytes())
+            .iter()
+            .next()
+            .filter(|at| *at < count)
+            .map(|at| Role::NAMED[at]);
         named.filter(|role| *role != Role::Conv1d || has_conv1d()).unwrap_or(Role::Linear)
+    }
+
+    /// The role by which patterns select. It stays as it was released, so that a pattern keeps its meaning.
+    pub fn of(module: &str, config: &Config) -> Role {
+        Role::among(Role::FOR_PATTERNS, module, config)
+    }
+
+    /// The best guess for a module that no facts know.
+    pub(crate) fn guessed(module: &str, shape: &[usize], config: &Config) -> Role {
+        /// A router has a row for each expert, and no release has more.
+        const MOST_ROUTER_ROWS: usize = 1024;
+        match Role::among(Role::NAMED.len(), module, config) {
+            Role::Router if shape[0] > MOST_ROUTER_ROWS || shape[0] > shape[shape.len() - 1] => Role::Linear,
+            role => role,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -116,6 +150,7 @@ impl Role {
             Role::Norm => "norm",
             Role::Router => "router",
             Role::Conv1d => "Conv1D, which no quantised loader reads",
+            Role::Kept => "kept plain by releases and their loaders",
             Role::Linear => "linear layer",
         }
     }
@@ -138,23 +173,47 @@ pub fn siblings(module: &str) -> Vec<String> {
     parts.map_or(vec![module.into()], |parts| parts.iter().map(|part| format!("{scope}{part}")).collect())
 }
 
-/// `None` unless the tensor `name` is a stack of experts.
-pub fn stack(name: &str, shape: &[usize], config: &Config) -> Option<Stack> {
-    let Stacks { endings, numbered, whole, transposed } = &TABLE.stacks;
-    let ends_in = |ending: &String| {
-        shape.len() == 3 && name.strip_suffix(ending).is_some_and(|scope| scope.ends_with('.'))
-    };
-    let is_one_of = |kinds: &[String]| {
-        config.get("model_type").is_some_and(|kind| kinds.iter().any(|known| kind == known))
-    };
-    let renamed = |part: &'static String| {
-        numbered.names.get(part).filter(|_| is_one_of(&numbered.model_types)).unwrap_or(part).as_str()
-    };
-    match endings.iter().find(|(ending, _)| ends_in(ending)) {
-        Some(_) if is_one_of(transposed) => Some(Stack::Transposed),
-        Some((_, parts)) => Some(Stack::Divisible(parts.iter().map(renamed).collect())),
-        None => whole.iter().any(ends_in).then_some(Stack::Whole),
+/// The spellings of an expert's gate, up and down projections, the usual one first.
+pub(crate) fn expert_spellings() -> &'static [Vec<String>] {
+    &TABLE.experts.spellings
+}
+
+/// If `name` is that of a stack, all before its ending, and its kind.
+pub(crate) fn stack_kind(name: &str) -> Option<(&str, &'static StackKind)> {
+    let mut kinds = TABLE.experts.stacks.iter();
+    kinds.find_map(|kind| Some((name.strip_suffix(&kind.ending).filter(|scope| scope.ends_with('.'))?, kind)))
+}
+
+/// The name of the stack that would hold an expert's weight, and the weight's place among those that share its rows.
+pub(crate) fn stack_of(expert: &Expert) -> Option<(String, usize)> {
+    let module = names::module_of_weight(expert.rest)?;
+    let part =
+        expert_spellings().iter().find_map(|spelling| spelling.iter().position(|known| known == module))?;
+    TABLE.experts.stacks.iter().find_map(|kind| {
+        let place = kind.parts.iter().position(|own| *own == part)?;
+        Some((format!("{}.{}", expert.scope, kind.ending), place))
+    })
+}
+
+impl StackKind {
+    pub fn modules(&self, spelling: &'static [String]) -> Vec<&'static str> {
+        self.parts.iter().map(|part| spelling[*part].as_str()).collect()
     }
+}
+
+/// Whether `scope` may hold the experts in this dialect of the key map `experts`.
+pub(crate) fn is_scope_of(dialect: &str, scope: &str) -> bool {
+    TABLE.experts.scopes.get(dialect).is_none_or(|last| names::split_last(scope).1 == last)
+}
+
+pub(crate) fn is_in_tower(module: &str) -> bool {
+    has_segment(module, &TABLE.default.towers)
+}
+
+/// What vLLM's lists call `module`, if that is the head of a layer that predicts further tokens.
+pub(crate) fn mtp_head_name(module: &str) -> Option<String> {
+    let [in_files, in_lists] = &TABLE.mtp.head;
+    Some([module.strip_suffix(in_files)?, in_lists].concat())
 }
 
 fn has_segment(name: &str, segments: &[String]) -> bool {
@@ -168,7 +227,7 @@ pub fn is_dense_tier(module: &str) -> bool {
 
 /// Whether `name` shows that its layer predicts further tokens.
 pub fn marks_mtp(name: &str) -> bool {
-    has_segment(name, &TABLE.tier.mtp)
+    has_segment(name, &TABLE.mtp.marks)
 }
 
 /// The number after `layers`, outside an `mtp` block.
@@ -178,9 +237,11 @@ pub fn layer_of(name: &str) -> Option<u32> {
     names::number(segments.nth(1)?)
 }
 
+/// `module` may also be the name of one of the module's tensors.
 pub fn expert(module: &str) -> Option<Expert<'_>> {
     let (scope, rest) = module.split_once(".experts.")?;
-    Some(Expert { scope, layer: layer_of(scope), number: names::number(names::parent(rest)?)? })
+    let (number, rest) = rest.split_once('.')?;
+    Some(Expert { scope, layer: layer_of(scope), number: names::number(number)?, rest })
 }
 
 /// Whether `module` is a language model's token embedding or output head.

@@ -14,6 +14,8 @@ pub enum Element {
     Byte,
     /// E2M1.
     Fp4,
+    /// E2M1 of a stack's matrices transposed, with each group of 32 on an axis of its own.
+    Fp4Transposed,
     Nf3,
     /// An unsigned integer. Several rows share each byte, so the codes' shape is not the weight's.
     Unsigned {
@@ -30,6 +32,8 @@ pub enum Granularity {
     Row,
     /// So many neighbours in a row.
     Group(usize),
+    /// So many neighbours in a column of a stack. The scales are [expert, column, group].
+    ColumnGroup(usize),
     /// A rectangle of so many rows and columns. Those at the edges may be cut short.
     Block([usize; 2]),
     /// Scales of any shape.
@@ -65,6 +69,10 @@ impl Element {
 
     /// The shape of the weight whose codes have the shape `stored`.
     pub(crate) fn weight_shape(self, stored: &[usize]) -> Option<Vec<usize>> {
+        if self == Element::Fp4Transposed {
+            let &[experts, columns, groups, 16] = stored else { return None };
+            return Some(vec![experts, groups.checked_mul(32)?, columns]);
+        }
         let Packing { values, elements } = self.packing();
         let (width, rest) = stored.split_last()?;
         if !width.is_multiple_of(elements) {
@@ -103,6 +111,9 @@ impl Granularity {
                 same_rank
                     && weight[..last] == scales[..last]
                     && Some(weight[last]) == scales[last].checked_mul(size)
+            }
+            Granularity::ColumnGroup(size) => {
+                matches!(weight, &[experts, rows, columns] if scales == [experts, columns, rows / size])
             }
             Granularity::Block(_) => {
                 same_rank && weight.len() >= 2 && pairs().all(|(weight, scales)| scales <= weight)

@@ -133,6 +133,11 @@ impl Weight {
 }
 
 impl Quantized {
+    /// The shape that the weight has unquantised, as far as that is known.
+    pub fn full_shape(&self) -> &[usize] {
+        self.unpacked_shape.as_deref().unwrap_or(&self.shape)
+    }
+
     pub fn codes(&self) -> &Tensor {
         &self.pieces[0].tensor
     }

@@ -1,7 +1,7 @@
 //! Brings any source into the form that a hybrid starts from.
 
 use ckptforge_engine::{PlanContext, Result};
-use ckptforge_formats::{Model, Stage, roles};
+use ckptforge_formats::{Model, Stage, stacks};
 use ckptforge_quant::Dequantize;
 use ckptforge_rename::{Rename, identify};
 use serde::Deserialize;
@@ -27,7 +27,8 @@ fn arrange(model: &mut Model, context: &mut PlanContext) -> Result<()> {
         rename(json!({"map": family.map, "to": "hf"}), model, context)?;
     }
     let is_arranged_otherwise = model.plain().any(|(name, tensor)| {
-        name.contains(".block_sparse_moe.") || roles::stack(name, &tensor.spec.shape, &model.config).is_some()
+        name.contains(".block_sparse_moe.")
+            || stacks::stack(name, &tensor.spec.shape, &model.config).is_some()
     });
     if is_arranged_otherwise {
         rename(json!({"map": "experts", "to": "per-expert", "unmapped": "keep"}), model, context)?;

@@ -3,12 +3,27 @@
 use std::path::Path;
 
 use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Progress, Size};
+use ckptforge_formats::loaders::Loader;
 use ckptforge_formats::{lift, lower};
 
 use crate::error::Error;
+use crate::loaders::Claim;
 use crate::options::Options;
 use crate::report::{Report, Totals, forecast};
 use crate::verify;
+
+/// The options of [`apply`] that shape or judge its output.
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+#[group(skip)]
+pub struct ApplySettings {
+    /// The most tensor data in one file of a folder [default: as the overlay's recipe says]
+    #[arg(long, value_name = "SIZE")]
+    max_shard_size: Option<Size>,
+
+    /// Refuse unless the output opens in this loader
+    #[arg(long, value_enum, value_name = "NAME")]
+    loader: Option<Loader>,
+}
 
 /// Writes what the conversion that made `overlay` would have written directly. Refuses any base
 /// but the one that it was made from, which costs one more read of the base.
@@ -16,7 +31,7 @@ pub fn apply(
     base: &Path,
     overlay: &Path,
     destination: &Path,
-    max_shard_size: Option<Size>,
+    settings: ApplySettings,
     options: &Options,
     progress: &Progress,
 ) -> Result<Report, Error> {
@@ -32,9 +47,14 @@ pub fn apply(
         // Lifting tells which tensors must share a file. It drops the records of DF11 groups, which stay packed.
         let mut checkpoint = std::mem::take(&mut applied.checkpoint);
         let group_records = std::mem::take(&mut checkpoint.group_records);
-        let mut contents = lower(lift(checkpoint, &applied.origin)?, destination.file_stem())?;
+        let claim_of = Claim::of_stored(&checkpoint, destination.file_stem().is_some());
+        let mut model = lift(checkpoint, &applied.origin)?;
+        model.loader = settings.loader;
+        let claim = claim_of(&model);
+        claim.require_named()?;
+        let mut contents = lower(model, destination.file_stem())?;
         contents.checkpoint.group_records = group_records;
-        let plan = applied.plan(contents, &destination, max_shard_size.map(|size| size.0))?;
+        let plan = applied.plan(contents, &destination, settings.max_shard_size.map(|size| size.0))?;
         applied.origin.files.extend(base_origin.files);
 
         let (output, tensors) = forecast(&plan);
@@ -51,7 +71,13 @@ pub fn apply(
             })?;
             report.resumed = written.resumed;
         }
-        Ok(Report { output, files: plan.files(), loaders: plan.loaders, ..report })
+        Ok(Report {
+            output,
+            files: plan.files(),
+            loaders: plan.loaders,
+            compatibility: claim.compatibility(),
+            ..report
+        })
     };
     options.on_threads(run).map_err(Error::new)
 }

@@ -77,7 +77,9 @@ fn run(
     let converted = context.keep(converted);
     let destination = context.keep(destination);
     context.check()?;
-    let (Some(Converted { contents, stages, tiers }), Some(destination)) = (converted, destination) else {
+    let (Some(Converted { contents, stages, tiers, compatibility }), Some(destination)) =
+        (converted, destination)
+    else {
         unreachable!("each is there or was a problem")
     };
     if contents.beside.is_empty() {
@@ -127,6 +129,8 @@ fn run(
         files: options.part.map_or_else(|| plan.files(), |part| part.files(&plan)),
         not_copied: origin.left_out,
         loaders: plan.loaders,
+        // No loader opens an overlay.
+        compatibility: if base.is_some() { Default::default() } else { compatibility },
         part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
         ..report
     })

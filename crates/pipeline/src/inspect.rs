@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::error::Error;
+use crate::loaders::{Claim, Compatibility};
 use crate::report::{TensorInfo, Totals};
 
 /// The result of [`inspect`].
@@ -29,6 +30,8 @@ pub struct Inspection {
     /// The `quant_method` that its config states, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quant_method: Option<String>,
+    /// What each loader makes of it, by its name. One that is absent does not open it.
+    pub compatibility: BTreeMap<String, Compatibility>,
     /// Its tensors, folded by layer.
     pub folded: Vec<Folded>,
     /// Every tensor.
@@ -76,6 +79,7 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
         layouts.insert(df11::NAME, groups.len());
     }
 
+    let claim_of = Claim::of_stored(&checkpoint, origin.folder.is_none());
     let model = lift(checkpoint, &origin).map_err(Error::new)?;
     let unscaled = model.unscaled().into_iter().map(|_| "fp8-unscaled");
     for layout in model.weights.values().filter_map(Weight::layout_name).chain(unscaled) {
@@ -97,6 +101,7 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
         dtypes,
         layouts,
         quant_method: model.quant_method().map(str::to_owned),
+        compatibility: claim_of(&model).compatibility(),
         folded,
         tensors,
         made_by: stages

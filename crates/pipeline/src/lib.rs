@@ -3,6 +3,7 @@
 //! Internal to ckptforge: only what the `ckptforge` crate re-exports is stable.
 
 mod apply;
+mod arrange;
 mod batch;
 mod convert;
 mod demo;
@@ -19,10 +20,11 @@ mod step;
 mod survey;
 mod verify;
 
-pub use apply::apply;
+pub use apply::{ApplySettings, apply};
 pub use batch::{Batch, JobReport, Jobs, Status};
 pub use ckptforge_df11::{Compress, Decompress};
 pub use ckptforge_engine::{ErrorKind, Input, Part, Progress, Size, Tally};
+pub use ckptforge_formats::loaders::{Loader, Status as LoaderStatus};
 pub use ckptforge_gpu::{GpuCheck, KernelCheck, KernelSpeed};
 pub use ckptforge_hybrid::{Hybrid, TierOptions, TierReport};
 pub use ckptforge_quant::{Cast, Dequantize, Quantize};
@@ -31,6 +33,7 @@ pub use convert::convert;
 pub use demo::{Demo, demo};
 pub use error::Error;
 pub use inspect::{Folded, Inspection, inspect};
+pub use loaders::Compatibility;
 pub use maps::maps;
 pub use options::Options;
 pub use parts::finish;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use ckptforge_engine::{
     self as engine, Input, ParseError, PlanContext, Size, document, format, limits, parse_value,
 };
+use ckptforge_formats::loaders::Loader;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -27,6 +28,10 @@ pub struct Settings {
     /// The model's config.json, in place of the source's
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<Input>,
+
+    /// The output must open in this loader: choose the format, layout, names and config for it, or refuse
+    #[arg(long, value_enum, value_name = "NAME")]
+    pub(crate) loader: Option<Loader>,
 
     /// Only warn of a pattern or entry that matches nothing
     #[arg(long)]
@@ -144,6 +149,7 @@ impl Recipe {
     pub fn with(mut self, settings: Settings) -> Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
+        self.settings.loader = settings.loader.or(self.settings.loader);
         self.settings.overlay |= settings.overlay;
         self.settings.allow_unmatched |= settings.allow_unmatched;
         self

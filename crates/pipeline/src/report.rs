@@ -1,11 +1,14 @@
 //! What a conversion did, or would do.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use ckptforge_engine::{Checkpoint, Part, Plan, PlannedTensor, Spec, Tally, names};
 use ckptforge_hybrid::TierReport;
 use ckptforge_store::some_of;
 use serde::Serialize;
+
+use crate::loaders::Compatibility;
 
 /// The result of [`convert`](crate::convert).
 #[derive(Clone, Debug, Default, Serialize)]
@@ -28,6 +31,8 @@ pub struct Report {
     pub not_copied: Vec<String>,
     /// Which loaders open the output.
     pub loaders: String,
+    /// What each loader makes of the output, by its name. One that is absent does not open it.
+    pub compatibility: BTreeMap<String, Compatibility>,
     /// The planned tensors, for a dry run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensors: Option<Vec<TensorInfo>>,

@@ -1,10 +1,14 @@
 //! The course of a recipe: decompress, lift, stage after stage, lower, compress.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use ckptforge_engine::{Checkpoint, Config, Contents, Input, Origin, PlanContext, Result, Tallies};
-use ckptforge_formats::{Model, config, df11, lift, lower};
+use ckptforge_formats::loaders::{Judge, Loader, Storage};
+use ckptforge_formats::{Model, Modules, config, df11, lift, lower};
 use ckptforge_hybrid::TierPlan;
 
-use crate::loaders::Claim;
+use crate::arrange;
+use crate::loaders::{self, Claim, Compatibility};
 use crate::recipe::Recipe;
 use crate::report::StageReport;
 use crate::step::Step;
@@ -15,9 +19,11 @@ pub(crate) struct Converted {
     pub stages: Vec<StageReport>,
     /// The formats of the last hybrid stage's result.
     pub tiers: Vec<TierPlan>,
+    pub compatibility: BTreeMap<String, Compatibility>,
 }
 
 /// Runs every step, and stops after the first that finds problems. `stem` is that of a single output file.
+/// Afterwards `recipe` has the steps as they ran.
 pub(crate) fn run(
     recipe: &mut Recipe,
     checkpoint: Checkpoint,
@@ -26,29 +32,110 @@ pub(crate) fn run(
     context: &mut PlanContext,
 ) -> Result<Converted> {
     let mut model = open(recipe, checkpoint, origin, context)?;
-    let mut stages = Vec::new();
-    let mut tiers = Vec::new();
-    for step in recipe.steps.iter().filter(|step| !matches!(step, Step::Compress(_))) {
+    let mut course = Course::default();
+    let compress = recipe.steps.pop_if(|step| matches!(step, Step::Compress(_)));
+    let written = std::mem::take(&mut recipe.steps);
+    for (index, step) in written.iter().enumerate() {
+        course.take_written(step.clone(), &mut model, context)?;
+        let wanted = arrange::wanted_after(step, &written[index + 1..], &model);
+        if let Some(rename) = wanted.and_then(|loader| arrange::rename_for(loader, &model)) {
+            course.take(rename, &mut model, context)?;
+        }
+    }
+    if let Some(rename) = model.loader.and_then(|loader| arrange::rename_for(loader, &model)) {
+        course.take(rename, &mut model, context)?;
+    }
+    // The source's own choice of modules is not questioned, and a hybrid checks its choice itself.
+    let selects = |report: &&StageReport| {
+        ["quantize", "dequantize", "hybrid"].contains(&report.kind) && !report.changed.is_empty()
+    };
+    if course.stages.iter().rfind(selects).is_some_and(|report| report.kind != "hybrid") {
+        loaders::warn_of_split_siblings(&model, context);
+    }
+
+    let storage = Storage {
+        is_single_file: stem.is_some(),
+        lost: std::mem::take(&mut course.lost),
+        ..Storage::default()
+    };
+    let uncompressed = Claim::new(&model, &storage);
+    let compressed =
+        compress.is_some().then(|| Claim::new(&model, &Storage { is_compressed: true, ..storage }));
+    let has_config = config::describes_a_model(&model.config);
+    let mut contents = lower(model, stem)?;
+    let mut claim = uncompressed;
+    if let (Some(step), Some(mut compressed)) = (compress, compressed) {
+        let Step::Compress(options) = &step else { unreachable!("only that step was taken off") };
+        let audience = options.apply(&mut contents, context);
+        if let Some(audience) = context.keep(audience).flatten() {
+            compressed.narrow_to(audience);
+            claim = compressed;
+        }
+        context.check()?;
+        course.record(step, context);
+    }
+    claim.require_named()?;
+    claim.warn(has_config, written.iter().all(|step| matches!(step, Step::Rename(_))), context);
+    contents.loaders = claim.sentence();
+    recipe.steps = course.steps;
+    Ok(Converted {
+        contents,
+        stages: course.stages,
+        tiers: course.tiers,
+        compatibility: claim.compatibility(),
+    })
+}
+
+/// The steps that have run, those that the recipe gained included.
+#[derive(Default)]
+struct Course {
+    steps: Vec<Step>,
+    stages: Vec<StageReport>,
+    tiers: Vec<TierPlan>,
+    /// The parameters that had a tensor until one of the user's renames.
+    lost: Vec<String>,
+}
+
+impl Course {
+    /// Runs a step of the user's own.
+    fn take_written(&mut self, mut step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        if let Step::Quantize(quantize) = &mut step {
+            quantize.resolve(model);
+        }
+        if !matches!(step, Step::Rename(_)) {
+            return self.take(step, model, context);
+        }
+        let before = parameters(model, true);
+        self.take(step, model, context)?;
+        let after = parameters(model, false);
+        self.lost.extend(before);
+        self.lost.retain(|name| !after.contains(name));
+        Ok(())
+    }
+
+    fn take(&mut self, step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
         if let Some(stage) = step.stage() {
             model.run(stage, context)?;
         }
         if let Step::Hybrid(_) = step {
-            tiers = ckptforge_hybrid::tiers(&model);
+            self.tiers = ckptforge_hybrid::tiers(model);
         }
-        stages.push(report(step, context));
+        self.record(step, context);
+        Ok(())
     }
 
-    let claim = Claim::new(&model, recipe.steps.iter().zip(&stages));
-    let mut contents = lower(model, stem)?;
-    let mut audience = None;
-    if let Some(step @ Step::Compress(compress)) = recipe.steps.last() {
-        let compressed = compress.apply(&mut contents, context);
-        audience = context.keep(compressed).flatten();
-        context.check()?;
-        stages.push(report(step, context));
+    fn record(&mut self, step: Step, context: &mut PlanContext) {
+        let Tallies { changed, left_alone } = context.take_tallies();
+        self.stages.push(StageReport { kind: step.kind(), changed, left_alone });
+        self.steps.push(step);
     }
-    contents.loaders = claim.loaders(audience, stem.is_some(), context);
-    Ok(Converted { contents, stages, tiers })
+}
+
+/// What transformers would fill from `model`. With `only_if_readable`, nothing if it would not find every weight.
+fn parameters(model: &Model, only_if_readable: bool) -> BTreeSet<String> {
+    let modules = Modules::of(&model.config);
+    let judge = Judge::new(Loader::Transformers, model, &modules);
+    if only_if_readable && !judge.misnamed(&[]).is_empty() { BTreeSet::new() } else { judge.parameters() }
 }
 
 /// The model that the recipe's first stage gets: with the recipe's config, and decompressed. A recipe
@@ -73,12 +160,9 @@ pub(crate) fn open(
         context.keep(decompressed);
         context.check()?;
     }
-    lift(checkpoint, origin)
-}
-
-fn report(step: &Step, context: &mut PlanContext) -> StageReport {
-    let Tallies { changed, left_alone } = context.take_tallies();
-    StageReport { kind: step.kind(), changed, left_alone }
+    let mut model = lift(checkpoint, origin)?;
+    model.loader = recipe.settings.loader;
+    Ok(model)
 }
 
 fn read_config(input: &Input, context: &mut PlanContext) -> Result<Config> {

@@ -6,19 +6,15 @@ use ckptforge_codec::decode::{Findings, cast};
 use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{
-    Config, Dtype, Error, HasInputs, Input, Patterns, PlanContext, Prepared, Result, Tensor, Transform,
-    dtype_of, one_or_many,
+    Dtype, Error, HasInputs, Input, Patterns, PlanContext, Prepared, Result, Tensor, Transform, dtype_of,
+    one_or_many,
 };
 use ckptforge_formats::decode::{Output, unscaled};
 use ckptforge_formats::{Model, Stage, Weight, config};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use crate::error::QuantError;
 use crate::options::FloatName;
-
-/// The key of transformers 5, and that of earlier versions.
-const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -93,31 +89,10 @@ impl Stage for Cast {
 
         // A loader gives the whole model the config's dtype, so that must be what most of it has.
         if values_in_dtype > other_values {
-            let had_dtype = set_dtype(&mut model.config.values, wanted.config_name());
-            if !had_dtype && model.config.get("model_type").is_some() {
-                model.config.values.insert(DTYPE_KEYS[0].into(), wanted.config_name().into());
-            }
+            config::set_dtype(&mut model.config, dtype);
         }
         Ok(())
     }
-}
-
-pub(crate) fn stated_dtype(config: &Config) -> Option<FloatName> {
-    DTYPE_KEYS.iter().find_map(|key| FloatName::deserialize(config::stated(config, key)?).ok())
-}
-
-/// Sets the dtype in a config and in those of its parts. Returns whether the config had one of its own.
-fn set_dtype(config: &mut Map<String, Value>, name: &str) -> bool {
-    for (key, value) in config.iter_mut() {
-        match value {
-            Value::Object(part) if config::is_part_key(key) => {
-                set_dtype(part, name);
-            }
-            _ if DTYPE_KEYS.contains(&key.as_str()) => *value = name.into(),
-            _ => {}
-        }
-    }
-    DTYPE_KEYS.iter().any(|key| config.contains_key(*key))
 }
 
 /// A plain tensor in a type that can be computed in, or `None` if it holds no floats.

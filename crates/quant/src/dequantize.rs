@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{HasInputs, Input, Patterns, PlanContext, Result, dtype_of, names, one_or_many};
+use ckptforge_codec::Float;
+use ckptforge_engine::{HasInputs, Input, Patterns, PlanContext, Result, Spec, dtype_of, names, one_or_many};
 use ckptforge_formats::decode::{self, Decoder, Output};
-use ckptforge_formats::{Model, Stage, Weight, shapes};
+use ckptforge_formats::{Model, Stage, Weight, config, shapes};
 use serde::{Deserialize, Serialize};
 
-use crate::cast::stated_dtype;
 use crate::error::QuantError;
 use crate::options::FloatName;
 
@@ -56,7 +56,8 @@ impl Stage for Dequantize {
         let include = Patterns::new(&self.include)?;
         let exclude = Patterns::new(&self.exclude)?;
         model.require_understood("dequantise")?;
-        let float = self.dtype.or_else(|| stated_dtype(&model.config)).unwrap_or(FloatName::Bf16).float();
+        let stated = || Spec::new(config::stated_dtype(&model.config)?, []).float();
+        let float = self.dtype.map(FloatName::float).or_else(stated).unwrap_or(Float::Bf16);
         let shapes = self.shapes.as_ref().map(|input| shapes::read(input, context)).transpose()?;
         let decoder = Decoder::new(model, shapes.unwrap_or_default(), context.diagnostics.clone());
 

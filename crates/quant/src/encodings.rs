@@ -3,7 +3,9 @@
 use ckptforge_codec::Number;
 use ckptforge_codec::grouped::{Grouped, Nf3Rule, PowerRule};
 use ckptforge_codec::scaled::Rule;
-use ckptforge_formats::conventions::{comfy, compressed_tensors, deepseek, fine_grained, modelopt, quanto};
+use ckptforge_formats::conventions::{
+    comfy, compressed_tensors, deepseek, fine_grained, gpt_oss, modelopt, quanto,
+};
 use ckptforge_formats::encode::{Codec, Encoding};
 use ckptforge_formats::{Layout, Model};
 
@@ -95,6 +97,7 @@ pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding
         (Format::Mxfp8, Some(Modelopt)) => mxfp8(rule, &modelopt::MXFP8),
         (Format::Mxfp4, None | Some(CompressedTensors)) => mxfp4(rule, &compressed_tensors::MXFP4),
         (Format::Mxfp4, Some(Modelopt)) => mxfp4(rule, &modelopt::MXFP4),
+        (Format::Mxfp4, Some(GptOss)) => mxfp4(rule, &gpt_oss::MXFP4),
         (Format::Nvfp4, None | Some(CompressedTensors)) => without_rule(nvfp4(&compressed_tensors::NVFP4)),
         (Format::Nvfp4, Some(Modelopt)) => without_rule(nvfp4(&modelopt::NVFP4)),
         (Format::Nf3, None) => nf3(rule),

@@ -25,6 +25,11 @@ pub enum QuantError {
     Activations(Vec<String>),
     #[error("cannot {verb} these, since {why}: {}; leave them out with --exclude", some_of(modules))]
     Unfit { verb: &'static str, modules: Vec<String>, why: String },
+    #[error(
+        "the source's experts are in gpt-oss's mxfp4 layout, whose config block can describe no other quantised weight; \
+         `dequantize` it first, or chain both in a recipe"
+    )]
+    BesideGptOss,
     #[error("the source holds these experts twice, in a stack and one by one: {}; remove the copy that is not wanted with `rename --drop`", some_of(.0))]
     HeldTwice(Vec<String>),
 

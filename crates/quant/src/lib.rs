@@ -3,6 +3,7 @@
 //! Internal to ckptforge: this API may change in any release.
 
 mod cast;
+mod defaults;
 mod dequantize;
 pub mod encodings;
 mod error;
@@ -10,6 +11,7 @@ mod options;
 mod quantize;
 mod select;
 mod stacks;
+mod target;
 mod weights;
 
 pub use cast::{Cast, as_floats};

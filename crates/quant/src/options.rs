@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Quantize {
-    /// The format to write [default: quanto]
+    /// The format to write [default: quanto, or one that suits --loader]
     #[arg(long, value_enum)]
     pub(crate) format: Option<Format>,
 
@@ -98,6 +98,8 @@ pub(crate) enum LayoutName {
     #[serde(alias = "dsv4")]
     #[value(alias = "dsv4")]
     DeepseekV4,
+    /// For mxfp4, and its default where the experts are stored as gpt-oss stores them
+    GptOss,
     /// The default of fp8-comfy: weight_scale and comfy_quant
     Current,
     /// For fp8-comfy: scale_weight and scaled_fp8
@@ -140,15 +142,6 @@ impl FloatName {
             FloatName::Bf16 => Float::Bf16,
             FloatName::F16 => Float::F16,
             FloatName::F32 => Float::F32,
-        }
-    }
-
-    /// What a config calls the type.
-    pub fn config_name(self) -> &'static str {
-        match self {
-            FloatName::Bf16 => "bfloat16",
-            FloatName::F16 => "float16",
-            FloatName::F32 => "float32",
         }
     }
 }

@@ -1,14 +1,16 @@
 //! The quantize stage.
 
-use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result};
+use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result, clipped};
+use ckptforge_formats::conventions::gpt_oss;
 use ckptforge_formats::conventions::modelopt::{self, tier};
 use ckptforge_formats::encode::Encoding;
-use ckptforge_formats::{Model, Stage};
+use ckptforge_formats::{Model, Modules, Stage};
 
 use crate::encodings;
 use crate::error::QuantError;
 use crate::options::{Format, Quantize};
 use crate::select::select;
+use crate::target;
 use crate::weights::{Choice, quantize_weights};
 
 impl HasInputs for Quantize {
@@ -21,7 +23,13 @@ impl Stage for Quantize {
     fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
         let encoding = self.encoding(model, context).map_err(Error::rejected)?;
         model.require_understood("quantise")?;
-        let choices = select(self, encoding, model, context)?;
+        // The result would lose the block by which loaders find the experts.
+        if model.quant_method() == Some(gpt_oss::NAME) && *encoding.layout != gpt_oss::MXFP4 {
+            return Err(Error::rejected(QuantError::BesideGptOss));
+        }
+        let mut choices = select(self, encoding, model, context)?;
+        target::widen_scales(&mut choices, model);
+        self.warn_of_defaults(model, context);
         let earlier_tier = tier::modules(model);
         let done = quantize_weights(model, choices, context);
         context.check()?;
@@ -36,11 +44,34 @@ impl Stage for Quantize {
                 tier::set(model, done.into_iter().chain(earlier_tier.into_iter().flatten()));
             }
         }
+        target::divide_plain_stacks(model, encoding, context);
+        target::fit_dtype(model, context);
         Ok(())
     }
 }
 
 impl Quantize {
+    fn warn_of_defaults(&self, model: &Model, context: &mut PlanContext) {
+        if self.map.is_some() || self.tier.is_some() {
+            return;
+        }
+        if self.format.is_none() && self.qtype.is_none() && model.loader.is_none() {
+            context.warn(
+                "the format is quanto, which only optimum-quanto and mmgp read: plain `from_pretrained` would leave these \
+                 layers random. Name your loader with --loader, such as `--loader transformers`",
+            );
+        }
+        if self.include.is_empty() && !Modules::of(&model.config).has_facts() {
+            let cause = match model.config.get("model_type").and_then(|name| name.as_str()) {
+                Some(name) => format!("ckptforge has no facts about the model_type `{}`", clipped(name)),
+                None => "no config gives a model_type".into(),
+            };
+            context.warn(format!(
+                "{cause}, so the general rules choose the layers by their names; --dry-run shows them"
+            ));
+        }
+    }
+
     fn encoding(&self, model: &Model, context: &mut PlanContext) -> Result<Encoding, QuantError> {
         if self.tier.is_some() && self.format.is_none() {
             context.warn(

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::{Input, Patterns, PlanContext, Result, names};
-use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::tier::Tier;
 use ckptforge_formats::conventions::quanto::{NONE, QuantoMap};
 use ckptforge_formats::encode::Encoding;
-use ckptforge_formats::roles::{self, Role};
+use ckptforge_formats::roles::Role;
+use ckptforge_formats::{Model, stacks};
 use serde::Deserialize;
 
+use crate::defaults::Left;
 use crate::encodings;
 use crate::error::QuantError;
 use crate::options::{Qtype, Quantize};
@@ -17,6 +18,15 @@ use crate::weights::Choice;
 
 /// The modules that a map or tier lists, each with what it is to become.
 type Listed = BTreeMap<String, Encoding>;
+
+/// The set that patterns start from.
+enum Start {
+    /// What makers' releases quantise, where the user names nothing.
+    Default(Left),
+    /// Every Linear by the general rules, which `--include` narrows.
+    Linears,
+    Listed(Listed),
+}
 
 /// What a model offers: every weight by name, a tied head included, with its shape.
 struct Candidates(BTreeMap<String, Vec<usize>>);
@@ -32,23 +42,24 @@ impl Candidates {
 }
 
 /// Why a weight is outside the set that patterns start from, or `None` if it is inside.
-fn reason_to_skip(
-    name: &str,
-    shape: &[usize],
-    listed: Option<&Listed>,
-    model: &Model,
-) -> Option<&'static str> {
+fn reason_to_skip<'a>(name: &str, shape: &[usize], start: &'a Start, model: &Model) -> Option<&'a str> {
     let module = names::module_of_weight(name);
-    let is_stack = roles::stack(name, shape, &model.config).is_some();
-    match (module, listed) {
-        (_, Some(listed))
+    let is_stack = stacks::stack(name, shape, &model.config).is_some();
+    let is_matrix = module.is_some() && shape.len() == 2;
+    match (module, start) {
+        (_, Start::Default(_) | Start::Linears) if !model.weights.contains_key(name) => {
+            Some(Role::Head.name())
+        }
+        (_, Start::Default(left)) if is_stack || is_matrix => left.reason(name),
+        (_, Start::Listed(listed))
             if (module.is_some() || is_stack) && listed.contains_key(module.unwrap_or(name)) =>
         {
             None
         }
-        (_, None) if is_stack => None,
-        (Some(_), Some(_)) if shape.len() == 2 => Some("not listed"),
-        (Some(module), None) if shape.len() == 2 => match Role::of(module, &model.config) {
+        (_, Start::Linears) if is_stack => None,
+        (_, Start::Listed(_)) if is_matrix => Some("not listed"),
+
+        (Some(module), Start::Linears) if is_matrix => match Role::of(module, &model.config) {
             Role::Linear => None,
             role => Some(role.name()),
         },
@@ -66,18 +77,29 @@ pub fn select(
     let include = Patterns::new(&options.include)?;
     let exclude = Patterns::new(&options.exclude)?;
     let mut candidates = Candidates(model.shapes());
-    if let Some(embedding) = model.tied_embedding() {
-        candidates.0.insert(names::weight_of(roles::head_module()), embedding.shape().to_vec());
+    if let Some(head) = model.tied_head() {
+        candidates.0.insert(head.weight, model.weights[head.embedding].shape().to_vec());
     }
-    let listed = match (&options.map, &options.tier) {
-        (Some(map), _) => Some(listed_by_map(map, &candidates, &exclude, context)?),
-        (_, Some(tier)) => Some(listed_by_tier(tier, encoding, &candidates, model, context)?),
+    let mut excluded = BTreeSet::new();
+    for name in candidates.0.keys() {
+        if exclude.matches(name)? {
+            excluded.insert(name.as_str());
+        }
+    }
+    let start = match (&options.map, &options.tier) {
+        (Some(map), _) => Start::Listed(listed_by_map(map, &candidates, &exclude, context)?),
+        (_, Some(tier)) => Start::Listed(listed_by_tier(tier, encoding, &candidates, model, context)?),
+        _ if include.0.is_empty() => Start::Default(Left::new(model, encoding, &excluded)),
+        _ => Start::Linears,
+    };
+    let listed = match &start {
+        Start::Listed(listed) => Some(listed),
         _ => None,
     };
     let weights: Vec<_> = candidates
         .0
         .iter()
-        .map(|(name, shape)| (name, shape, reason_to_skip(name, shape, listed.as_ref(), model)))
+        .map(|(name, shape)| (name, shape, reason_to_skip(name, shape, &start, model)))
         .collect();
 
     // A pattern that matches inside the starting set narrows it. One that does not adds the weights it names.
@@ -105,13 +127,13 @@ pub fn select(
     let mut choices = Vec::new();
     for (name, _, reason) in weights {
         let is_included = narrowed.contains(name) || added.contains(name);
-        let is_excluded = exclude.matches(name)?;
+
         let why_not = match reason {
             Some(reason) if !is_included => reason,
             None if is_narrowed && !is_included => "not included",
-            _ if is_excluded => "excluded",
+            _ if excluded.contains(name.as_str()) => "excluded",
             _ => {
-                let own = listed.as_ref().and_then(|listed| listed.get(names::module_of(name)));
+                let own = listed.and_then(|listed| listed.get(names::module_of(name)));
                 let encoding = own.copied().unwrap_or(encoding);
                 choices.push(Choice {
                     name: name.clone(),
@@ -174,7 +196,7 @@ fn listed_by_tier(
     context: &mut PlanContext,
 ) -> Result<Listed> {
     let stacks =
-        candidates.0.iter().filter(|(name, shape)| roles::stack(name, shape, &model.config).is_some());
+        candidates.0.iter().filter(|(name, shape)| stacks::stack(name, shape, &model.config).is_some());
     let mut modules = candidates.modules(|shape| shape.len() == 2);
     modules.extend(stacks.map(|(name, _)| names::module_of(name)));
     Ok(Tier::read(input, &modules, context)?

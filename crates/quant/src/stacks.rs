@@ -1,44 +1,57 @@
 //! Weights that quantising makes out of other tensors: the experts of a stack, and a tied head.
 
-use ckptforge_engine::{Spec, Tensor, limits, names};
-use ckptforge_formats::roles::{self, Stack};
-use ckptforge_formats::{Model, Weight};
+use ckptforge_engine::{Spec, Tensor, limits, names, rearrange};
+use ckptforge_formats::stacks::{self, Division, Stack};
+use ckptforge_formats::{Model, Weight, roles};
 
-/// The weights of each expert in the stack `name`, whose rows divide evenly among `modules`.
-pub fn experts(name: &str, stack: &Tensor, modules: &[&str]) -> Option<Vec<(String, Tensor)>> {
-    let [count, rows, width] = stack.spec.shape[..] else { return None };
-    let spec = Spec::new(stack.spec.dtype, [rows / modules.len(), width]);
-    if !rows.is_multiple_of(modules.len()) || spec.values() == 0 || limits::EXPERTS.check(count).is_err() {
+/// The weights of each expert in `stack`, if its rows divide evenly among them.
+pub fn experts(stack: &Tensor, division: &Division) -> Option<Vec<(String, Tensor)>> {
+    let count = stack.spec.shape[0];
+    let spec = Spec::new(stack.spec.dtype, division.shape(&stack.spec.shape)?);
+    if spec.values() == 0 || limits::EXPERTS.check(count).is_err() {
         return None;
     }
-    let scope = names::parent(name)?;
-    let weight = |index: usize| {
-        let name = format!("{scope}.{}.{}.weight", index / modules.len(), modules[index % modules.len()]);
-        let bytes = stack.bytes(index as u64 * spec.bytes()..(index as u64 + 1) * spec.bytes());
-        (name, bytes.viewed_as(spec.clone()))
+    let upright = if division.is_transposed { rearrange::transpose_each(stack) } else { stack.clone() };
+    let weight = |(name, index): (String, u64)| {
+        (name, upright.bytes(index * spec.bytes()..(index + 1) * spec.bytes()).viewed_as(spec.clone()))
     };
-    Some((0..count * modules.len()).map(weight).collect())
+    Some((0..count).flat_map(|expert| division.weights(expert)).zip(0..).map(weight).collect())
+}
+
+/// Replaces plain stacks by their experts, where `is_wanted` admits those.
+pub(crate) fn divide(
+    model: &mut Model,
+    is_wanted: impl Fn(&str, &[(String, Tensor)]) -> bool,
+) -> Vec<String> {
+    let mut divided = Vec::new();
+    for (name, tensor) in model.plain() {
+        if let Some(Stack::Divisible(division)) = stacks::stack(name, &tensor.spec.shape, &model.config)
+            && let Some(experts) = experts(tensor, &division)
+            && is_wanted(name, &experts)
+        {
+            divided.push((name.clone(), experts));
+        }
+    }
+    let mut names = Vec::new();
+    for (stack, experts) in divided {
+        model.weights.remove(&stack);
+        model.weights.extend(experts.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
+        names.push(stack);
+    }
+    names
 }
 
 /// Gives `original` the same such weights as `quantized`, so that the two can be compared name by name.
 pub fn mirror(original: &mut Model, quantized: &Model) {
-    let head = names::weight_of(roles::head_module());
-    if quantized.weights.contains_key(&head)
-        && let Some(embedding) = original.tied_embedding()
-    {
-        original.weights.insert(head, embedding.clone());
-    }
-    let mut unstacked = Vec::new();
-    for (name, tensor) in original.plain().filter(|(name, _)| !quantized.weights.contains_key(*name)) {
-        if let Some(Stack::Divisible(modules)) = roles::stack(name, &tensor.spec.shape, &original.config)
-            && let Some(experts) = experts(name, tensor, &modules)
-            && experts.iter().any(|(name, _)| quantized.weights.contains_key(name))
+    if let Some(head) = original.tied_head() {
+        // An earlier release called every tied head by the usual name.
+        let usual = names::weight_of(roles::head_module());
+        let embedding = original.weights[head.embedding].clone();
+        if let Some(name) = [head.weight, usual].into_iter().find(|name| quantized.weights.contains_key(name))
         {
-            unstacked.push((name.clone(), experts));
+            original.weights.insert(name, embedding);
         }
     }
-    for (stack, experts) in unstacked {
-        original.weights.remove(&stack);
-        original.weights.extend(experts.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
-    }
+    let has = |name: &str| quantized.weights.contains_key(name);
+    divide(original, |stack, experts| !has(stack) && experts.iter().any(|(name, _)| has(name)));
 }

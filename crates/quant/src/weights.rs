@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use ckptforge_engine::names::{self, module_of};
 use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits};
 use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
-use ckptforge_formats::roles::{self, Stack};
-use ckptforge_formats::{Granularity, Model, Weight};
+use ckptforge_formats::stacks::{Stack, stack};
+use ckptforge_formats::{Granularity, Model, Modules, roles};
 
 use crate::error::QuantError;
 use crate::stacks;
@@ -75,7 +75,7 @@ pub fn quantize_weights(
     }
     for name in taken {
         let was_stored = model.weights.remove(&name).is_some();
-        if module_of(&name) == roles::head_module() {
+        if !was_stored || model.can_be_tied(&name) {
             untie_head(model, &name, was_stored, context);
         }
     }
@@ -86,7 +86,8 @@ pub fn quantize_weights(
         context.changed(&format!("quantised to {}", encoding.name), module);
         done.push(module.to_owned());
     }
-    model.replace(encode(accepted));
+    let encoded = encode(accepted, &Modules::of(&model.config));
+    model.replace(encoded);
     done.into_iter().collect()
 }
 
@@ -94,7 +95,7 @@ pub fn quantize_weights(
 fn check_expert_count(model: &Model, choices: &[Choice]) -> Result<()> {
     let stacks = choices.iter().filter_map(|choice| {
         let shape = &model.tensor(&choice.name)?.spec.shape;
-        roles::stack(&choice.name, shape, &model.config).map(|_| shape[0])
+        stack(&choice.name, shape, &model.config).map(|_| shape[0])
     });
     let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
     let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
@@ -105,7 +106,10 @@ fn check_expert_count(model: &Model, choices: &[Choice]) -> Result<()> {
 fn values<'a>(model: &'a Model, name: &str) -> Result<&'a Tensor, Objection> {
     match model.weights.get(name) {
         Some(weight) => weight.plain().ok_or(Objection::Quantized),
-        None => model.tied_embedding().and_then(Weight::plain).ok_or(Objection::QuantizedEmbedding),
+        None => model
+            .tied_head()
+            .and_then(|head| model.tensor(head.embedding))
+            .ok_or(Objection::QuantizedEmbedding),
     }
 }
 
@@ -119,7 +123,7 @@ fn prepare(
 ) -> Result<Vec<Unencoded>, Objection> {
     let tensor = values(model, name)?;
     let float = tensor.spec.float().ok_or(Objection::Dtype(tensor.spec.dtype))?;
-    let stack = roles::stack(name, &tensor.spec.shape, &model.config);
+    let stack = stack(name, &tensor.spec.shape, &model.config);
     if let Some(why) = encoding.objection(&tensor.spec, stack.as_ref()) {
         return Err(Objection::Format(why));
     }
@@ -128,8 +132,8 @@ fn prepare(
     }
     let weights = match stack {
         // transformers drops the scales of a stack when it dequantises at load, and vLLM reads experts one by one.
-        Some(Stack::Divisible(modules)) => {
-            stacks::experts(name, tensor, &modules).ok_or(Objection::Indivisible)?
+        Some(Stack::Divisible(division)) => {
+            stacks::experts(tensor, &division).ok_or(Objection::Indivisible)?
         }
         _ => vec![(name.to_owned(), tensor.clone())],
     };
@@ -156,8 +160,10 @@ fn prepare(
 
 /// A loader discards the quantised head of a model whose config says that it is tied.
 fn untie_head(model: &mut Model, name: &str, was_stored: bool, context: &mut PlanContext) {
-    if !was_stored || model.config.get(roles::TIE_KEY).is_some_and(|stated| stated == true) {
+    if !was_stored || model.ties_its_head() {
         model.config.values.insert(roles::TIE_KEY.into(), false.into());
+        let parts = model.config.values.values_mut().filter_map(|part| part.get_mut(roles::TIE_KEY));
+        parts.for_each(|stated| *stated = false.into());
         context.warn(format!(
             "`{name}` no longer shares the embedding, so the config now has {} false",
             roles::TIE_KEY

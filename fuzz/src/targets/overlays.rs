@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ckptforge_pipeline::{Progress, Recipe, apply, convert, finish};
+use ckptforge_pipeline::{ApplySettings, Progress, Recipe, apply, convert, finish};
 
 use crate::bundle;
 use crate::runs::{self, Outcome};
@@ -38,7 +38,14 @@ pub fn run(input: &[u8]) -> Outcome {
     let progress = Progress::default();
     if Path::new("overlay").exists() {
         runs::clear_output();
-        let applied = apply(BASE.as_ref(), "overlay".as_ref(), "out".as_ref(), None, &options, &progress);
+        let applied = apply(
+            BASE.as_ref(),
+            "overlay".as_ref(),
+            "out".as_ref(),
+            ApplySettings::default(),
+            &options,
+            &progress,
+        );
         return runs::check_output(applied).and(runs::verify("overlay", None, Some(BASE)));
     }
     if Path::new("parts.partial").exists() {

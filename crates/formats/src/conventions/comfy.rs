@@ -29,7 +29,6 @@ pub static FP8_CURRENT: Layout = Layout {
         Slot::required(Purpose::Marker, Sibling(MARKER), &[Dtype::U8]),
         Slot::INPUT_SCALE,
     ],
-    loaders: "ComfyUI reads this layout, but has not been run on it",
 };
 
 pub static FP8_LEGACY: Layout = Layout {

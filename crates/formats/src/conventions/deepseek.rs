@@ -1,36 +1,39 @@
 //! DeepSeek-V4's release: fine-grained FP8 and FP4, with the scales called `scale`.
 
-use ckptforge_engine::Dtype::{F8_E4M3, I8, U8};
+use ckptforge_engine::Dtype::{F8_E4M3, F32, I8, U8};
 
 use super::fine_grained::{self, SCALE_DTYPES};
+use crate::architecture::Architecture;
 use crate::block::Object;
 use crate::convention::Convention;
 use crate::layout::Spelling::Sibling;
 use crate::layout::{Layout, Purpose, Slot};
 use crate::model::Model;
+use crate::roles;
+use crate::weight::Quantized;
 
 pub const NAME: &str = "deepseek-v4";
 
-const LOADERS: &str =
-    "transformers (DeepSeek-V4); DeepSeek's own code reads this layout too, but has not been run on it";
 const SCALES: Slot = Slot::required(Purpose::Scales, Sibling("scale"), SCALE_DTYPES);
 
 /// The config tells of FP4 experts only under this key, outside the block.
-const EXPERT_KEY: &str = "expert_dtype";
+pub(crate) const EXPERT_KEY: &str = "expert_dtype";
 
 pub static FP8_BLOCK: Layout = Layout {
     name: "fp8-block/deepseek",
     convention: NAME,
     slots: &[Slot::codes("", &[F8_E4M3]), SCALES],
-    loaders: LOADERS,
     ..fine_grained::FP8_BLOCK
 };
+
+/// The same layout, for a writer: its powers of two are stored as F32. See [`assumes_fp4_experts`].
+pub static FP8_BLOCK_F32: Layout =
+    Layout { slots: &[Slot::codes("", &[F8_E4M3]), Slot { dtypes: &[F32], ..SCALES }], ..FP8_BLOCK };
 
 pub static FP4: Layout = Layout {
     name: "fp4/deepseek",
     convention: NAME,
     slots: &[Slot::codes("", &[U8, I8]), SCALES],
-    loaders: LOADERS,
     ..fine_grained::FP4
 };
 
@@ -51,6 +54,27 @@ pub fn twins_of(layout: &Layout) -> Option<Twins> {
     pairs.into_iter().find(|twins| twins.weight_scale_inv == layout || twins.scale == layout)
 }
 
+pub(crate) fn has_fp4(model: &Model) -> bool {
+    model.quantized().any(|(_, weight)| [&FP4, &fine_grained::FP4].contains(&weight.layout))
+}
+
+/// Whether vLLM takes the model's experts for FP4, and all scales for E8M0, unless the config says that the
+/// experts are FP8. It then reads all scales as F32.
+pub fn assumes_fp4_experts(model: &Model) -> bool {
+    Architecture::of(&model.config).is_some_and(|architecture| architecture.entry.vllm.assumes_fp4_experts)
+}
+
+/// Whether vLLM would misread the model without being told that the experts are FP8.
+pub(crate) fn needs_fp8_key(model: &Model) -> bool {
+    let is_assumed = |(name, weight): (&String, &Quantized)| {
+        weight.scales().spec.dtype != F32 && roles::expert(name).is_none()
+    };
+    assumes_fp4_experts(model)
+        && model.quant_method() == Some(fine_grained::NAME)
+        && !has_fp4(model)
+        && !model.quantized().all(is_assumed)
+}
+
 pub(crate) struct DeepSeek;
 
 impl Convention for DeepSeek {
@@ -67,11 +91,13 @@ impl Convention for DeepSeek {
     }
 
     fn tidy(&self, model: &mut Model) {
-        let has_fp4 =
-            model.quantized().any(|(_, weight)| [&FP4, &fine_grained::FP4].contains(&weight.layout));
+        let has_fp4 = has_fp4(model);
         let says_fp4 = model.config.get(EXPERT_KEY).is_some_and(|dtype| dtype == "fp4");
         if (says_fp4 && !has_fp4) || model.quantized().next().is_none() {
             model.config.values.shift_remove(EXPERT_KEY);
+        }
+        if needs_fp8_key(model) {
+            model.config.values.insert(EXPERT_KEY.into(), "fp8".into());
         }
         if !has_fp4 {
             for block in &mut model.declarations.blocks {

@@ -11,7 +11,7 @@ use crate::layout::Spelling::Sibling;
 use crate::layout::{Layout, Purpose, ScaleUse, Slot};
 use crate::model::Model;
 use crate::scheme::{Element, Granularity, Scheme};
-use crate::unquantized;
+use crate::unquantized::{self, Matching};
 
 pub const NAME: &str = "fp8";
 
@@ -27,7 +27,6 @@ pub static FP8_BLOCK: Layout = Layout {
         Slot::scales("_scale_inv", SCALE_DTYPES),
         Slot::optional(Purpose::InputScale, Sibling("activation_scale")),
     ],
-    loaders: "transformers; vLLM reads this layout too, but has not been run on it",
 };
 
 pub static FP4: Layout = Layout {
@@ -84,7 +83,7 @@ impl Convention for FineGrained {
         if has_new_weights && !has_only_exponents(model) {
             block.shift_remove("scale_fmt");
         }
-        Some(unquantized::relist(block, EXCLUSION_KEY, model))
+        Some(unquantized::relist(block, EXCLUSION_KEY, model, Matching::Partial))
     }
 }
 
@@ -106,7 +105,7 @@ pub(super) fn describe(model: &Model, layouts: &[&Layout]) -> Option<Object> {
     if has_only_exponents(model) {
         block.insert("scale_fmt".into(), "ue8m0".into());
     }
-    Some(unquantized::relist(block, EXCLUSION_KEY, model))
+    Some(unquantized::relist(block, EXCLUSION_KEY, model, Matching::Partial))
 }
 
 fn has_only_exponents(model: &Model) -> bool {

@@ -11,9 +11,7 @@ use crate::scheme::{Element, Granularity, Scheme};
 const NAME: &str = "foreign";
 
 /// The `quant_method`s whose weights have the layouts here.
-pub(crate) const METHODS: [&str; 4] = ["gptq", "awq", "bitsandbytes", "mxfp4"];
-
-pub const SOURCE_LOADERS: &str = "those that opened the source";
+pub(crate) const METHODS: [&str; 3] = ["gptq", "awq", "bitsandbytes"];
 
 const fn other(spelling: Spelling) -> Slot {
     Slot::optional(Purpose::Other, spelling)
@@ -26,7 +24,6 @@ pub static FP8_TENSOR: Layout = Layout {
     scheme: Scheme::new(Element::Byte, Granularity::Tensor),
     scale_use: ScaleUse::Multiply,
     slots: &[Slot::codes("", FP8), Slot::scales("_scale", FLOAT), Slot::INPUT_SCALE],
-    loaders: SOURCE_LOADERS,
 };
 
 /// The dense tier of the earliest published hybrids.
@@ -96,13 +93,7 @@ static BITSANDBYTES_8BIT: Layout = Layout {
     ..GPTQ_OR_AWQ
 };
 
-static GPT_OSS: Layout = Layout {
-    name: "mxfp4/gpt-oss",
-    slots: &[Slot::codes("_blocks", &[U8]), Slot::scales("_scales", &[U8])],
-    ..GPTQ_OR_AWQ
-};
-
-static LAYOUTS: [&Layout; 8] = [
+static LAYOUTS: [&Layout; 7] = [
     &FP8_TENSOR,
     &FP8_EARLY_HYBRID,
     &GPTQ_OR_AWQ,
@@ -110,7 +101,6 @@ static LAYOUTS: [&Layout; 8] = [
     &INT8,
     &BITSANDBYTES_4BIT,
     &BITSANDBYTES_8BIT,
-    &GPT_OSS,
 ];
 
 pub(crate) struct Foreign;

@@ -5,6 +5,7 @@ pub mod compressed_tensors;
 pub mod deepseek;
 pub mod fine_grained;
 pub mod foreign;
+pub mod gpt_oss;
 pub mod kv_cache;
 pub mod modelopt;
 pub mod quanto;
@@ -21,11 +22,17 @@ pub(crate) static ALL: &[&dyn Convention] = &[
     &fine_grained::FineGrained,
     &deepseek::DeepSeek,
     &modelopt::ModelOpt,
+    &gpt_oss::GptOss,
     &foreign::Foreign,
 ];
 
 pub(crate) fn layouts() -> impl Iterator<Item = &'static Layout> {
     ALL.iter().flat_map(|convention| convention.layouts()).copied()
+}
+
+/// The layout that `mappings/loaders` calls `key`.
+pub(crate) fn layout_by_key(key: &str) -> Option<&'static Layout> {
+    layouts().chain([&modelopt::MXFP8]).find(|layout| layout.key() == key)
 }
 
 pub(crate) fn of(layout: &Layout) -> &'static dyn Convention {

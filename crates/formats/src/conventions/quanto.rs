@@ -19,7 +19,7 @@ use crate::layout::Spelling::{Sibling, Suffix};
 use crate::layout::{FLOAT, Layout, Purpose, ScaleUse, Slot};
 use crate::model::{Model, ModuleTable};
 use crate::scheme::{Element, Granularity, Scheme};
-use crate::unquantized;
+use crate::unquantized::{self, Matching};
 use crate::weight::{Quantized, Weight};
 
 pub const NAME: &str = "quanto";
@@ -38,8 +38,6 @@ pub static BYTES: Layout = Layout {
         Slot::INPUT_SCALE,
         OUTPUT_SCALE,
     ],
-    loaders: "optimum-quanto (requantize, or its Quantized* model classes); \
-        mmgp reads this layout too, but has not been run on it; plain from_pretrained would leave these layers random",
 };
 
 /// `qint4` and `qint2`.
@@ -187,7 +185,7 @@ impl Convention for Quanto {
     }
 
     fn update(&self, model: &Model, block: Object) -> Option<Object> {
-        Some(unquantized::relist(block, "modules_to_not_convert", model))
+        Some(unquantized::relist(block, "modules_to_not_convert", model, Matching::Partial))
     }
 
     fn tidy(&self, model: &mut Model) {

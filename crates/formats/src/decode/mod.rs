@@ -8,7 +8,7 @@ mod scaled;
 
 use ckptforge_codec::compare::Budget;
 use ckptforge_codec::{Float, Number};
-use ckptforge_engine::{Dtype, RunDiagnostics, Spec, Tensor, limits};
+use ckptforge_engine::{Dtype, RunDiagnostics, Spec, Tensor, limits, rearrange};
 
 pub use self::coded::{Arithmetic, Coded, Grid, Reader};
 pub use self::decoded::{Decoded, Undecodable};
@@ -17,7 +17,7 @@ use self::scaled::{Ceilings, Values};
 use crate::encode::BYTE_CODES;
 use crate::layout::{Purpose, ScaleUse};
 use crate::model::Model;
-use crate::scheme::{Element, Granularity, is_grid_of};
+use crate::scheme::{Element, Granularity, Scheme, is_grid_of};
 use crate::shapes::{Deducer, Shapes};
 use crate::weight::Quantized;
 
@@ -43,7 +43,7 @@ impl<'a> Decoder<'a> {
 
     /// Whether some weight of `model` has codes that do not tell its shape.
     pub fn needs_shapes(model: &Model) -> bool {
-        model.quantized().any(|(_, weight)| !weight.scheme.element.keeps_rows())
+        model.quantized().any(|(_, weight)| matches!(weight.scheme.element, Element::Unsigned { .. }))
     }
 
     /// The values of the weight `name`, in `float`.
@@ -57,6 +57,7 @@ impl<'a> Decoder<'a> {
                 let shape = |values| self.shape_of(name, weight, values);
                 return affine::decode(weight, bits, output, shape);
             }
+            Element::Fp4Transposed => return self.decode_transposed(name, weight, float),
             Element::Fp4 => Number::E2m1,
             Element::Nf3 => Number::Nf3,
             Element::Byte | Element::Foreign => number_of(weight.codes().spec.dtype)?,
@@ -91,6 +92,26 @@ impl<'a> Decoder<'a> {
             floor: least_scale * number.max(),
             clips: true,
             coded: Some(Coded { arithmetic, tensors }),
+        })
+    }
+
+    /// The codes hold the stack with each matrix transposed, and are ordinary FP4 of that.
+    fn decode_transposed(
+        &self,
+        name: &str,
+        weight: &Quantized,
+        float: Float,
+    ) -> Result<Decoded, Undecodable> {
+        let &[experts, rows, columns] = &weight.shape[..] else { return Err(Undecodable::Mismatch) };
+        limits::EXPERTS.check(experts).map_err(Undecodable::TooWide)?;
+        let scheme = Scheme::new(Element::Fp4, Granularity::Any);
+        let upright = Quantized { scheme, shape: vec![experts, columns, rows], ..weight.clone() };
+        let decoded = self.decode(name, &upright, float)?;
+        Ok(Decoded {
+            values: rearrange::transpose_each(&decoded.values),
+            ceilings: rearrange::transpose_each(&decoded.ceilings),
+            coded: None,
+            ..decoded
         })
     }
 

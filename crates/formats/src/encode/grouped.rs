@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ckptforge_codec::Isa;
 use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
 use ckptforge_codec::ruin::RuinCheck;
-use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units};
+use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
 
 use super::amax::Amax;
 use super::source::{Source, Unencoded, dtype_of_codes, read_units};
@@ -29,6 +29,16 @@ impl Siblings {
 /// Returns the codes and the scales.
 pub(super) fn encode(weight: Unencoded, format: Grouped) -> Vec<Tensor> {
     Groups { source: weight.source, format, siblings: Siblings::default() }.tensors(weight.tensor).into()
+}
+
+/// The same for a stack whose matrices are first transposed. Each group's codes get an axis of their own.
+pub(super) fn encode_transposed(weight: Unencoded, format: Grouped) -> Vec<Tensor> {
+    let mut tensors =
+        encode(Unencoded { tensor: rearrange::transpose_each(&weight.tensor), ..weight }, format);
+    let group_bytes = format.group() * format.number().bits() / 8;
+    let spec = Spec::new(tensors[0].spec.dtype, [&tensors[1].spec.shape[..], &[group_bytes]].concat());
+    tensors[0] = tensors[0].clone().viewed_as(spec);
+    tensors
 }
 
 /// The global scale of the NVFP4 weights that a server fuses. They hold one and the same tensor, so a

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use ckptforge_codec::grouped::Grouped;
 use ckptforge_codec::scaled::Rule;
 use ckptforge_engine::Spec;
-use ckptforge_engine::names::module_of;
 
 pub(crate) use self::affine::{GROUP_SIZES, group_size};
 use self::amax::Amax;
@@ -22,8 +21,9 @@ pub(crate) use self::source::BYTE_CODES;
 pub use self::source::{Source, Unencoded, refuse_to_encode};
 use crate::conventions;
 use crate::layout::{Layout, ScaleUse};
-use crate::roles::{self, Stack};
+use crate::modules::Modules;
 use crate::scheme::{Element, Granularity};
+use crate::stacks::Stack;
 use crate::weight::{Piece, Quantized, Weight};
 
 /// What one weight is quantised to: a codec, and the layout that stores its output.
@@ -53,7 +53,9 @@ impl Encoding {
     pub fn objection(self, spec: &Spec, stack: Option<&Stack>) -> Option<&'static str> {
         /// A band of blocks is held in memory whole.
         const MAX_BAND_WIDTH: usize = 1 << 16;
-        let width = spec.shape.last().copied().unwrap_or(0);
+        let is_interleaved = matches!(stack, Some(Stack::Interleaved));
+        let is_transposed = matches!(stack, Some(Stack::Divisible(division)) if division.is_transposed);
+        let width = spec.shape.iter().rev().nth(usize::from(is_transposed)).copied().unwrap_or(0);
         let granularity = self.layout.scheme.granularity;
         let is_quanto = matches!(self.codec, Codec::Affine { .. } | Codec::Scaled(Rule::Quanto(_)));
         match (self.codec, granularity) {
@@ -63,9 +65,12 @@ impl Encoding {
             }
             (Codec::Affine { bits }, _) => affine::objection(spec, bits),
             _ if is_quanto => None,
-            _ if matches!(stack, Some(Stack::Transposed)) => {
-                Some("this family's experts are stored transposed; rename them with --map experts first")
+            (_, Granularity::ColumnGroup(_)) if !is_interleaved => {
+                Some("this layout is only for the experts of the architectures that are released in it")
             }
+            (_, Granularity::ColumnGroup(size)) if spec.shape[1].is_multiple_of(size) => None,
+            (_, Granularity::ColumnGroup(_)) => Some("this format needs a width that is a multiple of 32"),
+            _ if is_interleaved => Some("loaders read these experts quantised only from --format mxfp4"),
             _ if spec.shape.len() != 2 && (stack.is_none() || granularity == Granularity::Tensor) => {
                 Some("this format takes only the matrix of a Linear")
             }
@@ -83,46 +88,41 @@ impl Encoding {
 
 /// Quantises weights to which their encodings have no objection. They come together, because a server
 /// that fuses siblings keeps one global scale for them all.
-pub fn encode(weights: Vec<(Unencoded, Encoding)>) -> Vec<(String, Weight)> {
-    let mut siblings: BTreeMap<String, (Vec<Arc<Amax>>, ScaleUse)> = BTreeMap::new();
-    for (weight, encoding) in weights.iter().filter(|(_, encoding)| encoding.codec == Codec::Nvfp4) {
-        let (scans, _) =
-            siblings.entry(first_sibling(weight)).or_insert((Vec::new(), encoding.layout.scale_use));
-        scans.push(Arc::new(Amax::new(weight, weight.tensor.spec.values())));
+pub fn encode(weights: Vec<(Unencoded, Encoding)>, modules: &Modules) -> Vec<(String, Weight)> {
+    let group_of = |(weight, encoding): &(Unencoded, Encoding)| {
+        (encoding.codec == Codec::Nvfp4).then(|| modules.scale_group(&weight.source.name))
+    };
+    let groups: Vec<Option<String>> = weights.iter().map(group_of).collect();
+    let mut siblings: BTreeMap<&String, (Vec<Arc<Amax>>, ScaleUse)> = BTreeMap::new();
+    for ((weight, encoding), group) in weights.iter().zip(&groups) {
+        if let Some(group) = group {
+            let (scans, _) = siblings.entry(group).or_insert((Vec::new(), encoding.layout.scale_use));
+            scans.push(Arc::new(Amax::new(weight, weight.tensor.spec.values())));
+        }
     }
-    let share = |(module, (scans, scale_use)): (String, (Vec<_>, _))| {
-        (module, SharedScale::new(scans.into(), scale_use))
-    };
-    let global_scales = siblings.into_iter().map(share).collect();
-    let encode = |(weight, encoding): (Unencoded, Encoding)| {
+    let share =
+        |(group, (scans, scale_use)): (_, (Vec<_>, _))| (group, SharedScale::new(scans.into(), scale_use));
+    let global_scales: BTreeMap<&String, SharedScale> = siblings.into_iter().map(share).collect();
+    let encode = |((weight, encoding), group): ((Unencoded, Encoding), &Option<String>)| {
         let name = weight.source.name.to_string();
-        (name, Weight::Quantized(encode_one(weight, encoding, &global_scales)))
+        let global_scale = group.as_ref().map(|group| global_scales[group].clone());
+        (name, Weight::Quantized(encode_one(weight, encoding, global_scale)))
     };
-    weights.into_iter().map(encode).collect()
+    weights.into_iter().zip(&groups).map(encode).collect()
 }
 
-/// The first of the modules that a server fuses `weight` with, which stands for them all.
-fn first_sibling(weight: &Unencoded) -> String {
-    roles::siblings(module_of(&weight.source.name)).remove(0)
-}
-
-/// `global_scales` has those of the NVFP4 weights, by [`first_sibling`].
-fn encode_one(
-    weight: Unencoded,
-    encoding: Encoding,
-    global_scales: &BTreeMap<String, SharedScale>,
-) -> Quantized {
+fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<SharedScale>) -> Quantized {
     let layout = encoding.layout;
     let float = weight.source.float;
     let shape = weight.tensor.spec.shape.clone();
     let tensors = match encoding.codec {
-        Codec::Scaled(rule) => scaled::encode(weight, rule, layout.scheme.granularity).into(),
+        Codec::Scaled(rule) => scaled::encode(weight, rule, layout).into(),
+        Codec::Grouped(format) if layout.scheme.element == Element::Fp4Transposed => {
+            grouped::encode_transposed(weight, format)
+        }
         Codec::Grouped(format) => grouped::encode(weight, format),
         Codec::Affine { bits } => affine::encode(weight, bits),
-        Codec::Nvfp4 => {
-            let global = global_scales[&first_sibling(&weight)].clone();
-            grouped::encode_nvfp4(weight, global)
-        }
+        Codec::Nvfp4 => grouped::encode_nvfp4(weight, global_scale.expect("one for each NVFP4 weight")),
     };
     let pieces =
         layout.slots.iter().zip(tensors).map(|(slot, tensor)| Piece { purpose: slot.purpose, tensor });

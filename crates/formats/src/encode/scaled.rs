@@ -10,6 +10,7 @@ use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, U
 
 use super::amax::{Amax, split_at_spans};
 use super::source::{Source, Unencoded, dtype_of_codes};
+use crate::layout::Layout;
 use crate::scheme::Granularity;
 
 /// A longer row is scanned first and encoded in parts, so that memory does not grow with it.
@@ -25,15 +26,16 @@ struct Encoder {
 }
 
 /// Returns the codes and the scales.
-pub(super) fn encode(weight: Unencoded, rule: Rule, granularity: Granularity) -> [Tensor; 2] {
+pub(super) fn encode(weight: Unencoded, rule: Rule, layout: &Layout) -> [Tensor; 2] {
     let Spec { dtype, shape } = weight.tensor.spec.clone();
     let scale_dtype = match rule {
         Rule::Quanto(_) | Rule::CompressedTensors => dtype,
         Rule::Transformers | Rule::Comfy => Dtype::F32,
+        Rule::PowerOfTwo if layout.slots[1].dtypes == [Dtype::F32] => Dtype::F32,
         Rule::PowerOfTwo => Dtype::F8_E8M0,
     };
     let encoder = Encoder { source: weight.source.clone(), rule, scale_dtype };
-    let scale_shape = match (granularity, rule) {
+    let scale_shape = match (layout.scheme.granularity, rule) {
         (Granularity::Block(block), _) => return encoder.blocks(&weight.tensor, block),
         (Granularity::Tensor, _) => Vec::new(),
         // quanto stores the scale of a lone row as a scalar.

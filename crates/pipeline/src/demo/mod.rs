@@ -1,8 +1,6 @@
 //! Runs four stages on a small generated model and verifies the result. It also writes the sample models
 //! that the guides use.
 
-mod decoder;
-mod deepseek;
 mod random;
 
 use std::path::{Path, PathBuf};
@@ -19,16 +17,22 @@ use crate::recipe::{Recipe, Settings};
 use crate::report::Report;
 
 const RECIPE_FILE: &str = "recipe.toml";
-const RECIPE: &str = include_str!("recipe.toml");
+const RECIPE: &str = include_str!("../../../../mappings/demo/recipe.toml");
 const RECIPE_KIND: FileKind = FileKind { name: "the demo's own recipe", matches: |text| text == RECIPE };
 
-/// The folders of the sample models.
-const SAMPLES: [&str; 3] = ["llama", "moe", "deepseek-v4"];
-/// Makes the last sample from the demo's source, with the names and the FP8 of DeepSeek's release.
-const AS_RELEASED: &str = r#"stage = [
-    { kind = "quantize", format = "fp8-block", layout = "deepseek-v4", exclude = "experts" },
-    { kind = "rename", map = "dsv4", to = "native" },
-]"#;
+const SOURCE: &str = include_str!("../../../../mappings/demo/source.toml");
+
+/// A sample model: its folder, and its file in `mappings/demo`.
+macro_rules! sample {
+    ($name:literal) => {
+        ($name, include_str!(concat!("../../../../mappings/demo/", $name, ".toml")))
+    };
+}
+
+/// The samples that are generated.
+const MODELS: [(&str, &str); 2] = [sample!("llama"), sample!("moe")];
+/// The sample that a recipe makes from the demo's source.
+const CONVERTED: (&str, &str) = sample!("deepseek-v4");
 
 /// The result of [`demo`].
 #[derive(Clone, Debug, Serialize)]
@@ -60,15 +64,15 @@ pub fn demo(
     // Every path is checked before the first is written, so that a refusal leaves the folder as it was.
     let inputs: Vec<PathBuf> = settings.config.iter().filter_map(|config| config.path()).collect();
     let recipe_file = Guard::new(&inputs).report(&recipe_path, RECIPE_KIND)?;
-    let samples = SAMPLES.map(|name| folder.join(name));
+    let samples = [MODELS[0], MODELS[1], CONVERTED].map(|(name, _)| folder.join(name));
     for path in [&source, &output].into_iter().chain(&samples) {
         options.destination(path, &inputs).map_err(Error::new)?;
     }
 
-    write_model(deepseek::generate(), &source, options).map_err(Error::new)?;
+    write_model(random::generate(SOURCE), &source, options).map_err(Error::new)?;
     recipe_file.write(RECIPE)?;
     if kept.is_some() {
-        write_samples(&samples, &source, options)?;
+        write_samples(folder, &source, options)?;
     }
     let recipe = Recipe::from_file(recipe_path, &[])?.with(settings);
     let options = Options { verify: true, ..options.clone() };
@@ -78,14 +82,12 @@ pub fn demo(
     Ok(Demo { report, folder: kept.map(|folder| folder.display().to_string()) })
 }
 
-fn write_samples(
-    [llama, moe, released]: &[PathBuf; 3],
-    source: &Path,
-    options: &Options,
-) -> Result<(), Error> {
-    write_model(decoder::llama(), llama, options).map_err(Error::new)?;
-    write_model(decoder::mixture(), moe, options).map_err(Error::new)?;
-    convert(source, released, &Recipe::from_toml(AS_RELEASED)?, options, &Progress::default())?;
+fn write_samples(folder: &Path, source: &Path, options: &Options) -> Result<(), Error> {
+    for (name, description) in MODELS {
+        write_model(random::generate(description), &folder.join(name), options).map_err(Error::new)?;
+    }
+    let (name, recipe) = CONVERTED;
+    convert(source, folder.join(name), &Recipe::from_toml(recipe)?, options, &Progress::default())?;
     Ok(())
 }
 

@@ -145,6 +145,7 @@ fn ignore(modules: &[&str]) -> BTreeSet<String> {
     let others = modules.iter().filter(|module| roles::expert(module).is_none());
     others
         .map(|module| pattern(module).unwrap_or_else(|| module.to_string()))
+        .chain(modules.iter().filter_map(|module| roles::mtp_head_name(module)))
         .chain([roles::head_module().into()])
         .collect()
 }

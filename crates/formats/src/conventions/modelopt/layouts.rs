@@ -20,7 +20,6 @@ pub static NVFP4: Layout = Layout {
         Slot::required(Purpose::GlobalScale, Suffix("_scale_2"), &[F32]),
         Slot::INPUT_SCALE,
     ],
-    loaders: "vLLM reads this layout, but has not been run on it",
 };
 
 pub static MXFP4: Layout = Layout {
@@ -31,12 +30,11 @@ pub static MXFP4: Layout = Layout {
 };
 
 /// It has the tensors of compressed-tensors' MXFP8, so only the config block tells the two apart.
-pub static MXFP8: Layout = Layout { convention: NAME, loaders: NVFP4.loaders, ..compressed_tensors::MXFP8 };
+pub static MXFP8: Layout = Layout { convention: NAME, ..compressed_tensors::MXFP8 };
 
 pub static NF3: Layout = Layout {
     name: "nf3",
     scheme: Scheme::new(Element::Nf3, Granularity::Group(32)),
     slots: &[Slot::codes("_packed", &[U8]), Slot::scales("_scale", &[F8_E4M3])],
-    loaders: "vLLM with an NF3 hybrid loader, which has not been run on it; stock vLLM does not load NF3",
     ..NVFP4
 };

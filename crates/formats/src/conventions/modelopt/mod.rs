@@ -18,7 +18,7 @@ use crate::layout::Layout;
 use crate::model::Model;
 use crate::moves::Moves;
 use crate::scheme::{Element, Granularity, Scheme};
-use crate::unquantized;
+use crate::unquantized::{self, Matching};
 use crate::weight::Quantized;
 
 static LAYOUTS: [&Layout; 3] = [&MXFP4, &NVFP4, &NF3];
@@ -80,7 +80,7 @@ impl Convention for ModelOpt {
             }
         };
         block.insert(METHOD_KEY.into(), NAME.into());
-        Some(unquantized::relist(block, "ignore", model))
+        Some(unquantized::relist(block, "ignore", model, Matching::Partial))
     }
 
     fn update(&self, model: &Model, mut block: Object) -> Option<Object> {
@@ -91,11 +91,11 @@ impl Convention for ModelOpt {
             return None;
         }
         if block.contains_key("config_groups") {
-            compressed_tensors::retarget(&mut block)?;
+            compressed_tensors::retarget(&mut block, model)?;
         }
         // A block from ModelOpt's own file names no method, and config.json must.
         block.entry(METHOD_KEY).or_insert(NAME.into());
-        Some(unquantized::relist(block, "ignore", model))
+        Some(unquantized::relist(block, "ignore", model, Matching::Partial))
     }
 
     fn follow(&self, model: &Model, block: &mut Object, moves: &Moves) -> &'static [&'static str] {
@@ -136,6 +136,10 @@ pub fn set_mxfp8_layout(model: &mut Model, layout: &'static Layout) {
     for (_, weight) in model.quantized_mut().filter(|(_, weight)| *weight.layout == MXFP8) {
         weight.layout = layout;
     }
+}
+
+pub fn is_hybrid(model: &Model) -> bool {
+    block(model).is_some_and(hybrid::is_hybrid)
 }
 
 /// The model's block, if that is ModelOpt's.

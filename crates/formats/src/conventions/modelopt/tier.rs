@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::hybrid::is_hybrid;
 use super::layouts::MXFP8;
 use crate::model::Model;
-use crate::roles::{self, fused_modules};
+use crate::roles::fused_modules;
+use crate::stacks;
 use crate::weight::Weight;
 
 /// The file's name, and the key of the module table that holds the tier.
@@ -94,7 +95,7 @@ fn in_side_file(model: &Model) -> Option<Resolved<'_>> {
     let stacks = model
         .weights
         .iter()
-        .filter(|(name, weight)| roles::stack(name, weight.shape(), &model.config).is_some());
+        .filter(|(name, weight)| stacks::stack(name, weight.shape(), &model.config).is_some());
     let mut modules = model.matrices();
     modules.extend(stacks.map(|(name, _)| names::module_of(name)));
     let resolved = tier.resolve(&modules);

@@ -1,0 +1,15 @@
+//! Which loaders open a model, and what must stay plain or be renamed so that they do.
+//!
+//! `profile` has what a loader takes, `objection` judges one weight, `fit` a selection, and `verdict` a whole model.
+
+mod declared;
+mod fit;
+mod naming;
+mod objection;
+mod profile;
+mod verdict;
+
+pub use fit::{Fit, Weights};
+pub use objection::Judge;
+pub use profile::{Builds, Loader, Takes};
+pub use verdict::{Cause, Obstacle, PLAIN, Status, Storage, Verdict};

@@ -1,0 +1,155 @@
+//! What each loader takes, from `mappings/loaders`. The README in `mappings/models` explains each key.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::OnceLock;
+
+use clap::ValueEnum;
+use include_dir::{Dir, include_dir};
+use indexmap::IndexMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+static LOADERS: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../mappings/loaders");
+
+/// A program that opens checkpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loader {
+    Transformers,
+    Vllm,
+    Quanto,
+    Diffusers,
+    Comfyui,
+    Mmgp,
+    Dfloat11,
+    Deepseek,
+    #[serde(rename = "llama.cpp")]
+    #[value(name = "llama.cpp")]
+    LlamaCpp,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Profile {
+    /// What a sentence calls it.
+    pub title: String,
+    /// What a user must know to load with it.
+    pub note: Option<String>,
+    /// What `tested` means for it.
+    pub tested_by: String,
+    pub builds: Builds,
+    /// The `quant_method`s that it reads. If there are any, it needs a config block.
+    pub methods: Vec<String>,
+    /// Why it opens nothing that ckptforge writes, if that is so.
+    pub refusal: Option<String>,
+    /// A key that the config must have.
+    pub config_key: Option<String>,
+    /// Whether it takes only a single file, or only a folder.
+    pub single_file: Option<bool>,
+    /// The options of each rename that may give the names which it reads.
+    pub renames: Vec<Value>,
+    /// Parts of the names of weights that it cannot take quantised.
+    pub plain_within: Vec<String>,
+    /// What it takes, the best first, by the layouts' keys and `plain` and `df11`.
+    pub layouts: IndexMap<String, Takes>,
+}
+
+/// Where a loader's model comes from, which decides the names that it needs.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Builds {
+    /// `from_pretrained` builds it, and renames and stacks the file's tensors.
+    Pretrained,
+    /// It is a class of transformers, but the file must have that class's names already.
+    Bare,
+    Vllm,
+    /// Code of which there are no facts.
+    #[default]
+    Other,
+}
+
+/// What a loader asks of one layout.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Takes {
+    /// The `--format` and `--layout` that write it. Without a format, it is never chosen or advised.
+    pub format: Option<String>,
+    pub layout: Option<String>,
+    /// Whether it is taken only for architectures that list it.
+    pub where_listed: bool,
+    pub no_experts: bool,
+    pub no_head: bool,
+    /// Whether it quantises the head unless a list names it.
+    pub head_is_linear: bool,
+    /// Whether blocks may not be cut short at a matrix's edge.
+    pub whole_blocks: bool,
+    /// Whether the codes are not called `weight`.
+    pub packed: bool,
+    /// Whether only modules whose class is exactly Linear are replaced.
+    pub exact_class: bool,
+    /// Whether its kernel rejects an input that is not contiguous.
+    pub contiguous_inputs: bool,
+    pub dtype: Option<DtypeRule>,
+    pub plain_within: Vec<String>,
+    /// Parts of the names of weights that it keeps plain, but decodes from this layout as it loads them.
+    pub decodes: Vec<String>,
+}
+
+/// The dtype that a config must state.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DtypeRule {
+    Bfloat16,
+    OfScales,
+    /// Whichever the model has.
+    Any,
+}
+
+/// For each class, the layouts in which it ran right.
+type Tested = BTreeMap<String, Vec<String>>;
+
+fn read<T: DeserializeOwned>(path: &str) -> Option<T> {
+    Some(toml::from_str(LOADERS.get_file(path)?.contents_utf8()?).expect("a valid built-in table"))
+}
+
+impl Loader {
+    pub fn all() -> impl Iterator<Item = Loader> {
+        Loader::value_variants().iter().copied()
+    }
+
+    pub fn profile(self) -> &'static Profile {
+        static PROFILES: OnceLock<Vec<Profile>> = OnceLock::new();
+        let profile = |loader| read(&format!("{loader}.toml")).expect("a table for each loader");
+        &PROFILES.get_or_init(|| Loader::all().map(profile).collect())[self as usize]
+    }
+
+    /// Whether the matrix of tests has loaded `class` in `layout` with this loader, and found it right.
+    pub(super) fn is_tested(self, class: &str, layout: &str) -> bool {
+        let tested: Tested = read(&format!("tested/{self}.toml")).unwrap_or_default();
+        tested.get(class).is_some_and(|layouts| layouts.iter().any(|tested| tested == layout))
+    }
+}
+
+/// As `--loader` spells it.
+impl fmt::Display for Loader {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().expect("no loader is hidden").get_name())
+    }
+}
+
+impl Profile {
+    /// Whether the facts about an architecture are facts about this loader's models.
+    pub fn builds_models(&self) -> bool {
+        self.builds != Builds::Other
+    }
+}
+
+impl Takes {
+    /// The options that write it, such as `--format nvfp4 --layout modelopt`.
+    pub fn options(&self) -> Option<String> {
+        let layout = self.layout.as_ref().map_or(String::new(), |layout| format!(" --layout {layout}"));
+        Some(format!("--format {}{layout}", self.format.as_ref()?))
+    }
+}
