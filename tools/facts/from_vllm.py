@@ -70,11 +70,12 @@ class Notes:
     """What a model's modules asked of its quantisation config. Every answer is that the module is plain."""
 
     def __init__(self) -> None:
-        self.questions: dict[int, list[Question]] = defaultdict(list)
+        # Keyed by the module and not its id, which another may get when a class builds one and drops it.
+        self.questions: dict[Any, list[Question]] = defaultdict(list)
         mappers: list[Any] = []
 
         def ask(config: Any, layer: Any, layer_name: str) -> None:
-            self.questions[id(layer)].append(Question(layer_name, [*mappers], {**config.packed_modules_mapping}))
+            self.questions[layer].append(Question(layer_name, [*mappers], {**config.packed_modules_mapping}))
 
         CompressedTensorsConfig.get_scheme_dict = ask
         CompressedTensorsConfig.apply_vllm_mapper = lambda config, mapper: mappers.append(mapper)
@@ -228,12 +229,12 @@ class Facts:
             self.read |= {template(module_of(name)) for name in loaded.read}
         for module in model.modules():
             if isinstance(module, ParallelLMHead):
-                asked = (question.name for question in notes.questions.get(id(module), ()))
+                asked = (question.name for question in notes.questions.get(module, ()))
                 self.head_names |= {name for name in asked if "lm_head" not in name}
             for parameter in module.parameters(recurse=False):
                 parts = [name for name in best.origins.of(parameter) if name in weights]
                 if parts:
-                    self.add(parts, best, notes.questions.get(id(module)))
+                    self.add(parts, best, notes.questions.get(module))
 
     def add(self, parts: list[str], loaded: Loaded, asked: list[Question] | None) -> None:
         """`parts` are the weights that make one parameter, and `asked` is what its module asked the config."""
