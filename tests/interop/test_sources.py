@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from huggingface_hub import is_offline_mode, list_repo_files
+from huggingface_hub import is_offline_mode, list_repo_files, model_info
 from support import SMOLLM, assert_same_bits, forge, load
 
 EVERY_VERSION = "bfloat16 float16 float32 float64 complex64 bool uint8 int8 int16 int32 int64".split()
@@ -86,9 +86,9 @@ def test_what_cannot_be_read_exactly_is_refused(tmp_path):
 @pytest.mark.skipif(is_offline_mode(), reason="HF_HUB_OFFLINE is set")
 def test_a_pth_file_and_the_hub_stream_to_the_same_bytes_as_the_folder(smollm, tmp_path, monkeypatch):
     try:
-        list_repo_files(SMOLLM)
+        list_repo_files(SMOLLM, revision=model_info(SMOLLM).sha)
     except OSError as error:
-        pytest.skip(f"the Hub does not list the files of {SMOLLM} here: {error}")
+        pytest.skip(f"the Hub does not list {SMOLLM} by commit here: {error}")
     torch.save(load(smollm), tmp_path / "model.pth")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-cache"))
     written = []
