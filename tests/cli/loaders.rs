@@ -142,3 +142,16 @@ fn inspect_finds_a_list_that_lacks_the_loaders_names() {
     assert_eq!(status(&inspection, "transformers"), "no");
     assert_says(&inspection["compatibility"]["transformers"]["reason"], &["model.visual"]);
 }
+
+#[test]
+fn inspect_sees_an_unknown_module_inside_a_df11_group() {
+    let mut model = llama();
+    model.extend(model_of(["model.layers.0.mlp.extra_proj.weight"], &[128, 128]));
+    let sandbox = source(&model, "llama", "LlamaForCausalLM");
+    let patterns = json!({r"model\.layers\.0": ["mlp.up_proj", "mlp.extra_proj"]});
+    sandbox.write_json("patterns.json", patterns);
+    for report in [sandbox.ok("compress src out --patterns patterns.json"), sandbox.ok("inspect out")] {
+        assert_eq!(status(&report, "dfloat11"), "untested");
+        assert_says(&report["compatibility"]["dfloat11"]["reason"], &["extra_proj"]);
+    }
+}

@@ -64,11 +64,13 @@ impl Judge<'_> {
         parameters
     }
 
-    /// The matrices that the architecture's facts do not have, and how many they do have.
-    pub(super) fn strangers(&self) -> (Vec<&String>, usize) {
+    /// The matrices that the architecture's facts do not have, and how many they do have. `more` has those in DF11 groups.
+    pub(super) fn strangers<'s>(&'s self, more: &'s [String]) -> (Vec<&'s String>, usize) {
         let mut strangers = Vec::new();
         let mut known = 0;
-        for (name, _) in self.loaded().filter(|(name, shape)| shape.len() == 2 && name.ends_with(".weight")) {
+        let matrices = self.loaded().filter(|(_, shape)| shape.len() == 2).map(|(name, _)| name);
+        let compressed = more.iter().filter(|name| is_representative(name) && !self.modules.is_mtp(name));
+        for name in matrices.chain(compressed).filter(|name| name.ends_with(".weight")) {
             match self.modules.locate(name) {
                 Some(located) if known_role(&located).is_some() => known += 1,
                 _ if roles::expert(name).is_some() => {}
@@ -83,7 +85,7 @@ impl Judge<'_> {
         let Some(architecture) = self.architecture().filter(|_| self.profile.builds_models()) else {
             return Vec::new();
         };
-        let (strangers, known) = self.strangers();
+        let (strangers, known) = self.strangers(more);
         let has_linears = !architecture.entry.linears.is_empty();
         let is_foreign = has_linears && more.is_empty() && strangers.len() > 4 * known;
         let found: Vec<&String> = match self.profile.builds {

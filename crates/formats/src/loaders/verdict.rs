@@ -118,7 +118,8 @@ impl Judge<'_> {
         let is_tested =
             matches!((class, &layouts[..]), (Some(class), [layout]) if self.loader.is_tested(class, layout));
         let layouts = layouts.join(" with ");
-        let strangers = names::fold(self.strangers().0.into_iter().map(|name| names::module_of(name)));
+        let strangers =
+            names::fold(self.strangers(&storage.compressed).0.into_iter().map(|name| names::module_of(name)));
         Ok(match class {
             _ if !self.profile.builds_models() => (Status::Untested, "no test has run it".into()),
             _ if !self.modules.has_facts() => (
