@@ -245,3 +245,12 @@ fn fp8_experts_of_deepseek_v4_get_the_key_and_the_scales_that_vllm_needs() {
     assert_eq!(sandbox.json("back/config.json")["expert_dtype"], Value::Null);
     assert_eq!(sandbox.load("try/deepseek-v4")["layers.0.attn.wq_a.scale"].dtype, Dtype::F8_E8M0);
 }
+
+#[test]
+fn a_stack_that_no_loader_reads_by_expert_keeps_its_name() {
+    let stack = "model.layers.0.self_attention.experts.input_linear.weight";
+    let sandbox = source(&model_of([stack], &[2, 128, 128]), "jetmoe", "JetMoeForCausalLM");
+    sandbox.ok("quantize src out --format fp8-channel --include input_linear");
+    sandbox.ok("dequantize out back");
+    assert_eq!(Vec::from_iter(sandbox.load("back").into_keys()), [stack]);
+}

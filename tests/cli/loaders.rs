@@ -155,3 +155,13 @@ fn inspect_sees_an_unknown_module_inside_a_df11_group() {
         assert_says(&report["compatibility"]["dfloat11"]["reason"], &["extra_proj"]);
     }
 }
+
+#[test]
+fn a_class_that_recasts_a_buffer_gets_another_convention() {
+    let model = model_of(["transformer.h.0.multi_head_attention.Wq.weight"], &[128, 128]);
+    let sandbox = source(&model, "ctrl", "CTRLLMHeadModel");
+    sandbox.edit_json("src/config.json", |config| {
+        (config["n_embd"], config["n_layer"]) = (json!(128), json!(1));
+    });
+    sandbox.refuses("quantize src out --loader transformers --format mxfp8", &["mixes dtypes", "fp8-block"]);
+}

@@ -39,7 +39,9 @@ pub fn stack(name: &str, shape: &[usize], config: &Config) -> Option<Stack> {
     if entry.experts.interleaved {
         return Some(Stack::Interleaved);
     }
-    if kind.needs_facts && !architecture.locate(name).name.contains(".experts.") {
+    // Only a stack that the class holds directly in its `experts` is read one expert at a time.
+    let is_held_by_experts = || names::split_last(&architecture.locate(name).name).0.ends_with(".experts.");
+    if kind.needs_facts && !is_held_by_experts() {
         return Some(Stack::Whole);
     }
 

@@ -129,6 +129,8 @@ pub(crate) struct Transformers {
     pub unrenamed: Modules,
     /// The `quant_method`s under which the stacks are replaced by a list of Linears.
     pub unstacks_for: Vec<String>,
+    /// Whether `forward` replaces a buffer by a copy in another dtype, which fails under compressed-tensors.
+    pub recasts_buffer: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -169,6 +169,11 @@ impl<'a> Judge<'a> {
         if wraps_arguments && weight.layout.convention == conventions::compressed_tensors::NAME {
             return here("raises in this class's `generate` under compressed-tensors");
         }
+        let recasts_buffer =
+            self.architecture().is_some_and(|architecture| architecture.entry.transformers.recasts_buffer);
+        if recasts_buffer && weight.layout.convention == conventions::compressed_tensors::NAME {
+            return here("mixes dtypes in this architecture's `forward` under compressed-tensors");
+        }
         if weight.shape.len() > 2 {
             return always(
                 "drops the scales of stacked experts when it dequantises at load, as it does on a CPU",
