@@ -163,5 +163,30 @@ fn a_class_that_recasts_a_buffer_gets_another_convention() {
     sandbox.edit_json("src/config.json", |config| {
         (config["n_embd"], config["n_layer"]) = (json!(128), json!(1));
     });
-    sandbox.refuses("quantize src out --loader transformers --format mxfp8", &["mixes dtypes", "fp8-block"]);
+    sandbox.refuses("quantize src out --loader transformers --format mxfp8", &["`forward`", "fp8-block"]);
+}
+
+#[test]
+fn dfloat11_gets_a_tied_parameter_once_and_under_the_name_that_it_knows() {
+    let embedding = "roberta.embeddings.word_embeddings.weight";
+    let mut model = model_of([embedding], &[100, 128]);
+    model.extend(model_of(["roberta.encoder.layer.0.output.dense.weight"], &[128, 128]));
+    let sandbox = source(&model, "camembert", "CamembertForCausalLM");
+    assert_eq!(status(&sandbox.ok("compress src bare"), "dfloat11"), "no");
+    sandbox.ok("compress src out --loader dfloat11 --verify");
+    assert_eq!(sandbox.load("out")["lm_head.decoder.weight"], model[embedding]);
+
+    let mut model = model_of(["model.embed_tokens.weight", "lm_head.weight"], &[100, 128]);
+    model.extend(model_of(["model.layers.0.mlp.up_proj.weight"], &[128, 128]));
+    let tied = |model: &Model| {
+        let sandbox = source(model, "qwen3", "Qwen3ForCausalLM");
+        sandbox.edit_json("src/config.json", |config| config["tie_word_embeddings"] = json!(true));
+        sandbox
+    };
+    tied(&model).refuses("compress src out --loader dfloat11", &["second copy", "lm_head"]);
+    model.insert("lm_head.weight".into(), model["model.embed_tokens.weight"].clone());
+    let sandbox = tied(&model);
+    assert_eq!(status(&sandbox.ok("compress src bare"), "dfloat11"), "no");
+    sandbox.ok("compress src out --loader dfloat11 --verify");
+    assert!(!sandbox.load("out").contains_key("lm_head.weight"));
 }

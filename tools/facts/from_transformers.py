@@ -179,6 +179,7 @@ class Entry:
         model.config.tie_word_embeddings = True
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)
         model.config.tie_word_embeddings = was_tied
+        aliases = modules.aliases(list(loading.state), tied)
         tied_heads = {head: tied.pop(f"{head}.weight") for head in heads if f"{head}.weight" in tied}
         is_wrapper = model.base_model is not model
         self.classes[type(model).__name__] = {
@@ -189,8 +190,11 @@ class Entry:
             "renames": self.renames.index(renames) if renames else None,
             "tied": {head: source.removesuffix(".weight") for head, source in tied_heads.items()},
             "ties-more": bool(tied),
+            "aliases": {
+                alias: listed for alias, listed in aliases.items() if tied_heads.get(alias[: -len(".weight")]) != listed
+            },
             "side-entry": modules.is_entered_from_the_side(model),
-            "wraps-arguments": modules.wraps_its_arguments(model),
+            "fails-compressed": "generate" if modules.wraps_its_arguments(model) else None,
         }
 
     def sizes(self) -> list[Table]:

@@ -136,6 +136,20 @@ def is_read_directly(model: Any, name: str) -> bool:
     return any(name.rpartition(".")[2] in _children_read_directly(owner) for owner in owners)
 
 
+def aliases(names: list[str], tied: dict[str, str]) -> dict[str, str]:
+    """For each later name of a tied parameter, the first: `named_parameters` lists only that one.
+
+    `names` are in the order of the state dict. Tied layers are left out, since a template cannot tell them apart.
+    """
+    firsts: dict[str, str] = {}
+    found = {}
+    for name in names:
+        first = firsts.setdefault(tied.get(name, name), name)
+        if first != name and not re.search(r"\.\d+\.", name):
+            found[name] = first
+    return found
+
+
 def wraps_its_arguments(model: Any) -> bool:
     """Whether compressed-tensors turns the encoder's output into a dict on its way to the decoder.
 

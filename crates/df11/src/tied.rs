@@ -1,12 +1,9 @@
 //! An output head that shares the token embedding.
 
-use ckptforge_engine::{Checkpoint, PlanContext, Result, Tensor, names};
+use ckptforge_engine::{Checkpoint, PlanContext, Result, names};
 use ckptforge_formats::config;
 use ckptforge_formats::roles::{self, Role, TIE_KEY};
 use ckptforge_formats::shapes::Shapes;
-
-/// The bytes compared in one step. Each switch between two groups rereads their tables, so steps are large.
-const COMPARED_AT_ONCE: u64 = 4 << 20;
 
 pub use roles::is_end;
 
@@ -40,7 +37,7 @@ pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, context: &mut Plan
     };
     let says_tied = stated(checkpoint) == Some(true) || embedding(checkpoint).is_some();
     for (embedding, tensor) in &checkpoint.tensors {
-        if tensor.spec == head.spec && is_embedding(embedding) && are_equal(tensor, &head)? {
+        if is_embedding(embedding) && tensor.equals(&head)? {
             if says_tied || given.contains_key(embedding) {
                 context.changed("dropped, as a copy of the embedding", name);
                 return Ok(());
@@ -53,17 +50,4 @@ pub fn drop_copy(checkpoint: &mut Checkpoint, given: &Shapes, context: &mut Plan
     }
     checkpoint.tensors.insert(name, head);
     Ok(())
-}
-
-fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
-    let size = a.spec.bytes();
-    let a = a.prepared()?;
-    let b = b.prepared()?;
-    for start in (0..size).step_by(COMPARED_AT_ONCE as usize) {
-        let bytes = start..size.min(start + COMPARED_AT_ONCE);
-        if *a.read(bytes.clone())? != *b.read(bytes)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -1,5 +1,7 @@
 //! A layer's experts in one 3-D tensor, and the weights that it divides into.
 
+use std::collections::BTreeMap;
+
 use ckptforge_engine::{Config, names};
 
 use crate::architecture::Architecture;
@@ -63,6 +65,11 @@ pub fn stack(name: &str, shape: &[usize], config: &Config) -> Option<Stack> {
         modules,
         is_transposed: entry.experts.transposed && !is_upright,
     }))
+}
+
+/// Whether any of `weights`, which are names with shapes, is a [`Stack::Interleaved`].
+pub fn has_interleaved(weights: &BTreeMap<&str, &[usize]>, config: &Config) -> bool {
+    weights.iter().any(|(name, shape)| matches!(stack(name, shape, config), Some(Stack::Interleaved)))
 }
 
 impl Division {

@@ -30,7 +30,7 @@ pub struct Inspection {
     /// The `quant_method` that its config states, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quant_method: Option<String>,
-    /// What each loader makes of it, by its name. One that is absent does not open it.
+    /// What each loader makes of it, by its name. Loaders for other kinds of model are left out.
     pub compatibility: BTreeMap<String, Compatibility>,
     /// Its tensors, folded by layer.
     pub folded: Vec<Folded>,

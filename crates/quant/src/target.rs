@@ -6,7 +6,7 @@ use ckptforge_engine::PlanContext;
 use ckptforge_formats::conventions::{compressed_tensors, deepseek};
 use ckptforge_formats::encode::Encoding;
 use ckptforge_formats::loaders::{Judge, Loader, Takes, Weights};
-use ckptforge_formats::stacks::{self, Stack};
+use ckptforge_formats::stacks;
 use ckptforge_formats::{Model, Modules, config, representative, roles};
 use clap::ValueEnum;
 
@@ -40,10 +40,7 @@ impl Quantize {
             .filter_map(|choice| Some((choice.name.as_str(), model.weights.get(&choice.name)?.shape())));
         let chosen: Weights = shapes.filter(|(name, _)| representative(name) == *name).collect();
 
-        let is_interleaved = |(name, shape): (&&str, &&[usize])| {
-            matches!(stacks::stack(name, shape, &model.config), Some(Stack::Interleaved))
-        };
-        if may_be_for_stacks && chosen.iter().any(is_interleaved) {
+        if may_be_for_stacks && stacks::has_interleaved(&chosen, &model.config) {
             self.layout = Some(LayoutName::GptOss);
         } else if let Some(loader) = model.loader {
             self.choose_for(loader, &chosen, model);

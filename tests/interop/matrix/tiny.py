@@ -77,6 +77,10 @@ def build(name, spec, folder):
     model.save_pretrained(folder, save_original_format=spec.get("names") != "in-memory")
     if spec.get("mtp"):
         add_mtp_layer(folder)
+    if spec.get("stores-head"):
+        tensors = load_file(folder / "model.safetensors")
+        tensors["lm_head.weight"] = model.lm_head.weight.detach().clone()
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def add_mtp_layer(folder):

@@ -104,6 +104,25 @@ impl Tensor {
     pub fn prepared(&self) -> Result<Prepared> {
         Executor::new(&Progress::default()).prepare(self)
     }
+
+    /// Whether the two have the same dtype, shape and bytes. It reads both up to their first difference.
+    pub fn equals(&self, other: &Tensor) -> Result<bool> {
+        /// Each switch between two packed groups rereads their tables, so steps are large.
+        const STEP_BYTES: u64 = 4 << 20;
+        if self.spec != other.spec {
+            return Ok(false);
+        }
+        let size = self.spec.bytes();
+        let own = self.prepared()?;
+        let other = other.prepared()?;
+        for start in (0..size).step_by(STEP_BYTES as usize) {
+            let bytes = start..size.min(start + STEP_BYTES);
+            if *own.read(bytes.clone())? != *other.read(bytes)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }
 
 impl Checksum {

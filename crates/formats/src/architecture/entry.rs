@@ -83,13 +83,23 @@ pub(crate) struct Class {
     pub ties_more: bool,
     /// Whether a usual first call, such as `generate`, can reach inner modules before the model's `forward`.
     pub side_entry: bool,
-    /// Whether compressed-tensors' wrapper breaks the encoder's output on its way to the decoder.
-    pub wraps_arguments: bool,
+    /// For each tied parameter that `named_parameters` lists under another of its names, that name.
+    /// A head of `tied` that is listed under its embedding's name is left out.
+    pub aliases: BTreeMap<String, String>,
+    /// The method that raises once compressed-tensors has wrapped the class's modules.
+    pub fails_compressed: Option<Method>,
     pub vllm: Option<InVllm>,
     /// The keys that vLLM reads from a config, though transformers does not save them by itself.
     pub needs_keys: Vec<String>,
     /// The last segments of the modules that a class which was not probed says it fuses.
     pub packed: Vec<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Method {
+    Forward,
+    Generate,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -129,8 +139,6 @@ pub(crate) struct Transformers {
     pub unrenamed: Modules,
     /// The `quant_method`s under which the stacks are replaced by a list of Linears.
     pub unstacks_for: Vec<String>,
-    /// Whether `forward` replaces a buffer by a copy in another dtype, which fails under compressed-tensors.
-    pub recasts_buffer: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -101,10 +101,7 @@ impl Judge<'_> {
 
     /// The loader's first layout that suits `chosen`, among those that `is_wanted` admits.
     pub fn best(&self, chosen: &Weights, is_wanted: impl Fn(&Takes) -> bool) -> Option<&'static Takes> {
-        let is_interleaved = |(name, shape): (&&str, &&[usize])| {
-            matches!(stacks::stack(name, shape, &self.model.config), Some(Stack::Interleaved))
-        };
-        let has_interleaved = chosen.iter().any(is_interleaved);
+        let has_interleaved = stacks::has_interleaved(chosen, &self.model.config);
         let mut written =
             self.profile.layouts.iter().filter(|(_, takes)| takes.format.is_some() && is_wanted(takes));
         let suits = |key: &str| match conventions::layout_by_key(key) {

@@ -2,6 +2,7 @@
 //!
 //! `profile` has what a loader takes, `objection` judges one weight, `fit` a selection, and `verdict` a whole model.
 
+mod aliases;
 mod declared;
 mod fit;
 mod naming;

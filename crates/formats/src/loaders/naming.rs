@@ -92,10 +92,10 @@ impl Judge<'_> {
             _ if is_foreign => strangers,
             Builds::Bare => {
                 let changes = self.changes(architecture, more).into_iter();
-                return changes
-                    .filter_map(|change| change.from.into_values().next())
-                    .map(|name| name.replace(EXPERT, "0"))
-                    .collect();
+                let changed = changes.filter_map(|change| change.from.into_values().next());
+                let doubled = self.aliases(more).into_iter().filter(|alias| alias.twin.is_some());
+                let doubled = doubled.map(|alias| alias.stored.clone());
+                return changed.map(|name| name.replace(EXPERT, "0")).chain(doubled).collect();
             }
             Builds::Vllm => self
                 .loaded()
@@ -153,12 +153,16 @@ impl Judge<'_> {
     fn changes(&self, architecture: &Architecture, more: &[String]) -> Vec<Change> {
         let is_prefixed = |name: &String| architecture.in_base(name) != name;
         let has_prefix = architecture.class.prefix.is_some() && self.model.weights.keys().any(is_prefixed);
+        let aliases = self.aliases(more);
         let more = more.iter().map(|name| (name, &[][..]));
         let mut changes: BTreeMap<String, Change> = BTreeMap::new();
         for (name, shape) in self.loaded().chain(more) {
-            let Some((part, mut change)) = self.change(architecture, name, shape, has_prefix) else {
-                continue;
+            let change = match aliases.iter().find(|alias| alias.stored == name) {
+                Some(alias) if alias.twin.is_some() => None,
+                Some(alias) => Some((0, Change { to: vec![alias.listed.clone()], ..Change::default() })),
+                None => self.change(architecture, name, shape, has_prefix),
             };
+            let Some((part, mut change)) = change else { continue };
             // `from_pretrained` makes every other change itself.
             if self.profile.builds == Builds::Pretrained && !self.is_unread_plain(architecture, name, shape) {
                 continue;
@@ -238,6 +242,14 @@ impl Judge<'_> {
             renames.extend(self.to_names_of_class(architecture));
         }
         renames.extend(self.profile.renames.clone());
+        let copies: Vec<String> =
+            self.copies().iter().map(|name| format!("re:^{}$", fancy_regex::escape(name))).collect();
+        if !copies.is_empty() {
+            renames.insert(0, json!({}));
+            for rename in &mut renames {
+                rename["drop"] = json!(copies);
+            }
+        }
         renames
     }
 

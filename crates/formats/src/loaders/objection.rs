@@ -3,7 +3,7 @@
 use ckptforge_engine::names;
 
 use super::profile::{Builds, Loader, Profile, Takes};
-use crate::architecture::entry::Entry;
+use crate::architecture::entry::{Entry, Method};
 use crate::architecture::renames::Operation;
 use crate::architecture::{Architecture, Located};
 use crate::conventions;
@@ -164,15 +164,16 @@ impl<'a> Judge<'a> {
                 "raises on any quantised model of this architecture, since one of its rules cuts a weight",
             );
         }
-        let wraps_arguments =
-            self.architecture().is_some_and(|architecture| architecture.class.wraps_arguments);
-        if wraps_arguments && weight.layout.convention == conventions::compressed_tensors::NAME {
-            return here("raises in this class's `generate` under compressed-tensors");
-        }
-        let recasts_buffer =
-            self.architecture().is_some_and(|architecture| architecture.entry.transformers.recasts_buffer);
-        if recasts_buffer && weight.layout.convention == conventions::compressed_tensors::NAME {
-            return here("mixes dtypes in this architecture's `forward` under compressed-tensors");
+        if weight.layout.convention == conventions::compressed_tensors::NAME {
+            match self.architecture().and_then(|architecture| architecture.class.fails_compressed) {
+                Some(Method::Generate) => {
+                    return here("raises in this class's `generate` under compressed-tensors");
+                }
+                Some(Method::Forward) => {
+                    return here("raises in this class's `forward` under compressed-tensors");
+                }
+                None => {}
+            }
         }
         if weight.shape.len() > 2 {
             return always(

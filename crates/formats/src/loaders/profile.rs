@@ -48,6 +48,8 @@ pub struct Profile {
     pub config_key: Option<String>,
     /// Whether it takes only a single file, or only a folder.
     pub single_file: Option<bool>,
+    /// Whether it raises on a tied parameter under any name but the first that its class has for it.
+    pub one_name_each: bool,
     /// The options of each rename that may give the names which it reads.
     pub renames: Vec<Value>,
     /// Parts of the names of weights that it cannot take quantised.

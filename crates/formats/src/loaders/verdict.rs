@@ -341,6 +341,10 @@ impl Judge<'_> {
         if self.profile.builds_models() {
             none_of(&storage.lost, "finds no tensor for these after the rename")?;
         }
+        let doubled = self.aliases(&storage.compressed).into_iter().filter(|alias| alias.twin.is_some());
+        none_of(doubled.map(|alias| alias.stored), "raises on the second copy of a tied parameter").map_err(
+            |found| found.advising(format!("`--loader {}` leaves it out if the two are equal", self.loader)),
+        )?;
         let misnamed = self.misnamed(&storage.compressed);
         let advice = || {
             (!self.renames().is_empty())
