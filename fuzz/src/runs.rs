@@ -37,7 +37,7 @@ pub fn check_output<T>(result: Result<T, Error>) -> Outcome {
     assert_eq!(Path::new("out").exists(), outcome.is_ok());
     assert!(!Path::new("out.partial").exists());
     if outcome.is_ok() && !Path::new("out/ckptforge-overlay.json").exists() {
-        Checkpoint::open("out".as_ref()).expect("our own output opens");
+        Checkpoint::open_unmerged("out".as_ref()).expect("our own output opens");
     }
     outcome
 }

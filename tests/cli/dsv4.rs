@@ -110,14 +110,63 @@ fn scales_are_stacked_and_respelt_and_mtp_is_carried() {
     assert_eq!(sandbox.load("back"), model);
 }
 
+#[test]
+fn the_emitted_map_is_the_sample_dry_or_not() {
+    let sandbox = Sandbox::with(&sample().1);
+    let rename = "rename src out --to tiny-native --emit-map map.json";
+    sandbox.ok(&format!("{rename} --dry-run"));
+    assert_eq!(sandbox.list(""), ["map.json", "src"]);
+    assert!(sandbox.read("map.json") == std::fs::read(fixture("dsv4-tiny.key_map.json")).unwrap());
+    sandbox.ok(rename);
+
+    sandbox.refuses("rename src hf --to hf --emit-map map.json", &["already exists"]);
+    sandbox.refuses("rename src hf --to hf --emit-map hf/map.json", &["outside DST"]);
+    sandbox.refuses("rename src hf --to hf --emit-map src/config.json --force", &["input"]);
+    let report = sandbox.ok("rename src hf --to hf --emit-map map.json --force");
+    assert_says(&report["warnings"], &["a literal map cannot repeat"]);
+    assert_eq!(
+        sandbox.json("map.json")["model.layers.1.mlp.experts.7.w3.weight"],
+        "model.layers.1.mlp.experts.gate_up_proj"
+    );
+    assert_says(
+        &sandbox.text("rename hf back --to native --dry-run"),
+        &["model.layers.{0..2}.mlp.experts.gate_up_proj -> layers.{0..2}.ffn.experts.{0..15}.w1.weight + \
+           layers.{0..2}.ffn.experts.{0..15}.w3.weight  (unstack, split)"],
+    );
+}
+
+#[test]
+fn a_key_that_the_config_lacks_is_a_warning_and_none_is_foreign() {
+    let sandbox = Sandbox::with(&sample().1);
+    let config =
+        json!({"model_type": "deepseek_v4", "hidden_size": 5, "num_experts_per_tok": 3, "use_cache": true});
+    sandbox.write_json("src/config.json", config.clone());
+    assert_says(
+        &sandbox.ok("rename src native --to native")["warnings"],
+        &["lacks keys", "num_hidden_layers"],
+    );
+    assert_eq!(sandbox.json("native/config.json"), config);
+    let own = sandbox.json("native/inference/config.json");
+    assert_eq!((&own["dim"], &own["n_activated_experts"]), (&json!(5), &json!(3)));
+    assert!(["use_cache", "model_type", "n_layers"].iter().all(|key| own.get(key).is_none()));
+}
+
+#[cfg(unix)]
+type Tensors = Vec<(String, Dtype, Vec<usize>)>;
+
 /// Sparse files with the tensors of DeepSeek-V4-Flash.
 #[cfg(unix)]
 pub fn flash() -> Sandbox {
+    sparse(&flash_tensors())
+}
+
+#[cfg(unix)]
+fn flash_tensors() -> Tensors {
     let mut list = String::new();
     flate2::read::GzDecoder::new(std::fs::File::open(fixture("dsv4-flash.tensors.tsv.gz")).unwrap())
         .read_to_string(&mut list)
         .unwrap();
-    let tensors: Vec<_> = (list.lines().map(|line| line.split('\t').collect::<Vec<_>>()))
+    (list.lines().map(|line| line.split('\t').collect::<Vec<_>>()))
         .map(|row| {
             (
                 row[0].to_owned(),
@@ -125,7 +174,11 @@ pub fn flash() -> Sandbox {
                 row[2].split(',').map(|size| size.parse().unwrap()).collect(),
             )
         })
-        .collect();
+        .collect()
+}
+
+#[cfg(unix)]
+fn sparse(tensors: &Tensors) -> Sandbox {
     let sandbox = Sandbox::new();
     for (shard, number) in tensors.chunks(tensors.len().div_ceil(46)).zip(1..) {
         sandbox.save_sparse(&format!("src/model-{number:05}-of-00046.safetensors"), shard);
@@ -147,6 +200,27 @@ fn a_dry_run_accounts_for_every_byte_of_flash() {
         1285
     );
     assert_eq!(names().filter(|name| name.starts_with("mtp.")).count(), 1575);
+}
+
+#[cfg(unix)]
+#[test]
+fn the_release_recipe_makes_exactly_flashs_tensors_of_a_bf16_copy() {
+    let mut released = flash_tensors();
+    let plain = |(name, dtype, shape): &(String, Dtype, Vec<usize>)| match dtype {
+        Dtype::F8_E8M0 => None,
+        Dtype::I64 => Some((name.clone(), *dtype, shape.clone())),
+        Dtype::I8 => Some((name.clone(), Dtype::BF16, vec![shape[0], 2 * shape[1]])),
+        _ => Some((name.clone(), Dtype::BF16, shape.clone())),
+    };
+    let report = sparse(&released.iter().filter_map(plain).collect())
+        .ok("run src out --recipe dsv4-release --dry-run");
+    let row = |tensor: &Value| {
+        serde_json::from_value(json!([tensor["name"], tensor["dtype"], tensor["shape"]])).unwrap()
+    };
+    let mut planned: Tensors = report["tensors"].as_array().unwrap().iter().map(row).collect();
+    planned.sort();
+    released.sort();
+    assert!(planned == released && planned.len() == 69_187);
 }
 
 #[cfg(unix)]

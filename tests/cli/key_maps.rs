@@ -95,7 +95,8 @@ fn names_that_two_dialects_read_differently_need_from() {
     sandbox.ok("rename src out --to per-expert --from stacked-transposed");
     assert_ne!(sandbox.load("out"), sandbox.load("plain"));
     sandbox.write_json("src/config.json", json!({"model_type": "gpt_oss"}));
-    sandbox.refuses("rename src oss --map experts --to per-expert", &["not for this model type"]);
+    sandbox
+        .refuses("rename src oss --map experts --from stacked --to per-expert", &["not for this model type"]);
 }
 
 #[test]

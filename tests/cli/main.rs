@@ -12,6 +12,7 @@ mod destination;
 mod df11;
 mod df11_foreign;
 mod df11_grouping;
+mod diff;
 mod documents;
 mod dsv4;
 #[cfg(target_os = "linux")]
@@ -22,7 +23,9 @@ mod guard;
 mod hub;
 mod hub_mock;
 mod hybrid;
+mod infer_map;
 mod inspect;
+mod keep_shards;
 mod key_maps;
 mod layers;
 #[cfg(target_os = "linux")]
@@ -38,6 +41,7 @@ mod parts;
 mod properties;
 mod pytorch;
 mod quantize;
+mod ranks;
 mod recipe;
 mod rename;
 mod restructure;

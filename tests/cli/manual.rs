@@ -2,7 +2,8 @@
 //!
 //! A page's `sh` blocks run in order, as one script, in an empty folder. A block marked `sh not-run` needs what a test
 //! lacks, such as a download, a cluster or a GPU, so its ckptforge commands are only parsed. A block marked
-//! `LANGUAGE file=NAME` is saved under that name for the commands after it.
+//! `LANGUAGE file=NAME` is saved under that name for the commands after it. Each line of a `text output` block must be
+//! one that the commands print, or `...`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -119,6 +120,16 @@ fn run(page: &Page) {
         "{}:\n{messages}",
         page.path.display()
     );
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let shown =
+        page.blocks.iter().filter(|(info, _)| info == "text output").flat_map(|(_, text)| text.lines());
+    for line in shown.filter(|line| line.trim() != "...") {
+        assert!(
+            printed.lines().any(|printed| printed == line),
+            "{}: no command prints: {line}",
+            page.path.display()
+        );
+    }
 }
 
 #[test]

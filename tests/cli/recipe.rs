@@ -159,7 +159,7 @@ fn a_wrong_recipe_is_refused() {
 #[test]
 fn the_demo_runs_all_four_stages_and_checks_them() {
     let sandbox = Sandbox::new();
-    assert_says(&sandbox.text("demo kept"), &["renamed to", "quanto", "MXFP8", "DF11", "checked"]);
+    assert_says(&sandbox.text("demo kept"), &["renamed: ", "quanto", "MXFP8", "DF11", "checked"]);
     let layouts = &sandbox.ok("inspect kept/output")["layouts"];
     assert!(["df11", "mxfp8", "quanto"].iter().all(|layout| layouts[layout].as_u64() > Some(0)));
     sandbox.ok("run kept/source again --recipe kept/recipe.toml");

@@ -131,3 +131,15 @@ fn patterns_in_another_tools_config_keep_selecting_the_same_weights() {
         json!(["head", "model.layers.0.mlp.w2", "model.layers.1.mlp.w2", "*.1.self_attn.q_proj", "absent"]);
     assert_eq!(sandbox.json("out/config.json"), list(expected));
 }
+
+#[test]
+fn keep_takes_one_component_out_with_its_scales() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.ok("quantize src fp8 --format fp8-channel");
+    sandbox.ok(
+        "rename fp8 out --keep layers.1.mlp --keep model.norm --drop {gate,up}_proj --strip-prefix model",
+    );
+    let expected = ["layers.1.mlp.down_proj.weight", "layers.1.mlp.down_proj.weight_scale", "norm.weight"];
+    assert_eq!(Vec::from_iter(sandbox.load("out").keys()), expected);
+    sandbox.refuses("rename src none --keep layers.7", &["--keep", "nothing matches"]);
+}

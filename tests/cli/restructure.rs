@@ -158,3 +158,39 @@ fn block_scales_follow_unless_a_block_would_be_cut() {
     sandbox.write_json("src/config.json", json!({"quantization_config": {"weight_block_size": [64, 64]}}));
     sandbox.refuses("rename src out --map map.toml", &["do not fit blocks"]);
 }
+
+#[test]
+fn interleaves_by_row_and_in_rounds() {
+    let (model, x) = matrix(Dtype::BF16, [24, 5]);
+    let output = there_and_back(&model, "a = { name = 'x.weight', interleave = true }, b = ['p', 'q']");
+    assert_eq!(output["q"], indexed(&x, [12, 5], |row, column| (2 * row + 1, column)));
+    let by_head = "a = { name = 'x.weight', interleave = 3 }, b = ['q', 'k', 'v'], sizes = [2, 1, 1]";
+    assert_eq!(
+        there_and_back(&model, by_head)["k"],
+        indexed(&x, [6, 5], |row, column| (row / 2 * 8 + 4 + row % 2, column))
+    );
+    with_rule(&model, "a = { name = 'x.weight', interleave = 5 }, b = ['p', 'q']")
+        .refuses("rename src out --map map.toml", &["24 does not divide into 5 rounds"]);
+}
+
+#[test]
+fn reshapes_only_where_that_can_be_undone() {
+    let (model, x) = matrix(Dtype::F32, [4, 30]);
+    let output = there_and_back(
+        &model,
+        "a = 'x.weight', b = { name = 'y', reshape = { from = [0, -1], to = [0, -1, 2, 3] } }",
+    );
+    assert_eq!(output["y"], Tensor { shape: vec![4, 5, 2, 3], ..x });
+    with_rule(&model, "a = 'x.weight', b = { name = 'y', reshape = { from = [8, -1], to = [-1] } }")
+        .refuses("rename src out --map map.toml", &["does not fit", "reshape"]);
+}
+
+#[test]
+fn computes_with_indices() {
+    let model = model_of(["x.1.w", "x.2.w", "x.10.w"], &[2]);
+    let output = there_and_back(&model, "a = 'x.{n+1}.w', b = 'y.{2*n+1}.w'");
+    assert_eq!(Vec::from_iter(output.keys()), ["y.1.w", "y.19.w", "y.3.w"]);
+    assert_eq!(output["y.19.w"], model["x.10.w"]);
+    with_rule(&model, "a = 'x.{n}.w', b = 'y.{n-2}.w'")
+        .refuses("rename src out --map map.toml", &["no entry for x.1.w"]);
+}

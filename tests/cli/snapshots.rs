@@ -62,7 +62,7 @@ fn every_converting_command_takes_the_common_flags() {
 }
 
 /// Each runs in a copy of the stored formats. `gpu-check` succeeds only in `tests/interop/test_gpu.py`.
-const RUNS: [&[&str]; 19] = [
+const RUNS: [&[&str]; 21] = [
     &["inspect quantised/mxfp8", "inspect absent", "inspect"],
     &["rename dense out --strip-prefix model", "rename dense out", "rename dense other --drop mpl"],
     &[
@@ -87,6 +87,8 @@ const RUNS: [&[&str]; 19] = [
         "verify quantised/nf3 --against dense --max-error 0.01",
         "verify absent",
     ],
+    &["diff dense df11-loader", "diff dense quantised/mxfp8", "diff dense moe", "diff dense absent"],
+    &["infer-map dense df11-loader", "infer-map dense absent"],
     &["gpu-check", "gpu-check --official-ptx decoded.json"],
     &["batch inputs/jobs.toml", "batch inputs/jobs.toml", "batch failing.toml", "batch absent.toml"],
     &[

@@ -188,12 +188,15 @@ impl Sandbox {
         names
     }
 
-    /// Every file of a flat folder, with a checksum of its bytes.
+    /// Every file beneath a folder, with a checksum of its bytes.
     pub fn contents(&self, folder: &str) -> Vec<(u32, String)> {
-        self.list(folder)
-            .into_iter()
-            .map(|name| (crc32fast::hash(&self.read(&format!("{folder}/{name}"))), name))
-            .collect()
+        let files = |name: String| match format!("{folder}/{name}") {
+            path if self.path(&path).is_dir() => {
+                self.contents(&path).into_iter().map(|(sum, file)| (sum, format!("{name}/{file}"))).collect()
+            }
+            path => vec![(crc32fast::hash(&self.read(&path)), name)],
+        };
+        self.list(folder).into_iter().flat_map(files).collect()
     }
 
     /// The tensors of a file, or of all the files in a folder.

@@ -40,6 +40,50 @@ def test_stacking_equals_transformers(family, tmp_path):
     assert_same_bits(load(tmp_path / "down"), load(tmp_path / "released"))
 
 
+@pytest.mark.parametrize(("family", "dialect"), [("gpt_oss", "gpt-oss"), ("llama4_text", "llama4")])
+def test_an_unstacked_expert_computes_what_transformers_does(family, dialect, tmp_path):
+    sizes = dict(num_key_value_heads=2, head_dim=8, num_local_experts=3, num_experts_per_tok=1)
+    model = tiny.randomised(transformers.AutoConfig.for_model(family, **COMMON, **sizes, intermediate_size_mlp=20))
+    model.save_pretrained(tmp_path / "stacked")
+    forge("rename", tmp_path / "stacked", tmp_path / "apart", "--to", "per-expert")
+    apart, block = load(tmp_path / "apart"), "mlp" if family == "gpt_oss" else "feed_forward"
+
+    def linear(part, inputs):
+        module = f"model.layers.1.{block}.experts.2.{part}_proj"
+        return torch.nn.functional.linear(inputs, apart[f"{module}.weight"], apart.get(f"{module}.bias"))
+
+    experts, token = getattr(model.model.layers[1], block).experts, torch.randn(1, 48)
+    gate, up = linear("gate", token), linear("up", token)
+    if family == "gpt_oss":
+        ours = linear("down", (up + 1) * gate * torch.sigmoid(gate * experts.alpha))
+        theirs = experts(token, torch.tensor([[2]]), torch.ones(1, 1))
+    else:
+        ours, theirs = linear("down", up * torch.nn.functional.silu(gate)), experts(token.repeat(3, 1))[2:]
+    torch.testing.assert_close(ours, theirs)
+    forge("rename", tmp_path / "apart", tmp_path / "again", "--to", dialect)
+    assert_same_bits(load(tmp_path / "again"), load(tmp_path / "stacked"))
+
+
+@pytest.mark.parametrize("embedding_axis", [0, 1])
+def test_metas_ranks_merge_to_the_model(embedding_axis, tmp_path):
+    model = tiny.randomised(transformers.LlamaConfig(**COMMON, num_key_value_heads=2, rms_norm_eps=1e-5))
+    model.save_pretrained(tmp_path / "theirs")
+    forge("rename", tmp_path / "theirs", tmp_path / "native", "--to", "native")
+    axes = dict(wq=0, wk=0, wv=0, w1=0, w3=0, output=0, wo=1, w2=1, tok_embeddings=embedding_axis)
+    (tmp_path / "meta").mkdir()
+    for rank in range(2):
+        tensors = load(tmp_path / "native")
+        for name, tensor in tensors.items():
+            if (axis := axes.get(name.split(".")[-2])) is not None:
+                tensors[name] = tensor.chunk(2, axis)[rank].clone()
+        torch.save(tensors, tmp_path / f"meta/consolidated.0{rank}.pth")
+    params = dict(dim=48, n_layers=2, n_heads=6, n_kv_heads=2, norm_eps=1e-5, multiple_of=8)
+    write_json(tmp_path / "meta/params.json", params)
+    forge("rename", tmp_path / "meta", tmp_path / "hf", "--to", "hf", "--verify")
+    loaded = load_strictly(transformers.AutoModelForCausalLM, tmp_path / "hf", dtype=torch.float32)
+    assert torch.equal(logits(loaded), logits(model))
+
+
 @pytest.mark.slow
 def test_granite_unstacks_and_restacks_to_the_same_bits(tmp_path):
     granite = download(GRANITE)
@@ -82,8 +126,9 @@ def test_native_files_load_with_transformers_permute_and_a_made_config(family, t
     assert torch.equal(logits(loaded), logits(model))
 
 
-def test_deepseek_v3_has_a_rule_for_every_tensor_that_transformers_saves(tmp_path):
-    config = transformers.DeepseekV3Config(**COMMON, **MLA, **ROUTED, num_experts_per_tok=2)
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_deepseek_v3_has_a_rule_for_every_tensor_that_transformers_saves(family, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **COMMON, **MLA, **ROUTED, num_experts_per_tok=2)
     tiny.randomised(config).save_pretrained(tmp_path / "hf")
     forge("rename", tmp_path / "hf", tmp_path / "native", "--to", "native")
     words = dict(

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, Hybrid, Options, Part, Quantize, Rename,
-    Settings, TierOptions,
+    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, DiffOptions, Hybrid, Options, Part,
+    Quantize, Rename, Settings, TierOptions,
 };
 use clap::{Args, Parser, Subcommand};
 
@@ -53,6 +53,9 @@ pub enum Command {
     Rename {
         #[command(flatten)]
         stage: Rename,
+        /// Also write the run's literal map, {"old name": "new name"}, in a dry run too
+        #[arg(long, value_name = "FILE")]
+        emit_map: Option<PathBuf>,
         #[command(flatten)]
         conversion: ConversionArgs,
     },
@@ -142,7 +145,7 @@ pub enum Command {
         after_help = "Example:\n  ckptforge run model/ out/ --recipe recipe.toml --set quantize.format=mxfp8"
     )]
     Run {
-        /// A TOML file of [[stage]] tables, or the built-in glm52
+        /// A TOML file of [[stage]] tables, or a built-in one: dsv4-release, glm52
         #[arg(long, value_name = "NAME|FILE")]
         recipe: PathBuf,
         /// Change one option; STAGE is a kind, or a number from 1
@@ -158,6 +161,28 @@ pub enum Command {
         dst: PathBuf,
         #[command(flatten)]
         checks: Checks,
+    },
+    /// Compare the names, dtypes, shapes, config and values of two checkpoints; exit 1 if they differ
+    #[command(
+        after_help = "Examples:\n  ckptforge diff native/ hf/ --map dsv4\n  ckptforge diff model/ fp8/ --max-error 0.05"
+    )]
+    Diff {
+        #[arg(help = CHECKPOINT)]
+        a: PathBuf,
+        /// The checkpoint to compare it with
+        b: PathBuf,
+        #[command(flatten)]
+        choice: DiffOptions,
+    },
+    /// Write the key map between two copies of one model that have different names
+    #[command(after_help = "Example:\n  ckptforge infer-map native/ diffusers/ -o map.toml")]
+    InferMap {
+        #[arg(help = CHECKPOINT)]
+        a: PathBuf,
+        /// The same weights under other names
+        b: PathBuf,
+        #[command(flatten)]
+        file: FileArgs,
     },
     /// Compare every CUDA kernel with the CPU, then measure its speed
     #[command(after_help = "Example:\n  ckptforge gpu-check --official-ptx dfloat11/decode.ptx")]
@@ -274,6 +299,12 @@ pub struct BatchArgs {
 pub struct SurveyArgs {
     #[arg(help = CHECKPOINT)]
     pub src: PathBuf,
+    #[command(flatten)]
+    pub file: FileArgs,
+}
+
+#[derive(Args)]
+pub struct FileArgs {
     /// Where to write [default: stdout]
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -282,7 +313,7 @@ pub struct SurveyArgs {
     force: bool,
 }
 
-impl SurveyArgs {
+impl FileArgs {
     pub fn options(&self, global: &GlobalArgs) -> Options {
         let mut options = global.options();
         options.force = self.force;

@@ -1,5 +1,7 @@
 //! Calls the library for each command, and chooses what to print.
 
+use std::path::PathBuf;
+
 use ckptforge_pipeline::{self as pipeline, Error, Recipe, Step};
 use clap::CommandFactory;
 use serde_json::json;
@@ -7,12 +9,14 @@ use serde_json::json;
 use crate::args::{Cli, Command, ConversionArgs, GlobalArgs};
 use crate::output::Output;
 use crate::progress::with_progress;
-use crate::{batch, gpu_summary, summary};
+use crate::{batch, comparison, gpu_summary, summary};
 
 pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
-    let run_stage = |step, conversion| convert(Recipe::of_one(step), conversion, global);
+    let run_stage = |step, conversion| convert(Recipe::of_one(step), conversion, None, global);
     match command {
-        Command::Rename { stage, conversion } => run_stage(Step::Rename(stage), conversion),
+        Command::Rename { stage, emit_map, conversion } => {
+            convert(Recipe::of_one(Step::Rename(stage)), conversion, emit_map, global)
+        }
         Command::Quantize { stage, conversion } => run_stage(Step::Quantize(stage), conversion),
         Command::Dequantize { stage, conversion } => run_stage(Step::Dequantize(stage), conversion),
         Command::Cast { stage, conversion } => run_stage(Step::Cast(stage), conversion),
@@ -20,7 +24,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
         Command::Compress { stage, conversion } => run_stage(Step::Compress(stage), conversion),
         Command::Decompress { stage, conversion } => run_stage(Step::Decompress(stage), conversion),
         Command::Run { recipe, set, conversion } => {
-            convert(Recipe::from_file(recipe, &set)?, conversion, global)
+            convert(Recipe::from_file(recipe, &set)?, conversion, None, global)
         }
         Command::Batch(args) => batch::run(&args, global),
         Command::Inspect { src } => {
@@ -35,14 +39,34 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
             let lines = summary::verification(&report);
             Ok(Output::of_check(&report, lines, &report.warnings, &report.problems, global))
         }
+        Command::Diff { a, b, choice } => {
+            let options = global.options();
+            let diff = with_progress(global, |progress| pipeline::diff(&a, &b, &choice, &options, progress))?;
+            Ok(Output::of_check(
+                &diff,
+                comparison::diff(&diff),
+                &diff.warnings,
+                &comparison::problems(&diff),
+                global,
+            ))
+        }
+        Command::InferMap { a, b, file } => {
+            let options = file.options(global);
+            let file = file.output.as_deref();
+            let inference =
+                with_progress(global, |progress| pipeline::infer_map(&a, &b, file, &options, progress))?;
+            let output =
+                Output::new(&inference, comparison::inference(&inference, file), &inference.warnings, global);
+            Ok(if file.is_none() { output.printing(&inference.map, global) } else { output })
+        }
         Command::Tier { survey, selection } => {
-            let file = survey.output.as_deref();
-            let tier = pipeline::tier(&survey.src, file, &selection, &survey.options(global))?;
+            let file = survey.file.output.as_deref();
+            let tier = pipeline::tier(&survey.src, file, &selection, &survey.file.options(global))?;
             Ok(Output::of_survey(&tier, file, global))
         }
         Command::Score { survey } => {
-            let file = survey.output.as_deref();
-            let options = survey.options(global);
+            let file = survey.file.output.as_deref();
+            let options = survey.file.options(global);
             let scores =
                 with_progress(global, |progress| pipeline::score(&survey.src, file, &options, progress))?;
             Ok(Output::of_survey(&scores, file, global))
@@ -82,11 +106,17 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
     }
 }
 
-fn convert(recipe: Recipe, args: ConversionArgs, global: &GlobalArgs) -> Result<Output, Error> {
+fn convert(
+    recipe: Recipe,
+    args: ConversionArgs,
+    emit_map: Option<PathBuf>,
+    global: &GlobalArgs,
+) -> Result<Output, Error> {
     let ConversionArgs { src, dst, part, output } = args;
     let recipe = recipe.with(output.settings);
     let mut options = output.flags.options(global);
     options.part = part;
+    options.emit_map = emit_map;
     let report =
         with_progress(global, |progress| pipeline::convert(&src, &dst, &recipe, &options, progress))?;
     let lines = summary::conversion(&report, Some(&dst));

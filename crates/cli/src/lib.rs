@@ -5,6 +5,7 @@
 mod args;
 mod batch;
 mod commands;
+mod comparison;
 mod escape;
 mod gpu_summary;
 mod output;

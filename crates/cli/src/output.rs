@@ -99,11 +99,17 @@ impl Output {
     /// under `--quiet`.
     pub fn of_survey(survey: &Survey, written: Option<&Path>, global: &GlobalArgs) -> Output {
         let summary = written.map(|path| format!("wrote {}", path.display()));
-        let mut output = Output::new(survey, Vec::from_iter(summary), &survey.warnings, global);
-        if written.is_none() && !global.json {
-            output.stdout = survey.text.lines().map(json_for_terminal).collect();
+        let output = Output::new(survey, Vec::from_iter(summary), &survey.warnings, global);
+        if written.is_none() { output.printing(&survey.text, global) } else { output }
+    }
+
+    /// Prints the text of a JSON or TOML file in place of the summary.
+    pub fn printing(self, text: &str, global: &GlobalArgs) -> Output {
+        if global.json {
+            self
+        } else {
+            Output { stdout: text.lines().map(json_for_terminal).collect(), ..self }
         }
-        output
     }
 
     pub fn print(self) -> ExitCode {

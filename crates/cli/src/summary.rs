@@ -5,13 +5,14 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, Report, StageReport, Tally, TierReport,
-    Totals, Verification,
+    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, RENAMED, Renamed, Report, StageReport,
+    Tally, TierReport, Totals, Verification,
 };
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
 const CHANGED_LINES: usize = 12;
 const CHANGED_LINES_IN_CHAIN: usize = 4;
+const RENAMED_LINES: usize = 60;
 const LEFT_ALONE_LINES: usize = 3;
 /// Nobody expects norms and biases to change, so a tally with this reason shows no names.
 const NOT_A_MATRIX: &str = "no weight matrix";
@@ -32,43 +33,71 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// A count with its noun: `1 file`, `2 files`.
-fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     let plural = if count == 1 { "" } else { "s" };
     format!("{count} {noun}{plural}")
 }
 
-fn totals(totals: Totals) -> String {
+pub fn totals(totals: Totals) -> String {
     let about = if totals.estimate { "about " } else { "" };
     format!("{}, {about}{}", counted(totals.tensors, "tensor"), size(totals.bytes))
 }
 
-fn clipped(name: &str) -> String {
+pub fn clipped(name: &str) -> String {
     match name.char_indices().nth(WIDEST_NAME) {
         Some((end, _)) => format!("{}...", &name[..end]),
         None => name.into(),
     }
 }
 
-fn tally_lines(heading: &str, tally: &Tally, most: usize) -> Vec<String> {
-    // A line that says "and 1 more" would take as much room as the name that it hides.
-    let shown = if tally.names.len() > most + 1 { most } else { tally.names.len() };
-    let mut lines = vec![format!("  {heading}: {}", tally.count)];
-    for name in &tally.names[..shown] {
-        lines.push(format!("    {}", clipped(name)));
-    }
-    if shown < tally.names.len() {
-        lines.push(format!("    ... and {} more such lines", tally.names.len() - shown));
+/// A heading, and about `most` of `entries` beneath it.
+pub fn listing(heading: String, entries: &[String], most: usize) -> Vec<String> {
+    // A line that says "and 1 more" would take as much room as the entry that it hides.
+    let shown = if entries.len().saturating_sub(1) > most { most } else { entries.len() };
+    let mut lines = vec![heading];
+    lines.extend(entries[..shown].iter().map(|entry| format!("    {entry}")));
+    if shown < entries.len() {
+        lines.push(format!("    ... and {} more such lines", entries.len() - shown));
     }
     lines
 }
 
+fn tally_lines(heading: &str, tally: &Tally, most: usize) -> Vec<String> {
+    let names: Vec<String> = tally.names.iter().map(|name| clipped(name)).collect();
+    listing(format!("  {heading}: {}", tally.count), &names, most)
+}
+
+/// Old names and new, as in `a.{0..3}.qkv -> b.{0..3}.q + b.{0..3}.kv  (split)`.
+pub fn renamed_line(line: &Renamed) -> String {
+    let side = |names: &[String]| names.iter().map(|name| clipped(name)).collect::<Vec<_>>().join(" + ");
+    let operations = if line.operations.is_empty() {
+        String::new()
+    } else {
+        format!("  ({})", line.operations.join(", "))
+    };
+    format!("{} -> {}{operations}", side(&line.from), side(&line.to))
+}
+
 /// A stage of a chain gets fewer lines: the stages share the screen, and a later one may well take
 /// what this one leaves alone.
-fn stage_lines(stage: &StageReport, is_in_chain: bool) -> Vec<String> {
+fn stage_lines(stage: &StageReport, is_in_chain: bool, is_dry_run: bool) -> Vec<String> {
     let mut lines = vec![stage.kind.to_owned()];
     let most = if is_in_chain { CHANGED_LINES_IN_CHAIN } else { CHANGED_LINES };
     for changed in &stage.changed {
-        lines.extend(tally_lines(&changed.what, changed, most));
+        let Some(map) = changed.what.strip_suffix(RENAMED) else {
+            lines.extend(tally_lines(&changed.what, changed, most));
+            continue;
+        };
+        // A dry run is how one looks at a rename, so it hides no line.
+        let most = if is_dry_run {
+            usize::MAX
+        } else if is_in_chain {
+            most
+        } else {
+            RENAMED_LINES
+        };
+        let pairs: Vec<String> = stage.renamed.iter().map(renamed_line).collect();
+        lines.extend(listing(format!("  {map}renamed: {}", changed.count), &pairs, most));
     }
     if !is_in_chain {
         for left in &stage.left_alone {
@@ -92,6 +121,16 @@ fn tier_line(tier: &TierReport) -> String {
     let bits = tier.bits_per_weight;
     let error = tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
     format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}", tier.format, size(tier.bytes))
+}
+
+fn cloning_line(cloned: u64, total: u64) -> String {
+    match cloned {
+        0 => format!(
+            "copied    {}; nothing could be cloned, which takes SRC and DST on one file system with reflinks",
+            size(total)
+        ),
+        _ => format!("cloned    {}, which take no more disk; copied {}", size(cloned), size(total - cloned)),
+    }
 }
 
 fn loader_lines(compatibility: &BTreeMap<String, Compatibility>) -> Vec<String> {
@@ -126,13 +165,14 @@ fn outcome_line(report: &Report, destination: Option<&Path>) -> Option<String> {
 pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     let mut lines = Vec::new();
     for stage in &report.stages {
-        lines.extend(stage_lines(stage, report.stages.len() > 1));
+        lines.extend(stage_lines(stage, report.stages.len() > 1, report.dry_run));
     }
     let percent = 100.0 * report.output.bytes as f64 / report.input.bytes.max(1) as f64;
     lines.push(String::new());
     lines.push(format!("before    {}", totals(report.input)));
     lines.push(format!("after     {} ({percent:.1}%)", totals(report.output)));
     lines.extend(report.tiers.iter().map(tier_line));
+    lines.extend(report.cloned_bytes.map(|cloned| cloning_line(cloned, report.output.bytes)));
     lines.push(format!("opens in  {}", report.loaders));
     lines.extend(loader_lines(&report.compatibility));
     if !report.not_copied.is_empty() {
@@ -206,6 +246,7 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     let files = counted(inspection.files.len(), "file");
     lines.push(String::new());
     lines.push(format!("total      {} in {files}", totals(inspection.input)));
+    lines.extend(inspection.ranks.map(|ranks| format!("ranks      {ranks}, shown merged")));
     for (dtype, of_dtype) in &inspection.dtypes {
         lines.push(format!("  {dtype:8} {}", totals(*of_dtype)));
     }

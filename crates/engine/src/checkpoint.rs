@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source, clipped, format, limits};
+use ckptforge_store::{Config, InputFile, Naming, Source, StoredTensor, clipped, format, limits};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -40,6 +40,10 @@ pub struct Origin {
     /// The checkpoint's folder, or `None` for a lone file.
     pub folder: Option<PathBuf>,
     pub files: Vec<Arc<InputFile>>,
+    /// The tensors of each tensor-parallel rank, as they are stored. Empty for any other checkpoint.
+    pub ranks: Vec<BTreeMap<String, Tensor>>,
+    /// Whether the checkpoint is a lone file that holds one rank of several.
+    pub is_one_rank: bool,
     /// The entries of the folder that are neither this checkpoint nor a side file.
     pub left_out: Vec<String>,
     /// The source's own manifest. It is never copied into another output.
@@ -49,9 +53,23 @@ pub struct Origin {
     pub index_faults: Vec<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{}: holds a file for each tensor-parallel rank; merge them first, with `ckptforge rename SRC DST`", .0.display())]
+struct Unmerged(PathBuf);
+
 impl Checkpoint {
     /// Reads the headers of a file, an index or a folder.
     pub fn open(path: &Path) -> Result<(Checkpoint, Origin)> {
+        let (checkpoint, origin) = Checkpoint::open_unmerged(path)?;
+        if origin.ranks.is_empty() {
+            Ok((checkpoint, origin))
+        } else {
+            Err(Error::rejected(Unmerged(path.into())))
+        }
+    }
+
+    /// As [`Checkpoint::open`], but a folder of ranks gives no tensors. The caller merges [`Origin::ranks`].
+    pub fn open_unmerged(path: &Path) -> Result<(Checkpoint, Origin)> {
         Checkpoint::read(path).or_else(|error| match error.kind() {
             // If a later release wrote the input, that is the likely cause, so it is reported instead.
             ErrorKind::Input => Manifest::check_version_in(path).and(Err(error)),
@@ -67,6 +85,8 @@ impl Checkpoint {
             folder,
             files,
             tensors,
+            ranks,
+            is_one_rank,
             naming,
             config,
             mut side_files,
@@ -74,12 +94,24 @@ impl Checkpoint {
             warnings,
             index_faults,
         } = Source::open(path)?;
-        let tensors = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();
+        let lazy = |tensors: BTreeMap<String, StoredTensor>| {
+            tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect()
+        };
+        let tensors = lazy(tensors);
+        let ranks = ranks.into_iter().map(lazy).collect();
         let manifest_file = side_files.remove(Manifest::FILE);
         let side_files = side_files.into_iter().map(|(name, path)| (name, SideFile::Copied(path))).collect();
         let mut checkpoint = Checkpoint { tensors, naming, config, side_files, ..Checkpoint::default() };
-        let mut origin =
-            Origin { path: path.into(), folder, left_out, warnings, index_faults, ..Origin::default() };
+        let mut origin = Origin {
+            path: path.into(),
+            folder,
+            ranks,
+            is_one_rank,
+            left_out,
+            warnings,
+            index_faults,
+            ..Origin::default()
+        };
         for (file, mut metadata) in files {
             let records =
                 metadata.remove(GROUPS_KEY).and_then(|text| serde_json::from_str::<Map<_, _>>(&text).ok());

@@ -1,5 +1,6 @@
 //! How planning reports: problems, warnings, and what happened to which tensors.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
@@ -22,8 +23,31 @@ pub struct Tally {
     pub names: Vec<String>,
 }
 
+/// Weights that a rename treats alike, folded by layer and expert.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Renamed {
+    /// Their names before.
+    pub from: Vec<String>,
+    /// Their names after.
+    pub to: Vec<String>,
+    /// What else is done to them, such as `split`, `stack` or `rope permute`.
+    pub operations: Vec<&'static str>,
+}
+
+impl Renamed {
+    #[doc(hidden)]
+    pub fn new(from: Vec<String>, to: Vec<String>, operations: Vec<&'static str>) -> Renamed {
+        Renamed { from, to, operations }
+    }
+}
+
+/// For each tensor of the source, the tensors that its values have gone into.
+pub type NameMap = BTreeMap<String, Vec<String>>;
+
 /// What one stage did to the tensors.
 pub struct Tallies {
+    pub renamed: Vec<Renamed>,
     pub changed: Vec<Tally>,
     pub left_alone: Vec<Tally>,
 }
@@ -43,7 +67,10 @@ pub struct PlanContext {
     /// A stage whose choice depends on the data may survey it first, but never in a dry run.
     pub is_dry_run: bool,
     pub progress: Progress,
+    /// If this is set, each rename brings it up to date.
+    pub name_map: Option<NameMap>,
     problems: Vec<Error>,
+    renamed: Vec<Renamed>,
     changed: Vec<OpenTally>,
     left_alone: Vec<OpenTally>,
 }
@@ -72,7 +99,11 @@ impl PlanContext {
     }
 
     pub fn warn(&mut self, warning: impl Into<String>) {
-        self.warnings.push(warning.into());
+        let warning = warning.into();
+        // Two stages of one kind may find the same fault.
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
     }
 
     pub fn warn_repaired(&mut self, path: &Path, repairs: &[String]) {
@@ -105,6 +136,10 @@ impl PlanContext {
         add(&mut self.changed, what, name.into());
     }
 
+    pub fn renamed(&mut self, line: Renamed) {
+        self.renamed.push(line);
+    }
+
     pub fn left_alone(&mut self, why: &str, name: impl Into<String>) {
         add(&mut self.left_alone, why, name.into());
     }
@@ -114,6 +149,7 @@ impl PlanContext {
         let tally =
             |OpenTally { what, names }| Tally { what, count: names.len(), names: names::fold(&names) };
         Tallies {
+            renamed: std::mem::take(&mut self.renamed),
             changed: self.changed.drain(..).map(tally).collect(),
             left_alone: self.left_alone.drain(..).map(tally).collect(),
         }

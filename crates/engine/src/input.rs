@@ -106,6 +106,10 @@ impl Recorded {
         self.0.get_or_init(|| value);
     }
 
+    pub fn get(&self) -> Option<&Value> {
+        self.0.get()
+    }
+
     pub fn is_unset(&self) -> bool {
         self.0.get().is_none()
     }

@@ -1,5 +1,6 @@
 //! The record of how an output was made, with the checksums of its tensors.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -28,7 +29,7 @@ pub struct Manifest {
     /// The checksums of those `files` that hold no tensors. The first release did not record them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub file_crc32: BTreeMap<String, Checksum>,
-    /// The checksum of each tensor. [`Manifest::with_checksums`] writes this field.
+    /// The checksum of each tensor, by [`Manifest::keyed`]. [`Manifest::with_checksums`] writes this field.
     #[serde(default, skip_serializing)]
     pub crc32: BTreeMap<String, Checksum>,
 }
@@ -90,17 +91,36 @@ impl Manifest {
             .unwrap_or_default()
     }
 
+    /// Gives each tensor of `files` its key. That is its name, or `name@2` if it is in the file of rank 2 and an
+    /// earlier rank has that name too.
+    pub fn keyed<'a, T>(
+        files: impl IntoIterator<Item = impl IntoIterator<Item = (&'a str, T)>>,
+    ) -> BTreeMap<Cow<'a, str>, T> {
+        let mut keyed = BTreeMap::new();
+        for (rank, tensors) in files.into_iter().enumerate() {
+            for (name, value) in tensors {
+                let key = if keyed.contains_key(name) {
+                    format!("{name}@{rank}").into()
+                } else {
+                    Cow::Borrowed(name)
+                };
+                keyed.insert(key, value);
+            }
+        }
+        keyed
+    }
+
     /// The manifest as it is written. It borrows the names, of which there may be a million.
     pub(crate) fn with_checksums<'a>(
         &'a self,
-        sums: impl Iterator<Item = (&'a str, Checksum)>,
+        files: impl IntoIterator<Item = impl IntoIterator<Item = (&'a str, Checksum)>>,
     ) -> impl Serialize {
         #[derive(Serialize)]
         struct Whole<'a> {
             #[serde(flatten)]
             manifest: &'a Manifest,
-            crc32: BTreeMap<&'a str, Checksum>,
+            crc32: BTreeMap<Cow<'a, str>, Checksum>,
         }
-        Whole { manifest: self, crc32: sums.collect() }
+        Whole { manifest: self, crc32: Manifest::keyed(files) }
     }
 }

@@ -39,6 +39,25 @@ pub fn is_numbered(module: &str) -> bool {
     module.rsplit('.').next().and_then(number).is_some()
 }
 
+/// `name` with `*` for each numeric segment: `layers.*.mlp` for `layers.7.mlp`.
+pub fn template(name: &str) -> String {
+    let segments = name.split('.').map(|segment| if number(segment).is_some() { "*" } else { segment });
+    segments.collect::<Vec<_>>().join(".")
+}
+
+/// The numeric segments of `name`.
+pub fn numbers(name: &str) -> impl Iterator<Item = u32> {
+    name.split('.').filter_map(number)
+}
+
+/// By how much each number changes from `old` to `new`. Empty if the two differ in how many numbers they have.
+pub fn shifts(old: &str, new: &str) -> Vec<i64> {
+    if numbers(old).count() != numbers(new).count() {
+        return Vec::new();
+    }
+    numbers(old).zip(numbers(new)).map(|(old, new)| i64::from(new) - i64::from(old)).collect()
+}
+
 /// Splits `a.b.c` into `a.b.` and `c`.
 pub fn split_last(name: &str) -> (&str, &str) {
     name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))

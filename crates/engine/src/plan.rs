@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, Destination};
+use ckptforge_store::{Config, Destination, rank_file};
 use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
@@ -13,9 +13,9 @@ use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::names;
 use crate::packer::Packer;
+use crate::sharding::{self, Shard, Sharding, StoredWeight};
 use crate::side_file::SideFile;
 use crate::spec::Spec;
-use crate::tensor::Tensor;
 
 /// What is to be written: a checkpoint, and what the plan and the manifest must know about it.
 #[derive(Clone, Default)]
@@ -26,19 +26,11 @@ pub struct Contents {
     pub weights: Vec<StoredWeight>,
     /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
     pub shapes: BTreeMap<String, Vec<usize>>,
+    pub sharding: Sharding,
     /// For a single file, the texts that go beside it, by their file names.
     pub beside: BTreeMap<String, String>,
     /// Which loaders open the output.
     pub loaders: String,
-}
-
-/// The tensors of one weight, which a loader expects in one file.
-#[derive(Clone)]
-pub struct StoredWeight {
-    pub name: String,
-    /// The name under which the manifest lists the weight.
-    pub layout: &'static str,
-    pub tensors: Vec<(String, Tensor)>,
 }
 
 /// Everything about an output that can be known without reading tensor data.
@@ -64,31 +56,6 @@ pub struct PlannedTensor {
     pub is_estimate: bool,
 }
 
-/// The contents of one weights file, or of a [`Unit`] on its way into one.
-#[derive(Clone, Default)]
-pub(crate) struct Shard {
-    pub name: String,
-    pub tensors: Vec<(String, Tensor)>,
-    pub packers: Vec<Arc<dyn Packer>>,
-}
-
-impl Shard {
-    /// The bytes of the tensors whose size is known.
-    pub fn fixed_bytes(&self) -> u64 {
-        let packed = self.packers.iter().flat_map(|packer| packer.fixed_outputs());
-        self.tensors
-            .iter()
-            .map(|(_, tensor)| tensor.spec.bytes())
-            .chain(packed.map(|(_, spec)| spec.bytes()))
-            .sum()
-    }
-
-    fn largest_size(&self) -> u64 {
-        let scanned = self.packers.iter().flat_map(|packer| packer.scanned_outputs());
-        self.fixed_bytes() + scanned.map(|output| output.largest.bytes()).sum::<u64>()
-    }
-}
-
 impl Plan {
     /// Plans the writing of `contents`, which `recipe` made, in shards of `max_shard_bytes` of data.
     pub fn new(
@@ -97,7 +64,7 @@ impl Plan {
         max_shard_bytes: u64,
         recipe: Value,
     ) -> Result<Plan> {
-        let Contents { mut checkpoint, weights, shapes, beside, loaders } = contents;
+        let Contents { mut checkpoint, weights, shapes, sharding, beside, loaders } = contents;
         let stem = destination.file_stem();
         let mut plan = Plan {
             shards: Vec::new(),
@@ -122,9 +89,20 @@ impl Plan {
             plan.add_side_files(&mut checkpoint);
         }
 
-        let naming = checkpoint.naming.clone();
-        let limit = if stem.is_some() { u64::MAX } else { max_shard_bytes };
-        plan.shards = fill_shards(units(checkpoint, weights), limit);
+        let Checkpoint { tensors, packers, naming, .. } = checkpoint;
+        let units = sharding::units(tensors, weights, packers);
+        plan.shards = match sharding {
+            Sharding::BySize => {
+                sharding::by_size(units, if stem.is_some() { u64::MAX } else { max_shard_bytes })
+            }
+            Sharding::AsSource(files) => sharding::as_source(units, &files, stem.is_some()),
+            Sharding::Ranks(ranks) => {
+                let count = ranks.len();
+                let shard =
+                    |(rank, tensors)| Shard { name: rank_file(rank, count), tensors, ..Shard::default() };
+                return Ok(Plan { shards: ranks.into_iter().enumerate().map(shard).collect(), ..plan });
+            }
+        };
         let count = plan.shards.len();
         for (index, shard) in plan.shards.iter_mut().enumerate() {
             shard.name =
@@ -183,58 +161,4 @@ fn layouts(weights: &[StoredWeight], packers: &[Arc<dyn Packer>]) -> BTreeMap<St
         layouts.entry(layout).or_default().push(name);
     }
     layouts.into_iter().map(|(layout, names)| (layout.into(), names::fold(names))).collect()
-}
-
-/// Tensors that must go into the same file.
-enum Unit {
-    Tensor(String, Tensor),
-    Weight(String, Vec<(String, Tensor)>),
-    Group(Arc<dyn Packer>),
-}
-
-impl Unit {
-    fn name(&self) -> &str {
-        match self {
-            Unit::Tensor(name, _) | Unit::Weight(name, _) => name,
-            Unit::Group(packer) => packer.name(),
-        }
-    }
-
-    fn into_shard(self) -> Shard {
-        match self {
-            Unit::Tensor(name, tensor) => Shard { tensors: vec![(name, tensor)], ..Shard::default() },
-            Unit::Weight(_, tensors) => Shard { tensors, ..Shard::default() },
-            Unit::Group(packer) => Shard { packers: vec![packer], ..Shard::default() },
-        }
-    }
-}
-
-/// Each lone tensor, weight and packed group, in the order of their names.
-fn units(checkpoint: Checkpoint, weights: Vec<StoredWeight>) -> impl Iterator<Item = Shard> {
-    let Checkpoint { tensors, packers, .. } = checkpoint;
-    let mut units = Vec::with_capacity(weights.len() + tensors.len() + packers.len());
-    units.extend(weights.into_iter().map(|weight| Unit::Weight(weight.name, weight.tensors)));
-    units.extend(tensors.into_iter().map(|(name, tensor)| Unit::Tensor(name, tensor)));
-    units.extend(packers.into_iter().map(Unit::Group));
-    units.sort_by(|a, b| names::natural_order(a.name(), b.name()));
-    units.into_iter().map(Unit::into_shard)
-}
-
-/// Fills shards in order. A unit larger than the limit gets a shard of its own.
-fn fill_shards(units: impl Iterator<Item = Shard>, limit: u64) -> Vec<Shard> {
-    let mut full = Vec::new();
-    let mut open = Shard::default();
-    let mut filled = 0;
-    for unit in units {
-        let size = unit.largest_size();
-        if filled > 0 && size > limit.saturating_sub(filled) {
-            full.push(std::mem::take(&mut open));
-            filled = 0;
-        }
-        filled += size;
-        open.tensors.extend(unit.tensors);
-        open.packers.extend(unit.packers);
-    }
-    full.push(open);
-    full
 }

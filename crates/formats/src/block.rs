@@ -8,6 +8,8 @@ pub(crate) type Object = Map<String, Value>;
 
 /// The usual key of a block.
 pub(crate) const KEY: &str = "quantization_config";
+/// A config tells of FP4 experts only under this key, outside the block.
+pub(crate) const EXPERT_KEY: &str = "expert_dtype";
 pub(crate) const METHOD_KEY: &str = "quant_method";
 
 /// The keys under which blocks list the modules that are not quantised.

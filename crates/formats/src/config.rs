@@ -35,6 +35,11 @@ pub fn describes_a_model(config: &Config) -> bool {
     config.values.keys().any(|key| ![block::KEY, df11::CONFIG_KEY].contains(&key.as_str()))
 }
 
+/// Whether a key of a config says how the weights are stored, and not what the model is.
+pub fn is_storage_key(key: &str) -> bool {
+    DTYPE_KEYS.contains(&key) || [block::KEY, block::EXPERT_KEY].contains(&key)
+}
+
 /// Gives `checkpoint` another config. How the tensors are stored is a fact about the files, so the old
 /// config's account of that is kept unless the new one has its own.
 pub fn replace(checkpoint: &mut Checkpoint, config: Config) {

@@ -29,6 +29,18 @@ impl Model {
         Ok(())
     }
 
+    /// Describes the weights in a config that was written without regard to them. A model that is not wholly
+    /// understood keeps what it declares.
+    pub fn describe_anew(&mut self, context: &mut PlanContext) {
+        let census = self.census();
+        if census.quantized > 0 && self.unknowns().is_ok_and(|unknowns| unknowns.is_empty()) {
+            let block = self.next_block(&census);
+            if block.is_some() {
+                self.declare(block, context);
+            }
+        }
+    }
+
     /// Makes `block` the model's one description, and removes whatever else is no longer true.
     pub(crate) fn declare(&mut self, block: Option<Object>, context: &mut PlanContext) {
         let earlier = self.declared_convention().map(|convention| convention.name());

@@ -2,7 +2,7 @@
 
 use ckptforge_engine::{Input, PlanContext, Result, names};
 use ckptforge_formats::conventions::{kv_cache, modelopt};
-use ckptforge_formats::{Model, Purpose, Quantized, Weight, roles};
+use ckptforge_formats::{Model, Purpose, Quantized, Weight, lift, roles};
 use serde_json::{Map, Value, json};
 
 use crate::error::DonorFault;
@@ -20,7 +20,8 @@ impl Donor {
             if let Some(path) = input.path() {
                 // A recorded recipe says that there was a donor, but cannot hold it.
                 input.contents_or(|_| Ok(json!({"recorded": false})))?;
-                let model = ckptforge_formats::open(&path)?;
+                let (checkpoint, origin) = ckptforge_rename::ranks::open(&path, &[])?;
+                let model = lift(checkpoint, &origin)?;
                 model.require_understood("take experts from")?;
                 return Ok(Donor { model, is_named: true });
             }

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Progress, Size};
-use ckptforge_formats::loaders::Loader;
+use ckptforge_engine::{self as engine, Applied, Executor, Progress, Size};
+use ckptforge_formats::loaders::{Loader, Storage};
 use ckptforge_formats::{lift, lower};
+use ckptforge_rename::ranks;
 
 use crate::error::Error;
 use crate::loaders::Claim;
@@ -37,7 +38,7 @@ pub fn apply(
 ) -> Result<Report, Error> {
     let run = || -> engine::Result<Report> {
         let executor = Executor::new(progress);
-        let (checkpoint, base_origin) = Checkpoint::open(base)?;
+        let (checkpoint, base_origin) = ranks::open(base, &[])?;
         let mut report =
             Report { input: Totals::of(&checkpoint), dry_run: options.dry_run, ..Report::default() };
         let destination =
@@ -47,7 +48,10 @@ pub fn apply(
         // Lifting tells which tensors must share a file. It drops the records of DF11 groups, which stay packed.
         let mut checkpoint = std::mem::take(&mut applied.checkpoint);
         let group_records = std::mem::take(&mut checkpoint.group_records);
-        let claim_of = Claim::of_stored(&checkpoint, destination.file_stem().is_some());
+        let claim_of = Claim::of_stored(
+            &checkpoint,
+            Storage { is_single_file: destination.file_stem().is_some(), ..Storage::default() },
+        );
         let mut model = lift(checkpoint, &applied.origin)?;
         model.loader = settings.loader;
         let claim = claim_of(&model);

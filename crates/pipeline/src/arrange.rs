@@ -3,7 +3,7 @@
 use ckptforge_engine::{PlanContext, parse_value};
 use ckptforge_formats::loaders::{Judge, Loader};
 use ckptforge_formats::{Model, Modules, roles};
-use ckptforge_rename::Rename;
+use serde_json::Value;
 
 use crate::step::Step;
 
@@ -22,17 +22,27 @@ pub(crate) fn wanted_after(done: &Step, later: &[Step], model: &Model) -> Option
 
 /// The first of the known renames after which `loader` finds every weight, if it does not already.
 pub(crate) fn rename_for(loader: Loader, model: &Model) -> Option<Step> {
-    let is_named_rightly =
-        |model: &Model| Judge::new(loader, model, &Modules::of(&model.config)).misnamed(&[]).is_empty();
+    let is_named_rightly = |model: &Model| {
+        let modules = Modules::of(&model.config);
+        let judge = Judge::new(loader, model, &modules);
+        // Only for a loader that the user has named does more than the names change.
+        if model.loader == Some(loader) { !judge.needs_rename() } else { judge.misnamed(&[]).is_empty() }
+    };
     if is_named_rightly(model) {
         return None;
     }
     let renames = Judge::new(loader, model, &Modules::of(&model.config)).renames();
-    let mut renames =
-        renames.iter().map(|options| parse_value::<Rename>(options).expect("valid built-in options"));
-    let works = |rename: &Rename| {
+    let works = |step: &Step| {
         let mut trial = model.clone();
-        trial.run(&rename.clone(), &mut PlanContext::default()).is_ok() && is_named_rightly(&trial)
+        let has_run = step
+            .rename()
+            .is_some_and(|rename| trial.run(&rename.clone(), &mut PlanContext::default()).is_ok());
+        has_run && is_named_rightly(&trial)
     };
-    renames.find(works).map(Step::Rename)
+    steps(&renames).find(works)
+}
+
+/// The renames that have these built-in options.
+pub(crate) fn steps(renames: &[Value]) -> impl Iterator<Item = Step> {
+    renames.iter().map(|options| Step::Rename(parse_value(options).expect("valid built-in options")))
 }

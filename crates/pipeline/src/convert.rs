@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Base, Checkpoint, Executor, Plan, PlanContext, Progress, is_file};
+use ckptforge_engine::{self as engine, Base, Executor, NameMap, Plan, PlanContext, Progress, is_file};
 use ckptforge_formats::conventions::quanto;
-use ckptforge_store::Destination;
+use ckptforge_rename::ranks;
+use ckptforge_store::{Destination, Guard};
 
 use crate::error::Error;
+use crate::name_map::{self, MapFile};
 use crate::options::Options;
 use crate::parts::PartCannotVerify;
 use crate::recipe::Recipe;
@@ -64,14 +66,20 @@ fn run(
     if options.verify && options.part.is_some() {
         return Err(engine::Error::rejected(PartCannotVerify));
     }
-    let (mut checkpoint, origin) = Checkpoint::open(source)?;
+    let (mut checkpoint, origin) = ranks::open(source, &recipe.renames())?;
     context.warnings.extend(origin.warnings.iter().cloned());
     context.is_dry_run = options.dry_run;
     context.progress = progress.clone();
-    let mut report = Report { input: Totals::of(&checkpoint), dry_run: options.dry_run, ..Report::default() };
+    let mut report = Report {
+        input: Totals::as_stored(&checkpoint, &origin),
+        dry_run: options.dry_run,
+        ..Report::default()
+    };
 
     let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
-    let destination = options.destination(destination, &[origin.paths(), recipe.paths()].concat());
+    let inputs = [origin.paths(), recipe.paths()].concat();
+    let destination = options.destination(destination, &inputs);
+    context.name_map = options.emit_map.as_ref().map(|_| NameMap::new());
     let stem = destination.as_ref().ok().and_then(Destination::file_stem);
     let converted = stages::run(&mut recipe, checkpoint, &origin, stem, context);
     let converted = context.keep(converted);
@@ -84,6 +92,11 @@ fn run(
     };
     if contents.beside.is_empty() {
         warn_of_stale_map(&destination, context);
+    }
+    let mut map_file = None;
+    if let (Some(path), Some(map)) = (&options.emit_map, context.name_map.take()) {
+        map_file = Some(MapFile::new(path, map, &Guard::new(&inputs), &destination)?);
+        name_map::warn_of_operations(&stages, context);
     }
     let executor = Executor::new(progress);
     let mut plan = Plan::new(contents, &destination, recipe.settings.shard_bytes(), recipe.record())?;
@@ -114,7 +127,11 @@ fn run(
             context.warn("the source or the recipe has changed, so the unfinished output was started afresh");
         }
         report.resumed = written.resumed;
+        report.cloned_bytes = recipe.keeps_shards().then_some(written.cloned);
         report.output = Totals { tensors: written.tensors, bytes: written.bytes, estimate: false };
+    }
+    if let Some(file) = map_file {
+        file.write()?;
     }
     for tier in tiers {
         let mut tier = tier.report(&context.diagnostics);

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ckptforge_engine::{Checkpoint, Dtype, Spec, names};
+use ckptforge_formats::loaders::Storage;
 use ckptforge_formats::{Weight, df11, lift};
-use ckptforge_rename::Family;
+use ckptforge_rename::{Family, ranks};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::error::Error;
+use crate::files::OneRank;
 use crate::loaders::{Claim, Compatibility};
 use crate::report::{TensorInfo, Totals};
 
@@ -23,6 +25,9 @@ pub struct Inspection {
     pub family: Option<Family>,
     /// Its weights files.
     pub files: Vec<String>,
+    /// For a folder of tensor-parallel ranks, how many. All else describes the merged model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<usize>,
     /// Its tensors by dtype.
     pub dtypes: BTreeMap<String, Totals>,
     /// How many weights each quantised layout holds; for `df11`, how many groups.
@@ -62,7 +67,7 @@ pub struct Folded {
 
 /// Describes a weights file, an index or a model folder, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
-    let (checkpoint, origin) = Checkpoint::open(source.as_ref()).map_err(Error::new)?;
+    let (checkpoint, origin) = ranks::open(source.as_ref(), &[]).map_err(Error::new)?;
     let input = Totals::of(&checkpoint);
     let mut dtypes: BTreeMap<String, Totals> = BTreeMap::new();
     let mut tensors = Vec::new();
@@ -79,13 +84,18 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
         layouts.insert(df11::NAME, groups.len());
     }
 
-    let claim_of = Claim::of_stored(&checkpoint, origin.folder.is_none());
+    let has_ranks = !origin.ranks.is_empty();
+    let storage = Storage { is_single_file: origin.folder.is_none(), has_ranks, ..Storage::default() };
+    let claim_of = Claim::of_stored(&checkpoint, storage);
     let model = lift(checkpoint, &origin).map_err(Error::new)?;
     let unscaled = model.unscaled().into_iter().map(|_| "fp8-unscaled");
     for layout in model.weights.values().filter_map(Weight::layout_name).chain(unscaled) {
         *layouts.entry(layout).or_default() += 1;
     }
     let mut warnings = origin.warnings;
+    if origin.is_one_rank {
+        warnings.push(OneRank(origin.path).to_string());
+    }
     let unknowns = model.unknown_declarations().into_iter().chain(model.unknown_weights());
     warnings.extend(unknowns.map(|unknown| unknown.to_string()));
 
@@ -98,6 +108,7 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
             .iter()
             .map(|file| file.path().file_name().unwrap_or_default().to_string_lossy().into())
             .collect(),
+        ranks: has_ranks.then_some(origin.ranks.len()),
         dtypes,
         layouts,
         quant_method: model.quant_method().map(str::to_owned),

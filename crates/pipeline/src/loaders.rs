@@ -36,6 +36,7 @@ pub(crate) struct Claim {
     /// Whether its config is one of transformers', so that the loaders of diffusion models are beside the point.
     has_model_type: bool,
     is_single_file: bool,
+    has_ranks: bool,
     kind: Kind,
 }
 
@@ -76,19 +77,19 @@ impl Claim {
             named: model.loader,
             has_model_type: model.config.get("model_type").is_some(),
             is_single_file: storage.is_single_file,
+            has_ranks: storage.has_ranks,
             kind,
         }
     }
 
     /// For a checkpoint that is on disk or is copied as it is, so that its DF11 groups stay packed.
-    pub fn of_stored(checkpoint: &Checkpoint, is_single_file: bool) -> impl FnOnce(&Model) -> Claim + use<> {
+    pub fn of_stored(checkpoint: &Checkpoint, storage: Storage) -> impl FnOnce(&Model) -> Claim + use<> {
         let is_compressed = !df11::groups(&checkpoint.tensors).is_empty();
         let members = is_compressed.then(|| ckptforge_df11::members(checkpoint)).flatten();
         move |model| {
             let audience = if members.is_some() { Audience::Dfloat11 } else { Audience::Nobody };
             let compressed = members.unwrap_or_default();
-            let mut claim =
-                Claim::new(model, &Storage { is_single_file, is_compressed, compressed, lost: Vec::new() });
+            let mut claim = Claim::new(model, &Storage { is_compressed, compressed, ..storage });
             if is_compressed {
                 claim.narrow_to(audience);
             }
@@ -113,8 +114,10 @@ impl Claim {
     fn relevant(&self) -> impl Iterator<Item = (Loader, &Verdict)> {
         let is_relevant = |(loader, verdict): &(Loader, &Verdict)| {
             let is_usual = matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm);
-            let is_for_other_models =
-                !loader.profile().builds_models() && self.has_model_type && matches!(self.kind, Kind::Plain);
+            let is_for_other_models = !loader.profile().builds_models()
+                && !self.has_ranks
+                && self.has_model_type
+                && matches!(self.kind, Kind::Plain);
             let is_unrelated = verdict.as_ref().is_err_and(|obstacle| obstacle.cause == Cause::Unrelated);
             is_usual || self.named == Some(*loader) || !(is_unrelated || is_for_other_models)
         };
@@ -166,6 +169,8 @@ impl Claim {
             .map(|(loader, obstacle)| format!("not {}, which {}", loader.profile().title, obstacle.text));
         let mut objections: Vec<String> = objections.collect();
         match &self.kind {
+            _ if self.has_ranks && parts.is_empty() => parts.push("code that loads a file for each rank".into()),
+            _ if self.has_ranks => {}
             Kind::Plain => parts = vec!["any loader of safetensors files".into()],
             Kind::Foreign => return "those that opened the source".into(),
             Kind::Hybrid => return "vLLM with an NF3 hybrid loader, which has not been run on it; stock vLLM does not load NF3".into(),

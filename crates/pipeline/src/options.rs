@@ -24,6 +24,8 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// Write only this share of the files, and leave the commit to [`finish`](crate::finish).
     pub part: Option<Part>,
+    /// Also write the literal map from old names to new that the renames amount to, in a dry run too.
+    pub emit_map: Option<PathBuf>,
     /// For a batch's dry run: plan as if the destination could be replaced.
     pub(crate) ignores_destination: bool,
 }

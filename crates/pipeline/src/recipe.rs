@@ -6,6 +6,7 @@ use ckptforge_engine::{
     self as engine, Input, ParseError, PlanContext, Size, document, format, limits, parse_value,
 };
 use ckptforge_formats::loaders::Loader;
+use ckptforge_rename::Rename;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -14,7 +15,7 @@ use crate::step::{Step, StepError};
 
 static BUILT_IN: include_dir::Dir = include_dir::include_dir!("$CARGO_MANIFEST_DIR/../../mappings/recipes");
 
-const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
+pub(crate) const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 
 /// The options that shape the output and belong to no stage.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
@@ -221,6 +222,10 @@ impl Recipe {
             }));
         }
         Ok(recipe)
+    }
+
+    pub(crate) fn renames(&self) -> Vec<&Rename> {
+        self.steps.iter().filter_map(Step::rename).collect()
     }
 
     /// Every option that may name a file, with its key.

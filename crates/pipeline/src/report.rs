@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ckptforge_engine::{Checkpoint, Part, Plan, PlannedTensor, Spec, Tally, names};
+use ckptforge_engine::{Checkpoint, Origin, Part, Plan, PlannedTensor, Renamed, Spec, Tally, names};
 use ckptforge_hybrid::TierReport;
 use ckptforge_store::some_of;
 use serde::Serialize;
@@ -27,6 +27,9 @@ pub struct Report {
     pub tiers: Vec<TierReport>,
     /// The output's files, by name.
     pub files: Vec<String>,
+    /// With `keep-shards`, how many of the output's bytes are reflinks to the source. The others were copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cloned_bytes: Option<u64>,
     /// What a source folder holds that was not copied, such as weights in other formats.
     pub not_copied: Vec<String>,
     /// Which loaders open the output.
@@ -99,6 +102,15 @@ impl Totals {
         Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false }
     }
 
+    /// For a folder of ranks, this counts each rank's slices and copies.
+    pub(crate) fn as_stored(checkpoint: &Checkpoint, origin: &Origin) -> Totals {
+        let mut totals = if origin.ranks.is_empty() { Totals::of(checkpoint) } else { Totals::default() };
+        for tensor in origin.ranks.iter().flat_map(BTreeMap::values) {
+            totals.add(&tensor.spec);
+        }
+        totals
+    }
+
     pub(crate) fn add(&mut self, spec: &Spec) {
         self.tensors += 1;
         self.bytes += spec.bytes();
@@ -111,6 +123,9 @@ impl Totals {
 pub struct StageReport {
     /// As in a recipe.
     pub kind: &'static str,
+    /// For a rename, the old names and the new.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub renamed: Vec<Renamed>,
     /// What it changed.
     pub changed: Vec<Tally>,
     /// What it left alone, by reason.

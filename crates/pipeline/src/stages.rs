@@ -2,12 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Checkpoint, Config, Contents, Input, Origin, PlanContext, Result, Tallies};
+use ckptforge_engine::{
+    Checkpoint, Config, Contents, Error, Input, Origin, PlanContext, Result, Sharding, Tallies,
+};
 use ckptforge_formats::loaders::{Judge, Loader, Storage};
 use ckptforge_formats::{Model, Modules, config, df11, lift, lower};
 use ckptforge_hybrid::TierPlan;
+use ckptforge_quant::Dequantize;
+use ckptforge_rename::ranks::Ranks;
 
 use crate::arrange;
+use crate::files::OneRank;
 use crate::loaders::{self, Claim, Compatibility};
 use crate::recipe::Recipe;
 use crate::report::StageReport;
@@ -32,17 +37,30 @@ pub(crate) fn run(
     context: &mut PlanContext,
 ) -> Result<Converted> {
     let mut model = open(recipe, checkpoint, origin, context)?;
+    let reader = model.loader.map(Loader::profile).filter(|profile| profile.ranks.is_some());
+    if let Some(profile) = reader.filter(|_| !recipe.writes_ranks()) {
+        recipe.steps.extend(arrange::steps(&profile.renames));
+    }
+    recipe.check_files(origin, stem.is_some())?;
+    if let Some(map) = &mut context.name_map {
+        let names = model.weights.iter().flat_map(|(name, weight)| weight.tensor_names(name));
+        map.extend(names.map(|name| (name.clone(), vec![name])));
+    }
+    let has_ranks = recipe.writes_ranks();
+    let keeps_shards = recipe.keeps_shards();
     let mut course = Course::default();
     let compress = recipe.steps.pop_if(|step| matches!(step, Step::Compress(_)));
     let written = std::mem::take(&mut recipe.steps);
     for (index, step) in written.iter().enumerate() {
         course.take_written(step.clone(), &mut model, context)?;
-        let wanted = arrange::wanted_after(step, &written[index + 1..], &model);
+        let wanted = arrange::wanted_after(step, &written[index + 1..], &model).filter(|_| !has_ranks);
         if let Some(rename) = wanted.and_then(|loader| arrange::rename_for(loader, &model)) {
             course.take(rename, &mut model, context)?;
         }
     }
-    if let Some(rename) = model.loader.and_then(|loader| arrange::rename_for(loader, &model)) {
+    if let Some(rename) =
+        model.loader.filter(|_| !has_ranks).and_then(|loader| arrange::rename_for(loader, &model))
+    {
         course.take(rename, &mut model, context)?;
     }
     // The source's own choice of modules is not questioned, and a hybrid checks its choice itself.
@@ -53,7 +71,16 @@ pub(crate) fn run(
         loaders::warn_of_split_siblings(&model, context);
     }
 
+    let sharding = match course.split_among_ranks(&mut model, context)? {
+        Some(ranks) => ranks,
+        None if keeps_shards => {
+            Sharding::AsSource(origin.files.iter().map(|file| file.path().into()).collect())
+        }
+        None => Sharding::BySize,
+    };
+
     let storage = Storage {
+        has_ranks,
         is_single_file: stem.is_some(),
         lost: std::mem::take(&mut course.lost),
         ..Storage::default()
@@ -62,7 +89,7 @@ pub(crate) fn run(
     let compressed =
         compress.is_some().then(|| Claim::new(&model, &Storage { is_compressed: true, ..storage }));
     let has_config = config::describes_a_model(&model.config);
-    let mut contents = lower(model, stem)?;
+    let mut contents = Contents { sharding, ..lower(model, stem)? };
     let mut claim = uncompressed;
     if let (Some(step), Some(mut compressed)) = (compress, compressed) {
         let Step::Compress(options) = &step else { unreachable!("only that step was taken off") };
@@ -124,9 +151,27 @@ impl Course {
         Ok(())
     }
 
+    /// Divides the model as the last rename asks, if it has `ranks`.
+    fn split_among_ranks(
+        &mut self,
+        model: &mut Model,
+        context: &mut PlanContext,
+    ) -> Result<Option<Sharding>> {
+        let last = self.steps.iter().rev().find_map(Step::rename);
+        let Some(ranks) = last.map(Ranks::of).transpose()?.flatten() else { return Ok(None) };
+        let stage = self.stages.iter().rposition(|stage| stage.kind == "rename").unwrap_or_default();
+        let patterns = ranks.to_decode(model);
+        if !patterns.is_empty() {
+            self.take(Step::Dequantize(Dequantize::to_bf16().only(patterns)), model, context)?;
+        }
+        let tensors = ranks.split(model, context)?;
+        self.stages[stage].changed.extend(context.take_tallies().changed);
+        Ok(Some(Sharding::Ranks(tensors)))
+    }
+
     fn record(&mut self, step: Step, context: &mut PlanContext) {
-        let Tallies { changed, left_alone } = context.take_tallies();
-        self.stages.push(StageReport { kind: step.kind(), changed, left_alone });
+        let Tallies { renamed, changed, left_alone } = context.take_tallies();
+        self.stages.push(StageReport { kind: step.kind(), renamed, changed, left_alone });
         self.steps.push(step);
     }
 }
@@ -146,6 +191,9 @@ pub(crate) fn open(
     origin: &Origin,
     context: &mut PlanContext,
 ) -> Result<Model> {
+    if origin.is_one_rank {
+        return Err(Error::rejected(OneRank(origin.path.clone())));
+    }
     context.allow_unmatched = recipe.settings.allow_unmatched;
     if let Some(input) = &recipe.settings.config {
         config::replace(&mut checkpoint, read_config(input, context)?);
@@ -162,6 +210,10 @@ pub(crate) fn open(
     }
     let mut model = lift(checkpoint, origin)?;
     model.loader = recipe.settings.loader;
+    // Another tool's ranks come with the release's config, though they hold some of its quantised weights plain.
+    if !origin.ranks.is_empty() && origin.manifest.is_none() && model.has_block() {
+        model.describe_anew(context);
+    }
     Ok(model)
 }
 

@@ -57,6 +57,10 @@ steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "
     "compress" => Compress, "decompress" => Decompress);
 
 impl Step {
+    pub(crate) fn rename(&self) -> Option<&Rename> {
+        if let Step::Rename(rename) = self { Some(rename) } else { None }
+    }
+
     /// Returns `None` for the steps that work on stored tensors, before a model is lifted or after it is lowered.
     pub(crate) fn stage(&self) -> Option<&dyn Stage> {
         match self {

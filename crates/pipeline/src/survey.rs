@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Checkpoint, Executor, PlanContext, Progress};
+use ckptforge_engine::{self as engine, Executor, PlanContext, Progress};
 use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::tier::render_entries;
 use ckptforge_hybrid::{HEURISTIC, TierOptions};
+use ckptforge_rename::ranks;
 use ckptforge_store::Guard;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -70,7 +71,7 @@ fn survey(
 ) -> Result<Survey, Error> {
     let run = || {
         let mut context = PlanContext::default();
-        let (checkpoint, origin) = Checkpoint::open(source)?;
+        let (checkpoint, origin) = ranks::open(source, &[])?;
         let input = Totals::of(&checkpoint);
         let guard = Guard::new(&origin.paths());
         let output = output.map(|output| guard.file(output, options.force)).transpose()?;

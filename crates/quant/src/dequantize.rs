@@ -43,6 +43,11 @@ impl Dequantize {
     pub fn to_bf16() -> Dequantize {
         Dequantize { dtype: Some(FloatName::Bf16), ..Dequantize::default() }
     }
+
+    /// Takes only the weights that match one of `include`.
+    pub fn only(self, include: Vec<String>) -> Dequantize {
+        Dequantize { include, ..self }
+    }
 }
 
 impl HasInputs for Dequantize {

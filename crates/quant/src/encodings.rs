@@ -97,6 +97,7 @@ pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding
         (Format::Mxfp8, Some(Modelopt)) => mxfp8(rule, &modelopt::MXFP8),
         (Format::Mxfp4, None | Some(CompressedTensors)) => mxfp4(rule, &compressed_tensors::MXFP4),
         (Format::Mxfp4, Some(Modelopt)) => mxfp4(rule, &modelopt::MXFP4),
+        (Format::Mxfp4, Some(DeepseekV4)) => mxfp4(rule.or(Some(ScaleRule::Ceil)), &deepseek::FP4),
         (Format::Mxfp4, Some(GptOss)) => mxfp4(rule, &gpt_oss::MXFP4),
         (Format::Nvfp4, None | Some(CompressedTensors)) => without_rule(nvfp4(&compressed_tensors::NVFP4)),
         (Format::Nvfp4, Some(Modelopt)) => without_rule(nvfp4(&modelopt::NVFP4)),

@@ -94,7 +94,7 @@ pub(crate) enum LayoutName {
     Modelopt,
     /// The default of fp8-block: weight_scale_inv in F32
     Deepseek,
-    /// For fp8-block: .scale in E8M0
+    /// For fp8-block, and for mxfp4 on routed experts: .scale in E8M0
     #[serde(alias = "dsv4")]
     #[value(alias = "dsv4")]
     DeepseekV4,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::names::{self, module_of};
 use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits};
+use ckptforge_formats::conventions::deepseek;
 use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
 use ckptforge_formats::stacks::{Stack, stack};
 use ckptforge_formats::{Granularity, Model, Modules, roles};
@@ -126,6 +127,9 @@ fn prepare(
     let stack = stack(name, &tensor.spec.shape, &model.config);
     if let Some(why) = encoding.objection(&tensor.spec, stack.as_ref()) {
         return Err(Objection::Format(why));
+    }
+    if *encoding.layout == deepseek::FP4 && stack.is_none() && roles::expert(name).is_none() {
+        return Err(Objection::Format("loaders read this layout only for routed experts"));
     }
     if has_unusual_blocks && encoding.layout.scheme.granularity.block().is_some() {
         return Err(Objection::BlockSize);

@@ -32,10 +32,14 @@ impl Rename {
         Ok(rename)
     }
 
+    pub fn keeping_unmapped(self) -> Rename {
+        Rename { unmapped: Some(Unmapped::Keep), ..self }
+    }
+
     pub(crate) fn read_map(&self, context: &mut PlanContext) -> Result<Map> {
         let map = match &self.map {
             Some(input) => read(input, self.reverse, context)?,
-            None if self.to.is_some() || self.from.is_some() => Map::Unnamed,
+            None if self.to.is_some() || self.from.is_some() || self.ranks.is_some() => Map::Unnamed,
             None => Map::None,
         };
         let is_table = matches!(map, Map::Table(_) | Map::Unnamed);
@@ -52,6 +56,15 @@ impl Rename {
         }
         if self.from.is_some() && !is_table {
             refuse("--from", table);
+        }
+        if self.ranks.is_some() && !is_table {
+            refuse("--ranks", table);
+        }
+        if self.ranks.is_some() && (!self.sub.is_empty() || self.add_prefix.is_some()) {
+            refuse(
+                "--ranks",
+                "the names that the key map gives, so it goes with neither --sub nor --add-prefix",
+            );
         }
         if !self.param.is_empty() && !is_table {
             refuse("--param", table);
@@ -80,6 +93,7 @@ impl Rename {
             builtin::all()
                 .into_iter()
                 .filter(|map| wanted.iter().all(|dialect| map.dialects.contains_key(dialect)))
+                .filter(|map| self.ranks.is_none() || map.sharing.is_some())
                 .collect::<Vec<_>>()
         };
         let mut fitting = detect::fitting(maps(), keys, facts);
@@ -90,7 +104,11 @@ impl Rename {
             Some(map) => map,
             None => {
                 let Some((map, lacking)) = detect::closest(maps(), keys) else {
-                    return Err(RenameError::NoMap(wanted));
+                    return Err(if wanted.is_empty() {
+                        RenameError::NoMapWithRanks
+                    } else {
+                        RenameError::NoMap(wanted)
+                    });
                 };
                 if !lacking.is_empty() && self.unmapped.unwrap_or_default() == Unmapped::Error {
                     return Err(RenameError::NoMapFits { closest: map.name, lacking: names::fold(lacking) });
@@ -123,10 +141,23 @@ impl Rename {
         let from = self.from.as_ref().map_or_else(|| map.detect(keys, facts), |from| map.dialect(from))?;
         let mut others = map.writable();
         others.retain(|name| map.dialects.get_index_of(name) != Some(from));
-        let to = match (&self.to, &others[..]) {
-            (Some(to), _) | (None, [to]) => map.dialect(to)?,
-            (None, _) => return Err(RenameError::NoTarget(others)),
+        let no_ranks = || RenameError::NoRanks(map.name.clone());
+        let of_ranks =
+            self.ranks.map(|_| map.sharing.as_ref().map(|sharing| sharing.dialect).ok_or_else(no_ranks));
+        let of_ranks = of_ranks.transpose()?;
+        let to = match (&self.to, of_ranks, &others[..]) {
+            (None, Some(to), _) => to,
+            (Some(to), _, _) | (None, None, [to]) => map.dialect(to)?,
+            (None, None, _) => return Err(RenameError::NoTarget(others)),
         };
+        if let Some(dialect) = of_ranks.filter(|dialect| *dialect != to) {
+            return Err(RenameError::RanksDialect(map.dialect_name(dialect).into()));
+        }
+        if let Some(unfit) =
+            [from, to].into_iter().find(|dialect| facts.is_one_of(&map.dialects[*dialect].not_for))
+        {
+            return Err(RenameError::NotFor(format!("the dialect `{}`", map.dialect_name(unfit))));
+        }
         if map.dialects[to].input_only { Err(RenameError::NoTarget(map.writable())) } else { Ok((from, to)) }
     }
 }

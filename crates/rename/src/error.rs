@@ -35,6 +35,14 @@ pub enum RenameError {
         "the names fit both `{first}` and `{second}`, which mean different things by `{key}`; choose with --from"
     )]
     Ambiguous { key: String, first: String, second: String },
+    #[error(
+        "--ranks: no built-in map with a [ranks] table knows these names; give one of your own with --map"
+    )]
+    NoMapWithRanks,
+    #[error("--ranks: {0} has no [ranks] table to say which tensors are split")]
+    NoRanks(String),
+    #[error("--ranks: the ranks have the dialect `{0}`; give that to --to, or leave --to out")]
+    RanksDialect(String),
     #[error("there is a gap in the experts; missing: {}", some_of(.0))]
     Gap(Vec<String>),
     #[error("cannot convert {}: {why}", some_of(names))]

@@ -6,6 +6,7 @@ use ckptforge_engine::{Result, Tensor, names};
 use ckptforge_formats::{self as formats, Layout, Purpose, Quantized, Scheme, Weight};
 
 use crate::obstacle::Obstacle;
+use crate::operation::Operations;
 
 #[derive(Clone)]
 pub struct Item {
@@ -13,6 +14,8 @@ pub struct Item {
     pub name: String,
     /// The names, before the stage, of the items that it was made from.
     pub origins: Vec<String>,
+    /// What a key map has done to the values of those.
+    pub operations: Operations,
     pub storage: Storage,
     /// For a quantised weight, the shape that it would have unquantised.
     pub shape: Vec<usize>,
@@ -42,6 +45,8 @@ pub struct Piece {
     pub purpose: Purpose,
     /// Whether the item means nothing without this piece.
     pub is_required: bool,
+    /// Its place among the item's pieces before the stage.
+    pub place: u32,
 }
 
 /// The weights as items, in the order of their names.
@@ -60,7 +65,7 @@ pub fn all_names(items: &[Item]) -> Vec<&str> {
 }
 
 impl Item {
-    fn new(name: String, weight: Weight) -> Item {
+    pub fn new(name: String, weight: Weight) -> Item {
         let (storage, layout) = match &weight {
             Weight::Plain(_) => (Storage::Plain, None),
             Weight::Auxiliary(_) => (Storage::Auxiliary, None),
@@ -73,7 +78,7 @@ impl Item {
             }
         };
         let is_lone = matches!(storage, Storage::Plain | Storage::Auxiliary);
-        let piece = |(own, tensor): (String, Tensor)| {
+        let piece = |((own, tensor), place): ((String, Tensor), u32)| {
             let mut slots = layout.into_iter().flat_map(|layout| layout.slots);
             let (purpose, is_required) =
                 match slots.find(|slot| slot.spelling.name_for(&name).as_ref() == Some(&own)) {
@@ -81,11 +86,11 @@ impl Item {
                     None if is_lone => (Purpose::Codes, true),
                     None => (Purpose::Other, false),
                 };
-            Piece { name: own, tensor, purpose, is_required }
+            Piece { name: own, tensor, purpose, is_required, place }
         };
         let shape = weight.shape().to_vec();
-        let pieces = weight.into_tensors(&name).into_iter().map(piece).collect();
-        Item { origins: vec![name.clone()], name, storage, shape, pieces }
+        let pieces = weight.into_tensors(&name).into_iter().zip(0..).map(piece).collect();
+        Item { origins: vec![name.clone()], operations: Operations::default(), name, storage, shape, pieces }
     }
 
     /// Whether the item is a quantised or auxiliary weight whose tensors are still named as such.
@@ -110,6 +115,11 @@ impl Item {
         let weight =
             Quantized { layout, scheme, shape: self.shape, unpacked_shape, pieces: pieces.collect() };
         (self.name, Weight::Quantized(weight))
+    }
+
+    /// Whether the stage has changed its name or its values' order.
+    pub fn is_changed(&self) -> bool {
+        self.name != *self.original() || !self.operations.is_empty()
     }
 
     pub fn original(&self) -> &String {

@@ -18,6 +18,8 @@ pub enum Obstacle {
     NoStack(String),
     #[error("{0} is no matrix, and cannot be transposed")]
     NoMatrix(String),
+    #[error("{0} does not fit the shapes of the rule's `reshape`")]
+    OtherShape(String),
     #[error("its stacks differ in length")]
     UnevenStacks,
     #[error("its parts differ in shape, dtype or format: {0} and {1}")]
@@ -26,6 +28,8 @@ pub enum Obstacle {
     OutOfProportion { sizes: Vec<usize>, shares: Vec<usize> },
     #[error("a size of {size} does not divide {}", division(shares))]
     Indivisible { size: usize, shares: Vec<usize> },
+    #[error("a size of {size} does not divide into {rounds} rounds to interleave")]
+    NoRounds { size: usize, rounds: usize },
     #[error(
         "its {rows} rows are not {}heads of an even size {head}; check the config, or pass --param",
         heads.map_or(String::new(), |heads| format!("{heads} "))
@@ -60,6 +64,8 @@ pub enum Obstacle {
     RopeCutsBlock { head: usize, block: usize },
     #[error("its scales run along its rows, and a transpose would cut through them; {ADVICE}")]
     TransposeCutsScales,
+    #[error("its scales cannot follow a reshape; {ADVICE}")]
+    ReshapeCutsScales,
 }
 
 fn division(shares: &[usize]) -> String {

@@ -1,11 +1,13 @@
 //! The options of `rename`, as flags and as recipe keys.
 
+use std::num::NonZeroUsize;
+
 use ckptforge_engine::{Input, Recorded, one_or_many};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-/// The options apply in this order: drop, strip-prefix, map, sub, add-prefix.
+/// The options apply in this order: keep, drop, strip-prefix, map, sub, add-prefix.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -40,6 +42,11 @@ pub struct Rename {
     #[arg(long, value_enum)]
     pub(crate) unmapped: Option<Unmapped>,
 
+    /// Take only the tensors that match
+    #[arg(long, value_name = "PAT")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(crate) keep: Vec<String>,
+
     /// Leave out the tensors that match
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
@@ -57,6 +64,14 @@ pub struct Rename {
     /// Put this before every name
     #[arg(long, value_name = "P")]
     pub(crate) add_prefix: Option<String>,
+
+    /// Write a file for each of N tensor-parallel ranks, as the model's own code loads them
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<NonZeroUsize>,
+
+    /// Keep each tensor in its file and its place, so that the data can be cloned and takes no more disk
+    #[arg(long)]
+    pub keep_shards: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]

@@ -25,6 +25,46 @@ enum Grain {
     Shared,
 }
 
+/// Where the parts of a joined tensor meet.
+#[derive(Clone, Copy)]
+pub struct Seams {
+    pub axis: usize,
+    /// How many times the parts take turns along the axis. With 1, they lie end to end.
+    pub rounds: usize,
+}
+
+impl Seams {
+    pub fn along(axis: usize) -> Seams {
+        Seams { axis, rounds: 1 }
+    }
+
+    /// The size of `item` along the axis, within one round.
+    fn round_of(self, item: &Item) -> Result<usize, Obstacle> {
+        let size = *item.shape.get(self.axis).ok_or(Obstacle::TooFewDimensions(item.shape.len()))?;
+        let round = size.checked_div(self.rounds).filter(|_| size.is_multiple_of(self.rounds));
+        round.ok_or(Obstacle::NoRounds { size, rounds: self.rounds })
+    }
+
+    /// Applies `change` to `tensors` with a new axis for the rounds, and takes that axis out of the result.
+    fn in_each_round(self, tensors: &[&Tensor], change: impl Fn(&[&Tensor], usize) -> Tensor) -> Tensor {
+        if self.rounds == 1 {
+            return change(tensors, self.axis);
+        }
+        let unfold = |tensor: &&Tensor| {
+            let mut shape = tensor.spec.shape.clone();
+            shape[self.axis] /= self.rounds;
+            shape.insert(self.axis, self.rounds);
+            reshaped(tensor, shape)
+        };
+        let unfolded: Vec<Tensor> = tensors.iter().map(unfold).collect();
+        let changed = change(&Vec::from_iter(&unfolded), self.axis + 1);
+        let mut shape = changed.spec.shape.clone();
+        shape.remove(self.axis);
+        shape[self.axis] *= self.rounds;
+        reshaped(&changed, shape)
+    }
+}
+
 impl Restructure {
     pub fn new(model: &Model) -> EngineResult<Restructure> {
         let is_understood = model.unknown_declarations().is_empty() && model.unknown_markers()?.is_empty();
@@ -92,31 +132,31 @@ impl Restructure {
         Ok(Item {
             name: item.name.clone(),
             origins: item.origins.clone(),
+            operations: item.operations,
             storage: item.storage.clone(),
             shape,
             pieces,
         })
     }
 
-    fn slice(&self, item: &Item, axis: usize, range: Range<usize>) -> Result<Item, Obstacle> {
+    /// Takes `range` from each round.
+    fn slice(&self, item: &Item, seams: Seams, range: Range<usize>) -> Result<Item, Obstacle> {
         let mut shape = item.shape.clone();
-        let size = std::mem::replace(&mut shape[axis], range.len());
-        self.rebuild(item, shape, axis, |_, tensor, grain| {
+        let size = std::mem::replace(&mut shape[seams.axis], range.len() * seams.rounds);
+        self.rebuild(item, shape, seams.axis, |_, tensor, grain| {
             let Grain::Each { values, elements } = grain else { return Ok(tensor.clone()) };
             if let Some(cut) =
                 [range.start, range.end].into_iter().find(|cut| cut % values != 0 && *cut != size)
             {
                 return Err(Obstacle::SeamCutsBlock { at: cut, block: values });
             }
-            Ok(rearrange::slice(
-                tensor,
-                axis,
-                range.start / values * elements..range.end.div_ceil(values) * elements,
-            ))
+            let stored = range.start / values * elements..range.end.div_ceil(values) * elements;
+            Ok(seams.in_each_round(&[tensor], |whole, axis| rearrange::slice(whole[0], axis, stored.clone())))
         })
     }
 
-    fn concatenate(&self, items: &[Item], axis: usize) -> Result<Item, Obstacle> {
+    pub fn concatenate(&self, items: &[Item], seams: Seams) -> Result<Item, Obstacle> {
+        let axis = seams.axis;
         let first = &items[0];
         let kinds = |item: &Item| -> Vec<_> {
             item.pieces.iter().map(|piece| (piece.purpose, piece.tensor.spec.dtype)).collect()
@@ -135,8 +175,10 @@ impl Restructure {
             return Err(Obstacle::UnlikeParts(first.describe(), odd.describe()));
         }
         let mut shape = first.shape.clone();
-        if axis >= shape.len() {
-            return Err(Obstacle::TooFewDimensions(shape.len()));
+        let mut runs = items.iter().map(|item| seams.round_of(item)).collect::<Result<Vec<_>, _>>()?;
+        if seams.rounds == 1 {
+            // The last part may end inside a block.
+            runs.pop();
         }
         shape[axis] = items.iter().map(|item| item.shape[axis]).sum();
         let mut joined = self.rebuild(first, shape, axis, |index, tensor, grain| {
@@ -145,14 +187,10 @@ impl Restructure {
             }
             let tensors: Vec<&Tensor> = items.iter().map(|item| &item.pieces[index].tensor).collect();
             match grain {
-                Grain::Each { values, .. } => {
-                    match items[..items.len() - 1].iter().find(|item| item.shape[axis] % values != 0) {
-                        Some(ragged) => {
-                            Err(Obstacle::SeamCutsBlock { at: ragged.shape[axis], block: values })
-                        }
-                        None => Ok(rearrange::concatenate(&tensors, axis)),
-                    }
-                }
+                Grain::Each { values, .. } => match runs.iter().find(|run| *run % values != 0) {
+                    Some(ragged) => Err(Obstacle::SeamCutsBlock { at: *ragged, block: values }),
+                    None => Ok(seams.in_each_round(&tensors, rearrange::concatenate)),
+                },
                 Grain::Shared if tensors.iter().all(|other| other.is_known_to_equal(tensor)) => {
                     Ok(tensor.clone())
                 }
@@ -163,20 +201,21 @@ impl Restructure {
         Ok(joined)
     }
 
-    /// Cuts `item` along `axis`, in proportion to `shares`.
-    pub fn split(&self, item: &Item, axis: usize, shares: &[usize]) -> Result<Vec<Item>, Obstacle> {
-        let size = *item.shape.get(axis).ok_or(Obstacle::TooFewDimensions(item.shape.len()))?;
+    /// Cuts each round of `item` in proportion to `shares`.
+    pub fn split(&self, item: &Item, seams: Seams, shares: &[usize]) -> Result<Vec<Item>, Obstacle> {
+        let size = seams.round_of(item)?;
         let mut start = 0;
         let slice = |len: usize| {
             start += len;
-            self.slice(item, axis, start - len..start)
+            self.slice(item, seams, start - len..start)
         };
         divide(size, shares)?.into_iter().map(slice).collect()
     }
 
-    /// Joins `items` along `axis`. Their sizes must follow `shares`, so that [`Restructure::split`] can undo it.
-    pub fn join(&self, items: &[Item], axis: usize, shares: &[usize]) -> Result<Item, Obstacle> {
-        let joined = self.concatenate(items, axis)?;
+    /// Joins `items`. Their sizes must follow `shares`, so that [`Restructure::split`] can undo it.
+    pub fn join(&self, items: &[Item], seams: Seams, shares: &[usize]) -> Result<Item, Obstacle> {
+        let axis = seams.axis;
+        let joined = self.concatenate(items, seams)?;
         let sizes: Vec<usize> = items.iter().map(|item| item.shape[axis]).collect();
         if divide(joined.shape[axis], shares).is_ok_and(|expected| expected == sizes) {
             return Ok(joined);
@@ -185,15 +224,15 @@ impl Restructure {
     }
 
     pub fn swap_halves(&self, item: &Item) -> Result<Item, Obstacle> {
-        let mut halves = self.split(item, 0, &[1, 1])?;
+        let mut halves = self.split(item, Seams::along(0), &[1, 1])?;
         halves.reverse();
-        Ok(Item { origins: item.origins.clone(), ..self.concatenate(&halves, 0)? })
+        Ok(Item { origins: item.origins.clone(), ..self.concatenate(&halves, Seams::along(0))? })
     }
 
     /// Stacks `items` on a new first axis or, if `is_flat`, along their rows.
     pub fn stack(&self, items: &[Item], is_flat: bool) -> Result<Item, Obstacle> {
         if is_flat {
-            return self.join(items, 0, &vec![1; items.len()]);
+            return self.join(items, Seams::along(0), &vec![1; items.len()]);
         }
         if let Some(layout) = items[0]
             .layout()
@@ -206,7 +245,7 @@ impl Restructure {
                 Ok(reshaped(tensor, [&[1], &tensor.spec.shape[..]].concat()))
             })
         };
-        self.concatenate(&items.iter().map(add_axis).collect::<Result<Vec<_>, _>>()?, 0)
+        self.concatenate(&items.iter().map(add_axis).collect::<Result<Vec<_>, _>>()?, Seams::along(0))
     }
 
     /// Splits a stack along its first axis or, given a `flat_count`, into that many runs of rows.
@@ -217,7 +256,7 @@ impl Restructure {
         let count = count
             .filter(|_| item.shape.len() >= least_rank)
             .ok_or_else(|| Obstacle::NoStack(item.describe()))?;
-        let members = self.split(item, 0, &vec![1; count])?;
+        let members = self.split(item, Seams::along(0), &vec![1; count])?;
         let remove_axis = |member: &Item| {
             self.rebuild(member, member.shape[1..].to_vec(), 0, |_, tensor, grain| match grain {
                 Grain::Each { .. } => Ok(reshaped(tensor, tensor.spec.shape[1..].to_vec())),

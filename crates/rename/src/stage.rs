@@ -3,6 +3,7 @@
 use ckptforge_engine::{Error, HasInputs, Input, Patterns, PlanContext, RegexBudget, Result, limits, names};
 use ckptforge_formats::{Model, Stage};
 
+use crate::account::{self, OldNames};
 use crate::choose::Map;
 use crate::error::RenameError;
 use crate::finish;
@@ -23,6 +24,7 @@ impl HasInputs for Rename {
 
 impl Stage for Rename {
     fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        let keep = context.keep(Patterns::new(&self.keep));
         let drop = context.keep(Patterns::new(&self.drop));
         let mut budget = RegexBudget::default();
         let substitutions = self.sub.chunks(2).map(|pair| Substitution::new(&pair[0], &pair[1], &mut budget));
@@ -30,12 +32,16 @@ impl Stage for Rename {
         let map = self.read_map(context);
         let map = context.keep(map);
         let params = context.keep(self.given_params());
-        let (Some(drop), Some(map), Some(params)) = (drop, map, params) else { return context.check() };
+        let (Some(keep), Some(drop), Some(map), Some(params)) = (keep, drop, map, params) else {
+            return context.check();
+        };
 
         let restructure = Restructure::new(model)?;
         let (weights, renaming) = model.start_renaming();
         let mut items = items(weights);
-        let dropped = drop_matching(&mut items, &drop, context)?;
+        let old_names = context.name_map.is_some().then(|| OldNames::of(&items));
+        let mut dropped = keep_matching(&mut items, &keep, context)?;
+        dropped.extend(drop_matching(&mut items, &drop, context)?);
         let strip = |name: &str| Some(name.strip_prefix(&separated(self.strip_prefix.as_ref()?))?.to_owned());
         if let Some(prefix) = &self.strip_prefix {
             rename_all(&mut items, "--strip-prefix", prefix, |name| Ok(strip(name)), context)?;
@@ -78,11 +84,15 @@ impl Stage for Rename {
         let heading =
             translation.as_ref().map_or(RENAMED.into(), |translation| format!("{translation}, {RENAMED}"));
         for item in &items {
-            if item.name == *item.original() {
-                context.left_alone("name kept", &item.name);
-            } else {
+            if item.is_changed() {
                 context.changed(&heading, &item.name);
+            } else {
+                context.left_alone("name kept", &item.name);
             }
+        }
+        account::fold(&items, context);
+        if let (Some(old_names), Some(map)) = (old_names, &mut context.name_map) {
+            old_names.follow(&items, map);
         }
         finish::give_back(items, renaming, model, context)?;
         if let Some(translation) = translation {
@@ -133,6 +143,32 @@ impl Rename {
 /// A prefix that ends in a letter or digit is a whole segment: `model` means `model.`.
 fn separated(prefix: &str) -> String {
     if prefix.ends_with(char::is_alphanumeric) { format!("{prefix}.") } else { prefix.into() }
+}
+
+/// Applies `--keep`, and returns the names of what was dropped. A weight is kept whole if any of its tensors matches.
+fn keep_matching(
+    items: &mut Vec<Item>,
+    patterns: &Patterns,
+    context: &mut PlanContext,
+) -> Result<Vec<String>> {
+    if patterns.0.is_empty() {
+        return Ok(Vec::new());
+    }
+    let real: Vec<String> = all_names(items).into_iter().map(str::to_owned).collect();
+    let mut dropped = Vec::new();
+    for item in std::mem::take(items) {
+        let names = all_names(std::slice::from_ref(&item));
+        if names.iter().try_fold(false, |any, name| patterns.matches(name).map(|matches| any || matches))? {
+            items.push(item);
+            continue;
+        }
+        dropped.extend(names.into_iter().map(str::to_owned));
+        for piece in item.pieces {
+            context.changed("dropped, since no --keep matches", piece.name);
+        }
+    }
+    context.unmatched("--keep", &patterns.dead(), &real);
+    Ok(dropped)
 }
 
 /// Applies `--drop`, and returns the names of what was dropped.

@@ -13,7 +13,7 @@ use crate::error::{Error, Fault, Result, failed, unreadable};
 /// A regular file that many threads read at once, each at its own offset.
 pub(crate) struct DiskFile {
     path: PathBuf,
-    file: File,
+    pub file: File,
     pub size: u64,
     modified: Option<SystemTime>,
 }

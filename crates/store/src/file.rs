@@ -1,6 +1,7 @@
 //! A file that is only read, wherever it is stored.
 
 use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -67,6 +68,15 @@ impl InputFile {
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// The file on this machine that has these bytes at these offsets, if there is one.
+    pub(crate) fn on_disk(&self) -> Option<&File> {
+        match &self.backing {
+            Backing::Disk(disk) => Some(&disk.file),
+            Backing::Hub(remote) => remote.cached.as_ref().map(|disk| &disk.file),
+            Backing::Reordered { .. } => None,
+        }
     }
 
     /// Whether reading the file takes the network.

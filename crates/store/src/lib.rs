@@ -3,6 +3,7 @@
 //! Internal to ckptforge: this API may change in any release.
 
 mod boundary;
+mod cloning;
 mod config;
 mod destination;
 mod disk;
@@ -21,6 +22,7 @@ mod new_header;
 mod output;
 mod partial;
 mod paths;
+mod ranks;
 mod selection;
 mod side_files;
 mod source;
@@ -29,6 +31,7 @@ mod strided;
 mod torch;
 
 pub use boundary::Boundary;
+pub use cloning::CLONE_BLOCK;
 pub use config::Config;
 pub use destination::Destination;
 pub use error::{Error, Fault, Result, clipped, some_of};
@@ -40,6 +43,7 @@ pub use naming::{Naming, weights_stem};
 pub use new_header::{HeaderEntry, NewHeader};
 pub use output::OutputFile;
 pub use paths::{is_on_hub, is_plain_name, relative_to, resolve, stays_inside};
+pub use ranks::rank_file;
 pub use safetensors::Dtype;
 pub use source::Source;
 pub use staging::{Lock, PreviousRun, Staging, StagingMode};

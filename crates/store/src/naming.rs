@@ -90,6 +90,10 @@ impl Naming {
         if other.base == base { other.clone() } else { Naming { base: base.into(), variant: String::new() } }
     }
 
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
     /// The name of weights file `index`, from 0, of `count`.
     pub fn shard(&self, index: usize, count: usize) -> String {
         let Naming { base, variant } = self;

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use crate::cloning::clone_range;
 use crate::disk::positioned;
 use crate::error::{Result, failed};
+use crate::file::InputFile;
 
 /// A write of fewer bytes than this costs less than setting up a mapping.
 const LEAST_MAPPED_BYTES: usize = 48 << 10;
@@ -60,6 +62,11 @@ impl OutputFile {
             self.write_to_disk(offset, bytes)
         };
         written.map_err(failed("write", &self.path))
+    }
+
+    /// Takes `len` bytes from `source` as a reflink. If this returns `false`, the caller must write them.
+    pub fn clone_from(&self, source: &InputFile, source_offset: u64, offset: u64, len: u64) -> bool {
+        source.on_disk().is_some_and(|source| clone_range(source, source_offset, &self.file, offset, len))
     }
 
     fn write_to_disk(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

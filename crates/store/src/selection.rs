@@ -6,14 +6,19 @@ use std::path::PathBuf;
 use crate::error::Fault;
 use crate::limits;
 use crate::naming::{EXTENSION, Naming, ShardName, as_safetensors, is_index, is_torch_file, is_torch_index};
+use crate::ranks::in_rank_order;
 
 /// What the transformers Trainer saves beside the weights.
 const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
 
 /// The weights files of a folder, and the index that lists them, if any.
-pub(crate) struct Selection {
-    pub index: Option<String>,
-    pub files: BTreeSet<String>,
+pub(crate) enum Selection {
+    Shards {
+        index: Option<String>,
+        files: BTreeSet<String>,
+    },
+    /// A file for each tensor-parallel rank, in order.
+    Ranks(Vec<String>),
 }
 
 /// Picks the weights files among `present`. PyTorch files count only if there is no safetensors file.
@@ -41,24 +46,29 @@ pub(crate) fn select(
     }
     let index = indexes.pop();
     if takes_all && !weights.is_empty() {
-        return Ok(Selection { index, files: weights });
+        return Ok(Selection::Shards { index, files: weights });
     }
     if index.is_some() {
-        return Ok(Selection { index, files: BTreeSet::new() });
+        return Ok(Selection::Shards { index, files: BTreeSet::new() });
+    }
+
+    let torch_weights: BTreeSet<String> = named(is_torch_weights).collect();
+    if let Some(files) = in_rank_order(if weights.is_empty() { &torch_weights } else { &weights })? {
+        return Ok(Selection::Ranks(files));
     }
 
     let is_pipeline = present.contains_key("model_index.json");
     if (weights.len() == 1 || are_shards_of_one_model(&weights)) && !is_pipeline {
         check_no_shard_is_missing(&weights)?;
-        return Ok(Selection { index, files: weights });
+        return Ok(Selection::Shards { index, files: weights });
     }
     if weights.is_empty() {
-        weights = named(is_torch_weights).collect();
+        weights = torch_weights;
         let is_whole =
             |name: &String| ShardName::parse(&as_safetensors(name)).is_none_or(|shard| shard.count == 1);
         match weights.first() {
             Some(only) if weights.len() == 1 && is_whole(only) && !is_pipeline => {
-                return Ok(Selection { index, files: weights });
+                return Ok(Selection::Shards { index, files: weights });
             }
             _ if !weights.iter().all(is_whole) => {
                 return Err(Fault::NoTorchIndex);

@@ -1,8 +1,10 @@
 //! A checkpoint on disk or on the Hub, opened as far as its headers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use safetensors::Dtype;
 
 use crate::boundary::Boundary;
 use crate::config::Config;
@@ -12,6 +14,7 @@ use crate::header::{Header, Metadata};
 use crate::hub::HubPath;
 use crate::index::{Listing, read_index};
 use crate::naming::{Naming, ShardName, as_safetensors, is_torch_file};
+use crate::ranks::RankName;
 use crate::selection::{Selection, main_file, select};
 use crate::{limits, location, side_files, torch};
 
@@ -22,6 +25,10 @@ pub struct Source {
     pub folder: Option<PathBuf>,
     pub files: Vec<(Arc<InputFile>, Metadata)>,
     pub tensors: BTreeMap<String, StoredTensor>,
+    /// The tensors of each tensor-parallel rank. If there are any, `tensors` is empty.
+    pub ranks: Vec<BTreeMap<String, StoredTensor>>,
+    /// Whether this is a lone file that holds one rank of several.
+    pub is_one_rank: bool,
     pub naming: Naming,
     pub config: Config,
     /// Paths by relative name, without the config.
@@ -51,6 +58,7 @@ impl Source {
         }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add_file(path, |_| true)?;
+        source.is_one_rank = RankName::parse(&name).is_some_and(|rank| rank.has_siblings(path));
         if let Some(ShardName { count: count @ 2.., .. }) = ShardName::parse(&as_safetensors(&name)) {
             source
                 .warnings
@@ -65,8 +73,11 @@ impl Source {
         let read_config = |path: PathBuf| boundary.check(&path).and_then(|()| Config::read(&path));
         let config = present.remove(Config::FILE).map(read_config).transpose()?.unwrap_or_default();
         let takes_all = config.get("dfloat11_config").is_some();
-        let Selection { index, mut files } =
-            select(&present, index, takes_all).map_err(|fault| fault.at(folder))?;
+        let (index, mut files, ranks) =
+            match select(&present, index, takes_all).map_err(|fault| fault.at(folder))? {
+                Selection::Shards { index, files } => (index, files, Vec::new()),
+                Selection::Ranks(ranks) => (None, BTreeSet::new(), ranks),
+            };
 
         let naming =
             index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
@@ -83,6 +94,8 @@ impl Source {
             // Where a tensor is in two shards, the index decides.
             source.add_file(&locate(name)?, |tensor| listed.get(tensor).is_none_or(|shard| shard == name))?;
         }
+        source.add_ranks(&ranks, locate)?;
+        files.extend(ranks);
         if let Some(index) = &index {
             source.compare_with_index(&folder.join(index), &listed)?;
             if !has_metadata {
@@ -96,6 +109,23 @@ impl Source {
         source.side_files = side_files.copied;
         source.left_out = side_files.left_out;
         Ok(source)
+    }
+
+    fn add_ranks(&mut self, files: &[String], locate: impl Fn(&String) -> Result<PathBuf>) -> Result<()> {
+        let mut count = 0;
+        for name in files {
+            let path = locate(name)?;
+            self.add_file(&path, |_| true)?;
+            count += self.tensors.len();
+            limits::TENSORS.check(count).map_err(|limit| Fault::from(limit).at(&path))?;
+            self.ranks.push(std::mem::take(&mut self.tensors));
+        }
+        let Some(first) = files.first().and_then(|name| RankName::parse(name)) else { return Ok(()) };
+        // A lone rank keeps its file's name, unless merging changes it by relabelling its 4-bit tensors.
+        let is_unchanged = files.len() == 1 && self.ranks[0].values().all(|tensor| tensor.dtype != Dtype::F4);
+        self.naming =
+            if is_unchanged { Naming::of(&files[0]) } else { Naming::with_base(first.stem, &self.naming) };
+        Ok(())
     }
 
     fn add_file(&mut self, path: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {

@@ -18,9 +18,10 @@ struct MapFile {
     seed: &'static str,
 }
 
-const FILES: [MapFile; 10] = [
+const FILES: [MapFile; 11] = [
     MapFile { name: "keys.toml", model: "dense", keys: "kind = 'rename'\nto = 'b'\nmap", seed: KEYS },
     MapFile { name: "experts.toml", model: "stacked", keys: "kind = 'rename'\nto = 'b'\nmap", seed: EXPERTS },
+    MapFile { name: "ranks.toml", model: "dense", keys: "kind = 'rename'\nranks = 2\nmap", seed: RANKS },
     MapFile {
         name: "literal.json",
         model: "wide",
@@ -85,6 +86,19 @@ prefix = { a = "model.layers.{n}.mlp.experts." }
 rules = [
 { stack = "e", axis = 1, a = "gate_up_proj", b = ["{n}.{e}.gate.weight", "{n}.{e}.up.weight"] },
 { stack = "e", count = 2, a = "down_proj", b = { name = "{n}.down", flat = true } },
+]
+"#;
+
+const RANKS: &str = r#"carry = ["{rest}"]
+placeholders = { rest = "**" }
+dialect = { a = {}, b = {} }
+ranks = { dialect = "b", divides = ["hidden_size"], split = [{ axis = 1, names = ["h.{n}.qk"] }], plain = ["{rest}"] }
+own-config = { dialect = "b", file = "own/config.json", pairs = [{ own = "dim", hf = "hidden_size", own-default = 4 }] }
+[[group]]
+prefix = { a = "model.layers.{n}.", b = "h.{2*n+1}." }
+rules = [
+{ a = ["self_attn.q_proj.weight", "self_attn.k_proj.weight"], b = { name = "qk", interleave = 2 } },
+{ a = "mlp.down_proj.weight", b = { name = "down", reshape = { from = [0, -1], to = [0, 2, -1] } } },
 ]
 "#;
 

@@ -28,6 +28,9 @@ pub(super) struct Record<'a> {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Finished<'a> {
     pub size: u64,
+    /// The bytes that it shares with the source.
+    #[serde(default)]
+    pub cloned: u64,
     pub tensors: Vec<Record<'a>>,
 }
 
@@ -45,6 +48,9 @@ impl Finished<'_> {
 pub struct Written {
     pub tensors: usize,
     pub bytes: u64,
+    /// How many of `bytes` are reflinks, which take no room on disk.
+    #[serde(default)]
+    pub cloned: u64,
     /// How many weights files an earlier run had finished.
     pub resumed: usize,
     /// Whether unfinished output of another source or recipe was there, and was removed.
@@ -57,6 +63,7 @@ impl Written {
         Written {
             tensors: all().count(),
             bytes: all().map(|record| record.bytes).sum(),
+            cloned: finished.iter().map(|file| file.cloned).sum(),
             ..Written::default()
         }
     }
@@ -103,8 +110,9 @@ impl Outline {
             for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
                 manifest.file_crc32.insert(name.clone(), Checksum::of_file(&staging.output().join(name))?);
             }
-            let records = finished.iter().flat_map(|file| &file.tensors);
-            let sums = records.map(|record| (&*record.name, record.checksum));
+            let sums = finished
+                .iter()
+                .map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
             staging.write_json(Manifest::FILE, &manifest.with_checksums(sums))?;
         }
         Ok(written)

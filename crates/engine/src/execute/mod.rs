@@ -4,6 +4,7 @@
 //! outermost loop first, so they work on different files while there are several. That matters,
 //! because writes to one file take turns.
 
+mod cloning;
 mod executor;
 mod fingerprint;
 mod jobs;

@@ -72,7 +72,7 @@ impl<'a> Writer<'a> {
             let shard = &plan.shards[*at];
             staging.forget(&at.to_string(), &shard.name)?;
             executor.progress.expect(shard::cost(shard));
-            needed += shard::likely_size(shard);
+            needed += shard::room_needed(shard, staging)?;
             resumed -= 1;
         }
         if has_side_files {
@@ -88,10 +88,9 @@ impl<'a> Writer<'a> {
 
     fn weights_file(&self, at: usize) -> Result<Finished<'a>> {
         let shard = &self.plan.shards[at];
-        let tensors = shard::write(self.executor, self.plan, shard, self.staging)?;
+        let finished = shard::write(self.executor, self.plan, shard, self.staging)?;
         // `finish` trusts the record and never sees the source, so the source is checked before recording.
         self.check_inputs()?;
-        let finished = Finished { size: self.staging.size_of(&shard.name).unwrap_or_default(), tensors };
         self.staging.keep_record(&at.to_string(), &finished)?;
         Ok(finished)
     }

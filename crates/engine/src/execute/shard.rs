@@ -1,6 +1,7 @@
 //! Writes one weights file.
 //!
 //! Fixed-size tensors come first, widest dtype first, so that all are aligned; scanned ones follow.
+//! A file that keeps its source's order does not sort them.
 //! The header's room is reserved from the largest sizes, and the header is written last.
 
 use std::borrow::Cow;
@@ -11,14 +12,16 @@ use ckptforge_store::{HeaderEntry, NewHeader, Staging};
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
+use super::cloning::Clones;
 use super::jobs::{deliveries, jobs};
-use super::ledger::{self, Record};
+use super::ledger::{self, Finished, Record};
 use super::slot::{Body, Slot};
 use super::{Executor, packing};
 use crate::checkpoint::GROUPS_KEY;
 use crate::error::Result;
 use crate::manifest::Manifest;
-use crate::plan::{Plan, Shard};
+use crate::plan::Plan;
+use crate::sharding::Shard;
 
 /// The bytes that writing `shard` adds to the progress.
 pub(super) fn cost(shard: &Shard) -> u64 {
@@ -34,14 +37,22 @@ pub(super) fn likely_size(shard: &Shard) -> u64 {
     shard.fixed_bytes() + scanned.map(|spec| spec.bytes()).sum::<u64>()
 }
 
+/// The room that the file needs in `staging`.
+pub(super) fn room_needed(shard: &Shard, staging: &Staging) -> Result<u64> {
+    if !shard.keeps_order {
+        return Ok(likely_size(shard));
+    }
+    Ok(likely_size(shard) - Clones::of(&shard.tensors).saving(&staging.create(&shard.name)?))
+}
+
 pub(super) fn write<'a>(
     executor: Executor,
     plan: &Plan,
     shard: &'a Shard,
     staging: &Staging,
-) -> Result<Vec<Record<'a>>> {
+) -> Result<Finished<'a>> {
     let declined = match attempt(executor, plan, shard, staging)? {
-        Attempt::Written(records) => return Ok(records),
+        Attempt::Written(finished) => return Ok(finished),
         Attempt::Declined(declined) => declined,
     };
     let mut shard = shard.clone();
@@ -49,11 +60,12 @@ pub(super) fn write<'a>(
     shard.tensors.extend(plain.flat_map(|packer| packer.inputs()));
     executor.progress.expect(cost(&shard));
     let own = |Record { name, bytes, checksum }| Record { name: name.into_owned().into(), bytes, checksum };
-    Ok(write(executor, plan, &shard, staging)?.into_iter().map(own).collect())
+    let Finished { size, cloned, tensors } = write(executor, plan, &shard, staging)?;
+    Ok(Finished { size, cloned, tensors: tensors.into_iter().map(own).collect() })
 }
 
 enum Attempt<'a> {
-    Written(Vec<Record<'a>>),
+    Written(Finished<'a>),
     /// The groups to store plain in the next attempt.
     Declined(Vec<String>),
 }
@@ -69,8 +81,12 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
         shard.packers.iter().map(|packer| (packer.name().into(), packer.longest_record())).collect();
     let room = header(plan, slots.iter().chain(&largest), unscanned).room();
     let start = room.map_err(|fault| fault.at(shard.name.as_ref()))?;
-    let body = Body { start, file: staging.create(&shard.name)? };
-    body.file.set_size(body.start + largest_end)?;
+    let clones = shard.keeps_order.then(|| Clones::of(&shard.tensors));
+    let start = clones.as_ref().map_or(start, |clones| clones.data_start(start));
+    let file = staging.create(&shard.name)?;
+    file.set_size(start + largest_end)?;
+    let cloned = clones.map(|clones| clones.make(&file, start)).unwrap_or_default();
+    let body = Body { file, start, cloned };
 
     let (plain, packed) = places.split_at(shard.tensors.len());
     let by_name: HashMap<&str, &Slot> = packed.iter().map(|at| (&*slots[*at].name, &slots[*at])).collect();
@@ -91,12 +107,14 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
 
     slots.extend(packed.slots);
     slots.iter().try_for_each(Slot::check_is_full)?;
-    body.file.set_size(body.start + slots.iter().map(|slot| slot.spec.bytes()).sum::<u64>())?;
+    let size = body.start + slots.iter().map(|slot| slot.spec.bytes()).sum::<u64>();
+    body.file.set_size(size)?;
     header(plan, slots.iter(), packed.records).write(&body.file, body.start)?;
     body.file.sync()?;
     let record =
         |slot: Slot<'a>| Record { bytes: slot.spec.bytes(), checksum: slot.checksum(), name: slot.name };
-    Ok(Attempt::Written(slots.into_iter().map(record).collect()))
+    let cloned = body.cloned.iter().map(|range| range.end - range.start).sum();
+    Ok(Attempt::Written(Finished { size, cloned, tensors: slots.into_iter().map(record).collect() }))
 }
 
 /// The slots of the tensors whose size is known before any scan.
@@ -126,7 +144,9 @@ fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
         }
     };
     let mut order = Vec::from_iter(0..shard.tensors.len() + packed.len());
-    order.sort_by_key(key);
+    if !shard.keeps_order {
+        order.sort_by_key(key);
+    }
     let mut slots = Vec::with_capacity(order.len());
     let mut places = vec![0; order.len()];
     let mut end = 0;
@@ -149,7 +169,7 @@ fn header<'a>(
     }
     if plan.is_single_file {
         let sums = slots.clone().map(|slot| (&*slot.name, slot.checksum()));
-        metadata.insert(Manifest::KEY.into(), ledger::to_text(&plan.manifest.with_checksums(sums)));
+        metadata.insert(Manifest::KEY.into(), ledger::to_text(&plan.manifest.with_checksums([sums])));
     }
     // Loaders accept a file with no metadata, but not one with metadata that names no format.
     if metadata.len() > plan.metadata.len() {

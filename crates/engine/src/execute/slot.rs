@@ -1,6 +1,7 @@
 //! A tensor's place in an output file.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -24,6 +25,25 @@ enum Mismatch {
 pub(super) struct Body {
     pub file: OutputFile,
     pub start: u64,
+    /// The ranges of the file that are reflinks, in order. They have their bytes already.
+    pub cloned: Vec<Range<u64>>,
+}
+
+impl Body {
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let start = self.start + offset;
+        let end = start + bytes.len() as u64;
+        let first = self.cloned.partition_point(|range| range.end <= start);
+        let skipped = self.cloned[first..].iter().take_while(|range| range.start < end).cloned();
+        let mut at = start;
+        for range in skipped.chain(std::iter::once(end..end)) {
+            if at < range.start {
+                self.file.write_at(at, &bytes[(at - start) as usize..(range.start - start) as usize])?;
+            }
+            at = range.end;
+        }
+        Ok(())
+    }
 }
 
 pub(super) struct Slot<'a> {
@@ -50,7 +70,7 @@ impl<'a> Slot<'a> {
             self.size.checked_sub(offset + bytes.len() as u64).ok_or_else(|| self.wrong_size())?;
         self.sum.fetch_xor(Checksum::share(bytes, following), Relaxed);
         self.written.fetch_add(bytes.len() as u64, Relaxed);
-        Ok(body.file.write_at(body.start + self.offset + offset, bytes)?)
+        body.write_at(self.offset + offset, bytes)
     }
 
     pub fn checksum(&self) -> Checksum {

@@ -102,16 +102,23 @@ fn damaged(folder: &Path, problem: Damage) -> Error {
     Error::rejected(OverlayError::Damaged { path: folder.into(), problem })
 }
 
+/// Whether a JSON file of this name lies within a model's folder, and takes the place of no index or record.
+pub fn is_side_json(name: &str) -> bool {
+    let is_inside = name.split('/').all(is_plain_name);
+    is_inside
+        && name.ends_with(".json")
+        && !name.contains(".index")
+        && ![FILE, Manifest::FILE].contains(&name)
+}
+
 /// No file may lie outside the folder, and no text may take the place of weights, an index or a manifest.
 fn check_names(description: &Description, manifest: &Manifest) -> Result<(), Damage> {
-    let mut files = manifest.files.iter().chain(description.texts.keys()).chain([&description.naming]);
-    if let Some(name) = files.find(|name| !is_plain_name(name)) {
+    let mut files = manifest.files.iter().chain([&description.naming]);
+    let outside = || description.texts.keys().find(|name| !name.split('/').all(is_plain_name));
+    if let Some(name) = files.find(|name| !is_plain_name(name)).or_else(outside) {
         return Err(Damage::NotPlainName(name.clone()));
     }
-    let is_side_file = |name: &str| {
-        name.ends_with(".json") && !name.contains(".index") && ![FILE, Manifest::FILE].contains(&name)
-    };
-    let texts = description.texts.keys().filter(|name| !is_side_file(name));
+    let texts = description.texts.keys().filter(|name| !is_side_json(name));
     let keys = description.metadata.keys().filter(|key| [Manifest::KEY, GROUPS_KEY].contains(&key.as_str()));
     match texts.chain(keys).next() {
         Some(name) => Err(Damage::Reserved(name.clone())),

@@ -1,13 +1,7 @@
 //! Names with `*` for each number, so that one entry stands for a module of every layer.
 
 use ckptforge_engine::names;
-
-/// `layers.*.mlp` for `layers.7.mlp`.
-pub(crate) fn template(name: &str) -> String {
-    let segments =
-        name.split('.').map(|segment| if names::number(segment).is_some() { "*" } else { segment });
-    segments.collect::<Vec<_>>().join(".")
-}
+pub(crate) use ckptforge_engine::names::template;
 
 /// `template` with the numbers of `name` in place of its stars.
 pub(crate) fn numbered_as(template: &str, name: &str) -> String {

@@ -1,9 +1,13 @@
 //! DeepSeek-V4's release: fine-grained FP8 and FP4, with the scales called `scale`.
 
-use ckptforge_engine::Dtype::{F8_E4M3, F32, I8, U8};
+use ckptforge_codec::Float;
+use ckptforge_engine::Dtype::{F8_E4M3, F8_E8M0, F32, I8, U8};
+use ckptforge_engine::SideFile;
+use serde_json::{Value, json};
 
 use super::fine_grained::{self, SCALE_DTYPES};
 use crate::architecture::Architecture;
+pub(crate) use crate::block::EXPERT_KEY;
 use crate::block::Object;
 use crate::convention::Convention;
 use crate::layout::Spelling::Sibling;
@@ -16,8 +20,8 @@ pub const NAME: &str = "deepseek-v4";
 
 const SCALES: Slot = Slot::required(Purpose::Scales, Sibling("scale"), SCALE_DTYPES);
 
-/// The config tells of FP4 experts only under this key, outside the block.
-pub(crate) const EXPERT_KEY: &str = "expert_dtype";
+/// The config of DeepSeek's own code, which says there how the weights are stored.
+const INFERENCE_CONFIG: &str = "inference/config.json";
 
 pub static FP8_BLOCK: Layout = Layout {
     name: "fp8-block/deepseek",
@@ -75,6 +79,28 @@ pub(crate) fn needs_fp8_key(model: &Model) -> bool {
         && !model.quantized().all(is_assumed)
 }
 
+/// Makes the config of DeepSeek's own code, if the model has one, say how the weights are stored now.
+pub fn update_inference_config(model: &mut Model) {
+    let stored =
+        model.side_files.get(INFERENCE_CONFIG).and_then(|file| file.read_object(INFERENCE_CONFIG).ok());
+    // Only V4's code has this key, and the code of other models rejects those that are written here.
+    let Some(mut config) = stored.filter(|config| config.get("n_hash_layers").is_some()) else { return };
+    let before = config.values.clone();
+    let weights = || model.quantized().map(|(_, weight)| weight);
+    let has_fp8 = weights().any(|weight| weight.codes().spec.is_fp8());
+    let has_exponents = weights().all(|weight| weight.scales().spec.dtype == F8_E8M0);
+    let values = &mut config.values;
+    values.insert("dtype".into(), json!(if has_fp8 { "fp8" } else { "bf16" }));
+    values.insert("scale_fmt".into(), if has_exponents { json!("ue8m0") } else { Value::Null });
+    values.insert(EXPERT_KEY.into(), if has_fp4(model) { json!("fp4") } else { Value::Null });
+    if !has_exponents || values.contains_key("scale_dtype") {
+        values.insert("scale_dtype".into(), json!(if has_exponents { "fp8" } else { "fp32" }));
+    }
+    if config.values != before {
+        model.side_files.insert(INFERENCE_CONFIG.into(), SideFile::Text(config.render().unwrap_or_default()));
+    }
+}
+
 pub(crate) struct DeepSeek;
 
 impl Convention for DeepSeek {
@@ -84,6 +110,14 @@ impl Convention for DeepSeek {
 
     fn layouts(&self) -> &'static [&'static Layout] {
         &LAYOUTS
+    }
+
+    /// The release calls its FP4 codes I8, and gives their scales the dtype that they have.
+    fn complete(&self, weight: &mut Quantized, _: Float) {
+        if *weight.layout == FP4 {
+            weight.pieces[0].tensor.spec.dtype = I8;
+            weight.pieces[1].tensor.spec.dtype = F8_E8M0;
+        }
     }
 
     fn describe(&self, model: &Model, _: Option<&Object>) -> Option<Object> {
@@ -99,6 +133,10 @@ impl Convention for DeepSeek {
         if needs_fp8_key(model) {
             model.config.values.insert(EXPERT_KEY.into(), "fp8".into());
         }
+        if has_fp4 && model.quant_method() == Some(fine_grained::NAME) {
+            model.config.values.insert(EXPERT_KEY.into(), "fp4".into());
+        }
+        update_inference_config(model);
         if !has_fp4 {
             for block in &mut model.declarations.blocks {
                 block.object.retain(|key, value| key != EXPERT_KEY || value != "fp4");

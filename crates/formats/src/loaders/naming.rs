@@ -9,11 +9,11 @@ use super::objection::Judge;
 use super::profile::Builds;
 use crate::architecture::renames::Operation;
 use crate::architecture::{self, Architecture};
-
-use crate::conventions::compressed_tensors;
+use crate::conventions::{compressed_tensors, deepseek};
 use crate::modules::{is_representative, known_role};
 use crate::roles::{self, Role};
 use crate::stacks::{self, Stack};
+use crate::weight::Quantized;
 
 const EXPERT: &str = "{expert}";
 
@@ -111,6 +111,22 @@ impl Judge<'_> {
         found.into_iter().cloned().collect()
     }
 
+    /// Whether a rename might remove an obstacle. Besides giving names, one may take stacks apart, and make a
+    /// config.json from the config of the model's own code.
+    pub fn needs_rename(&self) -> bool {
+        let is_pretrained = self.profile.builds == Builds::Pretrained;
+        let lacks_config = architecture::model_type(&self.model.config).is_none();
+        !self.misnamed(&[]).is_empty() || (is_pretrained && (lacks_config || self.drops_scales()))
+    }
+
+    /// Whether the model has quantised stacks whose scales transformers would drop.
+    pub(super) fn drops_scales(&self) -> bool {
+        let is_stack =
+            |weight: &Quantized| weight.shape.len() > 2 && deepseek::twins_of(weight.layout).is_some();
+        self.profile.builds == Builds::Pretrained
+            && self.model.quantized().any(|(_, weight)| is_stack(weight))
+    }
+
     fn is_unread_by_vllm(&self, name: &str, shape: &[usize]) -> bool {
         let entry = self.architecture().and_then(Architecture::with_experts);
         let is_unread_expert = |expert: roles::Expert| {
@@ -196,9 +212,17 @@ impl Judge<'_> {
                 let stack = architecture.locate(&stack);
                 let is_transposed = entry.experts.transposed && stack.conversion.is_none();
                 let transposed = is_transposed.then_some(Side::Class);
+                // The rule that is made here would put gate before up, and not in turns with it.
+                let is_beyond_maps = entry.experts.interleaved;
                 return Some((
                     part,
-                    Change { to: vec![stack.name], is_stacked: true, transposed, ..Change::default() },
+                    Change {
+                        to: vec![stack.name],
+                        is_stacked: true,
+                        transposed,
+                        is_beyond_maps,
+                        ..Change::default()
+                    },
                 ));
             }
             // Beside names that have the base model's prefix, one without it belongs to no module of the class.
@@ -224,7 +248,7 @@ impl Judge<'_> {
 
     /// The options of the renames that may give the loader its names, in the order in which to try them.
     pub fn renames(&self) -> Vec<Value> {
-        let Some(architecture) = self.architecture() else { return Vec::new() };
+        let Some(architecture) = self.architecture() else { return self.profile.renames.clone() };
         let mut renames = Vec::new();
         let is_vllm = self.profile.builds == Builds::Vllm;
         if is_vllm {

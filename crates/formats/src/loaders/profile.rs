@@ -48,6 +48,8 @@ pub struct Profile {
     pub config_key: Option<String>,
     /// Whether it takes only a single file, or only a folder.
     pub single_file: Option<bool>,
+    /// What it asks of the files of tensor-parallel ranks, if it reads those and nothing else.
+    pub ranks: Option<TakesRanks>,
     /// Whether it raises on a tied parameter under any name but the first that its class has for it.
     pub one_name_each: bool,
     /// The options of each rename that may give the names which it reads.
@@ -56,6 +58,17 @@ pub struct Profile {
     pub plain_within: Vec<String>,
     /// What it takes, the best first, by the layouts' keys and `plain` and `df11`.
     pub layouts: IndexMap<String, Takes>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TakesRanks {
+    /// A tensor that all its models have.
+    pub needs: String,
+    /// Parts of the names of tensors that it raises on.
+    pub rejects: Vec<String>,
+    /// Parts of the names of the weights that are quantised if any is.
+    pub quantized: Vec<String>,
 }
 
 /// Where a loader's model comes from, which decides the names that it needs.

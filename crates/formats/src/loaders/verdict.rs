@@ -48,6 +48,8 @@ impl fmt::Display for Status {
 #[derive(Default)]
 pub struct Storage {
     pub is_single_file: bool,
+    /// Whether there is a file for each tensor-parallel rank.
+    pub has_ranks: bool,
     pub is_compressed: bool,
     /// The weights in DF11 groups, which the model lacks if it was not decompressed.
     pub compressed: Vec<String>,
@@ -108,6 +110,7 @@ fn none_of(names: impl IntoIterator<Item = impl AsRef<str>>, text: &str) -> Resu
 
 impl Judge<'_> {
     pub fn verdict(&self, storage: &Storage) -> Verdict {
+        self.check_ranks(storage)?;
         let layouts = self.check_layouts(storage)?;
         self.check_weights()?;
         self.check_config(storage)?;
@@ -172,6 +175,39 @@ impl Judge<'_> {
             .then(|| format!("`quantize --loader {}` leaves them plain, unless you name them", self.loader))
     }
 
+    fn check_ranks(&self, storage: &Storage) -> Result<(), Obstacle> {
+        let unrelated =
+            |text: &str, advice: &str| Err(obstacle(Cause::Unrelated, text).advising(advice.to_owned()));
+        let takes = match (&self.profile.ranks, storage.has_ranks) {
+            (None, false) => return Ok(()),
+            (None, true) => {
+                return unrelated("does not read a file for each rank", "`ckptforge rename` merges them");
+            }
+            (Some(_), false) => {
+                return unrelated("reads a file for each rank", "`rename --ranks N` writes them");
+            }
+            (Some(takes), true) => takes,
+        };
+        if !self.model.weights.contains_key(&takes.needs) {
+            return Err(obstacle(Cause::Unrelated, "is for another family of models"));
+        }
+        let has_part = |name: &str, parts: &[String]| parts.iter().any(|part| name.contains(part));
+        let rejected = self.model.weights.keys().filter(|name| has_part(name, &takes.rejects));
+        none_of(rejected, "has no module for some tensors")
+            .map_err(|found| found.advising("--drop their whole layer".to_owned()))?;
+        let is_quantized = self.model.quantized().next().is_some();
+        let misfits = self.model.weights.iter().filter(|(name, weight)| {
+            is_quantized
+                && weight.shape().len() > 1
+                && weight.quantized().is_some() != has_part(name, &takes.quantized)
+        });
+        none_of(
+            misfits.map(|(name, _)| shown(name)),
+            "has a fixed set of quantised weights, and these differ from it",
+        )
+        .map_err(|found| found.advising("for V4, `run --recipe dsv4-release` quantises that set".to_owned()))
+    }
+
     /// Returns the keys of the model's layouts.
     fn check_layouts(&self, storage: &Storage) -> Result<Vec<&'static str>, Obstacle> {
         if let Some(refusal) = &self.profile.refusal {
@@ -214,7 +250,10 @@ impl Judge<'_> {
             }
         }
         if let Some((objection, names)) = objected.pop_last() {
-            let advice = self.advise_leaving(&objection).or_else(|| self.advise_format());
+            let unstack = self
+                .drops_scales()
+                .then(|| format!("`--loader {}` gives each expert its own tensors", self.loader));
+            let advice = unstack.or_else(|| self.advise_leaving(&objection)).or_else(|| self.advise_format());
             // An objection to every weight is one to the model, and a list would add nothing.
             let names = if names.len() == self.quantized().count() { Vec::new() } else { names::fold(names) };
             return Err(Obstacle { names, advice, ..Obstacle::new(objection.text) });
@@ -339,7 +378,7 @@ impl Judge<'_> {
 
     fn check_names(&self, storage: &Storage) -> Result<(), Obstacle> {
         if self.profile.builds_models() {
-            none_of(&storage.lost, "finds no tensor for these after the rename")?;
+            none_of(&storage.lost, "finds no tensor for some parameters after the rename")?;
         }
         let doubled = self.aliases(&storage.compressed).into_iter().filter(|alias| alias.twin.is_some());
         none_of(doubled.map(|alias| alias.stored), "raises on the second copy of a tied parameter").map_err(
@@ -350,8 +389,11 @@ impl Judge<'_> {
             (!self.renames().is_empty())
                 .then(|| format!("`--loader {}` renames them where it can", self.loader))
         };
-        none_of(misnamed.iter().map(|name| shown(name)), "has other names, or another arrangement, for")
-            .map_err(|found| found.advising(advice()))
+        none_of(
+            misnamed.iter().map(|name| shown(name)),
+            "has other names, or another arrangement, for some weights",
+        )
+        .map_err(|found| found.advising(advice()))
     }
 
     fn check_block(&self) -> Result<(), Obstacle> {

@@ -69,7 +69,7 @@ fn donor_stamps(recipe: &Recipe) -> engine::Result<Vec<String>> {
     let mut recipe = recipe.clone();
     let mut stamps = Vec::new();
     for donor in recipe.inputs().filter(|(key, _)| *key == "donor").filter_map(|(_, input)| input.path()) {
-        let (_, origin) = Checkpoint::open(&donor)?;
+        let (_, origin) = Checkpoint::open_unmerged(&donor)?;
         stamps.extend(origin.files.iter().map(|file| file.stamp()));
     }
     Ok(stamps)

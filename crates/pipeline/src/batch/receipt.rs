@@ -146,6 +146,6 @@ fn output_digest(output: &Path) -> Option<String> {
 
 /// `None` if the checkpoint is damaged, or is an overlay.
 fn stored_totals(output: &Path) -> Option<Totals> {
-    let (checkpoint, _) = Checkpoint::open(output).ok()?;
-    Some(Totals { tensors: checkpoint.tensors.len(), bytes: checkpoint.bytes(), estimate: false })
+    let (checkpoint, origin) = Checkpoint::open_unmerged(output).ok()?;
+    Some(Totals::as_stored(&checkpoint, &origin))
 }

@@ -1,8 +1,7 @@
 //! `--against`: pairs each weight of the output with its original, and sums up how they compare.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
-use ckptforge_df11::Decompress;
 use ckptforge_engine::{Checkpoint, Executor, Input, Origin, PlanContext, Result, some_of};
 use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Model, Weight, df11, lift};
@@ -12,8 +11,9 @@ use super::checks::Checks;
 use super::device::Cuda;
 use super::findings::{Measured, Verification, about};
 use super::replay::{Expected, Selection};
-use super::values::{Comparison, Side, Verdict};
+use super::values::{Comparison, Verdict};
 use crate::recipe::Recipe;
+use crate::sides::{Side, decompress_and_lift, take_apart_opaque};
 use crate::stages;
 use crate::step::Step;
 
@@ -35,14 +35,21 @@ impl Against<'_> {
         };
         // If the recipe does not fit this source, the output was not made from it.
         let compared = Recipe::from_record(&record, &mut PlanContext::default()).and_then(|recipe| {
-            self.by_recipe(recipe, decompress_and_lift(output, || Ok(Shapes::new()))?, source, verification)
+            self.by_recipe(
+                recipe,
+                decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))?,
+                source,
+                verification,
+            )
         });
         verification.blame(compared).map(drop)
     }
 
     fn without_recipe(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
-        let mut source = decompress_and_lift(source, || Ok(lift(output.0.clone(), &output.1)?.shapes()))?;
-        let Some(mut output) = verification.blame(decompress_and_lift(output, || Ok(source.shapes())))?
+        let mut source =
+            decompress_and_lift(source.0, &source.1, || Ok(lift(output.0.clone(), &output.1)?.shapes()))?;
+        let Some(mut output) =
+            verification.blame(decompress_and_lift(output.0, &output.1, || Ok(source.shapes())))?
         else {
             return Ok(());
         };
@@ -123,20 +130,6 @@ impl Against<'_> {
     }
 }
 
-/// `shapes` gives those of the members of another tool's DF11 groups.
-fn decompress_and_lift(
-    (mut checkpoint, origin): Opened,
-    shapes: impl FnOnce() -> Result<Shapes>,
-) -> Result<Model> {
-    if !df11::groups(&checkpoint.tensors).is_empty() {
-        let shapes = shapes()?;
-        let mut context = PlanContext::default();
-        Decompress::with_shapes(&shapes).apply(&mut checkpoint, &mut context)?;
-        context.check()?;
-    }
-    lift(checkpoint, &origin)
-}
-
 /// Makes the two sides comparable name by name, and returns what one has and the other lacks.
 fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verification) -> Vec<String> {
     let Expected { original, planned, may_quantize, .. } = expected;
@@ -194,23 +187,6 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
         about("tensors have another dtype or shape than the recipe gives", unplanned.map(|(name, _)| name)),
     ];
     problems.into_iter().flatten().collect()
-}
-
-/// An opaque weight can only be compared tensor by tensor, so it is taken apart on both sides.
-fn take_apart_opaque(output: &mut Model, original: &mut Model) {
-    let weights = output.weights.iter().chain(&original.weights);
-    let opaque = weights.filter(|(_, weight)| matches!(weight, Weight::Opaque(_)));
-    let names: HashSet<String> = opaque.flat_map(|(name, weight)| weight.tensor_names(name)).collect();
-    if names.is_empty() {
-        return;
-    }
-    for model in [output, original] {
-        let touched = model
-            .weights
-            .extract_if(.., |name, weight| weight.tensor_names(name).iter().any(|name| names.contains(name)));
-        let tensors: Vec<_> = touched.flat_map(|(name, weight)| weight.into_tensors(&name)).collect();
-        model.weights.extend(tensors.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
-    }
 }
 
 fn conclude(

@@ -26,7 +26,7 @@ pub struct Checks {
     #[arg(long, value_name = "BASE", group = "source")]
     pub base: Option<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget
-    #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_error)]
+    #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_max_error)]
     pub max_error: Option<f64>,
     /// Also write the findings as one self-contained page
     #[arg(long, value_name = "FILE.html")]
@@ -39,7 +39,7 @@ pub struct Checks {
     pub official_ptx: Option<PathBuf>,
 }
 
-fn parse_error(text: &str) -> Result<f64, &'static str> {
+pub(crate) fn parse_max_error(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|error: &f64| error.is_finite() && *error >= 0.0)

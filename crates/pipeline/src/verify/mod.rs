@@ -13,17 +13,20 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Origin, Progress};
+use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Origin, PlanContext, Progress};
 use ckptforge_formats::{Model, df11, lift};
+use ckptforge_rename::ranks;
 use ckptforge_store::{Fault, Guard};
 
 use self::against::Against;
+pub(crate) use self::checks::parse_max_error;
 pub use self::checks::{Checks, Device};
 use self::device::Cuda;
 pub use self::device::gpu_check;
 pub use self::findings::{Measured, Verification};
 use crate::error::Error;
 use crate::options::Options;
+use crate::recipe::Recipe;
 use crate::report::Totals;
 
 /// Checks the structure, config and checksums of the checkpoint at `path`, and with
@@ -73,8 +76,21 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
     let mut verification = Verification::default();
     let executor = Executor::new(progress);
     let cuda = Cuda::open(checks)?;
-    let source = checks.against.as_deref().or(checks.base.as_deref()).map(Checkpoint::open).transpose()?;
-    let base = checks.base.as_deref().map(Checkpoint::open).transpose()?;
+    // The output's recipe has the map that says how a source's ranks were merged.
+    let open = |source| {
+        let recorded = || {
+            let manifest = Checkpoint::open_unmerged(path).ok()?.1.manifest?;
+            Recipe::from_record(&manifest.recipe, &mut PlanContext::default()).ok()
+        };
+        match Checkpoint::open_unmerged(source)? {
+            (_, origin) if !origin.ranks.is_empty() => {
+                ranks::open(source, &recorded().unwrap_or_default().renames())
+            }
+            opened => Ok(opened),
+        }
+    };
+    let source = checks.against.as_deref().or(checks.base.as_deref()).map(open).transpose()?;
+    let base = checks.base.as_deref().map(open).transpose()?;
     if base.is_some() {
         // An overlay in a later format is not at fault, as one that cannot be opened otherwise is.
         engine::Manifest::check_version_in(path)?;
@@ -84,13 +100,13 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
             Some(opened) => Ok(opened),
             None => return Ok(verification),
         },
-        None => Checkpoint::open(path),
+        None => ranks::open(path, &[]),
     };
     let (checkpoint, origin) = match opened {
         Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
         opened => opened?,
     };
-    verification.input = Totals::of(&checkpoint);
+    verification.input = Totals::as_stored(&checkpoint, &origin);
     let model = lift(checkpoint.clone(), &origin)?;
     verification.formats = sizes_by_format(&model, &df11::groups(&checkpoint.tensors));
     let is_readable = structure::check(&checkpoint, &model, &origin, executor, &mut verification)?;

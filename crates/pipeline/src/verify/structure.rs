@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_codec::Float;
 use ckptforge_engine::{
-    Checkpoint, Checksum, Config, Error, Executor, Manifest, Origin, Result, RunDiagnostics,
+    Checkpoint, Checksum, Config, Error, Executor, Manifest, Origin, Result, RunDiagnostics, Tensor,
 };
 use ckptforge_formats::decode::Decoder;
 use ckptforge_formats::{Model, Unknown, df11};
@@ -44,12 +44,13 @@ pub(super) fn check(
     }
     match origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty()) {
         Some(manifest) => {
-            let problems = check_tensors(checkpoint, manifest, executor)?;
+            let problems = check_tensors(checkpoint, origin, manifest, executor)?;
             verification
                 .conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
             check_files(checkpoint, origin, manifest, verification)?;
         }
         None => {
+            check_copies(checkpoint, origin, executor, verification)?;
             let warning = "there are no checksums to check, so only --against can show damage to the data";
             verification.warnings.push(warning.into());
             verification
@@ -63,6 +64,27 @@ pub(super) fn check(
         }
     }
     Ok(is_readable)
+}
+
+/// Reads each tensor that the ranks hold whole, which compares their copies of it.
+fn check_copies(
+    checkpoint: &Checkpoint,
+    origin: &Origin,
+    executor: Executor,
+    verification: &mut Verification,
+) -> Result<()> {
+    let [first, second, ..] = &origin.ranks[..] else { return Ok(()) };
+    let is_copied = |(name, tensor): &(&String, &Tensor)| {
+        second.contains_key(*name)
+            && first.get(*name).is_some_and(|copy| copy.spec.bytes() == tensor.spec.bytes())
+    };
+    let copied: Vec<_> = checkpoint.tensors.iter().filter(is_copied).collect();
+    executor.progress.expect(copied.iter().map(|(_, tensor)| tensor.spec.bytes()).sum());
+    let read = copied.par_iter().try_for_each(|(_, tensor)| executor.checksum(tensor).map(drop));
+    if verification.blame(read)?.is_some() {
+        verification.checks.push(format!("the ranks' copies of {} tensors are equal", copied.len()));
+    }
+    Ok(())
 }
 
 /// Returns the problems with the quantised weights, and lists those that could not be checked.
@@ -106,19 +128,27 @@ fn check_weights(model: &Model, verification: &mut Verification) -> Result<Vec<S
     Ok(problems)
 }
 
-fn check_tensors(checkpoint: &Checkpoint, manifest: &Manifest, executor: Executor) -> Result<Vec<String>> {
-    executor.progress.expect(checkpoint.bytes());
-    let listed: Vec<_> = checkpoint
-        .tensors
+fn check_tensors(
+    checkpoint: &Checkpoint,
+    origin: &Origin,
+    manifest: &Manifest,
+    executor: Executor,
+) -> Result<Vec<String>> {
+    let files =
+        if origin.ranks.is_empty() { std::slice::from_ref(&checkpoint.tensors) } else { &origin.ranks };
+    let stored =
+        Manifest::keyed(files.iter().map(|file| file.iter().map(|(name, tensor)| (name.as_str(), tensor))));
+    executor.progress.expect(stored.values().map(|tensor| tensor.spec.bytes()).sum());
+    let listed: Vec<_> = stored
         .iter()
-        .filter_map(|(name, tensor)| Some((name, tensor, manifest.crc32.get(name)?)))
+        .filter_map(|(name, tensor)| Some((name, tensor, manifest.crc32.get(&**name)?)))
         .collect();
     let differing = listed
         .par_iter()
         .map(|(name, tensor, recorded)| Ok((executor.checksum(tensor)? != **recorded).then_some(name)));
     let differing = differing.collect::<Result<Vec<_>>>()?.into_iter().flatten();
-    let missing = manifest.crc32.keys().filter(|name| !checkpoint.tensors.contains_key(*name));
-    let extra = checkpoint.tensors.keys().filter(|name| !manifest.crc32.contains_key(*name));
+    let missing = manifest.crc32.keys().filter(|name| !stored.contains_key(name.as_str()));
+    let extra = stored.keys().filter(|name| !manifest.crc32.contains_key(&***name));
     let problems = [
         about("tensors differ from their checksums", differing),
         about("tensors in the manifest are missing", missing),

@@ -5,66 +5,13 @@ use std::collections::BTreeMap;
 use ckptforge_codec::compare::{Budget, Difference, Limit, compare, compare_coded};
 use ckptforge_codec::decode::Coded;
 use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::{ErrorKind, Executor, Result, RunDiagnostics, Tensor};
-use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
-use ckptforge_formats::{Model, Unknown, Weight};
+use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
+use ckptforge_formats::Weight;
 use rayon::prelude::*;
 
 use super::device::Cuda;
 use super::findings::Measured;
-
-/// One side of the comparison.
-pub(super) struct Side<'a> {
-    model: &'a Model,
-    decoder: Decoder<'a>,
-    /// A marker that makes decoding this side a guess.
-    unknown: Option<Unknown>,
-}
-
-/// A weight as floats.
-struct Values<'a> {
-    /// Its first tensor on disk.
-    stored: &'a Tensor,
-    floats: Tensor,
-    /// What to judge a quantised weight by.
-    decoded: Option<Decoded>,
-}
-
-/// Why a weight has no values to compare.
-#[derive(Debug, thiserror::Error)]
-enum Incomparable<'a> {
-    #[error("its dtype differs from the source's")]
-    Dtype,
-    #[error(transparent)]
-    Undecodable(Undecodable),
-    #[error("{0}")]
-    Unknown(&'a Unknown),
-}
-
-impl<'a> Side<'a> {
-    /// `other` gives the shapes of packed weights.
-    pub fn new(model: &'a Model, other: &Model) -> Result<Side<'a>> {
-        let shapes = if Decoder::needs_shapes(model) { other.shapes() } else { BTreeMap::new() };
-        let decoder = Decoder::new(model, shapes, RunDiagnostics::default());
-        let unknown =
-            model.unknown_markers()?.into_iter().find(|unknown| matches!(unknown, Unknown::Marker { .. }));
-        Ok(Side { model, decoder, unknown })
-    }
-
-    fn values(&self, name: &str) -> Result<Values<'a>, Incomparable<'_>> {
-        let weight = &self.model.weights[name];
-        let stored = weight.tensors()[0];
-        let Weight::Quantized(weight) = weight else {
-            let floats = ckptforge_quant::as_floats(name, stored).ok_or(Incomparable::Dtype)?;
-            return Ok(Values { stored, floats, decoded: None });
-        };
-        if let Some(unknown) = &self.unknown {
-            return Err(Incomparable::Unknown(unknown));
-        }
-        let decoded = self.decoder.decode(name, weight, Float::F32).map_err(Incomparable::Undecodable)?;
-        Ok(Values { stored, floats: decoded.values.clone(), decoded: Some(decoded) })
-    }
-}
+use crate::sides::{Side, Values};
 
 pub(super) enum Verdict {
     Same,
@@ -250,11 +197,5 @@ impl Comparison<'_> {
             let limit = Limit { ceilings: ceilings.as_deref(), ..limit };
             Ok(compare(isa, (found.float(), &found_bytes), (original.float(), &original_bytes), limit))
         })
-    }
-}
-
-impl Values<'_> {
-    fn float(&self) -> Float {
-        self.floats.spec.float().unwrap_or(Float::F32)
     }
 }

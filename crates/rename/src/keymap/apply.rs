@@ -6,14 +6,15 @@ use ckptforge_engine::{Error, Naming, PlanContext, limits, names};
 use ckptforge_formats::Model;
 use ckptforge_formats::conventions::deepseek;
 
-use super::definition::{Number, ScaleSpelling};
+use super::definition::{Interleave, Number, Reshape, ScaleSpelling, Side};
 use super::params::Facts;
 use super::table::{Cell, Form, KeyMap, Reading, Rope, Rule};
 use super::template::Captures;
 use crate::error::RenameError;
 use crate::item::{Item, Storage};
 use crate::obstacle::Obstacle;
-use crate::restructure::Restructure;
+use crate::reshape::{self, Size};
+use crate::restructure::{Restructure, Seams};
 
 pub struct Translation<'a> {
     pub map: &'a KeyMap,
@@ -96,6 +97,7 @@ impl Translation<'_> {
             model.naming = Naming::with_base(file, &model.naming);
         }
         self.map.make_config(self.to, self.facts, model, context);
+        self.map.pair_configs(self.to, model, context);
     }
 
     fn translate(
@@ -188,13 +190,14 @@ impl Translation<'_> {
             members = vec![stacks.collect::<Result<_, _>>()?];
         }
 
+        let operations = from.form.operations(&to.form);
         let mut done = Vec::new();
         for (number, items) in members.into_iter().enumerate() {
             if let Some(stack) = &rule.stack {
                 captures.insert(stack.clone(), number.to_string());
             }
             for (item, template) in items.into_iter().zip(&to.spellings[0]) {
-                done.push(self.name(item, template.fill(&captures))?);
+                done.push(self.name(Item { operations, ..item }, template.fill(&captures))?);
             }
         }
         Ok(done)
@@ -202,11 +205,15 @@ impl Translation<'_> {
 
     /// Converts what a dialect stores for one expert to the rule's parts.
     fn take_apart(&self, rule: &Rule, form: &Form, mut items: Vec<Item>) -> Result<Vec<Item>, Obstacle> {
+        if let Some(Reshape { from, to }) = &form.reshape {
+            items = self.reshape(items, to, from)?;
+        }
         if form.is_transposed {
             items = each(items, |item| self.restructure.transpose(item))?;
         }
         if form.is_joined {
-            items = self.restructure.split(&items[0], rule.axis, &self.sizes(rule)?)?;
+            let seams = self.seams(rule, form, &items)?;
+            items = self.restructure.split(&items[0], seams, &self.sizes(rule)?)?;
         }
         if form.swaps_halves {
             items = each(items, |item| self.restructure.swap_halves(item))?;
@@ -221,9 +228,41 @@ impl Translation<'_> {
             items = each(items, |item| self.restructure.swap_halves(item))?;
         }
         if form.is_joined {
-            items = vec![self.restructure.join(&items, rule.axis, &self.sizes(rule)?)?];
+            items =
+                vec![self.restructure.join(&items, self.seams(rule, form, &items)?, &self.sizes(rule)?)?];
         }
-        if form.is_transposed { each(items, |item| self.restructure.transpose(item)) } else { Ok(items) }
+        if form.is_transposed {
+            items = each(items, |item| self.restructure.transpose(item))?;
+        }
+        match &form.reshape {
+            Some(Reshape { from, to }) => self.reshape(items, from, to),
+            None => Ok(items),
+        }
+    }
+
+    /// Where a joined tensor's parts meet. `items` are that tensor, or its parts.
+    fn seams(&self, rule: &Rule, form: &Form, items: &[Item]) -> Result<Seams, Obstacle> {
+        let rounds = match &form.interleave {
+            Interleave::ByRow(false) => 1,
+            Interleave::ByRow(true) => {
+                let size: usize = items.iter().filter_map(|item| item.shape.get(rule.axis)).sum();
+                let per_round = self.sizes(rule)?.into_iter().fold(0, usize::saturating_add);
+                size.checked_div(per_round).unwrap_or(0).max(1)
+            }
+            Interleave::Rounds(rounds) => self.number(rounds)?,
+        };
+        Ok(Seams { axis: rule.axis, rounds })
+    }
+
+    fn reshape(&self, items: Vec<Item>, before: &[Side], after: &[Side]) -> Result<Vec<Item>, Obstacle> {
+        let size = |side: &Side| match side {
+            Side::Given(0) => Ok(Size::Same),
+            Side::Given(size) => Ok(usize::try_from(*size).map_or(Size::Rest, Size::Exactly)),
+            Side::Param(name) => self.number(&Number::Param(name.clone())).map(Size::Exactly),
+        };
+        let before = before.iter().map(size).collect::<Result<Vec<_>, _>>()?;
+        let after = after.iter().map(size).collect::<Result<Vec<_>, _>>()?;
+        each(items, |item| reshape::reshape(item, &before, &after))
     }
 
     fn rope(&self, form: &Form, items: Vec<Item>, is_inverse: bool) -> Result<Vec<Item>, Obstacle> {

@@ -1,13 +1,14 @@
 //! From a definition to a map that is known to run in every direction.
 
 use ckptforge_engine::limits::{self, Exceeded};
-use ckptforge_engine::{is_plain_name, parse_value};
+use ckptforge_engine::{Config, is_plain_name, is_side_json, parse_value};
 use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::builtin_texts;
-use super::definition::{self, Definition, Dialect, Group, Number};
+use super::definition::{self, Definition, Dialect, Group, Interleave, Number, Side};
 use super::error::{MapError, RuleError};
+use super::sharing::Sharing;
 use super::table::{Cell, Form, KeyMap, Rope, Rule};
 use super::template::Template;
 
@@ -23,11 +24,26 @@ impl KeyMap {
         let mut definition = define(contents)?;
         check_limits(&definition).map_err(MapError::Limit)?;
         inherit(&mut definition.dialect)?;
-        if let Some(recipe) =
-            definition.config.iter().find(|recipe| !definition.dialect.contains_key(&recipe.dialect))
-        {
-            return Err(MapError::ConfigDialect(recipe.dialect.clone()));
+        let index_of = |table: &'static str, dialect: &String| {
+            let missing = || MapError::NoSuchDialect { table, dialect: dialect.clone() };
+            definition.dialect.get_index_of(dialect).ok_or_else(missing)
+        };
+        for recipe in &definition.config {
+            index_of("a [[config]]", &recipe.dialect)?;
         }
+        if let Some(own) = &definition.own_config {
+            index_of("[own-config]", &own.dialect)?;
+            if !is_side_json(&own.file) || own.file == Config::FILE {
+                return Err(MapError::OwnConfigFile);
+            }
+        }
+        let sharing = match definition.ranks.take() {
+            Some(ranks) => {
+                let dialect = index_of("[ranks]", &ranks.dialect)?;
+                Some(Sharing::new(ranks, dialect, &definition.placeholders)?)
+            }
+            None => None,
+        };
         let templates = |texts: &[String]| {
             texts
                 .iter()
@@ -55,6 +71,7 @@ impl KeyMap {
             params,
             dialect: dialects,
             config,
+            own_config,
             ..
         } = definition;
         let map = KeyMap {
@@ -70,6 +87,8 @@ impl KeyMap {
             carry,
             never_carry,
             config,
+            own_config,
+            sharing,
         };
         if map.dialects.len() < 2 || map.rules.is_empty() {
             return Err(MapError::TooSmall);
@@ -90,7 +109,13 @@ fn define(contents: &Value) -> Result<Definition, MapError> {
 fn check_limits(definition: &Definition) -> Result<(), Exceeded> {
     limits::DIALECTS.check(definition.dialect.len())?;
     let rules: usize = definition.group.iter().map(|group| group.rules.len()).sum();
-    limits::RULES.check(rules + definition.carry.len() + definition.never_carry.len())?;
+    let shared = definition.ranks.iter().flat_map(|ranks| {
+        ranks.split.iter().map(|split| &split.names).chain([&ranks.dealt, &ranks.plain]).map(Vec::len)
+    });
+    let pairs = definition.own_config.as_ref().map_or(0, |own| own.pairs.len());
+    limits::RULES.check(
+        rules + shared.sum::<usize>() + pairs + definition.carry.len() + definition.never_carry.len(),
+    )?;
     for choices in definition.placeholders.values().map(definition::Names::as_slice) {
         limits::CHOICES.check(choices.len())?;
         for choice in choices {
@@ -207,12 +232,31 @@ fn compile_cell(
     if cell.heads.is_some() && cell.rope.is_none() {
         return Err(RuleError::HeadsWithoutRope);
     }
+    if rule
+        .stack
+        .as_ref()
+        .is_some_and(|stack| spellings.iter().flatten().any(|name| name.subtracts_from(stack)))
+    {
+        return Err(RuleError::NegativeStack);
+    }
+    if cell.interleave != Interleave::default() && count == parts {
+        return Err(RuleError::MisplacedInterleave);
+    }
+    let is_sound = |shape: &Vec<Side>| {
+        let negative: Vec<&Side> = shape.iter().filter(|side| matches!(side, Side::Given(..0))).collect();
+        matches!(negative[..], [] | [Side::Given(-1)]) && limits::RANK.check(shape.len()).is_ok()
+    };
+    if cell.reshape.as_ref().is_some_and(|reshape| !is_sound(&reshape.from) || !is_sound(&reshape.to)) {
+        return Err(RuleError::BadReshape);
+    }
     let rope = cell.rope.clone().map(|head_size| Rope { head_size, heads: cell.heads.clone() });
     let form = Form {
         rope,
         swaps_halves: cell.swap_halves,
         is_joined: count < parts,
+        interleave: cell.interleave.clone(),
         is_transposed: cell.transpose,
+        reshape: cell.reshape.clone(),
         is_stacked,
         is_flat: cell.flat,
     };

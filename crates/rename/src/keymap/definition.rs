@@ -23,6 +23,8 @@ pub struct Definition {
     pub dialect: IndexMap<String, Dialect>,
     pub group: Vec<Group>,
     pub config: Vec<ConfigRecipe>,
+    pub own_config: Option<OwnConfig>,
+    pub ranks: Option<Ranks>,
 }
 
 impl Definition {
@@ -36,6 +38,8 @@ impl Definition {
         self.params = base.params;
         self.dialect = base.dialect;
         self.config = base.config;
+        self.own_config = self.own_config.take().or(base.own_config);
+        self.ranks = self.ranks.take().or(base.ranks);
         self.group.append(&mut base.group);
         self.carry.append(&mut base.carry);
         self.never_carry.append(&mut base.never_carry);
@@ -52,6 +56,7 @@ pub struct Dialect {
     pub optional_prefixes: Vec<String>,
     pub input_only: bool,
     pub only_for: Vec<String>,
+    pub not_for: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -118,6 +123,39 @@ pub struct Cell {
     pub transpose: bool,
     #[serde(default)]
     pub flat: bool,
+    #[serde(default)]
+    pub interleave: Interleave,
+    pub reshape: Option<Reshape>,
+}
+
+/// Whether joined parts take turns: row by row, or in so many rounds.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "true, a number of rounds, or the name of a param")]
+pub enum Interleave {
+    ByRow(bool),
+    Rounds(Number),
+}
+
+impl Default for Interleave {
+    fn default() -> Interleave {
+        Interleave::ByRow(false)
+    }
+}
+
+/// The shapes before and after, since a rule must run in both directions.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reshape {
+    pub from: Vec<Side>,
+    pub to: Vec<Side>,
+}
+
+/// A size, or 0 for the size that this axis has in the other shape, or -1 for all that is left.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "a size, 0, -1, or the name of a param")]
+pub enum Side {
+    Given(i64),
+    Param(String),
 }
 
 /// A cell, which may be written as its names alone.
@@ -142,4 +180,92 @@ pub struct ConfigRecipe {
     pub rows: IndexMap<String, String>,
     pub null: Vec<String>,
     pub unneeded: Vec<String>,
+}
+
+/// A config that one dialect's code has beside config.json, and the keys that mean the same in both.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct OwnConfig {
+    pub dialect: String,
+    pub file: String,
+    /// What every config.json of the family has.
+    #[serde(default)]
+    pub values: Map<String, Value>,
+    /// The keys that the dialect's code takes, and config.json has nothing for.
+    #[serde(default)]
+    pub unpaired: Vec<String>,
+    pub pairs: Vec<Pair>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Pair {
+    pub own: String,
+    /// A dotted path in config.json.
+    pub hf: String,
+    /// Other forms in which config.json may hold the value. They are read first, and never written.
+    #[serde(default)]
+    pub also: Vec<Spelling>,
+    /// What each side's code assumes where its config is silent.
+    pub own_default: Option<Value>,
+    pub hf_default: Option<Value>,
+    /// The own value that config.json expresses by leaving the key out.
+    pub off: Option<Value>,
+    /// An earlier own key, whose `off` makes this pair needless.
+    pub with: Option<String>,
+    /// What config.json must also have if it has this key, by dotted paths.
+    #[serde(default)]
+    pub adds: Map<String, Value>,
+    /// The value is not read: it is the number of blocks that the tensors' names have beneath this module.
+    pub blocks: Option<String>,
+    /// Earlier own keys. The value is a list, which is filled with zeros up to their sum.
+    #[serde(default)]
+    pub length: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a key, or a table of `count` and `in`, `each` and `as`, or `product`"
+)]
+pub enum Spelling {
+    Key(String),
+    /// How often a value occurs in a list.
+    Count {
+        count: Value,
+        r#in: String,
+    },
+    /// A list, with each entry replaced by the first of its choices that is a number, or a key that is there.
+    Each {
+        each: String,
+        r#as: IndexMap<String, Vec<Value>>,
+    },
+    /// The product of some keys, rounded down.
+    Product {
+        product: Vec<String>,
+    },
+}
+
+/// How a dialect's tensors are shared among tensor-parallel ranks. Each rank has a copy of all that is not listed.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Ranks {
+    pub dialect: String,
+    pub split: Vec<Split>,
+    /// Weights that go whole to one rank, by the number in `{expert}`.
+    pub dealt: Vec<String>,
+    /// Weights that the ranks hold in BF16, even if the model has them quantised.
+    pub plain: Vec<String>,
+    /// Params that the number of ranks must divide.
+    pub divides: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Split {
+    pub axis: usize,
+    pub names: Vec<String>,
+    /// If given, the entry holds only for ranks whose piece is shorter on `axis` than this tensor is long.
+    pub if_shorter_than: Option<String>,
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use ckptforge_engine::{names, some_of};
 
+use super::definition::Dialect;
 use super::params::Facts;
 use super::table::{KeyMap, Reading};
 use crate::error::RenameError;
@@ -28,7 +29,8 @@ impl KeyMap {
     /// Finds the dialect of `keys`: the one that knows every key that any dialect knows.
     pub fn detect(&self, keys: &[&str], facts: &Facts) -> Result<usize, RenameError> {
         let is_possible = |dialect: &usize| {
-            self.dialects[*dialect].only_for.is_empty() || facts.is_one_of(&self.dialects[*dialect].only_for)
+            let Dialect { only_for, not_for, .. } = &self.dialects[*dialect];
+            (only_for.is_empty() || facts.is_one_of(only_for)) && !facts.is_one_of(not_for)
         };
         let dialects: Vec<usize> = (0..self.dialects.len()).filter(is_possible).collect();
         // For each dialect, the keys that only other dialects know.
@@ -107,6 +109,11 @@ impl KeyMap {
             most: evidence(best, names::fold(own)),
             others: evidence(other, names::fold(strays(other))),
         }
+    }
+
+    /// How many of `keys` a rule reads in `dialect`.
+    pub fn count_known(&self, dialect: usize, keys: &[&str]) -> usize {
+        keys.iter().filter(|key| self.read(dialect, key).is_some()).count()
     }
 
     fn knows(&self, key: &str) -> bool {

@@ -16,9 +16,13 @@ pub enum MapError {
     FileNotPlain,
     #[error("a dialect is like `{0}`, which is not one of those before it")]
     UnknownLike(String),
-    #[error("a [[config]] is for `{0}`, which is no dialect")]
-    ConfigDialect(String),
-    /// A fault in an entry of `carry` or `never-carry`.
+    #[error("{table} is for `{dialect}`, which is no dialect")]
+    NoSuchDialect { table: &'static str, dialect: String },
+    #[error(
+        "the `file` of [own-config] must be a JSON file within the model's folder, and not its config.json"
+    )]
+    OwnConfigFile,
+    /// A fault in an entry of `carry`, `never-carry` or `[ranks]`.
     #[error(transparent)]
     Carry(#[from] TemplateError),
     /// `group` and `rule` count from 1.
@@ -47,6 +51,12 @@ pub enum RuleError {
     StackNotNumber,
     #[error("`flat` is for a stacked cell, in a rule with a `count`")]
     MisplacedFlat,
+    #[error("the placeholder of a `stack` counts from 0, so nothing can be subtracted from it")]
+    NegativeStack,
+    #[error("`interleave` is for a cell with one name, in a rule with several parts")]
+    MisplacedInterleave,
+    #[error("each side of a `reshape` is a size, a param, 0 or -1, and a shape has at most one -1")]
+    BadReshape,
     #[error("`heads` goes with `rope`")]
     HeadsWithoutRope,
     #[error(transparent)]
@@ -61,11 +71,15 @@ pub enum TemplateError {
     #[error("`{0}` has a `{{` that is never closed")]
     Unclosed(String),
     #[error(
-        "`{{{name}}}` in `{text}` is no placeholder; give it a name, and list its choices under [placeholders]"
+        "`{{{name}}}` in `{text}` is no placeholder; give it a name, such as `{{layer}}` or `{{2*layer+1}}`, and list any choices under [placeholders]"
     )]
     BadName { name: String, text: String },
+    #[error("the placeholder `{0}` is declared under [placeholders], so it is no number to compute with")]
+    NotANumber(String),
     #[error(r#"the placeholder `{0}` must be "*", "**" or a list of choices"#)]
     BadDeclaration(String),
+    #[error("`{0}` is dealt out to the ranks, so it needs the placeholder `{{expert}}`")]
+    NoExpert(String),
     #[error("`{text}` has {limit}")]
     TooManyWildcards { text: String, limit: Exceeded },
     #[error(r#"`{0}` has a `*`; write a placeholder, and declare it as "*" or "**" under [placeholders]"#)]

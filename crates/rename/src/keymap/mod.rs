@@ -12,10 +12,14 @@ mod definition;
 pub mod detect;
 mod error;
 mod experts;
+pub mod index;
+mod own_config;
 mod params;
+mod sharing;
 mod table;
 mod template;
 
 pub use self::apply::Translation;
 pub use self::params::Facts;
+pub use self::sharing::{Share, Sharing};
 pub use self::table::KeyMap;

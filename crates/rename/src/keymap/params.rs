@@ -6,7 +6,7 @@ use ckptforge_engine::Result;
 use ckptforge_formats::{Model, config};
 use serde_json::Value;
 
-use super::definition::Number;
+use super::definition::{Interleave, Number, Side};
 use super::table::KeyMap;
 use crate::obstacle::Obstacle;
 
@@ -47,7 +47,11 @@ impl Facts {
     }
 
     /// Evaluates a key, or a quotient such as `hidden_size / num_attention_heads`, which must be exact.
-    fn evaluate(&self, expression: &str) -> Option<usize> {
+    /// A plain number stands for itself.
+    pub fn evaluate(&self, expression: &str) -> Option<usize> {
+        if let Ok(number) = expression.parse() {
+            return Some(number);
+        }
         let Some((dividend, divisor)) = expression.split_once('/') else { return self.look_up(expression) };
         let dividend = self.look_up(dividend)?;
         let divisor = self.look_up(divisor)?;
@@ -66,6 +70,11 @@ impl Facts {
 }
 
 impl KeyMap {
+    /// The value of a param, if anything gives it.
+    pub fn param(&self, name: &str, facts: &Facts) -> Option<usize> {
+        self.number(&Number::Param(name.into()), facts).ok()
+    }
+
     pub(super) fn number(&self, number: &Number, facts: &Facts) -> Result<usize, Obstacle> {
         let name = match number {
             Number::Given(number) => return Ok(*number),
@@ -79,19 +88,28 @@ impl KeyMap {
 
     /// The names that `--param` can usefully set.
     pub fn param_names(&self) -> Vec<&str> {
-        let ropes = self
-            .rules
-            .iter()
-            .flat_map(|rule| rule.cells.iter().flatten())
-            .filter_map(|cell| cell.form.rope.as_ref());
+        let forms = || self.rules.iter().flat_map(|rule| rule.cells.iter().flatten()).map(|cell| &cell.form);
+        let ropes = forms().filter_map(|form| form.rope.as_ref());
+        let rounds = forms().filter_map(|form| match &form.interleave {
+            Interleave::Rounds(rounds) => Some(rounds),
+            Interleave::ByRow(_) => None,
+        });
+        let reshapes = forms().filter_map(|form| form.reshape.as_ref());
+        let sides = reshapes.flat_map(|reshape| reshape.from.iter().chain(&reshape.to));
         let numbers = self
             .rules
             .iter()
             .flat_map(|rule| rule.sizes.iter().chain(&rule.count))
-            .chain(ropes.flat_map(|rope| rope.heads.iter().chain([&rope.head_size])));
+            .chain(ropes.flat_map(|rope| rope.heads.iter().chain([&rope.head_size])))
+            .chain(rounds);
         let named = numbers
             .filter_map(|number| if let Number::Param(name) = number { Some(name.as_str()) } else { None });
         let mut names: Vec<&str> = named
+            .chain(
+                sides
+                    .filter_map(|side| if let Side::Param(name) = side { Some(name.as_str()) } else { None }),
+            )
+            .chain(self.sharing.iter().flat_map(|sharing| &sharing.divides).map(String::as_str))
             .chain(self.params.values().flatten().flat_map(|way| way.split('/').map(str::trim)))
             .collect();
         names.sort_unstable();

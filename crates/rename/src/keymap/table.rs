@@ -2,8 +2,10 @@
 
 use indexmap::IndexMap;
 
-use super::definition::{ConfigRecipe, Dialect, Number};
+use super::definition::{ConfigRecipe, Dialect, Interleave, Number, OwnConfig, Reshape};
+use super::sharing::Sharing;
 use super::template::{Captures, Template};
+use crate::operation::{Operation, Operations};
 
 pub struct KeyMap {
     pub name: String,
@@ -18,6 +20,8 @@ pub struct KeyMap {
     pub(super) carry: Vec<Template>,
     pub(super) never_carry: Vec<Template>,
     pub(super) config: Vec<ConfigRecipe>,
+    pub(super) own_config: Option<OwnConfig>,
+    pub sharing: Option<Sharing>,
 }
 
 pub(super) struct Rule {
@@ -58,10 +62,41 @@ pub(super) struct Form {
     pub(super) rope: Option<Rope>,
     pub(super) swaps_halves: bool,
     pub(super) is_joined: bool,
+    pub(super) interleave: Interleave,
     pub(super) is_transposed: bool,
+    pub(super) reshape: Option<Reshape>,
     pub(super) is_stacked: bool,
     /// Whether the stack runs along the rows, with no new axis.
     pub(super) is_flat: bool,
+}
+
+impl Form {
+    /// What going from this form to `target` does to a tensor, leaving out what the two have in common.
+    pub(super) fn operations(&self, target: &Form) -> Operations {
+        let done = [
+            (Operation::Unstack, self.is_stacked && !target.is_stacked),
+            (Operation::Split, self.is_joined && !target.is_joined),
+            (Operation::Rope, self.rope != target.rope),
+            (Operation::SwapHalves, self.swaps_halves != target.swaps_halves),
+            (Operation::Join, target.is_joined && !self.is_joined),
+            (
+                Operation::Interleave,
+                self.interleave != target.interleave && target.interleave != Interleave::default(),
+            ),
+            (
+                Operation::Deinterleave,
+                self.interleave != target.interleave && self.interleave != Interleave::default(),
+            ),
+            (Operation::Transpose, self.is_transposed != target.is_transposed),
+            (
+                Operation::Reshape,
+                self.reshape != target.reshape
+                    || (self.is_flat != target.is_flat && self.is_stacked == target.is_stacked),
+            ),
+            (Operation::Stack, target.is_stacked && !self.is_stacked),
+        ];
+        done.into_iter().filter(|(_, is_done)| *is_done).map(|(operation, _)| operation).collect()
+    }
 }
 
 /// What a name means in one dialect.
@@ -87,7 +122,10 @@ impl KeyMap {
                     .iter()
                     .enumerate()
                     .find_map(|(part, template)| Some((part, template.matches(bare)?)))?;
-                Some((Reading { rule, captures, part }, spelling > 0))
+                // With `{layer-1}` in any cell, the rule is not for layer 0.
+                let mut written = cells.iter().flatten().flat_map(|cell| &cell.spellings[0]);
+                let is_in_range = written.all(|template| template.can_fill(&captures));
+                is_in_range.then_some((Reading { rule, captures, part }, spelling > 0))
             })
         })
     }
@@ -97,7 +135,7 @@ impl KeyMap {
         any(&self.carry) && !any(&self.never_carry)
     }
 
-    pub(super) fn dialect_name(&self, dialect: usize) -> &str {
+    pub fn dialect_name(&self, dialect: usize) -> &str {
         self.dialects.get_index(dialect).map_or("", |(name, _)| name)
     }
 }

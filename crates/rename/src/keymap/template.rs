@@ -1,5 +1,6 @@
 //! A name with placeholders, which matches whole names and can be filled in again.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::limits::{NAME_BYTES, WILDCARDS};
@@ -8,6 +9,7 @@ use indexmap::IndexMap;
 
 use super::definition::Names;
 use super::error::TemplateError;
+use super::index::Linear;
 
 /// What each placeholder stands for.
 pub type Captures = BTreeMap<String, String>;
@@ -20,7 +22,7 @@ enum Token {
 
 #[derive(Clone)]
 enum Kind {
-    Number,
+    Number(Linear),
     Segment,
     Segments,
     Choice(Vec<String>),
@@ -30,7 +32,7 @@ impl Kind {
     /// Whether it can match one name in more than one way.
     fn is_wildcard(&self) -> bool {
         match self {
-            Kind::Number => false,
+            Kind::Number(_) => false,
             Kind::Segment | Kind::Segments => true,
             Kind::Choice(choices) => {
                 let mut sorted = Vec::from_iter(choices);
@@ -54,15 +56,14 @@ impl Template {
         let mut tokens = Vec::new();
         let mut rest = text;
         while let Some((literal, opened)) = rest.split_once('{') {
-            let (name, after) = opened.split_once('}').ok_or_else(|| TemplateError::Unclosed(text.into()))?;
+            let (inner, after) =
+                opened.split_once('}').ok_or_else(|| TemplateError::Unclosed(text.into()))?;
             rest = after;
-            if name.is_empty()
-                || !name.chars().all(|character| character.is_alphanumeric() || character == '_')
-            {
-                return Err(TemplateError::BadName { name: name.into(), text: text.into() });
-            }
+            let bad_name = || TemplateError::BadName { name: inner.into(), text: text.into() };
+            let (name, linear) = Linear::parse(inner).ok_or_else(bad_name)?;
             let kind = match declared.get(name) {
-                None => Kind::Number,
+                None => Kind::Number(linear),
+                Some(_) if linear != Linear::IDENTITY => return Err(TemplateError::NotANumber(name.into())),
                 Some(Names::Many(choices)) => Kind::Choice(choices.clone()),
                 Some(Names::One(glob)) if glob == "*" => Kind::Segment,
                 Some(Names::One(glob)) if glob == "**" => Kind::Segments,
@@ -76,7 +77,7 @@ impl Template {
         WILDCARDS
             .check(wildcards.count())
             .map_err(|limit| TemplateError::TooManyWildcards { text: text.into(), limit })?;
-        if text.contains('*') {
+        if tokens.iter().any(|token| matches!(token, Token::Literal(literal) if literal.contains('*'))) {
             return Err(TemplateError::Star(text.into()));
         }
         Ok(Template { text: text.into(), tokens })
@@ -98,21 +99,43 @@ impl Template {
         }
         let mut found = Vec::new();
         match_from(&self.tokens, name, &mut found)
-            .then(|| found.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+            .then(|| found.into_iter().map(|(name, value)| (name.into(), value.into_owned())).collect())
+    }
+
+    /// Whether the arithmetic on each of these `captures` gives a number that a name can have.
+    pub fn can_fill(&self, captures: &Captures) -> bool {
+        self.tokens.iter().all(|token| match token {
+            Token::Placeholder(name, Kind::Number(linear)) if *linear != Linear::IDENTITY => {
+                captures.get(name).is_none_or(|value| computed(*linear, value).is_some())
+            }
+            _ => true,
+        })
+    }
+
+    /// Whether the first value of `placeholder`, 0, would give a negative number.
+    pub fn subtracts_from(&self, placeholder: &str) -> bool {
+        !self.can_fill(&Captures::from([(placeholder.into(), "0".into())]))
     }
 
     /// `captures` must have every placeholder.
     pub fn fill(&self, captures: &Captures) -> String {
         let text = |token: &Token| match token {
             Token::Literal(literal) => literal.clone(),
+            Token::Placeholder(name, Kind::Number(linear)) if *linear != Linear::IDENTITY => {
+                computed(*linear, &captures[name]).unwrap_or(u32::MAX).to_string()
+            }
             Token::Placeholder(name, _) => captures[name].clone(),
         };
         self.tokens.iter().map(text).collect()
     }
 }
 
+fn computed(linear: Linear, value: &str) -> Option<u32> {
+    linear.apply(value.parse().ok()?)
+}
+
 /// Whether `tokens` match all of `text`, with backtracking. On success, `found` has gained their captures.
-fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, &'a str)>) -> bool {
+fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, Cow<'a, str>)>) -> bool {
     let (name, kind) = match tokens.first() {
         None => return text.is_empty(),
         Some(Token::Literal(literal)) => {
@@ -121,7 +144,16 @@ fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, 
         Some(Token::Placeholder(name, kind)) => (name.as_str(), kind),
     };
     let mut take = |len: usize| {
-        let (value, rest) = text.split_at(len);
+        let (spelt, rest) = text.split_at(len);
+        let value = match kind {
+            Kind::Number(linear) if *linear != Linear::IDENTITY => {
+                let Some(value) = names::number(spelt).and_then(|number| linear.invert(number)) else {
+                    return false;
+                };
+                Cow::Owned(value.to_string())
+            }
+            _ => Cow::Borrowed(spelt),
+        };
         let agrees = found.iter().all(|(known, earlier)| *known != name || *earlier == value);
         if len == 0 || !agrees {
             return false;
@@ -135,7 +167,7 @@ fn match_from<'a>(tokens: &'a [Token], text: &'a str, found: &mut Vec<(&'a str, 
     };
     let mut segment_ends = text.match_indices('.').map(|(dot, _)| dot).chain([text.len()]);
     match kind {
-        Kind::Number => {
+        Kind::Number(_) => {
             let digits = text.bytes().take_while(u8::is_ascii_digit).count();
             names::number(&text[..digits]).is_some() && take(digits)
         }

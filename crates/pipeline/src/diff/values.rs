@@ -1,0 +1,105 @@
+//! Compares the weights that two models have under one name.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ckptforge_codec::Isa;
+use ckptforge_codec::compare::{Difference, Limit, compare};
+use ckptforge_engine::{Executor, Result, Tensor};
+use ckptforge_formats::{Model, Weight};
+use rayon::prelude::*;
+
+use crate::sides::{Side, Values};
+
+pub(crate) struct Outcome<'a> {
+    pub name: &'a String,
+    /// The dtype or format on each side, if they differ.
+    pub storage: Option<[String; 2]>,
+    pub finding: Finding,
+}
+
+pub(crate) enum Finding {
+    Equal,
+    Shapes([Vec<usize>; 2]),
+    /// Its `strays` are the values that a cast between the two dtypes does not explain.
+    Values(Difference),
+    /// The stored bytes differ, and there are no floats to measure that by.
+    Unmeasured(String),
+}
+
+pub(crate) fn compare_shared<'a>(a: &'a Model, b: &Model, executor: Executor) -> Result<Vec<Outcome<'a>>> {
+    let sides = [Side::new(a, b)?, Side::new(b, a)?];
+    let shared: Vec<&String> = a.weights.keys().filter(|name| b.weights.contains_key(*name)).collect();
+    executor.progress.expect(shared.iter().map(|name| a.weights[*name].bytes()).sum());
+    shared.into_par_iter().with_max_len(4).map(|name| compare_one(name, &sides, executor)).collect()
+}
+
+fn compare_one<'a>(name: &'a String, [a, b]: &[Side; 2], executor: Executor) -> Result<Outcome<'a>> {
+    let weights = [a, b].map(|side| &side.model.weights[name]);
+    let storage = Some(weights.map(describe)).filter(|[a, b]| a != b);
+    let outcome = |finding| Ok(Outcome { name, storage: storage.clone(), finding });
+    if storage.is_none() && have_same_bytes(weights, executor)? {
+        return outcome(Finding::Equal);
+    }
+    let values = [a, b].map(|side| side.values(name));
+    let shape = |at: usize| {
+        values[at].as_ref().map_or(weights[at].shape(), |values| &values.floats.spec.shape).to_vec()
+    };
+    match &values {
+        _ if shape(0) != shape(1) => outcome(Finding::Shapes([shape(0), shape(1)])),
+        [Ok(a), Ok(b)] => {
+            let difference = measure(a, b, executor)?;
+            // Within one format, other bytes count even if no value is further off than 0 is from -0.
+            let is_equal = storage.is_some() && difference.relative_rms() == 0.0;
+            outcome(if is_equal { Finding::Equal } else { Finding::Values(difference) })
+        }
+        _ if weights.iter().all(|weight| weight.quantized().is_none()) => {
+            outcome(Finding::Unmeasured("they are not floats on both sides".into()))
+        }
+        [Err(why), _] | [_, Err(why)] => outcome(Finding::Unmeasured(why.to_string())),
+    }
+}
+
+/// Such as `BF16`, or `fp8-block (F8_E4M3, F32)`.
+fn describe(weight: &Weight) -> String {
+    let dtypes: Vec<String> = weight.tensors().iter().map(|tensor| tensor.spec.dtype.to_string()).collect();
+    let dtypes = dtypes.join(", ");
+    weight.layout_name().map_or(dtypes.clone(), |layout| format!("{layout} ({dtypes})"))
+}
+
+/// It stops reading at the first difference, since measuring that reads both again.
+fn have_same_bytes([a, b]: [&Weight; 2], executor: Executor) -> Result<bool> {
+    let pairs: Vec<(&Tensor, &Tensor)> = a.tensors().into_iter().zip(b.tensors()).collect();
+    let differs = AtomicBool::new(pairs.iter().any(|(a, b)| a.spec != b.spec));
+    for (a, b) in pairs {
+        let a = executor.prepare(a)?;
+        let b = executor.prepare(b)?;
+        executor.survey(a.spec().bytes(), 1, |bytes: Range<u64>| {
+            if !differs.load(Relaxed) && *a.read(bytes.clone())? != *b.read(bytes)? {
+                differs.store(true, Relaxed);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(!differs.into_inner())
+}
+
+/// The error of `b`, relative to `a`.
+fn measure(a: &Values, b: &Values, executor: Executor) -> Result<Difference> {
+    let floats = [a.float(), b.float()];
+    let step = floats[0].epsilon().max(floats[1].epsilon());
+    let limit = Limit { ceilings: None, step, floor: floats[0].least().max(floats[1].least()), clips: false };
+    let isa = Isa::current();
+    let a = executor.prepare(&a.floats)?;
+    let b = executor.prepare(&b.floats)?;
+    let blocks = executor.survey(a.spec().values(), floats[0].size() as u64, |values| {
+        Ok(compare(
+            isa,
+            (floats[1], &b.read_values(values.clone())?),
+            (floats[0], &a.read_values(values)?),
+            limit,
+        ))
+    })?;
+    Ok(blocks.into_iter().fold(Difference::default(), Difference::merge))
+}

@@ -1,0 +1,126 @@
+//! Two checkpoints that are to be compared, and their weights as floats.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use ckptforge_codec::Float;
+use ckptforge_df11::Decompress;
+use ckptforge_engine::{Checkpoint, Origin, PlanContext, Result, RunDiagnostics, Tensor};
+use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
+use ckptforge_formats::shapes::Shapes;
+use ckptforge_formats::{Model, Unknown, Weight, df11, lift};
+use ckptforge_rename::ranks;
+
+use crate::report::Totals;
+
+/// A checkpoint as its weights: merged if it has ranks, and decompressed if it is DF11.
+pub(crate) struct Source {
+    pub model: Model,
+    pub origin: Origin,
+    pub stored: Totals,
+}
+
+/// Opens two checkpoints. Each gives the shapes that the other's DF11 groups may lack.
+pub(crate) fn open_both(a: &Path, b: &Path) -> Result<[Source; 2]> {
+    let (a, a_origin) = ranks::open(a, &[])?;
+    let (b, b_origin) = ranks::open(b, &[])?;
+    let a_stored = Totals::as_stored(&a, &a_origin);
+    let b_stored = Totals::as_stored(&b, &b_origin);
+    let a = decompress_and_lift(a, &a_origin, || Ok(lift(b.clone(), &b_origin)?.shapes()))?;
+    let b = decompress_and_lift(b, &b_origin, || Ok(a.shapes()))?;
+    Ok([
+        Source { model: a, origin: a_origin, stored: a_stored },
+        Source { model: b, origin: b_origin, stored: b_stored },
+    ])
+}
+
+/// `shapes` gives those of the members of another tool's DF11 groups.
+pub(crate) fn decompress_and_lift(
+    mut checkpoint: Checkpoint,
+    origin: &Origin,
+    shapes: impl FnOnce() -> Result<Shapes>,
+) -> Result<Model> {
+    if !df11::groups(&checkpoint.tensors).is_empty() {
+        let shapes = shapes()?;
+        let mut context = PlanContext::default();
+        Decompress::with_shapes(&shapes).apply(&mut checkpoint, &mut context)?;
+        context.check()?;
+    }
+    lift(checkpoint, origin)
+}
+
+/// An opaque weight can only be compared tensor by tensor, so it is taken apart on both sides.
+pub(crate) fn take_apart_opaque(output: &mut Model, original: &mut Model) {
+    let weights = output.weights.iter().chain(&original.weights);
+    let opaque = weights.filter(|(_, weight)| matches!(weight, Weight::Opaque(_)));
+    let names: HashSet<String> = opaque.flat_map(|(name, weight)| weight.tensor_names(name)).collect();
+    if names.is_empty() {
+        return;
+    }
+    for model in [output, original] {
+        let touched = model
+            .weights
+            .extract_if(.., |name, weight| weight.tensor_names(name).iter().any(|name| names.contains(name)));
+        let tensors: Vec<_> = touched.flat_map(|(name, weight)| weight.into_tensors(&name)).collect();
+        model.weights.extend(tensors.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))));
+    }
+}
+
+/// One side of the comparison.
+pub(crate) struct Side<'a> {
+    pub model: &'a Model,
+    decoder: Decoder<'a>,
+    /// A marker that makes decoding this side a guess.
+    unknown: Option<Unknown>,
+}
+
+/// A weight as floats.
+pub(crate) struct Values<'a> {
+    /// Its first tensor on disk.
+    pub stored: &'a Tensor,
+    pub floats: Tensor,
+    /// What to judge a quantised weight by.
+    pub decoded: Option<Decoded>,
+}
+
+/// Why a weight has no values to compare.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Incomparable<'a> {
+    #[error("its dtype differs from the source's")]
+    Dtype,
+    #[error(transparent)]
+    Undecodable(Undecodable),
+    #[error("{0}")]
+    Unknown(&'a Unknown),
+}
+
+impl<'a> Side<'a> {
+    /// `other` gives the shapes of packed weights.
+    pub fn new(model: &'a Model, other: &Model) -> Result<Side<'a>> {
+        let shapes = if Decoder::needs_shapes(model) { other.shapes() } else { BTreeMap::new() };
+        let decoder = Decoder::new(model, shapes, RunDiagnostics::default());
+        let unknown =
+            model.unknown_markers()?.into_iter().find(|unknown| matches!(unknown, Unknown::Marker { .. }));
+        Ok(Side { model, decoder, unknown })
+    }
+
+    pub fn values(&self, name: &str) -> Result<Values<'a>, Incomparable<'_>> {
+        let weight = &self.model.weights[name];
+        let stored = weight.tensors()[0];
+        let Weight::Quantized(weight) = weight else {
+            let floats = ckptforge_quant::as_floats(name, stored).ok_or(Incomparable::Dtype)?;
+            return Ok(Values { stored, floats, decoded: None });
+        };
+        if let Some(unknown) = &self.unknown {
+            return Err(Incomparable::Unknown(unknown));
+        }
+        let decoded = self.decoder.decode(name, weight, Float::F32).map_err(Incomparable::Undecodable)?;
+        Ok(Values { stored, floats: decoded.values.clone(), decoded: Some(decoded) })
+    }
+}
+
+impl Values<'_> {
+    pub fn float(&self) -> Float {
+        self.floats.spec.float().unwrap_or(Float::F32)
+    }
+}
