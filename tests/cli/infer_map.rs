@@ -76,6 +76,22 @@ fn numbers_that_are_names_stay_and_a_lone_layer_is_an_index() {
 }
 
 #[test]
+fn the_layers_number_need_not_come_first() {
+    let model = |layers| {
+        let mut model = layered(&[("layer1.#.conv.w", &[4, 6]), ("layer2.#.conv.w", &[4, 6])], layers);
+        model.extend(model_of((1..layers).map(|layer| format!("layer2.{layer}.skip.w")), &[4, 6]));
+        model
+    };
+    let rule = |a, b| format!("{{ a = '{a}.w', b = 'stages.{b}.w' }}");
+    let rules = [
+        rule("layer1.{n}.conv", "0.layers.{n}.c"),
+        rule("layer2.{n}.conv", "1.layers.{n}.c"),
+        rule("layer2.{n}.skip", "1.layers.{n}.s"),
+    ];
+    assert_eq!(recovers(&rules.join(", "), &model(2), &model(5))["rules"], 3);
+}
+
+#[test]
 fn a_layer_that_is_unlike_the_others_gets_a_rule_of_its_own() {
     let model = |layers| layered(&[("x.#.w", &[4, 6])], layers);
     recovers("{ a = 'x.0.w', b = 'first.w' }, { a = 'x.{n+1}.w', b = 'y.{n}.w' }", &model(3), &model(12));

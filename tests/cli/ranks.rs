@@ -90,6 +90,22 @@ fn one_rank_of_several_is_not_converted() {
 }
 
 #[test]
+fn params_json_shows_that_the_last_ranks_are_missing() {
+    let sandbox = Sandbox::new();
+    sandbox.write_json("meta/params.json", json!({"dim": 24, "n_heads": 6}));
+    let add_rank = |rank: usize| {
+        let slice = model_of(["layers.0.attention.wq.weight"], &[8, 24]);
+        sandbox.save(&format!("meta/consolidated.0{rank}.safetensors"), &slice);
+    };
+    add_rank(0);
+    sandbox.refuses("cast meta out --dtype f32", &["one of several"]);
+    add_rank(1);
+    sandbox.refuses("cast meta out --dtype f32", &["16 rows", "gives 24", "missing"]);
+    add_rank(2);
+    sandbox.ok("cast meta out --dtype f32");
+}
+
+#[test]
 fn what_cannot_be_shared_is_refused_while_planning() {
     let (sandbox, _) = with_ranks();
     sandbox.refuses("rename src out --ranks 8", &["8 ranks", "4 experts"]);

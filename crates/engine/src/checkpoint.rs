@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, InputFile, Naming, Source, StoredTensor, clipped, format, limits};
+use ckptforge_store::{
+    Config, InputFile, Naming, Source, StoredTensor, clipped, format, is_rank_file, limits,
+};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -145,6 +147,11 @@ impl Checkpoint {
 }
 
 impl Origin {
+    /// Whether the checkpoint is one file whose name the first of several ranks would have too.
+    pub fn may_be_first_rank(&self) -> bool {
+        matches!(&self.files[..], [file] if is_rank_file(file.path()))
+    }
+
     /// The files and the folder, which no output may touch.
     pub fn paths(&self) -> Vec<PathBuf> {
         self.folder.iter().cloned().chain(self.files.iter().map(|file| file.path().to_owned())).collect()

@@ -43,7 +43,7 @@ pub use naming::{Naming, weights_stem};
 pub use new_header::{HeaderEntry, NewHeader};
 pub use output::OutputFile;
 pub use paths::{is_on_hub, is_plain_name, relative_to, resolve, stays_inside};
-pub use ranks::rank_file;
+pub use ranks::{is_rank_file, rank_file};
 pub use safetensors::Dtype;
 pub use source::Source;
 pub use staging::{Lock, PreviousRun, Staging, StagingMode};

@@ -15,6 +15,10 @@ pub fn rank_file(rank: usize, count: usize) -> String {
     format!("model{rank}-mp{count}{EXTENSION}")
 }
 
+pub fn is_rank_file(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| RankName::parse(&name.to_string_lossy()).is_some())
+}
+
 /// A name such as `model2-mp8.safetensors` or `consolidated.02.pth`.
 pub(crate) struct RankName<'a> {
     pub stem: &'a str,

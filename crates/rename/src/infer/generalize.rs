@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::align::{Index, Indices, align};
 use super::link::{Arrangement, Link, Stacking};
 use super::sample::Sample;
 use super::skeleton::{Skeleton, skeletons};
@@ -28,8 +29,7 @@ struct Row<'a> {
 /// Rows that one rule serves.
 struct Family<'a> {
     rows: Vec<&'a Row<'a>>,
-    /// For each name, what its first numbers are in terms of the placeholders. Its other numbers are fixed.
-    indices: Vec<Vec<Linear>>,
+    indices: Indices,
 }
 
 /// The exceptions come first, since a map takes the first rule that matches.
@@ -47,7 +47,10 @@ pub fn rules<'a>(links: &[Link], samples: &'a [Sample]) -> Vec<Rule<'a>> {
         let side = samples[row.link.whole].side;
         alike.entry((side, texts, &row.link.arrangement, shares(row.link, samples))).or_default().push(row);
     }
-    let families: Vec<Family> = alike.values().flat_map(|rows| Family::all_of(rows)).collect();
+    let groups: Vec<Vec<&[Skeleton]>> =
+        alike.values().map(|rows| rows.iter().map(|row| &row.names[..]).collect()).collect();
+    let indexed = alike.values().zip(align(&groups));
+    let families: Vec<Family> = indexed.flat_map(|(rows, indices)| Family::all_of(rows, indices)).collect();
     let rivals = rivals(&families, samples);
     let mut exceptions = Vec::new();
     let mut general = Vec::new();
@@ -112,63 +115,38 @@ fn for_any_member(members: &[&Skeleton]) -> Option<Skeleton> {
 
 impl<'a> Family<'a> {
     fn literal(row: &'a Row<'a>) -> Family<'a> {
-        Family { rows: vec![row], indices: vec![Vec::new(); row.names.len()] }
-    }
-
-    /// Divides rows whose names have the same texts. As many of their first numbers as possible become placeholders.
-    fn all_of(rows: &[&'a Row<'a>]) -> Vec<Family<'a>> {
-        let most = rows[0].names.iter().map(|name| name.numbers.len()).min().unwrap_or(0);
-        let with_placeholders = |count: usize| {
-            let mut by_rest: BTreeMap<Vec<&[u32]>, Vec<&Row>> = BTreeMap::new();
-            for row in rows {
-                by_rest
-                    .entry(row.names.iter().map(|name| &name.numbers[count..]).collect())
-                    .or_default()
-                    .push(*row);
-            }
-            by_rest.into_values().map(|rows| Family::fit(rows, count)).collect()
-        };
-        // A model may have a lone layer, but a later number that never changes is part of a name, as in `mlp.0`.
-        let is_fixed =
-            |at: &usize| rows.iter().all(|row| row.names[0].numbers[*at] == rows[0].names[0].numbers[*at]);
-        let most = (1..most).find(is_fixed).unwrap_or(most);
-        (0..=most).rev().find_map(with_placeholders).unwrap_or_default()
-    }
-
-    fn fit(rows: Vec<&'a Row<'a>>, count: usize) -> Option<Family<'a>> {
-        let mut indices = vec![Vec::new(); rows[0].names.len()];
-        for at in 0..count {
-            let column = |name: usize| rows.iter().map(|row| row.names[name].numbers[at]).collect();
-            let columns: Vec<Vec<u32>> = (0..indices.len()).map(column).collect();
-            // The placeholder is the column that the others are multiples of, and the smallest if several are.
-            let mut bases = Vec::from_iter(&columns);
-            bases.sort();
-            let in_terms_of = |base: &Vec<u32>| {
-                columns.iter().map(|column| line_through(base, column)).collect::<Option<Vec<_>>>()
-            };
-            for (name, linear) in indices.iter_mut().zip(bases.into_iter().find_map(in_terms_of)?) {
-                name.push(linear);
-            }
+        Family {
+            rows: vec![row],
+            indices: row.names.iter().map(|name| vec![None; name.numbers.len()]).collect(),
         }
-        Some(Family { rows, indices })
+    }
+
+    /// Divides rows whose names have the same texts by the numbers that no placeholder stands for.
+    fn all_of(rows: &[&'a Row], indices: Indices) -> Vec<Family<'a>> {
+        let mut by_fixed: BTreeMap<Vec<u32>, Vec<&Row>> = BTreeMap::new();
+        for row in rows {
+            let numbers = row.names.iter().flat_map(|name| &name.numbers).zip(indices.iter().flatten());
+            let fixed = numbers.filter(|(_, index)| index.is_none()).map(|(number, _)| *number);
+            by_fixed.entry(fixed.collect()).or_default().push(*row);
+        }
+        by_fixed.into_values().map(|rows| Family { rows, indices: indices.clone() }).collect()
     }
 
     /// Whether the rule's name number `at` would match a name with the same texts and these `numbers`.
     fn reads(&self, at: usize, numbers: &[u32]) -> bool {
-        let indices = &self.indices[at];
-        let fixed = &self.rows[0].names[at].numbers[indices.len()..];
-        numbers.ends_with(fixed)
-            && indices.iter().zip(numbers).all(|(linear, number)| linear.invert(*number).is_some())
+        let own = self.indices[at].iter().zip(&self.rows[0].names[at].numbers);
+        own.zip(numbers).all(|((index, fixed), number)| {
+            index.map_or(fixed == number, |index| index.linear.invert(*number).is_some())
+        })
     }
 
     fn rule<'s>(&self, samples: &'s [Sample]) -> Rule<'s> {
         let row = self.rows[0];
-        let placeholder = |at: usize| if at == 0 { "layer".into() } else { format!("index{at}") };
-        let spell = |(name, indices): (&Skeleton, &Vec<Linear>)| {
+        let spell = |(name, indices): (&Skeleton, &Vec<Option<Index>>)| {
             let mut text = name.texts[0].clone();
-            for (at, number) in name.numbers.iter().enumerate() {
-                text += &indices.get(at).map_or(number.to_string(), |linear| linear.spell(&placeholder(at)));
-                text += &name.texts[at + 1];
+            for ((number, index), after) in name.numbers.iter().zip(indices).zip(&name.texts[1..]) {
+                text += &index.map_or(number.to_string(), Index::spell);
+                text += after;
             }
             text
         };
@@ -181,16 +159,6 @@ impl<'a> Family<'a> {
     }
 }
 
-/// The rising line that gives `column` from `base`. Through one point, it is a shift.
-fn line_through(base: &[u32], column: &[u32]) -> Option<Linear> {
-    let points = || base.iter().zip(column).map(|(x, y)| (i64::from(*x), i64::from(*y)));
-    let (first_x, first_y) = points().next()?;
-    let factor = points().find(|(x, _)| *x != first_x).map_or(1, |(x, y)| (y - first_y) / (x - first_x));
-    let linear = Linear { factor, offset: first_y - factor * first_x };
-    let fits = Linear::parse(linear.spell("n").trim_matches(['{', '}'])).is_some();
-    (fits && base.iter().zip(column).all(|(x, y)| linear.apply(*x) == Some(*y))).then_some(linear)
-}
-
 /// For each family, the others that have a name which it would read, or that would read one of its own.
 fn rivals(families: &[Family], samples: &[Sample]) -> Vec<Vec<usize>> {
     let mut by_texts: HashMap<(usize, &Vec<String>), Vec<(usize, usize)>> = HashMap::new();
@@ -201,7 +169,9 @@ fn rivals(families: &[Family], samples: &[Sample]) -> Vec<Vec<usize>> {
     }
     let mut rivals = vec![Vec::new(); families.len()];
     for places in by_texts.values() {
-        for (reader, at) in places.iter().filter(|(reader, at)| !families[*reader].indices[*at].is_empty()) {
+        for (reader, at) in
+            places.iter().filter(|(reader, at)| families[*reader].indices[*at].iter().any(Option::is_some))
+        {
             for (other, other_at) in places.iter().filter(|(other, _)| other != reader) {
                 let is_read = |row: &&Row| families[*reader].reads(*at, &row.names[*other_at].numbers);
                 if families[*other].rows.iter().any(is_read) {

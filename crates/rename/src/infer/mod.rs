@@ -4,6 +4,7 @@
 //! cannot tell apart, `generalize` makes rules of the links, and `render` writes them. The caller checks the
 //! draft against every value.
 
+mod align;
 mod generalize;
 mod link;
 mod render;

@@ -259,6 +259,8 @@ pub struct Ranks {
     pub plain: Vec<String>,
     /// Params that the number of ranks must divide.
     pub divides: Vec<String>,
+    /// Tensors, each with the params whose product is its number of rows when no rank is missing.
+    pub rows: IndexMap<String, Vec<String>>,
 }
 
 #[derive(Deserialize)]

@@ -12,6 +12,7 @@ const EXPERT: &str = "expert";
 pub struct Sharing {
     pub dialect: usize,
     pub divides: Vec<String>,
+    pub rows: IndexMap<String, Vec<String>>,
     splits: Vec<Split>,
     dealt: Vec<Template>,
     plain: Vec<Template>,
@@ -58,7 +59,14 @@ impl Sharing {
         if let Some(template) = dealt.iter().find(|template| !template.placeholders().contains(EXPERT)) {
             return Err(TemplateError::NoExpert(template.text.clone()));
         }
-        Ok(Sharing { dialect, divides: ranks.divides, splits, dealt, plain: templates(&ranks.plain)? })
+        Ok(Sharing {
+            dialect,
+            divides: ranks.divides,
+            rows: ranks.rows,
+            splits,
+            dealt,
+            plain: templates(&ranks.plain)?,
+        })
     }
 
     /// `is_shorter` says whether the weight is shorter on an axis than another tensor is long.

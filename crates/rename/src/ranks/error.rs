@@ -20,6 +20,10 @@ pub(super) enum RankError {
     Unsplittable { ranks: usize, names: Vec<String>, why: Obstacle },
     #[error("cannot merge {} from the ranks: {why}", some_of(names))]
     Unmergeable { names: Vec<String>, why: Obstacle },
+    #[error(
+        "the ranks together have {found} rows of `{name}`, where the config gives {expected}; a rank's file is missing"
+    )]
+    TooFewRanks { name: String, found: usize, expected: usize },
     #[error("some ranks lack tensors that each should have: {}; the files are not of one model", some_of(.0))]
     Lacking(Vec<String>),
     #[error(

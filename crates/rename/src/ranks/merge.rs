@@ -23,7 +23,7 @@ type Tensors = BTreeMap<String, Tensor>;
 /// How the ranks share their tensors is taken from the first map that says so: one of `renames`, the one that
 /// the folder was written by, or the built-in one that knows most of its names.
 pub fn open(path: &Path, renames: &[&Rename]) -> Result<(Checkpoint, Origin)> {
-    let (mut checkpoint, origin) = Checkpoint::open_unmerged(path)?;
+    let (mut checkpoint, mut origin) = Checkpoint::open_unmerged(path)?;
     let mut ranks: Vec<Tensors> = origin.ranks.iter().map(with_fp4_as_bytes).collect();
     if ranks.len() > 1 {
         let lifted =
@@ -33,10 +33,29 @@ pub fn open(path: &Path, renames: &[&Rename]) -> Result<(Checkpoint, Origin)> {
         let facts = Facts::new(&models[0], given)?;
         checkpoint.tensors = merge(models, &map, &facts)?;
         checkpoint.check_limits()?;
+        check_rows(&checkpoint.tensors, &map, &facts).map_err(Error::rejected)?;
     } else if let Some(tensors) = ranks.pop() {
         checkpoint.tensors = tensors;
+    } else if origin.may_be_first_rank() {
+        let model = lift(checkpoint.clone(), &origin)?;
+        if let Ok((map, given)) = choose_map(&model, &origin, renames) {
+            origin.is_one_rank |= check_rows(&checkpoint.tensors, &map, &Facts::new(&model, given)?).is_err();
+        }
     }
     Ok((checkpoint, origin))
+}
+
+/// Meta's file names do not state the number of ranks, so only the config shows that the last ones are missing.
+fn check_rows(tensors: &Tensors, map: &KeyMap, facts: &Facts) -> Result<(), RankError> {
+    for (name, params) in map.sharing.iter().flat_map(|sharing| &sharing.rows) {
+        let expected =
+            params.iter().try_fold(1usize, |product, param| product.checked_mul(map.param(param, facts)?));
+        let found = tensors.get(name).and_then(|tensor| tensor.spec.shape.first().copied());
+        if let Some((found, expected)) = found.zip(expected).filter(|(found, expected)| found < expected) {
+            return Err(RankError::TooFewRanks { name: name.clone(), found, expected });
+        }
+    }
+    Ok(())
 }
 
 /// A rank labels FP4 codes F4 and counts values. Every other checkpoint labels them I8 and counts bytes.
