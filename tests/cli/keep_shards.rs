@@ -92,6 +92,7 @@ fn on_xfs_a_rename_fits_where_no_copy_would() {
         return eprintln!("SKIPPED: cloning needs mkfs.xfs, and the right to mount a loop device");
     };
     save_shards(&sandbox, "xfs/src");
+    sandbox.write("xfs/src/tokenizer.json", "token ".repeat(100_000));
     let source = sandbox.contents("xfs/src");
     let filler = format!("-l {} xfs/filler", xfs.free_bytes() - 8_000_000);
     assert!(sandbox.program("fallocate", &filler).status().unwrap().success());

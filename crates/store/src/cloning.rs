@@ -2,7 +2,8 @@
 
 use std::fs::File;
 
-/// Both offsets and the length of a clone must be multiples of the file system's block, which is this on XFS and Btrfs.
+/// Both offsets and the length of a clone must be multiples of the file system's block, which is this on XFS and
+/// Btrfs. Only a clone that ends with its source may have another length.
 pub const CLONE_BLOCK: u64 = 4096;
 
 /// Makes `len` bytes of `target` share the blocks of `source`. Returns whether the file system did so.

@@ -8,6 +8,7 @@ mod fit;
 mod naming;
 mod objection;
 mod profile;
+mod ranks;
 mod verdict;
 
 pub use fit::{Fit, Weights};

@@ -81,7 +81,7 @@ pub enum Cause {
 /// A loader's verdict: the reason to believe that it opens the model, or the obstacle.
 pub type Verdict = Result<(Status, String), Obstacle>;
 
-fn obstacle(cause: Cause, text: impl Into<String>) -> Obstacle {
+pub(super) fn obstacle(cause: Cause, text: impl Into<String>) -> Obstacle {
     Obstacle { cause, text: text.into(), names: Vec::new(), advice: None }
 }
 
@@ -90,7 +90,7 @@ impl Obstacle {
         obstacle(Cause::Other, text)
     }
 
-    fn advising(self, advice: impl Into<Option<String>>) -> Obstacle {
+    pub(super) fn advising(self, advice: impl Into<Option<String>>) -> Obstacle {
         Obstacle { advice: advice.into(), ..self }
     }
 
@@ -103,7 +103,7 @@ impl Obstacle {
 }
 
 /// Fails with `text` if there are any `names`.
-fn none_of(names: impl IntoIterator<Item = impl AsRef<str>>, text: &str) -> Result<(), Obstacle> {
+pub(super) fn none_of(names: impl IntoIterator<Item = impl AsRef<str>>, text: &str) -> Result<(), Obstacle> {
     let names = names::fold(names);
     if names.is_empty() { Ok(()) } else { Err(Obstacle { names, ..Obstacle::new(text) }) }
 }
@@ -173,39 +173,6 @@ impl Judge<'_> {
         let is_enough = self.fit(&self.chosen(), &[], layout).is_good && objection.in_every_format;
         is_enough
             .then(|| format!("`quantize --loader {}` leaves them plain, unless you name them", self.loader))
-    }
-
-    fn check_ranks(&self, storage: &Storage) -> Result<(), Obstacle> {
-        let unrelated =
-            |text: &str, advice: &str| Err(obstacle(Cause::Unrelated, text).advising(advice.to_owned()));
-        let takes = match (&self.profile.ranks, storage.has_ranks) {
-            (None, false) => return Ok(()),
-            (None, true) => {
-                return unrelated("does not read a file for each rank", "`ckptforge rename` merges them");
-            }
-            (Some(_), false) => {
-                return unrelated("reads a file for each rank", "`rename --ranks N` writes them");
-            }
-            (Some(takes), true) => takes,
-        };
-        if !self.model.weights.contains_key(&takes.needs) {
-            return Err(obstacle(Cause::Unrelated, "is for another family of models"));
-        }
-        let has_part = |name: &str, parts: &[String]| parts.iter().any(|part| name.contains(part));
-        let rejected = self.model.weights.keys().filter(|name| has_part(name, &takes.rejects));
-        none_of(rejected, "has no module for some tensors")
-            .map_err(|found| found.advising("--drop their whole layer".to_owned()))?;
-        let is_quantized = self.model.quantized().next().is_some();
-        let misfits = self.model.weights.iter().filter(|(name, weight)| {
-            is_quantized
-                && weight.shape().len() > 1
-                && weight.quantized().is_some() != has_part(name, &takes.quantized)
-        });
-        none_of(
-            misfits.map(|(name, _)| shown(name)),
-            "has a fixed set of quantised weights, and these differ from it",
-        )
-        .map_err(|found| found.advising("for V4, `run --recipe dsv4-release` quantises that set".to_owned()))
     }
 
     /// Returns the keys of the model's layouts.

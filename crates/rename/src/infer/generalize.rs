@@ -161,7 +161,7 @@ impl<'a> Family<'a> {
 
 /// For each family, the others that have a name which it would read, or that would read one of its own.
 fn rivals(families: &[Family], samples: &[Sample]) -> Vec<Vec<usize>> {
-    let mut by_texts: HashMap<(usize, &Vec<String>), Vec<(usize, usize)>> = HashMap::new();
+    let mut by_texts: HashMap<_, Vec<(usize, usize)>> = HashMap::new();
     for (index, family) in families.iter().enumerate() {
         for (at, (name, id)) in family.rows[0].names.iter().zip(family.rows[0].ids()).enumerate() {
             by_texts.entry((samples[id].side, &name.texts)).or_default().push((index, at));

@@ -94,6 +94,10 @@ impl<'a> Sample<'a> {
         &self.tensor.spec().shape
     }
 
+    pub fn values(&self) -> usize {
+        self.shape().iter().product()
+    }
+
     /// Integers become the nearest float, which is enough to recognise them by.
     pub fn read(&self, values: Range<usize>) -> Result<Vec<f32>> {
         let spec = self.tensor.spec();

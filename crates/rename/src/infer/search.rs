@@ -3,6 +3,7 @@
 //! A rename leaves a tensor's signature as it is. Every other operation leaves the first values of each part
 //! somewhere in the whole, so the search looks up what stands at those places, and spot-checks what it finds.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use ckptforge_engine::{Progress, Result, limits};
@@ -49,7 +50,7 @@ impl<'a> Search<'a> {
     /// Whether values cannot say what became of the tensor: it is constant, or it has a twin on either side.
     pub fn is_tied(&self, id: usize) -> bool {
         let sample = &self.samples[id];
-        let is_constant = sample.is_constant && sample.shape().iter().product::<usize>() > 1;
+        let is_constant = sample.is_constant && sample.values() > 1;
         is_constant || self.by_signature[&sample.signature].iter().any(|twins| twins.len() > 1)
     }
 
@@ -86,6 +87,8 @@ impl<'a> Search<'a> {
                 }
             }
         }
+        // A whole explains its parts, so the largest go first and spare them a search that would fail.
+        rest.sort_by_key(|id| Reverse(self.samples[*id].values()));
         for id in rest {
             progress.check()?;
             if let Some(link) = self.is_free(id).then(|| self.explain(id)).transpose()?.flatten() {
@@ -137,10 +140,8 @@ impl<'a> Search<'a> {
         if let Some(found) = self.divide(side, &view)? {
             return Ok(link(found));
         }
-        let reshaped = |other: &Sample| {
-            (other.shape().iter().product::<usize>() == view.values())
-                .then(|| View::reshaped(sample, other.shape()))
-        };
+        let reshaped =
+            |other: &Sample| (other.values() == view.values()).then(|| View::reshaped(sample, other.shape()));
         if let Some(part) = self.find(side, &view, reshaped)? {
             return Ok(link((Arrangement { is_reshaped: true, ..Arrangement::default() }, vec![part])));
         }

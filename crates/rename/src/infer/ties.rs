@@ -17,7 +17,7 @@ pub fn settle(search: &mut Search, subjects: &[Subject; 2]) -> Result<()> {
     follow_weights(search)?;
     let scopes = Scopes::of(search);
     let role = |sample: &Sample| Role::of(names::module_of(sample.name), &subjects[sample.side].model.config);
-    let clues: [&dyn Fn(&Sample) -> Option<Clue>; 5] = [
+    let clues: [ClueOf; 5] = [
         &|sample| Some(scopes.locate(sample)),
         &|sample| {
             Some(scopes.locate(sample))
@@ -47,7 +47,10 @@ struct Clue {
     name: String,
 }
 
-fn link_where_unique(search: &mut Search, clue: &dyn Fn(&Sample) -> Option<Clue>) {
+/// Gives a tensor's clue of one kind, if that kind applies to it.
+type ClueOf<'a> = &'a dyn Fn(&Sample) -> Option<Clue>;
+
+fn link_where_unique(search: &mut Search, clue: ClueOf) {
     let mut groups: BTreeMap<(Clue, u64), [Vec<usize>; 2]> = BTreeMap::new();
     for id in search.unlinked(0).chain(search.unlinked(1)) {
         let sample = &search.samples[id];

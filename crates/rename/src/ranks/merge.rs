@@ -87,12 +87,12 @@ fn choose_map(
         }
     }
     let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
-    let recorded = stages
+    let mut recorded = stages
         .filter(|stage| stage["ranks"].is_u64())
         .filter_map(|stage| KeyMap::new("", &stage["map"]).ok());
     let best =
         || builtin::all().into_iter().filter(|map| known(map) > 0).min_by_key(|map| Reverse(known(map)));
-    let map = recorded.filter(|map| known(map) > 0).last().or_else(best);
+    let map = recorded.rfind(|map| known(map) > 0).or_else(best);
     Ok((map.ok_or_else(|| Error::rejected(RankError::NoMap(names::fold(&keys))))?, BTreeMap::new()))
 }
 

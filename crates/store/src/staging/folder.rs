@@ -175,10 +175,13 @@ impl<'a> Staging<'a> {
         file.sync()
     }
 
-    /// Copies the contents and not the mode, since the files of a cache are read-only.
+    /// Clones or copies the contents, and not the mode, since the files of a cache are read-only.
     pub fn copy(&self, name: &str, from: &Path) -> Result<()> {
         let input = InputFile::open(from)?;
         let output = self.create(name)?;
+        if output.clone_from(&input, 0, 0, input.size()) {
+            return output.sync();
+        }
         let mut bytes = Vec::new();
         for offset in (0..input.size()).step_by(COPY_BYTES as usize) {
             bytes.resize(COPY_BYTES.min(input.size() - offset) as usize, 0);
