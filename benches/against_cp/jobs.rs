@@ -10,6 +10,7 @@ use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 // The names of the folders that the commands below use.
 pub const SOURCE: &str = "source";
 pub const MOE: &str = "moe";
+pub const V4: &str = "v4";
 pub const PREPARED: &str = "prepared";
 
 struct Job {
@@ -54,9 +55,9 @@ const JOBS: &[Job] = &[
         "rename prepared output --to granite",
     ),
     job("rename, kept shards", 1.0, "rename source output --map key_map.json --keep-shards"),
-    job("rename, two ranks", 1.0, "rename source output --ranks 2"),
-    job("rename, four ranks", 1.0, "rename source output --ranks 4"),
-    after("rename source prepared --ranks 4", "rename, merge four ranks", 1.0, "rename prepared output"),
+    job("rename, two ranks", 1.0, "rename v4 output --ranks 2"),
+    job("rename, four ranks", 1.0, "rename v4 output --ranks 4"),
+    after("rename v4 prepared --ranks 4", "rename, merge four ranks", 1.0, "rename prepared output"),
     after("rename source prepared --to native", "diff", 1.0, "diff source prepared --map llama"),
     after(QUANTO, "diff quanto", 1.0, "diff source prepared --max-error 0.05"),
     job("quanto e4m3", 0.75, "quantize source output"),
@@ -115,7 +116,7 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
 
     // cp copies the largest of what the job reads and writes.
     bench.forge(job.command)?;
-    let folders = job.command.split(' ').filter(|word| [SOURCE, MOE, PREPARED, OUTPUT].contains(word));
+    let folders = job.command.split(' ').filter(|word| [SOURCE, MOE, V4, PREPARED, OUTPUT].contains(word));
     let copied = match folders.max_by_key(|folder| bench.size_of(folder)).ok_or("a job needs a source")? {
         OUTPUT => fs::rename(bench.path(OUTPUT), bench.path(LARGER)).map(|()| LARGER)?,
         input => input,

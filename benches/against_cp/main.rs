@@ -34,7 +34,7 @@ struct Arguments {
     /// A folder with a BF16 Granite mixture of experts [default: a generated one]
     #[arg(long)]
     moe: Option<PathBuf>,
-    /// Where to work: a tmpfs with 18 GB free, or 7 GB without the scaling table
+    /// Where to work: a tmpfs with 19 GB free, or 8 GB without the scaling table
     #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
     /// Where to work for the disk table
@@ -73,9 +73,12 @@ fn main() -> Result<ExitCode> {
     println!("{} threads, {} pairs, {isa}", arguments.threads, arguments.pairs);
 
     let bench = bench_in(&arguments.dir)?;
-    for (name, given, shapes) in
-        [(jobs::SOURCE, &arguments.model, model::llama()), (jobs::MOE, &arguments.moe, model::granite())]
-    {
+    let sources = [
+        (jobs::SOURCE, &arguments.model, model::llama()),
+        (jobs::MOE, &arguments.moe, model::granite()),
+        (jobs::V4, &None, model::deepseek_v4()),
+    ];
+    for (name, given, shapes) in sources {
         model::provide(given.as_deref(), shapes, &bench.path(name))?;
         match bench.size_of(name) {
             bytes @ ..MIN_SOURCE_BYTES => {

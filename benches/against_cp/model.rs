@@ -1,4 +1,4 @@
-//! The models to time: the user's, or generated ones with the layers of SmolLM2-360M and of Granite.
+//! The models to time: the user's, or generated ones with the layers of SmolLM2-360M, Granite and V4.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Seek, Write};
@@ -60,6 +60,29 @@ pub fn granite() -> Shapes {
             .map(|(name, shape)| (format!("model.layers.{layer}.block_sparse_moe.{name}.weight"), shape))
     };
     (0..48).flat_map(layer).collect()
+}
+
+/// V4's attention and experts under their native names. The other models' heads do not divide among four ranks.
+pub fn deepseek_v4() -> Shapes {
+    let attention =
+        [("wq_a", [512, 1024]), ("wq_b", [4096, 512]), ("wo_a", [2048, 1024]), ("wo_b", [1024, 2048])];
+    let mut shapes: Shapes =
+        ["embed.weight", "head.weight"].map(|name| (name.into(), vec![8192, 1024])).into();
+    for layer in 0..10 {
+        shapes.push((format!("layers.{layer}.attn.attn_sink"), vec![16]));
+        shapes.extend(
+            attention.map(|(name, shape)| (format!("layers.{layer}.attn.{name}.weight"), shape.to_vec())),
+        );
+        for expert in 0..16 {
+            let name = |part| format!("layers.{layer}.ffn.experts.{expert}.{part}.weight");
+            shapes.extend([
+                (name("w1"), vec![512, 1024]),
+                (name("w3"), vec![512, 1024]),
+                (name("w2"), vec![1024, 512]),
+            ]);
+        }
+    }
+    shapes
 }
 
 /// Describes one tensor of `tenths` times 0.8 GB.

@@ -66,7 +66,10 @@ fn quantised_sides_are_decoded_and_held_to_the_limit() {
     sandbox.ok("dequantize fp8 decoded --dtype f32");
     sandbox.fails(1, "diff src fp8", &["dtypes, values, config"]);
     sandbox.fails(1, "diff src fp8 --max-error 0.01", &["differ in values"]);
-    sandbox.ok("diff src fp8 --max-error 0.04");
+    assert_eq!(
+        sandbox.ok("diff src fp8 --max-error 0.04")["values"],
+        sandbox.ok("diff fp8 src --max-error 0.04")["values"]
+    );
     sandbox.fails(1, "diff fp8 fp4 --max-error 0.04", &["differ in values"]);
     sandbox.ok("diff fp8 fp4 --max-error 0.15");
     sandbox.ok("diff fp8 decoded --max-error 0");

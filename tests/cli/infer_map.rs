@@ -173,6 +173,19 @@ fn a_value_that_the_samples_missed_is_reported() {
 }
 
 #[test]
+fn a_quantised_copy_matches_what_it_decodes_to() {
+    let sandbox = Sandbox::with(&llama());
+    sandbox.ok("quantize src fp8 --format fp8-channel");
+    sandbox.ok("dequantize fp8 decoded");
+    sandbox.ok("rename decoded renamed --sub self_attn attn");
+    for pair in ["fp8 renamed", "renamed fp8"] {
+        let report = sandbox.ok(&format!("infer-map {pair}"));
+        assert_eq!(report["complete"], true, "{}", report["warnings"]);
+        assert_says(&report["casts"], &["fp8-channel", "BF16"]);
+    }
+}
+
+#[test]
 fn two_models_give_no_map_and_no_file_is_replaced() {
     let sandbox = Sandbox::with(&llama());
     sandbox.save("other.safetensors", &model_of(["x.weight"], &[64, 64]));

@@ -161,9 +161,7 @@ impl Inference {
         let mut casts: BTreeMap<[String; 2], Vec<&String>> = BTreeMap::new();
         let mut differing = Vec::new();
         for outcome in compare_shared(&made, &b, executor)? {
-            let is_cast = matches!(&outcome.finding, Finding::Values(difference) if difference.strays == 0)
-                && outcome.storage.is_some();
-            if !is_cast && !matches!(outcome.finding, Finding::Equal) {
+            if !matches!(outcome.finding, Finding::Equal | Finding::Values { is_cast: true, .. }) {
                 differing.push(outcome.name);
                 continue;
             }

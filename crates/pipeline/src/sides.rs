@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use ckptforge_codec::Float;
+use ckptforge_codec::compare::{Difference, Limit, compare, compare_coded};
+use ckptforge_codec::decode::Coded;
+use ckptforge_codec::{Float, Isa};
 use ckptforge_df11::Decompress;
-use ckptforge_engine::{Checkpoint, Origin, PlanContext, Result, RunDiagnostics, Tensor};
+use ckptforge_engine::{Checkpoint, Executor, Origin, PlanContext, Result, RunDiagnostics, Tensor};
 use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
 use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Model, Unknown, Weight, df11, lift};
@@ -120,6 +122,45 @@ impl<'a> Side<'a> {
 }
 
 impl Values<'_> {
+    /// The difference in each block of values, on the CPU.
+    pub fn differences_from(
+        &self,
+        original: &Values,
+        limit: Limit,
+        executor: Executor,
+    ) -> Result<Vec<Difference>> {
+        let isa = Isa::current();
+        let count = self.floats.spec.values();
+        let value_bytes = original.float().size() as u64;
+        let decoded = self.decoded.as_ref();
+        let found_floats = executor.prepare(&self.floats)?;
+        let original_floats = executor.prepare(&original.floats)?;
+        let ceilings = decoded.map(|decoded| executor.prepare(&decoded.ceilings)).transpose()?;
+        if let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) {
+            let tensors = coded.prepare(executor)?;
+            let reader = coded.arithmetic.reader(&tensors);
+            return executor.survey(count, value_bytes, |values| {
+                let packed = reader.read_codes(values.clone())?;
+                let runs = reader.runs(values.clone())?;
+                let coded = Coded { number: coded.arithmetic.number, packed: &packed, runs: &runs };
+                Ok(compare_coded(
+                    isa,
+                    coded,
+                    (original.float(), &original_floats.read_values(values)?),
+                    limit,
+                ))
+            });
+        }
+        executor.survey(count, value_bytes, |values| {
+            let ceilings =
+                ceilings.as_ref().map(|ceilings| ceilings.read_values(values.clone())).transpose()?;
+            let found_bytes = found_floats.read_values(values.clone())?;
+            let original_bytes = original_floats.read_values(values)?;
+            let limit = Limit { ceilings: ceilings.as_deref(), ..limit };
+            Ok(compare(isa, (self.float(), &found_bytes), (original.float(), &original_bytes), limit))
+        })
+    }
+
     pub fn float(&self) -> Float {
         self.floats.spec.float().unwrap_or(Float::F32)
     }

@@ -48,7 +48,7 @@ pub struct StorageDifference {
 pub struct ValueDifference {
     pub names: Vec<String>,
     pub count: usize,
-    /// The RMS of B - A over the RMS of A. JSON has `null` where it is infinite.
+    /// The RMS of B - A over the RMS of A, or of B if only A is quantised. JSON has `null` where it is infinite.
     pub relative_rms: f64,
     /// The weight that has that figure.
     pub worst: String,
@@ -83,7 +83,7 @@ impl Diff {
                     shapes.entry(both.map(|shape| format!("{shape:?}"))).or_default().push(name)
                 }
                 Finding::Unmeasured(why) => unmeasured.entry(why).or_default().push(name),
-                Finding::Values(difference) => {
+                Finding::Values { difference, .. } => {
                     let ok = self.max_error.is_some_and(|limit| difference.relative_rms() <= limit);
                     values.entry((names::template(name), ok)).or_default().push((name, difference));
                 }

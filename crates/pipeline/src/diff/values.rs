@@ -4,8 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ckptforge_codec::Isa;
-use ckptforge_codec::compare::{Difference, Limit, compare};
+use ckptforge_codec::compare::{Difference, Limit};
 use ckptforge_engine::{Executor, Result, Tensor};
 use ckptforge_formats::{Model, Weight};
 use rayon::prelude::*;
@@ -22,8 +21,11 @@ pub(crate) struct Outcome<'a> {
 pub(crate) enum Finding {
     Equal,
     Shapes([Vec<usize>; 2]),
-    /// Its `strays` are the values that a cast between the two dtypes does not explain.
-    Values(Difference),
+    Values {
+        difference: Difference,
+        /// Whether a cast from one side's dtype to the other's explains it.
+        is_cast: bool,
+    },
     /// The stored bytes differ, and there are no floats to measure that by.
     Unmeasured(String),
 }
@@ -49,10 +51,11 @@ fn compare_one<'a>(name: &'a String, [a, b]: &[Side; 2], executor: Executor) -> 
     match &values {
         _ if shape(0) != shape(1) => outcome(Finding::Shapes([shape(0), shape(1)])),
         [Ok(a), Ok(b)] => {
-            let difference = measure(a, b, executor)?;
+            let (difference, is_rounding) = measure(a, b, executor)?;
+            let is_cast = is_rounding && storage.is_some();
             // Within one format, other bytes count even if no value is further off than 0 is from -0.
             let is_equal = storage.is_some() && difference.relative_rms() == 0.0;
-            outcome(if is_equal { Finding::Equal } else { Finding::Values(difference) })
+            outcome(if is_equal { Finding::Equal } else { Finding::Values { difference, is_cast } })
         }
         _ if weights.iter().all(|weight| weight.quantized().is_none()) => {
             outcome(Finding::Unmeasured("they are not floats on both sides".into()))
@@ -85,21 +88,16 @@ fn have_same_bytes([a, b]: [&Weight; 2], executor: Executor) -> Result<bool> {
     Ok(!differs.into_inner())
 }
 
-/// The error of `b`, relative to `a`.
-fn measure(a: &Values, b: &Values, executor: Executor) -> Result<Difference> {
+/// The error relative to `a`, or to `b` if only `a` is quantised, and whether it is no more than a cast's rounding.
+fn measure(a: &Values, b: &Values, executor: Executor) -> Result<(Difference, bool)> {
     let floats = [a.float(), b.float()];
-    let step = floats[0].epsilon().max(floats[1].epsilon());
+    let epsilon = floats[0].epsilon().max(floats[1].epsilon());
+    let (found, original) = if a.decoded.is_some() && b.decoded.is_none() { (a, b) } else { (b, a) };
+    // Counting the values beyond a limit is slow, so a quantised weight gets its format's own.
+    let step = found.decoded.as_ref().map_or(epsilon, |decoded| decoded.budget.step);
     let limit = Limit { ceilings: None, step, floor: floats[0].least().max(floats[1].least()), clips: false };
-    let isa = Isa::current();
-    let a = executor.prepare(&a.floats)?;
-    let b = executor.prepare(&b.floats)?;
-    let blocks = executor.survey(a.spec().values(), floats[0].size() as u64, |values| {
-        Ok(compare(
-            isa,
-            (floats[1], &b.read_values(values.clone())?),
-            (floats[0], &a.read_values(values)?),
-            limit,
-        ))
-    })?;
-    Ok(blocks.into_iter().fold(Difference::default(), Difference::merge))
+    let blocks = found.differences_from(original, limit, executor)?;
+    let difference = blocks.into_iter().fold(Difference::default(), Difference::merge);
+    let is_close = found.decoded.is_none() || difference.relative_rms() <= f64::from(epsilon);
+    Ok((difference, is_close && difference.strays == 0))
 }

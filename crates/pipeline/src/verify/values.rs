@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_codec::compare::{Budget, Difference, Limit, compare, compare_coded};
-use ckptforge_codec::decode::Coded;
-use ckptforge_codec::{Float, Isa};
+use ckptforge_codec::Float;
+use ckptforge_codec::compare::{Budget, Difference, Limit};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
 use ckptforge_formats::Weight;
 use rayon::prelude::*;
@@ -153,49 +152,16 @@ impl Comparison<'_> {
         limit: Limit,
     ) -> Result<Vec<Difference>> {
         let executor = self.executor;
-        let isa = Isa::current();
+        let Some(cuda) = self.cuda else { return found.differences_from(original, limit, executor) };
         let count = found.floats.spec.values();
         let value_bytes = original.float().size() as u64;
         let decoded = found.decoded.as_ref();
         let found_floats = executor.prepare(&found.floats)?;
         let original_floats = executor.prepare(&original.floats)?;
         let ceilings = decoded.map(|decoded| executor.prepare(&decoded.ceilings)).transpose()?;
-
-        if let Some(cuda) = self.cuda {
-            let found =
-                cuda.operand(name, found.stored, &found_floats, ceilings.as_ref(), decoded, executor)?;
-            let original = cuda.operand(
-                name,
-                original.stored,
-                &original_floats,
-                None,
-                original.decoded.as_ref(),
-                executor,
-            )?;
-            return cuda.gpu.differences([&found, &original], count, value_bytes, limit, executor);
-        }
-        if let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) {
-            let tensors = coded.prepare(executor)?;
-            let reader = coded.arithmetic.reader(&tensors);
-            return executor.survey(count, value_bytes, |values| {
-                let packed = reader.read_codes(values.clone())?;
-                let runs = reader.runs(values.clone())?;
-                let coded = Coded { number: coded.arithmetic.number, packed: &packed, runs: &runs };
-                Ok(compare_coded(
-                    isa,
-                    coded,
-                    (original.float(), &original_floats.read_values(values)?),
-                    limit,
-                ))
-            });
-        }
-        executor.survey(count, value_bytes, |values| {
-            let ceilings =
-                ceilings.as_ref().map(|ceilings| ceilings.read_values(values.clone())).transpose()?;
-            let found_bytes = found_floats.read_values(values.clone())?;
-            let original_bytes = original_floats.read_values(values)?;
-            let limit = Limit { ceilings: ceilings.as_deref(), ..limit };
-            Ok(compare(isa, (found.float(), &found_bytes), (original.float(), &original_bytes), limit))
-        })
+        let found = cuda.operand(name, found.stored, &found_floats, ceilings.as_ref(), decoded, executor)?;
+        let original =
+            cuda.operand(name, original.stored, &original_floats, None, original.decoded.as_ref(), executor)?;
+        cuda.gpu.differences([&found, &original], count, value_bytes, limit, executor)
     }
 }
