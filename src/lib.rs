@@ -27,6 +27,6 @@
 
 pub use ckptforge_pipeline::{
     Checks, Compatibility, Device, Error, ErrorKind, Family, Folded, Inspection, LoaderStatus, Measured,
-    NotChecked, Options, Part, Progress, Recipe, Renamed, Report, Share, StageReport, Tally, TensorInfo,
-    TierReport, Totals, Verification, convert, finish, inspect, verify,
+    NotChecked, Options, OverlayInfo, Part, Progress, Recipe, Renamed, Report, Share, StageReport, Tally,
+    TensorInfo, TierReport, Totals, Verification, convert, finish, inspect, verify,
 };

@@ -23,6 +23,7 @@ mod guard;
 mod hub;
 mod hub_mock;
 mod hybrid;
+mod hybrid_overlays;
 mod infer_map;
 mod inspect;
 mod keep_shards;

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, RENAMED, Renamed, Report, StageReport,
-    Tally, TierReport, Totals, Verification,
+    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED, Renamed, Report,
+    StageReport, Tally, TierReport, Totals, Verification,
 };
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
@@ -120,7 +120,12 @@ fn tier_line(tier: &TierReport) -> String {
     let tensors = counted(tier.weights, "tensor");
     let bits = tier.bits_per_weight;
     let error = tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
-    format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}", tier.format, size(tier.bytes))
+    let against = if tier.source_is_lossy && !error.is_empty() {
+        " from a source that is itself quantised"
+    } else {
+        ""
+    };
+    format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}{against}", tier.format, size(tier.bytes))
 }
 
 fn cloning_line(cloned: u64, total: u64) -> String {
@@ -241,6 +246,23 @@ fn layouts(inspection: &Inspection) -> String {
     if layouts.is_empty() { "none".into() } else { layouts.join(", ") }
 }
 
+fn overlay_lines(overlay: &OverlayInfo) -> Vec<String> {
+    let made_from = if overlay.has_other_source { "; the recipe ran on another source" } else { "" };
+    let mut lines = vec![
+        format!("base       {}{made_from}", totals(overlay.base)),
+        format!(
+            "  {} taken as they are, and {} made of its bytes",
+            counted(overlay.unchanged, "tensor"),
+            overlay.rearranged
+        ),
+        "recipe".into(),
+    ];
+    let stages = overlay.recipe["stage"].as_array().into_iter().flatten();
+    lines.extend(stages.map(|stage| format!("  {}", clipped(&stage.to_string()))));
+    lines.push("an overlay: `ckptforge apply BASE OVERLAY DST` makes the model".into());
+    lines
+}
+
 pub fn inspection(inspection: &Inspection) -> Vec<String> {
     let mut lines = tensor_table(&inspection.folded);
     let files = counted(inspection.files.len(), "file");
@@ -260,6 +282,10 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     }
     if !inspection.made_by.is_empty() {
         lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
+    }
+    if let Some(overlay) = &inspection.overlay {
+        lines.extend(overlay_lines(overlay));
+        return lines;
     }
     lines.push("loaders".into());
     lines.extend(loader_lines(&inspection.compatibility));

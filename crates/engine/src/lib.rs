@@ -41,7 +41,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use execute::{Executor, Part, Written, digest, finish};
 pub use input::{HasInputs, Input, ParseError, Recorded, one_or_many, parse_value};
 pub use manifest::Manifest;
-pub use overlay::{Applied, Base, is_side_json};
+pub use overlay::{Applied, Base, Unapplied, is_side_json};
 pub use packer::{Outcome, Packer, Packing, ScannedOutput, Sink};
 pub use pattern::{Pattern, Patterns, RegexBudget};
 pub use plan::{Contents, Plan, PlannedTensor};

@@ -21,6 +21,7 @@ mod homes;
 mod layout;
 mod lift;
 pub mod loaders;
+mod lossy;
 mod lower;
 mod model;
 mod modules;
@@ -41,6 +42,7 @@ pub use follow::Renaming;
 pub use layout::{Layout, Purpose, ScaleUse, Slot, Spelling};
 pub use lift::{lift, open};
 
+pub use lossy::Lossy;
 pub use lower::lower;
 pub use model::Model;
 pub use modules::{Modules, representative};

@@ -138,6 +138,11 @@ impl Quantized {
         self.unpacked_shape.as_deref().unwrap_or(&self.shape)
     }
 
+    /// Whether it is stored as `layout` says, with that layout's usual size of block or group.
+    pub fn is_in(&self, layout: &Layout) -> bool {
+        self.layout == layout && self.scheme == layout.scheme
+    }
+
     pub fn codes(&self) -> &Tensor {
         &self.pieces[0].tensor
     }

@@ -12,6 +12,7 @@ mod options;
 mod report;
 mod score;
 mod stage;
+mod stored;
 
 pub use dense::TierOptions;
 pub use normalize::normalize;

@@ -1,11 +1,11 @@
 //! The size and the error of each format in a hybrid.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use ckptforge_codec::Loss;
 use ckptforge_engine::RunDiagnostics;
-use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::NF3;
+use ckptforge_formats::{Lossy, Model};
 use serde::Serialize;
 
 /// Beyond this relative RMS error, a tensor's values are too small for NF3's scales.
@@ -16,6 +16,8 @@ const NF3_WARNING: f64 = 0.22;
 pub struct TierPlan {
     format: &'static str,
     weights: Vec<String>,
+    /// Those of `weights` that the source had quantised.
+    secondhand: HashSet<String>,
     values: u64,
     bytes: u64,
 }
@@ -34,10 +36,13 @@ pub struct TierReport {
     pub bits_per_weight: f64,
     /// Over the weights that this run encoded; absent if there were none.
     pub relative_rms: Option<f64>,
+    /// Whether that is measured against weights that the source had quantised, and so understates the loss.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub source_is_lossy: bool,
 }
 
 /// The quantised weights of `model`, by format.
-pub fn tiers(model: &Model) -> Vec<TierPlan> {
+pub fn tiers(model: &Model, source: &Lossy) -> Vec<TierPlan> {
     let mut tiers: BTreeMap<&str, TierPlan> = BTreeMap::new();
     for (name, weight) in &model.weights {
         let Some(format) = weight.layout_name() else { continue };
@@ -45,6 +50,9 @@ pub fn tiers(model: &Model) -> Vec<TierPlan> {
         tier.values += weight.shape().iter().product::<usize>() as u64;
         tier.bytes += weight.bytes();
         tier.weights.push(name.clone());
+        if source.includes(name) {
+            tier.secondhand.insert(name.clone());
+        }
     }
     tiers.into_values().collect()
 }
@@ -68,6 +76,7 @@ impl TierPlan {
             weights: self.weights.len(),
             bytes: self.bytes,
             bits_per_weight: 8.0 * self.bytes as f64 / self.values as f64,
+            source_is_lossy: self.secondhand.iter().any(|weight| diagnostics.measured(weight).is_some()),
             relative_rms: total.map(Loss::relative_rms),
         }
     }

@@ -8,7 +8,7 @@ use ckptforge_formats::conventions::modelopt::tier::Tier;
 use ckptforge_formats::conventions::{kv_cache, modelopt};
 use ckptforge_formats::encode::Encoding;
 use ckptforge_formats::{Model, Purpose, Stage, Weight, roles};
-use ckptforge_quant::{Choice, encodings, quantize_weights};
+use ckptforge_quant::{Choice, encodings};
 
 use crate::dense;
 use crate::donor::Donor;
@@ -16,6 +16,7 @@ use crate::error::HybridError;
 use crate::experts::{Layer, layers};
 use crate::normalize::normalize;
 use crate::options::{Dense, Hybrid, KeptFormat};
+use crate::stored::Stored;
 
 impl HasInputs for Hybrid {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
@@ -41,6 +42,7 @@ impl Stage for Hybrid {
         };
         let donor = Donor::open(self.donor.as_ref(), model, context)?;
         let source_scales: Vec<String> = kv_cache::scales(model).map(|(name, _)| name.clone()).collect();
+        let stored = Stored::of(model);
         normalize(model, context)?;
         let layers = layers(model)?;
         warn_of_shapes(&layers, model, context);
@@ -48,10 +50,11 @@ impl Stage for Hybrid {
         model.weights.extend(donor_scales.iter().cloned());
 
         context.diagnostics.start_measuring();
-        let tier = self.store_tier(model, context)?;
+        let tier = self.store_tier(&stored, model, context)?;
         let bit_map = self.bit_map(&layers, model, context)?;
-        store_experts(assign(&layers, &bit_map, nf3, kept), &donor, model, context);
+        store_experts(assign(&layers, &bit_map, nf3, kept), &donor, &stored, model, context)?;
         context.check()?;
+        stored.warn_of_decoded(model, context);
 
         // The scales counted towards --fit. Declaring another convention would remove them.
         for (name, _) in &donor_scales {
@@ -69,7 +72,12 @@ impl Stage for Hybrid {
 
 impl Hybrid {
     /// Quantises the tier, unless that is left to the loader. Returns its modules.
-    fn store_tier(&self, model: &mut Model, context: &mut PlanContext) -> Result<BTreeSet<String>> {
+    fn store_tier(
+        &self,
+        stored: &Stored,
+        model: &mut Model,
+        context: &mut PlanContext,
+    ) -> Result<BTreeSet<String>> {
         let candidates = match &self.tier {
             None => dense::default_modules(model, context),
             Some(input) => {
@@ -84,7 +92,7 @@ impl Hybrid {
                 let encoding = encodings::mxfp8(None, &modelopt::MXFP8).expect("the default rule");
                 let choice =
                     |module: &String| Choice { name: names::weight_of(module), encoding, is_named: true };
-                quantize_weights(model, tier.iter().map(choice).collect(), context);
+                stored.quantize(model, tier.iter().map(choice).collect(), context);
             }
             Dense::Bf16 => {
                 for module in &tier {
@@ -122,9 +130,10 @@ fn assign<'a>(
 fn store_experts(
     encodings: Vec<(&String, Encoding)>,
     donor: &Donor,
+    stored: &Stored,
     model: &mut Model,
     context: &mut PlanContext,
-) {
+) -> Result<()> {
     let mut choices = Vec::new();
     let mut copies = Vec::new();
     let mut lacking: BTreeMap<_, Vec<&String>> = BTreeMap::new();
@@ -142,8 +151,9 @@ fn store_experts(
     for (why, names) in lacking {
         context.problem(HybridError::Donor { why, names: names::fold(names) });
     }
+    donor.warn_if_foreign(copies.iter().map(|(name, _)| name), model, context)?;
     model.replace(copies);
-    quantize_weights(model, choices, context);
+    stored.quantize(model, choices, context);
 
     // The loaders expect an input scale, and discard its value.
     let one = Tensor::inline(Spec::new(Dtype::F32, []), 1f32.to_le_bytes());
@@ -155,6 +165,7 @@ fn store_experts(
             weight.push(Purpose::InputScale, one.clone());
         }
     }
+    Ok(())
 }
 
 /// The NF3 kernel's tiles are 256 wide.

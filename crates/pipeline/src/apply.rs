@@ -67,7 +67,12 @@ pub fn apply(
         } else {
             let written = executor.write(&plan, &applied.origin, &destination, |output| {
                 if options.verify {
-                    let verification = verify::before_commit(output, base, false, progress)?;
+                    let verification = verify::before_commit(
+                        output,
+                        Some(base).filter(|_| !applied.has_other_source),
+                        None,
+                        progress,
+                    )?;
                     report.checks = verification.checks;
                     report.not_checked = verification.not_checked;
                 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Base, Executor, NameMap, Plan, PlanContext, Progress, is_file};
+use ckptforge_engine::{self as engine, Executor, NameMap, Origin, Plan, PlanContext, Progress, is_file};
 use ckptforge_formats::conventions::quanto;
 use ckptforge_rename::ranks;
 use ckptforge_store::{Destination, Guard};
@@ -10,6 +10,7 @@ use ckptforge_store::{Destination, Guard};
 use crate::error::Error;
 use crate::name_map::{self, MapFile};
 use crate::options::Options;
+use crate::overlays;
 use crate::parts::PartCannotVerify;
 use crate::recipe::Recipe;
 use crate::report::{Report, Share, Totals, forecast};
@@ -66,7 +67,7 @@ fn run(
     if options.verify && options.part.is_some() {
         return Err(engine::Error::rejected(PartCannotVerify));
     }
-    let (mut checkpoint, origin) = ranks::open(source, &recipe.renames())?;
+    let (mut checkpoint, mut origin) = ranks::open(source, &recipe.renames())?;
     context.warnings.extend(origin.warnings.iter().cloned());
     context.is_dry_run = options.dry_run;
     context.progress = progress.clone();
@@ -76,8 +77,9 @@ fn run(
         ..Report::default()
     };
 
-    let base = recipe.settings.overlay.then(|| Base::mark(&mut checkpoint));
-    let inputs = [origin.paths(), recipe.paths()].concat();
+    let (base, base_origin) = overlays::base_for(&recipe.settings, &mut checkpoint)?;
+    let inputs =
+        [origin.paths(), recipe.paths(), base_origin.iter().flat_map(Origin::paths).collect()].concat();
     let destination = options.destination(destination, &inputs);
     context.name_map = options.emit_map.as_ref().map(|_| NameMap::new());
     let stem = destination.as_ref().ok().and_then(Destination::file_stem);
@@ -98,6 +100,15 @@ fn run(
         map_file = Some(MapFile::new(path, map, &Guard::new(&inputs), &destination)?);
         name_map::warn_of_operations(&stages, context);
     }
+    let base_path =
+        base.as_ref().map(|_| base_origin.as_ref().map_or(source.into(), |origin| origin.path.clone()));
+    if let Some(base_origin) = base_origin {
+        // A change to the base must be noticed as one to the source is.
+        origin.files.extend(base_origin.files);
+        if options.dry_run {
+            context.warn("a dry run compares no values with the base, so it shows every tensor as stored");
+        }
+    }
     let executor = Executor::new(progress);
     let mut plan = Plan::new(contents, &destination, recipe.settings.shard_bytes(), recipe.record())?;
     if let Some(base) = &base {
@@ -113,7 +124,8 @@ fn run(
     } else {
         let check = |output: &Path| {
             if options.verify {
-                let verification = verify::before_commit(output, source, base.is_some(), progress)?;
+                let verification =
+                    verify::before_commit(output, Some(source), base_path.as_deref(), progress)?;
                 report.checks = verification.checks;
                 report.not_checked = verification.not_checked;
             }

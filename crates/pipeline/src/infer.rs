@@ -65,7 +65,7 @@ pub fn infer_map(
     progress: &Progress,
 ) -> Result<Inference, Error> {
     let run = || {
-        let sources = open_both(a, b)?;
+        let sources = open_both(a, b, &[], Executor::new(progress))?;
         if let Some(source) = sources.iter().find(|source| source.origin.is_one_rank) {
             return Err(engine::Error::rejected(OneRank(source.origin.path.clone())));
         }

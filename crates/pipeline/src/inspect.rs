@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Dtype, Spec, names};
+use ckptforge_engine::{Checkpoint, Dtype, Origin, Spec, Unapplied, names};
 use ckptforge_formats::loaders::Storage;
 use ckptforge_formats::{Weight, df11, lift};
 use ckptforge_rename::{Family, ranks};
@@ -28,6 +28,9 @@ pub struct Inspection {
     /// For a folder of tensor-parallel ranks, how many. All else describes the merged model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks: Option<usize>,
+    /// For an overlay, its base and its recipe. All else describes the tensors that it stores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overlay: Option<OverlayInfo>,
     /// Its tensors by dtype.
     pub dtypes: BTreeMap<String, Totals>,
     /// How many weights each quantised layout holds; for `df11`, how many groups.
@@ -49,6 +52,22 @@ pub struct Inspection {
     pub warnings: Vec<String>,
 }
 
+/// What an overlay records.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OverlayInfo {
+    /// The checkpoint that it is laid over. An overlay knows that by its checksums, and holds no path.
+    pub base: Totals,
+    /// How many of the base's tensors the model has as they are.
+    pub unchanged: usize,
+    /// How many of the model's tensors are the base's bytes under another name or in another order.
+    pub rearranged: usize,
+    /// Whether the recipe ran on another checkpoint than the base.
+    pub has_other_source: bool,
+    /// The recipe, as the manifest has it.
+    pub recipe: Value,
+}
+
 /// Tensors whose names differ only in their numbers.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -65,9 +84,30 @@ pub struct Folded {
     pub bytes: u64,
 }
 
-/// Describes a weights file, an index or a model folder, on disk or on the Hub. Reads no tensor data.
+/// Describes a weights file, an index, a model folder or an overlay, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
-    let (checkpoint, origin) = ranks::open(source.as_ref(), &[]).map_err(Error::new)?;
+    let path = source.as_ref();
+    if Unapplied::is_at(path) {
+        return inspect_overlay(Unapplied::open(path).map_err(Error::new)?);
+    }
+    let (checkpoint, origin) = ranks::open(path, &[]).map_err(Error::new)?;
+    describe(checkpoint, origin)
+}
+
+fn inspect_overlay(overlay: Unapplied) -> Result<Inspection, Error> {
+    let Unapplied { checkpoint, origin, unchanged, rearranged, has_other_source, .. } = overlay;
+    let mut base = Totals::default();
+    for spec in &overlay.base {
+        base.add(spec);
+    }
+    let recipe = origin.manifest.as_ref().map(|manifest| manifest.recipe.clone()).unwrap_or_default();
+    let overlay = Some(OverlayInfo { base, unchanged, rearranged, has_other_source, recipe });
+    // Its tensors are only a part of a model, so nothing follows from them about families, loaders or missing scales.
+    let part = describe(checkpoint, origin)?;
+    Ok(Inspection { overlay, family: None, compatibility: BTreeMap::new(), warnings: Vec::new(), ..part })
+}
+
+fn describe(checkpoint: Checkpoint, origin: Origin) -> Result<Inspection, Error> {
     let input = Totals::of(&checkpoint);
     let mut dtypes: BTreeMap<String, Totals> = BTreeMap::new();
     let mut tensors = Vec::new();
@@ -109,6 +149,7 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
             .map(|file| file.path().file_name().unwrap_or_default().to_string_lossy().into())
             .collect(),
         ranks: has_ranks.then_some(origin.ranks.len()),
+        overlay: None,
         dtypes,
         layouts,
         quant_method: model.quant_method().map(str::to_owned),

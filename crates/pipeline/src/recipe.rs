@@ -41,9 +41,19 @@ pub struct Settings {
     /// Write only what changed; `ckptforge apply` makes the model from that and the source
     #[arg(long)]
     pub(crate) overlay: bool,
+
+    /// With --overlay: write only what differs from this checkpoint, and not from SRC
+    #[arg(long, value_name = "OLD")]
+    #[serde(skip_serializing)]
+    pub(crate) base: Option<Input>,
 }
 
 impl Settings {
+    /// The options that may name a file, with their keys.
+    pub(crate) fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
+        Input::given([("config", &mut self.config), ("base", &mut self.base)])
+    }
+
     pub(crate) fn shard_bytes(&self) -> u64 {
         self.max_shard_size.unwrap_or(DEFAULT_SHARD_SIZE).0
     }
@@ -150,6 +160,7 @@ impl Recipe {
     pub fn with(mut self, settings: Settings) -> Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
+        self.settings.base = settings.base.or(self.settings.base);
         self.settings.loader = settings.loader.or(self.settings.loader);
         self.settings.overlay |= settings.overlay;
         self.settings.allow_unmatched |= settings.allow_unmatched;
@@ -177,8 +188,8 @@ impl Recipe {
         let settings = parse_value::<Settings>(&Value::Object(top))
             .map_err(|problem| whole(RecipeError::Settings(problem)));
         let mut settings = context.keep(settings).unwrap_or_default();
-        if let Some(config) = &mut settings.config {
-            config.set_folder(folder);
+        for (_, input) in settings.inputs() {
+            input.set_folder(folder);
         }
 
         let mut stages = context.keep(stage_tables(stages).map_err(whole)).unwrap_or_default();
@@ -230,8 +241,7 @@ impl Recipe {
 
     /// Every option that may name a file, with its key.
     pub(crate) fn inputs(&mut self) -> impl Iterator<Item = (&'static str, &mut Input)> {
-        let config = self.settings.config.as_mut().map(|config| ("config", config));
-        self.steps.iter_mut().flat_map(|step| step.inputs()).chain(config)
+        self.steps.iter_mut().flat_map(|step| step.inputs()).chain(self.settings.inputs())
     }
 
     /// The files that the recipe reads, which no output may touch.

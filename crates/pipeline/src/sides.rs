@@ -1,7 +1,7 @@
 //! Two checkpoints that are to be compared, and their weights as floats.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ckptforge_codec::compare::{Difference, Limit, compare, compare_coded};
 use ckptforge_codec::decode::Coded;
@@ -11,8 +11,8 @@ use ckptforge_engine::{Checkpoint, Executor, Origin, PlanContext, Result, RunDia
 use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
 use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Model, Unknown, Weight, df11, lift};
-use ckptforge_rename::ranks;
 
+use crate::overlays::open_over;
 use crate::report::Totals;
 
 /// A checkpoint as its weights: merged if it has ranks, and decompressed if it is DF11.
@@ -22,10 +22,12 @@ pub(crate) struct Source {
     pub stored: Totals,
 }
 
-/// Opens two checkpoints. Each gives the shapes that the other's DF11 groups may lack.
-pub(crate) fn open_both(a: &Path, b: &Path) -> Result<[Source; 2]> {
-    let (a, a_origin) = ranks::open(a, &[])?;
-    let (b, b_origin) = ranks::open(b, &[])?;
+/// Opens two checkpoints. Each gives the shapes that the other's DF11 groups may lack. An overlay is laid over one
+/// of `bases`, or if there are none over the other checkpoint.
+pub(crate) fn open_both(a: &Path, b: &Path, bases: &[PathBuf], executor: Executor) -> Result<[Source; 2]> {
+    let bases = if bases.is_empty() { vec![a, b] } else { bases.iter().map(PathBuf::as_path).collect() };
+    let (a, a_origin) = open_over(a, &bases, executor)?;
+    let (b, b_origin) = open_over(b, &bases, executor)?;
     let a_stored = Totals::as_stored(&a, &a_origin);
     let b_stored = Totals::as_stored(&b, &b_origin);
     let a = decompress_and_lift(a, &a_origin, || Ok(lift(b.clone(), &b_origin)?.shapes()))?;

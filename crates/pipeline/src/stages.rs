@@ -6,7 +6,7 @@ use ckptforge_engine::{
     Checkpoint, Config, Contents, Error, Input, Origin, PlanContext, Result, Sharding, Tallies,
 };
 use ckptforge_formats::loaders::{Judge, Loader, Storage};
-use ckptforge_formats::{Model, Modules, config, df11, lift, lower};
+use ckptforge_formats::{Lossy, Model, Modules, config, df11, lift, lower};
 use ckptforge_hybrid::TierPlan;
 use ckptforge_quant::Dequantize;
 use ckptforge_rename::ranks::Ranks;
@@ -48,7 +48,7 @@ pub(crate) fn run(
     }
     let has_ranks = recipe.writes_ranks();
     let keeps_shards = recipe.keeps_shards();
-    let mut course = Course::default();
+    let mut course = Course { source: Lossy::of(&model), ..Course::default() };
     let compress = recipe.steps.pop_if(|step| matches!(step, Step::Compress(_)));
     let written = std::mem::take(&mut recipe.steps);
     for (index, step) in written.iter().enumerate() {
@@ -119,6 +119,7 @@ struct Course {
     steps: Vec<Step>,
     stages: Vec<StageReport>,
     tiers: Vec<TierPlan>,
+    source: Lossy,
     /// The parameters that had a tensor until one of the user's renames.
     lost: Vec<String>,
 }
@@ -145,7 +146,7 @@ impl Course {
             model.run(stage, context)?;
         }
         if let Step::Hybrid(_) = step {
-            self.tiers = ckptforge_hybrid::tiers(model);
+            self.tiers = ckptforge_hybrid::tiers(model, &self.source);
         }
         self.record(step, context);
         Ok(())

@@ -55,6 +55,11 @@ pub fn score(
     progress: &Progress,
 ) -> Result<Survey, Error> {
     survey(source, output, options, |mut model, context| {
+        if model.quantized().any(|(name, _)| name.contains(".experts.")) {
+            context.warn(
+                "the source's experts are quantised, so the scores measure against their decoded values",
+            );
+        }
         ckptforge_hybrid::normalize(&mut model, context)?;
         let scores = ckptforge_hybrid::score(&model, Executor::new(progress))?;
         let contents = json!({"heuristic": HEURISTIC, "scores": scores});

@@ -30,6 +30,10 @@ pub enum QuantError {
          `dequantize` it first, or chain both in a recipe"
     )]
     BesideGptOss,
+    #[error(
+        "a hybrid's loaders read only MXFP8 beside its experts; give --format mxfp8, or dequantize it first"
+    )]
+    BesideHybrid,
     #[error("the source holds these experts twice, in a stack and one by one: {}; remove the copy that is not wanted with `rename --drop`", some_of(.0))]
     HeldTwice(Vec<String>),
 

@@ -1,10 +1,10 @@
 //! The quantize stage.
 
-use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result, clipped};
-use ckptforge_formats::conventions::gpt_oss;
+use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result, clipped, names};
 use ckptforge_formats::conventions::modelopt::{self, tier};
+use ckptforge_formats::conventions::{gpt_oss, quanto};
 use ckptforge_formats::encode::Encoding;
-use ckptforge_formats::{Model, Modules, Stage};
+use ckptforge_formats::{Model, Modules, Stage, Weight};
 
 use crate::encodings;
 use crate::error::QuantError;
@@ -27,13 +27,26 @@ impl Stage for Quantize {
         if model.quant_method() == Some(gpt_oss::NAME) && *encoding.layout != gpt_oss::MXFP4 {
             return Err(Error::rejected(QuantError::BesideGptOss));
         }
+        if modelopt::is_hybrid(model) && *encoding.layout != modelopt::MXFP8 {
+            return Err(Error::rejected(QuantError::BesideHybrid));
+        }
         let mut choices = select(self, encoding, model, context)?;
+        // quanto's one layout holds several formats.
+        let is_done = |choice: &mut Choice| {
+            let stored = model.weights.get(&choice.name).and_then(Weight::quantized);
+            choice.encoding.layout.convention != quanto::NAME
+                && stored.is_some_and(|weight| weight.is_in(choice.encoding.layout))
+        };
+        let kept: Vec<Choice> = choices.extract_if(.., is_done).collect();
+        for choice in &kept {
+            context.left_alone("in this format already", &choice.name);
+        }
         target::widen_scales(&mut choices, model);
         self.warn_of_defaults(model, context);
         let earlier_tier = tier::modules(model);
         let done = quantize_weights(model, choices, context);
         context.check()?;
-        if done.is_empty() {
+        if done.is_empty() && kept.is_empty() {
             let message =
                 "there is no weight to quantise: none that was chosen is a float matrix that fits the format";
             context.mismatch(Some(message.into()));
@@ -41,7 +54,8 @@ impl Stage for Quantize {
             // One config block describes all MXFP8 weights, so earlier ones join the new ones' convention.
             modelopt::set_mxfp8_layout(model, encoding.layout);
             if self.tier.is_some() || earlier_tier.is_some() {
-                tier::set(model, done.into_iter().chain(earlier_tier.into_iter().flatten()));
+                let kept = kept.iter().map(|choice| names::module_of(&choice.name).to_owned());
+                tier::set(model, done.into_iter().chain(kept).chain(earlier_tier.into_iter().flatten()));
             }
         }
         target::divide_plain_stacks(model, encoding, context);

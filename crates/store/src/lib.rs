@@ -45,5 +45,6 @@ pub use output::OutputFile;
 pub use paths::{is_on_hub, is_plain_name, relative_to, resolve, stays_inside};
 pub use ranks::{is_rank_file, rank_file};
 pub use safetensors::Dtype;
+pub use side_files::OVERLAY_FILE;
 pub use source::Source;
 pub use staging::{Lock, PreviousRun, Staging, StagingMode};

@@ -9,7 +9,7 @@ use crate::error::{Error, Fault, Result, some_of};
 use crate::hub::HubPath;
 use crate::partial::PARTIAL_SUFFIX;
 
-const WEIGHT_EXTENSIONS: [&str; 18] = [
+const WEIGHT_EXTENSIONS: [&str; 19] = [
     "bin",
     "ckpt",
     "distcp",
@@ -23,6 +23,7 @@ const WEIGHT_EXTENSIONS: [&str; 18] = [
     "onnx",
     "onnx_data",
     "ot",
+    "overlay",
     "pkl",
     "pt",
     "pth",
@@ -30,8 +31,14 @@ const WEIGHT_EXTENSIONS: [&str; 18] = [
     "tflite",
 ];
 
-/// Whether a file holds weights, in any format, or is the index of such files.
+/// The file that makes a folder an overlay.
+pub const OVERLAY_FILE: &str = "ckptforge-overlay.json";
+
+/// Whether a file holds weights, in any format, or is the index of such files, or describes an overlay.
 fn is_weights(name: &str) -> bool {
+    if name.rsplit('/').next() == Some(OVERLAY_FILE) {
+        return true;
+    }
     let name = name.split(".index.").next().unwrap_or(name);
     name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
 }

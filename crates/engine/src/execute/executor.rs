@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ckptforge_store::{Dtype, InputFile, StoredTensor};
 use rayon::prelude::*;
@@ -69,6 +69,23 @@ impl<'a> Executor<'a> {
             look(values)
         };
         (0..count.div_ceil(per_block) as usize).into_par_iter().with_max_len(8).map(look).collect()
+    }
+
+    /// Whether the two have the same dtype, shape and bytes. It stops reading at the first difference.
+    pub fn are_same(self, a: &Tensor, b: &Tensor) -> Result<bool> {
+        if a.spec != b.spec {
+            return self.progress.advance(a.spec.bytes()).map(|()| false);
+        }
+        let a = self.prepare(a)?;
+        let b = self.prepare(b)?;
+        let differs = AtomicBool::new(false);
+        self.in_blocks(a.spec().bytes(), self.block_bytes, 1, |bytes| {
+            if !differs.load(Acquire) && *a.read(bytes.clone())? != *b.read(bytes)? {
+                differs.store(true, Release);
+            }
+            Ok(())
+        })?;
+        Ok(!differs.into_inner())
     }
 
     /// The checksum of `tensor`, read in parallel.

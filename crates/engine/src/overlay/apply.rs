@@ -15,6 +15,7 @@ use crate::execute::Executor;
 use crate::manifest::Manifest;
 use crate::plan::{Contents, Plan};
 use crate::side_file::SideFile;
+use crate::spec::Spec;
 use crate::tensor::Tensor;
 
 /// An overlay laid over its base, lazily.
@@ -22,19 +23,63 @@ pub struct Applied {
     pub checkpoint: Checkpoint,
     /// The overlay's origin. Its manifest has the checksum of every tensor that is not rearranged.
     pub origin: Origin,
+    /// Whether the recipe ran on another checkpoint than the base.
+    pub has_other_source: bool,
     loaders: String,
+}
+
+/// An overlay on its own.
+pub struct Unapplied {
+    /// The tensors that it stores, with the model's config.
+    pub checkpoint: Checkpoint,
+    pub origin: Origin,
+    /// The dtype and shape of each tensor of its base.
+    pub base: Vec<Spec>,
+    /// How many of those the model has as they are, and how many other tensors it makes of their bytes.
+    pub unchanged: usize,
+    pub rearranged: usize,
+    pub has_other_source: bool,
+}
+
+impl Unapplied {
+    pub fn is_at(path: &Path) -> bool {
+        path.join(FILE).exists()
+    }
+
+    pub fn open(folder: &Path) -> Result<Unapplied> {
+        let (description, manifest) = read(folder)?;
+        let (mut checkpoint, origin) = open_files(folder, &manifest)?;
+        if let Some(text) = description.texts.get(Config::FILE) {
+            checkpoint.config =
+                Config::parse(text).map_err(|fault| damaged(folder, Damage::Config(fault)))?;
+        }
+        Ok(Unapplied {
+            checkpoint,
+            origin: Origin { manifest: Some(manifest), ..origin },
+            unchanged: description.base.keys().filter(|name| !description.removed.contains(*name)).count(),
+            rearranged: description.rearranged.len(),
+            has_other_source: description.has_other_source,
+            base: description.base.into_values().map(|tensor| tensor.spec).collect(),
+        })
+    }
+}
+
+fn read(folder: &Path) -> Result<(Description, Manifest)> {
+    Manifest::check_version_in(folder)?;
+    let text = document::read_text(&Boundary::file_in(folder, FILE)?)?;
+    let manifest = Manifest::read_in(folder)?;
+    let mut description: Description =
+        serde_json::from_str(&text).map_err(|error| damaged(folder, Damage::Description(error)))?;
+    check_names(&description, &manifest).map_err(|problem| damaged(folder, problem))?;
+    description.forget_nested_overlays();
+    Ok((description, manifest))
 }
 
 impl Applied {
     /// Lays the overlay in `folder` over `base`. With an executor, it reads the whole base to check that
     /// the overlay was made for it.
     pub fn open(base: Checkpoint, folder: &Path, executor: Option<Executor>) -> Result<Applied> {
-        Manifest::check_version_in(folder)?;
-        let text = document::read_text(&Boundary::file_in(folder, FILE)?)?;
-        let mut manifest = Manifest::read_in(folder)?;
-        let description: Description =
-            serde_json::from_str(&text).map_err(|error| damaged(folder, Damage::Description(error)))?;
-        check_names(&description, &manifest).map_err(|problem| damaged(folder, problem))?;
+        let (description, mut manifest) = read(folder)?;
         description.check_base(&base, executor)?;
 
         let (mut checkpoint, mut origin) = open_files(folder, &manifest)?;
@@ -67,7 +112,12 @@ impl Applied {
             recipe.shift_remove("overlay");
         }
         origin.manifest = Some(manifest);
-        Ok(Applied { checkpoint, origin, loaders: description.loaders })
+        Ok(Applied {
+            checkpoint,
+            origin,
+            has_other_source: description.has_other_source,
+            loaders: description.loaders,
+        })
     }
 
     /// Plans the output that the recipe would have written without `--overlay`, in shards of another size

@@ -7,7 +7,7 @@ use ckptforge_store::header::Metadata;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::folder::{BaseMismatch, OverlayError};
+use super::folder::{BaseMismatch, FILE, OverlayError};
 use crate::checkpoint::Checkpoint;
 use crate::checksum::Checksum;
 use crate::error::{Error, Result};
@@ -93,9 +93,24 @@ pub(super) struct Description {
     /// The base's side files that are copied, with their checksums.
     pub copies: BTreeMap<String, Checksum>,
     pub loaders: String,
+    /// Whether the recipe ran on another checkpoint than the base.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_other_source: bool,
 }
 
 impl Description {
+    /// The first release took an overlay within the base's folder for side files of the base.
+    pub fn forget_nested_overlays(&mut self) {
+        let top = |name: &str| name.split('/').next().unwrap_or_default().to_owned();
+        let folders: BTreeSet<String> = self
+            .copies
+            .keys()
+            .filter(|name| name.ends_with(&format!("/{FILE}")))
+            .map(|name| top(name))
+            .collect();
+        self.copies.retain(|name, _| !folders.contains(&top(name)));
+    }
+
     /// Fails unless `base` is the overlay's base. Without an executor, tensor values are not compared.
     pub fn check_base(&self, base: &Checkpoint, executor: Option<Executor>) -> Result<()> {
         let refuse = |what, names: Vec<&String>| {

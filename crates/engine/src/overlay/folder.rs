@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use ckptforge_store::limits::Exceeded;
 use ckptforge_store::{clipped, some_of};
 
-pub const FILE: &str = "ckptforge-overlay.json";
+pub const FILE: &str = ckptforge_store::OVERLAY_FILE;
 pub(super) const EXTENSION: &str = ".overlay";
 
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +16,8 @@ pub(crate) enum OverlayError {
         "an overlay is a folder, so that nobody takes it for a model; give a DST that does not end in .safetensors"
     )]
     SingleFile,
+    #[error("the base lacks `{}` as the source has it, and an overlay can hold only JSON side files", clipped(.0))]
+    SideFile(String),
     #[error("{}: damaged overlay: {problem}", path.display())]
     Damaged { path: PathBuf, problem: Damage },
     #[error("this is not the overlay's base: {what}: {}", some_of(names))]

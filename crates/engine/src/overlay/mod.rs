@@ -8,6 +8,6 @@ mod description;
 mod folder;
 mod subtract;
 
-pub use self::apply::{Applied, is_side_json};
+pub use self::apply::{Applied, Unapplied, is_side_json};
 pub(crate) use self::folder::{FILE, OverlayError};
 pub use self::subtract::Base;

@@ -1,10 +1,12 @@
 //! From the plan of a whole output to that of its overlay.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use ckptforge_store::Naming;
+use ckptforge_store::{Naming, document};
+use rayon::prelude::*;
 
+use super::apply::is_side_json;
 use super::description::{BaseTensor, Description, Extent, Rearranged, checksums};
 use super::folder::{EXTENSION, FILE, OverlayError};
 use crate::checkpoint::Checkpoint;
@@ -12,11 +14,15 @@ use crate::checksum::Checksum;
 use crate::error::{Error, Result};
 use crate::execute::Executor;
 use crate::plan::Plan;
+use crate::side_file::SideFile;
 use crate::tensor::{Data, Tensor};
 
-/// A checkpoint as it was before the stages, whose tensors can be traced through them.
+/// The checkpoint that an overlay will be laid over.
 pub struct Base {
     tensors: BTreeMap<String, Arc<Tensor>>,
+    /// The side files of a base that is not the source. The source's own tensors are traced through the stages,
+    /// and any other base's must be compared by value.
+    other_side_files: Option<BTreeMap<String, SideFile>>,
 }
 
 impl Base {
@@ -27,7 +33,49 @@ impl Base {
             tensor.data = Data::Slice { whole: whole.clone(), offset: 0 };
             (name.clone(), whole)
         };
-        Base { tensors: checkpoint.tensors.iter_mut().map(mark).collect() }
+        Base { tensors: checkpoint.tensors.iter_mut().map(mark).collect(), other_side_files: None }
+    }
+
+    /// A base that is not the source of the conversion.
+    pub fn other(checkpoint: Checkpoint) -> Base {
+        let tensors = checkpoint.tensors.into_iter().map(|(name, tensor)| (name, Arc::new(tensor))).collect();
+        Base { tensors, other_side_files: Some(checkpoint.side_files) }
+    }
+
+    /// The tensors of `plan` that another base has, under the same name and with the same bytes.
+    fn equal_tensors(&self, plan: &Plan, executor: Option<Executor>) -> Result<HashSet<String>> {
+        let Some(executor) = executor.filter(|_| self.other_side_files.is_some()) else {
+            return Ok(HashSet::new());
+        };
+        let planned = plan.shards.iter().flat_map(|shard| &shard.tensors);
+        let pairs: Vec<_> =
+            planned.filter_map(|(name, new)| Some((name, new, self.tensors.get(name)?))).collect();
+        executor.progress.expect(pairs.iter().map(|(_, new, _)| new.spec.bytes()).sum());
+        let equal = pairs
+            .par_iter()
+            .with_max_len(4)
+            .map(|(name, new, old)| Ok(executor.are_same(new, old)?.then(|| (*name).clone())));
+        equal.filter_map(Result::transpose).collect()
+    }
+
+    /// Gives the checksums of the side files that `apply` copies from the base. Those that it lacks become texts.
+    fn take_copies(&self, plan: &mut Plan) -> Result<BTreeMap<String, Checksum>> {
+        let mut copies = BTreeMap::new();
+        for (name, path) in std::mem::take(&mut plan.copies) {
+            let checksum = Checksum::of_file(&path)?;
+            let in_base =
+                |files: &BTreeMap<String, SideFile>| Checksum::of_file(files.get(&name)?.path()?).ok();
+            if self.other_side_files.as_ref().is_none_or(|files| in_base(files) == Some(checksum)) {
+                copies.insert(name, checksum);
+                continue;
+            }
+            let text = is_side_json(&name).then(|| document::read_text(&path)).transpose()?;
+            // Decoding drops a byte order mark, and `apply` must give the same bytes.
+            let text = text.filter(|text| Checksum(Checksum::share(text.as_bytes(), 0)) == checksum);
+            plan.texts
+                .insert(name.clone(), text.ok_or_else(|| Error::rejected(OverlayError::SideFile(name)))?);
+        }
+        Ok(copies)
     }
 
     /// Turns the plan of a whole output into that of its overlay. Without an executor, as in a dry
@@ -41,7 +89,10 @@ impl Base {
         let mut removed: BTreeSet<String> = self.tensors.keys().cloned().collect();
         let mut rearranged = BTreeMap::new();
         let naming = Naming::of(&plan.shards[0].name).shard(0, 1);
+        let equal = self.equal_tensors(plan, executor)?;
+        removed.retain(|name| !equal.contains(name));
         for shard in &mut plan.shards {
+            shard.tensors.retain(|(name, _)| !equal.contains(name));
             shard.tensors.retain(|(name, tensor)| {
                 let Some(extents) = trace(tensor, 0, tensor.spec.bytes(), &names) else { return true };
                 if self.tensors.get(name).is_some_and(|old| old.spec == tensor.spec)
@@ -69,17 +120,25 @@ impl Base {
                 ((*name).clone(), BaseTensor { spec: tensor.spec.clone(), checksum })
             })
             .collect();
-        let copies = std::mem::take(&mut plan.copies)
-            .into_iter()
-            .map(|(name, path)| Ok((name, Checksum::of_file(&path)?)))
-            .collect::<Result<_>>()?;
+        let copies = self.take_copies(plan)?;
         let loaders = std::mem::replace(
             &mut plan.loaders,
             "nothing: it is an overlay, from which `ckptforge apply` makes the model".into(),
         );
         let metadata = std::mem::take(&mut plan.metadata);
         let texts = std::mem::take(&mut plan.texts);
-        let description = Description { base, removed, rearranged, metadata, naming, texts, copies, loaders };
+        let has_other_source = self.other_side_files.is_some();
+        let description = Description {
+            base,
+            removed,
+            rearranged,
+            metadata,
+            naming,
+            texts,
+            copies,
+            loaders,
+            has_other_source,
+        };
         plan.texts.insert(FILE.into(), serde_json::to_string(&description).expect("only string keys"));
         plan.index = None;
         Ok(())

@@ -5,14 +5,15 @@ mod pairs;
 mod report;
 pub(crate) mod values;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{self as engine, Executor, Input, PlanContext, Progress, names};
-use ckptforge_formats::{Model, Weight};
+use ckptforge_formats::{Lossy, Model, Weight};
 use ckptforge_quant::mirror;
 use ckptforge_rename::Rename;
 
 pub use self::report::{ConfigDifference, Diff, StorageDifference, ValueDifference};
+use self::values::{Finding, Outcome};
 use crate::error::Error;
 use crate::options::Options;
 use crate::report::NotChecked;
@@ -26,6 +27,10 @@ pub struct DiffOptions {
     /// A key map that takes A's names to B's
     #[arg(long, value_name = "NAME|FILE")]
     map: Option<Input>,
+
+    /// The checkpoint that A or B is laid over, if it is an overlay; may be repeated [default: the other of the two]
+    #[arg(long, value_name = "BASE")]
+    base: Vec<PathBuf>,
 
     /// Allow other dtypes and formats, and a relative RMS error of up to X in each tensor
     #[arg(long, value_name = "X", value_parser = parse_max_error)]
@@ -44,7 +49,7 @@ pub fn diff(
 }
 
 fn run(a: &Path, b: &Path, choice: &DiffOptions, executor: Executor) -> engine::Result<Diff> {
-    let [a, b] = open_both(a, b)?;
+    let [a, b] = open_both(a, b, &choice.base, executor)?;
     let mut diff = Diff { a: a.stored, b: b.stored, max_error: choice.max_error, ..Diff::default() };
     let have_configs = a.origin.folder.is_some() && b.origin.folder.is_some();
     diff.warnings = [a.origin.warnings, b.origin.warnings].concat();
@@ -69,7 +74,17 @@ fn run(a: &Path, b: &Path, choice: &DiffOptions, executor: Executor) -> engine::
     }
     take_apart_opaque(&mut a, &mut b);
 
-    diff.add(values::compare_shared(&a, &b, executor)?);
+    let outcomes = values::compare_shared(&a, &b, executor)?;
+    let is_secondhand = |outcome: &&Outcome| {
+        let are_quantized = [&a, &b].iter().all(|model| model.weights[outcome.name].quantized().is_some());
+        are_quantized && matches!(outcome.finding, Finding::Values { .. })
+    };
+    let secondhand = names::fold(outcomes.iter().filter(is_secondhand).map(|outcome| outcome.name));
+    if !secondhand.is_empty() {
+        diff.not_checked
+            .push(NotChecked { names: secondhand, ..NotChecked::new(Lossy::UNKNOWN, Lossy::WHY) });
+    }
+    diff.add(outcomes);
     let pairing = pairs::pair_by_content(&a, &b, executor)?;
     diff.renamed = pairing.renamed;
     diff.only_in_a = names::fold(pairing.only_in_a);

@@ -1,11 +1,7 @@
 //! Compares the weights that two models have under one name.
 
-use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-
 use ckptforge_codec::compare::{Difference, Limit};
-use ckptforge_engine::{Executor, Result, Tensor};
+use ckptforge_engine::{Executor, Result};
 use ckptforge_formats::{Model, Weight};
 use rayon::prelude::*;
 
@@ -71,21 +67,11 @@ fn describe(weight: &Weight) -> String {
     weight.layout_name().map_or(dtypes.clone(), |layout| format!("{layout} ({dtypes})"))
 }
 
-/// It stops reading at the first difference, since measuring that reads both again.
 fn have_same_bytes([a, b]: [&Weight; 2], executor: Executor) -> Result<bool> {
-    let pairs: Vec<(&Tensor, &Tensor)> = a.tensors().into_iter().zip(b.tensors()).collect();
-    let differs = AtomicBool::new(pairs.iter().any(|(a, b)| a.spec != b.spec));
-    for (a, b) in pairs {
-        let a = executor.prepare(a)?;
-        let b = executor.prepare(b)?;
-        executor.survey(a.spec().bytes(), 1, |bytes: Range<u64>| {
-            if !differs.load(Relaxed) && *a.read(bytes.clone())? != *b.read(bytes)? {
-                differs.store(true, Relaxed);
-            }
-            Ok(())
-        })?;
-    }
-    Ok(!differs.into_inner())
+    a.tensors()
+        .into_iter()
+        .zip(b.tensors())
+        .try_fold(true, |is_same, (a, b)| Ok(is_same && executor.are_same(a, b)?))
 }
 
 /// The error relative to `a`, or to `b` if only `a` is quantised, and whether it is no more than a cast's rounding.

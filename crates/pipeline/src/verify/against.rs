@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::{Checkpoint, Executor, Input, Origin, PlanContext, Result, some_of};
 use ckptforge_formats::shapes::Shapes;
-use ckptforge_formats::{Model, Weight, df11, lift};
+use ckptforge_formats::{Lossy, Model, Weight, df11, lift};
 use ckptforge_rename::Rename;
 
 use super::checks::Checks;
@@ -59,10 +59,11 @@ impl Against<'_> {
             verification.warnings.append(&mut context.warnings);
             source.run(&rename, &mut context)?;
         }
+        let lossy = Lossy::of(&source);
         let mut expected = Expected::without_recipe(source, &output);
         let problems = pair_up(&mut output, &mut expected, verification);
         let verdicts = self.judge(&output, &expected, output.weights.keys())?;
-        conclude(verdicts, problems, verification);
+        conclude(verdicts, problems, &lossy, verification);
         Ok(())
     }
 
@@ -79,6 +80,7 @@ impl Against<'_> {
         }
         let source = stages::open(&mut recipe, source, &origin, &mut PlanContext::default())?;
         drop(origin);
+        let lossy = Lossy::of(&source);
         let has_quantize =
             recipe.steps.iter().any(|step| matches!(step, Step::Quantize(_) | Step::Hybrid(_)));
         let spare = (has_quantize && recipe.steps.len() > 1).then(|| source.clone());
@@ -107,7 +109,7 @@ impl Against<'_> {
                     .filter(|(_, verdict)| verdict.is_ok()),
             );
         }
-        conclude(verdicts, problems, verification);
+        conclude(verdicts, problems, &lossy, verification);
         Ok(())
     }
 
@@ -192,6 +194,7 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
 fn conclude(
     verdicts: BTreeMap<&String, Verdict>,
     mut problems: Vec<String>,
+    source: &Lossy,
     verification: &mut Verification,
 ) {
     let mut same = 0;
@@ -216,6 +219,8 @@ fn conclude(
     for tensors in by_format.into_values() {
         conclude_lossy(&tensors, verification);
     }
+    let secondhand = lossy.iter().map(|measured| &measured.name).filter(|name| source.includes(name));
+    verification.skip(Lossy::UNKNOWN, Lossy::WHY, secondhand);
     verification.lossy = lossy;
 }
 

@@ -14,6 +14,7 @@ pub enum Device {
 /// What [`verify`](crate::verify) compares with, beyond the checkpoint itself.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
+#[command(group = clap::ArgGroup::new("source").multiple(true))]
 #[non_exhaustive]
 pub struct Checks {
     /// Compare values with this source, through the recorded recipe
@@ -22,7 +23,7 @@ pub struct Checks {
     /// For another tool's output: the key map from the source's names to its
     #[arg(long, value_name = "NAME|FILE", requires = "against")]
     pub map: Option<String>,
-    /// For an overlay: the checkpoint that it was made from
+    /// For an overlay: the checkpoint that it is laid over
     #[arg(long, value_name = "BASE", group = "source")]
     pub base: Option<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget

@@ -13,7 +13,9 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Applied, Checkpoint, Executor, Origin, PlanContext, Progress};
+use ckptforge_engine::{
+    self as engine, Applied, Checkpoint, Executor, Origin, PlanContext, Progress, Unapplied,
+};
 use ckptforge_formats::{Model, df11, lift};
 use ckptforge_rename::ranks;
 use ckptforge_store::{Fault, Guard};
@@ -27,7 +29,7 @@ pub use self::findings::{Measured, Verification};
 use crate::error::Error;
 use crate::options::Options;
 use crate::recipe::Recipe;
-use crate::report::Totals;
+use crate::report::{NotChecked, Totals};
 
 /// Checks the structure, config and checksums of the checkpoint at `path`, and with
 /// [`Checks::against`] its values. It decodes what is on disk, and runs an encoder only where the
@@ -62,12 +64,11 @@ pub fn verify(
 /// What `--verify` does with output that is not yet in place.
 pub(crate) fn before_commit(
     output: &Path,
-    source: &Path,
-    is_overlay: bool,
+    source: Option<&Path>,
+    base: Option<&Path>,
     progress: &Progress,
 ) -> engine::Result<Verification> {
-    let checks =
-        Checks { against: Some(source.into()), base: is_overlay.then(|| source.into()), ..Checks::default() };
+    let checks = Checks { against: source.map(Into::into), base: base.map(Into::into), ..Checks::default() };
     run(output, &checks, progress)?.into_result()
 }
 
@@ -89,7 +90,14 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
             opened => Ok(opened),
         }
     };
-    let source = checks.against.as_deref().or(checks.base.as_deref()).map(open).transpose()?;
+    let has_other_source =
+        checks.base.is_some() && Unapplied::open(path).is_ok_and(|overlay| overlay.has_other_source);
+    let source = checks.against.as_deref().or(checks.base.as_deref().filter(|_| !has_other_source));
+    if has_other_source && source.is_none() {
+        let why = "the overlay was made from another source than its base; give that with --against";
+        verification.not_checked.push(NotChecked::new("the values", why));
+    }
+    let source = source.map(open).transpose()?;
     let base = checks.base.as_deref().map(open).transpose()?;
     if base.is_some() {
         // An overlay in a later format is not at fault, as one that cannot be opened otherwise is.
