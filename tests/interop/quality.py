@@ -1,15 +1,16 @@
 """Prints the mean KL divergence of Granite's hybrids from the original, as the table in docs/hybrid.md.
 
-    CKPTFORGE=target/release/ckptforge "$(tests/interop/environment)/bin/python" tests/interop/quality.py
+    CKPTFORGE=target/release/ckptforge "$(tests/interop/environment)/bin/python" tests/interop/quality.py [IMATRIX]
 
 Each variant is built by ckptforge, dequantised, and run in transformers. The texts are the starts of four topics
-of the manual that comes with Python.
+of the manual that comes with Python. An imatrix of Granite adds a row.
 """
 
 import json
 import os
 import random
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -27,7 +28,7 @@ LAYERS, EXPERTS, KEPT = 24, 32, 8
 SEEDS = range(4)
 
 
-def variants() -> dict[str, list[dict[str, Any]]]:
+def variants(source: str, imatrices: list[str]) -> dict[str, list[dict[str, Any]]]:
     """The stages of each row."""
     hybrid = {"kind": "hybrid", "keep-experts": KEPT}
     tier = {"kind": "quantize", "format": "mxfp8", "include": "self_attn"}
@@ -39,6 +40,10 @@ def variants() -> dict[str, list[dict[str, Any]]]:
         "all experts NF3, absmax": [tier, nf3 | {"scale-rule": "absmax"}],
         "a quarter kept by `score`": [hybrid],
     }
+    for imatrix in imatrices:
+        command = [os.environ["CKPTFORGE"], "score", source, "--importance", imatrix]
+        ranking = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        rows["a quarter kept by `score --importance`"] = [hybrid | {"scores": ranking}]
     for seed in SEEDS:
         chance = random.Random(seed)
         scores = {layer: [chance.random() for _ in range(EXPERTS)] for layer in range(LAYERS)}
@@ -67,7 +72,7 @@ def main() -> None:
 
     print("| variant | MB | mean KL |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, stages in variants().items():
+        for name, stages in variants(source, sys.argv[1:2]).items():
             size, weights = build(source, stages, Path(folder))
             assert model.load_state_dict(weights, strict=False).missing_keys == ["lm_head.weight"]
             found = model(tokens).logits.float().log_softmax(-1)

@@ -94,11 +94,14 @@ pub enum Command {
         #[command(flatten)]
         selection: TierOptions,
     },
-    /// Rank each layer's experts by what NF3 would lose: a heuristic, from the weights alone
+    /// Rank each layer's experts: by an imatrix's activation statistics, or else by a heuristic from the weights
     #[command(after_help = "Example:\n  ckptforge score model/ -o scores.json")]
     Score {
         #[command(flatten)]
         survey: SurveyArgs,
+        /// A llama.cpp imatrix of this model, in GGUF: rank by each expert's output energy
+        #[arg(long, value_name = "FILE")]
+        importance: Option<PathBuf>,
     },
     /// Build a mixture of experts with MXFP8 attention, NVFP4 for its best experts and NF3 for the rest
     #[command(after_help = "Example:\n  ckptforge hybrid model/ hybrid/ --keep-experts 64")]

@@ -18,6 +18,7 @@ pub mod encode;
 mod error;
 mod follow;
 mod homes;
+pub mod imatrix;
 mod layout;
 mod lift;
 pub mod loaders;

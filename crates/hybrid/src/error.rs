@@ -34,6 +34,10 @@ pub enum HybridError {
     NotAHybrid,
     #[error("the donor cannot give these, since {why}: {}", some_of(names))]
     Donor { why: DonorFault, names: Vec<String> },
+    #[error("the experts beside `{0}` do not all have a down projection of one shape")]
+    UnlikeExperts(String),
+    #[error("`{0}` is not BF16, F16 or F32, or holds NaN or infinity")]
+    NoEnergy(String),
     #[error("there is no module for the tier")]
     EmptyTier,
 }

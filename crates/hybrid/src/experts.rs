@@ -25,6 +25,11 @@ struct Place<'a> {
     scope: &'a str,
 }
 
+/// Which of an expert's `weights` is its down projection.
+pub fn down_projection(weights: &[String]) -> Option<&String> {
+    weights.iter().find(|name| name.ends_with("down_proj.weight") || name.ends_with("w2.weight"))
+}
+
 /// The layers that have routed experts, in the order of their numbers.
 pub fn layers(model: &Model) -> Result<Vec<Layer>> {
     let mut found: BTreeMap<Place, ByNumber> = BTreeMap::new();

@@ -4,6 +4,7 @@
 
 mod dense;
 mod donor;
+mod energy;
 mod error;
 mod experts;
 mod keep;
@@ -15,6 +16,7 @@ mod stage;
 mod stored;
 
 pub use dense::TierOptions;
+pub use energy::{ENERGY, score_by_energy};
 pub use normalize::normalize;
 pub use options::Hybrid;
 pub use report::{TierPlan, TierReport, tiers};

@@ -15,7 +15,7 @@ use crate::experts::{Layer, layers};
 pub const HEURISTIC: &str = "a heuristic from the weights alone, not a calibrated ranking: the error that NF3 would add to each expert's output";
 
 /// The block size is fixed, because it affects how sums round, and the scores decide the output's bytes.
-const BLOCK_BYTES: u64 = 256 << 10;
+pub(crate) const BLOCK_BYTES: u64 = 256 << 10;
 
 /// For each layer, a number for each expert. The highest are kept.
 pub type Scores = BTreeMap<u32, Vec<f64>>;

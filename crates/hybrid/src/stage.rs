@@ -13,7 +13,7 @@ use ckptforge_quant::{Choice, encodings};
 use crate::dense;
 use crate::donor::Donor;
 use crate::error::HybridError;
-use crate::experts::{Layer, layers};
+use crate::experts::{Layer, down_projection, layers};
 use crate::normalize::normalize;
 use crate::options::{Dense, Hybrid, KeptFormat};
 use crate::stored::Stored;
@@ -170,9 +170,7 @@ fn store_experts(
 
 /// The NF3 kernel's tiles are 256 wide.
 fn warn_of_shapes(layers: &[Layer], model: &Model, context: &mut PlanContext) {
-    let first_experts = layers.iter().flat_map(|layer| &layer.experts[0]);
-    let downs =
-        first_experts.filter(|name| name.ends_with("down_proj.weight") || name.ends_with("w2.weight"));
+    let downs = layers.iter().filter_map(|layer| down_projection(&layer.experts[0]));
     for shape in downs.map(|name| model.weights[name].shape()).collect::<BTreeSet<_>>() {
         if shape[0] % 256 != 0 || shape[1] % 128 != 0 {
             context.warn(format!(

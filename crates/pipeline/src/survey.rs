@@ -5,7 +5,8 @@ use std::path::Path;
 use ckptforge_engine::{self as engine, Executor, PlanContext, Progress};
 use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::tier::render_entries;
-use ckptforge_hybrid::{HEURISTIC, TierOptions};
+use ckptforge_formats::imatrix::Imatrix;
+use ckptforge_hybrid::{ENERGY, HEURISTIC, TierOptions, score_by_energy};
 use ckptforge_rename::ranks;
 use ckptforge_store::Guard;
 use serde::Serialize;
@@ -41,28 +42,35 @@ pub fn tier(
     choice: &TierOptions,
     options: &Options,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |model, context| {
+    survey(source, None, output, options, |model, context| {
         let entries = choice.entries(model, context)?;
         Ok(SurveyFile { contents: json!({"module_prefixes": entries}), text: render_entries(&entries) })
     })
 }
 
-/// The heuristic scores of the experts of `source`, also written to `output` if that is given.
+/// The scores of the experts of `source`, also written to `output` if that is given. They come from the imatrix at
+/// `importance`, or else from a heuristic.
 pub fn score(
     source: &Path,
+    importance: Option<&Path>,
     output: Option<&Path>,
     options: &Options,
     progress: &Progress,
 ) -> Result<Survey, Error> {
-    survey(source, output, options, |mut model, context| {
+    survey(source, importance, output, options, |mut model, context| {
         if model.quantized().any(|(name, _)| name.contains(".experts.")) {
             context.warn(
                 "the source's experts are quantised, so the scores measure against their decoded values",
             );
         }
         ckptforge_hybrid::normalize(&mut model, context)?;
-        let scores = ckptforge_hybrid::score(&model, Executor::new(progress))?;
-        let contents = json!({"heuristic": HEURISTIC, "scores": scores});
+        let executor = Executor::new(progress);
+        let contents = match importance.map(Imatrix::open).transpose()? {
+            Some(imatrix) => {
+                json!({"importance": ENERGY, "scores": score_by_energy(&model, &imatrix, executor, context)?})
+            }
+            None => json!({"heuristic": HEURISTIC, "scores": ckptforge_hybrid::score(&model, executor)?}),
+        };
         let text = format!("{contents}\n");
         Ok(SurveyFile { contents, text })
     })
@@ -70,6 +78,7 @@ pub fn score(
 
 fn survey(
     source: &Path,
+    other_input: Option<&Path>,
     output: Option<&Path>,
     options: &Options,
     make: impl FnOnce(Model, &mut PlanContext) -> engine::Result<SurveyFile> + Send,
@@ -78,7 +87,7 @@ fn survey(
         let mut context = PlanContext::default();
         let (checkpoint, origin) = ranks::open(source, &[])?;
         let input = Totals::of(&checkpoint);
-        let guard = Guard::new(&origin.paths());
+        let guard = Guard::new(&[origin.paths(), Vec::from_iter(other_input.map(Path::to_owned))].concat());
         let output = output.map(|output| guard.file(output, options.force)).transpose()?;
         let model = stages::open(&mut Recipe::default(), checkpoint, &origin, &mut PlanContext::default())?;
         let SurveyFile { contents, text } = make(model, &mut context)?;

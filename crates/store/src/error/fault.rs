@@ -44,6 +44,8 @@ pub enum Fault {
     NotSafetensors(&'static str),
     #[error("damaged safetensors header: {0}")]
     Header(String),
+    #[error("damaged GGUF header: {0}")]
+    Gguf(&'static str),
     #[error("tensor `{tensor}` {problem}")]
     Tensor { tensor: String, problem: TensorFault },
     #[error("its header would take {0} bytes, more than loaders accept; write a folder with smaller shards")]
