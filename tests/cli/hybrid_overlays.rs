@@ -57,6 +57,16 @@ fn a_weight_in_the_wanted_format_is_never_rounded_again() {
 }
 
 #[test]
+fn nor_is_one_under_the_names_that_its_loader_wants() {
+    let sandbox = with_old();
+    sandbox.ok("rename old granite --map experts --to granite-per-expert");
+    sandbox.ok("hybrid granite again --bit-map old.json");
+    assert_eq!(sandbox.load("again"), sandbox.load("old"));
+    sandbox.ok("hybrid src donated --bit-map old.json --donor granite");
+    assert_eq!(sandbox.load("donated"), sandbox.load("old"));
+}
+
+#[test]
 fn a_hybrid_stays_one_through_later_stages() {
     let sandbox = with_old();
     let bit_map = |folder: &str| {

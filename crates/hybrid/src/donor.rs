@@ -8,6 +8,7 @@ use ckptforge_formats::{Model, Purpose, Quantized, Weight, lift, roles};
 use serde_json::{Map, Value, json};
 
 use crate::error::DonorFault;
+use crate::normalize::arranged;
 
 pub struct Donor {
     model: Model,
@@ -17,7 +18,7 @@ pub struct Donor {
 
 impl Donor {
     /// The checkpoint that `input` names, or else `source`, which may be NVFP4 already.
-    pub fn open(input: Option<&Input>, source: &Model, context: &mut PlanContext) -> Result<Donor> {
+    pub fn open(input: Option<&Input>, source: Model, context: &mut PlanContext) -> Result<Donor> {
         if let Some(input) = input {
             if let Some(path) = input.path() {
                 // A recorded recipe says that there was a donor, but cannot hold it.
@@ -25,12 +26,12 @@ impl Donor {
                 let (checkpoint, origin) = ckptforge_rename::ranks::open(&path, &[])?;
                 let model = lift(checkpoint, &origin)?;
                 model.require_understood("take experts from")?;
-                return Ok(Donor { model, is_named: true });
+                return Ok(Donor { model: arranged(&model), is_named: true });
             }
             context.warn("this recipe was made with a donor, which it does not hold; the kept experts are quantised from the source");
         }
         let has_nvfp4 = source.layout_names().contains(modelopt::NVFP4.name);
-        Ok(Donor { model: if has_nvfp4 { source.clone() } else { Model::default() }, is_named: false })
+        Ok(Donor { model: if has_nvfp4 { source } else { Model::default() }, is_named: false })
     }
 
     /// The donor's config block, whose other keys a hybrid keeps.

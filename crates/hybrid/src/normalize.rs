@@ -16,6 +16,13 @@ pub fn normalize(model: &mut Model, context: &mut PlanContext) -> Result<()> {
     arrange(model, context)
 }
 
+/// `model` with the names that [`normalize`] would give it, but still quantised. Where its formats do not allow
+/// that, it keeps its own names.
+pub fn arranged(model: &Model) -> Model {
+    let mut arranged = model.clone();
+    arrange(&mut arranged, &mut PlanContext::default()).map_or_else(|_| model.clone(), |()| arranged)
+}
+
 /// Gives the weights the names that a hybrid's loaders expect.
 fn arrange(model: &mut Model, context: &mut PlanContext) -> Result<()> {
     let is_native = |name: &String| {

@@ -14,7 +14,7 @@ use crate::dense;
 use crate::donor::Donor;
 use crate::error::HybridError;
 use crate::experts::{Layer, down_projection, layers};
-use crate::normalize::normalize;
+use crate::normalize::{arranged, normalize};
 use crate::options::{Dense, Hybrid, KeptFormat};
 use crate::stored::Stored;
 
@@ -40,9 +40,12 @@ impl Stage for Hybrid {
             KeptFormat::Mxfp4 => encodings::mxfp4(None, &modelopt::MXFP4).expect("the default rule"),
             KeptFormat::Nvfp4 => encodings::nvfp4(&modelopt::NVFP4),
         };
-        let donor = Donor::open(self.donor.as_ref(), model, context)?;
+        let usable = [&modelopt::MXFP8, &modelopt::NF3, &modelopt::NVFP4, &modelopt::MXFP4];
+        let can_give = model.quantized().any(|(_, weight)| usable.contains(&weight.layout));
+        let source = if can_give { arranged(model) } else { Model::default() };
+        let stored = Stored::of(&source);
+        let donor = Donor::open(self.donor.as_ref(), source, context)?;
         let source_scales: Vec<String> = kv_cache::scales(model).map(|(name, _)| name.clone()).collect();
-        let stored = Stored::of(model);
         normalize(model, context)?;
         let layers = layers(model)?;
         warn_of_shapes(&layers, model, context);
