@@ -55,13 +55,16 @@ impl Donor {
         const VALUES: u64 = 4096;
         /// NVFP4 is about 0.1 from its own model, 0.25 from that model in NF3, and 1.4 from an unrelated one.
         const MOST_ERROR: f64 = 0.35;
+        if !self.is_named {
+            return Ok(());
+        }
         let decoder = Decoder::new(&self.model, Default::default(), Default::default());
         let first_values = |tensor: &Tensor, float: Float| -> Result<Vec<f32>> {
             Ok(float.load(&tensor.prepared()?.read_values(0..tensor.spec.values().min(VALUES))?))
         };
         let step = taken.len().div_ceil(WEIGHTS).max(1);
         let mut loss = Loss::default();
-        for name in taken.step_by(step).filter(|_| self.is_named) {
+        for name in taken.step_by(step) {
             let decoded = self.nvfp4(name).and_then(|weight| decoder.decode(name, weight, Float::F32).ok());
             let own = source.tensor(name).and_then(|tensor| Some((tensor, tensor.spec.float()?)));
             let (Some(decoded), Some((own, float))) = (decoded, own) else { continue };

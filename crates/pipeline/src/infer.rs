@@ -170,10 +170,7 @@ impl Inference {
                 casts.entry(storage).or_default().push(outcome.name);
             }
         }
-        self.casts = casts
-            .into_iter()
-            .map(|([a, b], names)| StorageDifference { names: names::fold(names), a, b })
-            .collect();
+        self.casts = StorageDifference::all_of(casts);
         self.differing = names::fold(differing);
         let lacking = |model: &Model, other: &Model| -> Vec<String> {
             model.weights.keys().filter(|name| !other.weights.contains_key(*name)).cloned().collect()

@@ -43,6 +43,13 @@ pub struct StorageDifference {
     pub b: String,
 }
 
+impl StorageDifference {
+    /// Each key of `groups` says how its weights are stored in A and in B.
+    pub(crate) fn all_of(groups: BTreeMap<[String; 2], Vec<&String>>) -> Vec<Self> {
+        groups.into_iter().map(|([a, b], names)| Self { names: names::fold(names), a, b }).collect()
+    }
+}
+
 /// Weights whose names differ only in their numbers, with the worst figures among them.
 #[derive(Clone, Debug, Serialize)]
 pub struct ValueDifference {
@@ -89,13 +96,8 @@ impl Diff {
                 }
             }
         }
-        let fold = |([a, b], names): ([String; 2], Vec<&String>)| StorageDifference {
-            names: names::fold(names),
-            a,
-            b,
-        };
-        self.dtypes = dtypes.into_iter().map(fold).collect();
-        self.shapes = shapes.into_iter().map(fold).collect();
+        self.dtypes = StorageDifference::all_of(dtypes);
+        self.shapes = StorageDifference::all_of(shapes);
         self.values = values.into_iter().map(|((_, ok), members)| ValueDifference::of(members, ok)).collect();
         self.values.sort_by(|a, b| b.relative_rms.total_cmp(&a.relative_rms));
         let entry = |(why, names)| NotChecked {

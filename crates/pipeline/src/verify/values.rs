@@ -80,18 +80,15 @@ impl Comparison<'_> {
 
     fn are_same(&self, found: &[&Tensor], original: &[&Tensor]) -> Result<bool> {
         // The blocks are large, since a read of DF11 decodes more than it is asked for at both ends.
-        let in_large_blocks = Executor { block_bytes: 4 * self.executor.block_bytes, ..self.executor };
+        let in_large_blocks = Executor { block_bytes: 2 * self.executor.block_bytes, ..self.executor };
         for (found, original) in found.iter().zip(original) {
-            let found = self.executor.prepare(found)?;
-            let original = self.executor.prepare(original)?;
             let is_same = match self.cuda {
-                Some(cuda) => cuda.gpu.mismatches(&found, &original, self.executor)?.count == 0,
-                None => {
-                    let is_same = |bytes: std::ops::Range<u64>| {
-                        Ok(*found.read(bytes.clone())? == *original.read(bytes)?)
-                    };
-                    !in_large_blocks.survey(found.spec().bytes(), 1, is_same)?.contains(&false)
+                Some(cuda) => {
+                    let found = self.executor.prepare(found)?;
+                    let original = self.executor.prepare(original)?;
+                    cuda.gpu.mismatches(&found, &original, self.executor)?.count == 0
                 }
+                None => in_large_blocks.are_same(found, original)?,
             };
             if !is_same {
                 return Ok(false);

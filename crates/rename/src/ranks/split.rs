@@ -8,7 +8,7 @@ use ckptforge_formats::conventions::deepseek;
 
 use super::error::{RankError, check_divides};
 use crate::error::RenameError;
-use crate::item::Item;
+use crate::item::{Item, items};
 use crate::keymap::{Facts, KeyMap, Share, Sharing};
 use crate::obstacle::Obstacle;
 use crate::options::Rename;
@@ -48,9 +48,7 @@ impl Ranks {
         let count = self.count;
         check_divides(&self.map, self.sharing(), &Facts::new(model, self.given.clone())?, count)?;
         let restructure = Restructure::new(model)?;
-        let mut items: Vec<_> =
-            model.weights.iter().map(|(name, weight)| Item::new(name.clone(), weight.clone())).collect();
-        items.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+        let items = items(model.weights.clone());
         let shares: Vec<Share> =
             items.iter().map(|item| self.sharing().share_of(&item.name, |_, _| false)).collect();
         let experts_per_rank = self.experts_per_rank(&shares)?;
