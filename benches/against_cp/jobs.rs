@@ -80,6 +80,10 @@ const JOBS: &[Job] = &[
     job("nvfp4", 0.75, "quantize source output --format nvfp4"),
     job("nf3", 1.3, "quantize source output --format nf3"),
     job("hybrid, with scoring", 1.3, "hybrid moe output --keep-experts 4"),
+    job("mxfp4 by importance", 2.0, "quantize source output --format mxfp4 --importance source.imatrix"),
+    job("nvfp4 by importance", 2.0, "quantize source output --format nvfp4 --importance source.imatrix"),
+    job("nf3 by importance", 2.0, "quantize source output --format nf3 --importance source.imatrix"),
+    job("hybrid by importance", 2.0, "hybrid moe output --keep-experts 4 --importance moe.imatrix"),
     job("cast to f16", 1.0, "cast source output --dtype f16"),
     after(QUANTO, "dequantize quanto", 1.0, "dequantize prepared output"),
     after(FP8_BLOCK, "dequantize fp8-block", 1.0, "dequantize prepared output"),
@@ -93,6 +97,9 @@ const JOBS: &[Job] = &[
 ];
 
 pub fn write_maps(bench: &Bench) -> Result<()> {
+    for model in [SOURCE, MOE] {
+        crate::imatrix::write(&bench.path(model), &bench.path(&format!("{model}.imatrix")))?;
+    }
     let tensors = ckptforge::inspect(bench.path(SOURCE))?.tensors;
     let key_map: Map<_, _> = tensors
         .iter()

@@ -2,6 +2,7 @@
 
 mod disk;
 mod error;
+mod imatrix;
 mod jobs;
 mod model;
 mod peers;

@@ -24,6 +24,7 @@ mod hub;
 mod hub_mock;
 mod hybrid;
 mod hybrid_overlays;
+mod imatrix;
 mod importance;
 mod infer_map;
 mod inspect;

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::formats::FORMATS;
+use crate::imatrix::Imatrix;
 use crate::support::*;
 
 const UP: &str = "model.layers.1.mlp.up_proj";
@@ -10,6 +11,7 @@ const GATE: &str = "model.layers.1.mlp.gate_proj";
 
 fn converted(command: &str) -> Sandbox {
     let sandbox = Sandbox::with(&llama());
+    sandbox.write("i.gguf", Imatrix::of_llama().gguf());
     sandbox.ok(command);
     sandbox.edit_json("out/ckptforge.json", |manifest| manifest["crc32"] = json!({}));
     assert_says(&sandbox.ok("verify out --against src")["warnings"], &["no checksums"]);
@@ -46,7 +48,14 @@ fn codes<'a>(model: &'a mut Model, module: &str) -> &'a mut Tensor {
 #[test]
 fn exchanged_weights_a_zeroed_block_and_a_missing_tensor_are_caught_in_every_format() {
     let commands = FORMATS.map(|(options, ..)| format!("quantize src out {options}"));
-    for command in commands.iter().map(String::as_str).chain(["rename src out", "cast src out --dtype f16"]) {
+    let steered =
+        ["nf3", "nvfp4", "mxfp4"].map(|name| format!("quantize src out --format {name} --importance i.gguf"));
+    for command in commands
+        .iter()
+        .chain(&steered)
+        .map(String::as_str)
+        .chain(["rename src out", "cast src out --dtype f16"])
+    {
         let sandbox = converted(command);
         assert_caught(&sandbox, &[UP, GATE], exchange);
         assert_caught(&sandbox, &[UP], |model| codes(model, UP).data[96..144].fill(0));
@@ -61,6 +70,7 @@ fn an_inverted_scale_is_caught() {
     for (options, part) in [
         ("fp8-block", "weight_scale_inv"),
         ("nvfp4", "weight_global_scale"),
+        ("nvfp4 --importance i.gguf", "weight_global_scale"),
         ("fp8-comfy", "weight_scale"),
         ("quanto", "weight._scale"),
     ] {
@@ -77,7 +87,8 @@ fn an_inverted_scale_is_caught() {
 
 #[test]
 fn exchanged_nibbles_are_caught() {
-    for options in ["--format nvfp4", "--format mxfp4", "--qtype qint4"] {
+    for options in ["--format nvfp4", "--format mxfp4", "--qtype qint4", "--format nvfp4 --importance i.gguf"]
+    {
         let swap =
             |model: &mut Model| codes(model, UP).data.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
         assert_caught(&converted(&format!("quantize src out {options}")), &[UP, "beyond"], swap);

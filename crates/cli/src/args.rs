@@ -99,9 +99,12 @@ pub enum Command {
     Score {
         #[command(flatten)]
         survey: SurveyArgs,
-        /// A llama.cpp imatrix of this model, in GGUF: rank by each expert's output energy
+        /// A llama.cpp imatrix of this model: rank by each expert's output energy
         #[arg(long, value_name = "FILE")]
         importance: Option<PathBuf>,
+        /// Only warn if the imatrix has layers that the model lacks
+        #[arg(long, requires = "importance")]
+        allow_unmatched: bool,
     },
     /// Build a mixture of experts with MXFP8 attention, NVFP4 for its best experts and NF3 for the rest
     #[command(after_help = "Example:\n  ckptforge hybrid model/ hybrid/ --keep-experts 64")]

@@ -64,11 +64,11 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
             let tier = pipeline::tier(&survey.src, file, &selection, &survey.file.options(global))?;
             Ok(Output::of_survey(&tier, file, global))
         }
-        Command::Score { survey, importance } => {
+        Command::Score { survey, importance, allow_unmatched } => {
             let file = survey.file.output.as_deref();
             let options = survey.file.options(global);
             let scores = with_progress(global, |progress| {
-                pipeline::score(&survey.src, importance.as_deref(), file, &options, progress)
+                pipeline::score(&survey.src, importance.as_deref(), allow_unmatched, file, &options, progress)
             })?;
             Ok(Output::of_survey(&scores, file, global))
         }

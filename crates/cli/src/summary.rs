@@ -120,12 +120,19 @@ fn tier_line(tier: &TierReport) -> String {
     let tensors = counted(tier.weights, "tensor");
     let bits = tier.bits_per_weight;
     let error = tier.relative_rms.map_or(String::new(), |error| format!(", relative RMS error {error:.4}"));
+    let weighted = tier
+        .weighted_relative_rms
+        .map_or(String::new(), |error| format!(" (weighted by importance {error:.4})"));
     let against = if tier.source_is_lossy && !error.is_empty() {
         " from a source that is itself quantised"
     } else {
         ""
     };
-    format!("  {:15} {tensors}, {}, {bits:.2} bits a weight{error}{against}", tier.format, size(tier.bytes))
+    format!(
+        "  {:15} {tensors}, {}, {bits:.2} bits a weight{error}{weighted}{against}",
+        tier.format,
+        size(tier.bytes)
+    )
 }
 
 fn cloning_line(cloned: u64, total: u64) -> String {

@@ -34,6 +34,19 @@ impl Budget {
         Budget { name, relative_rms, step }
     }
 
+    /// The budget where importance chose the scales, which adds error to the columns that matter less.
+    pub fn with_importance(self) -> Budget {
+        match self {
+            _ if self == Budget::of_number(Number::E2m1) => {
+                Budget { name: "fp4 by importance", relative_rms: 0.25, ..self }
+            }
+            _ if self == Budget::of_number(Number::Nf3) => {
+                Budget { name: "nf3 by importance", relative_rms: 0.32, ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// Returns the budget of a cast. Floats have no scale, so `step` is a fraction of the value itself.
     pub fn of_float(float: Float) -> Budget {
         let name = match float {

@@ -27,5 +27,5 @@ mod tests;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;
-pub use loss::Loss;
+pub use loss::{Loss, Losses};
 pub use number::{Number, power_of_two};

@@ -21,3 +21,24 @@ impl std::ops::AddAssign for Loss {
         self.squared_original += other.squared_original;
     }
 }
+
+/// A loss, and the same with each value counted by its column's importance.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Losses {
+    pub plain: Loss,
+    pub weighted: Loss,
+}
+
+/// Where nothing is known of the columns, they all count alike.
+impl From<Loss> for Losses {
+    fn from(loss: Loss) -> Losses {
+        Losses { plain: loss, weighted: loss }
+    }
+}
+
+impl std::ops::AddAssign for Losses {
+    fn add_assign(&mut self, other: Losses) {
+        self.plain += other.plain;
+        self.weighted += other.weighted;
+    }
+}

@@ -177,6 +177,17 @@ impl Element for Int8 {
 #[derive(Clone, Copy)]
 pub(crate) struct E2m1;
 
+impl E2m1 {
+    /// Rounds each magnitude to the nearest that a code has.
+    #[inline(always)]
+    pub fn nearest<S: Simd>(magnitudes: Floats<S>) -> Floats<S> {
+        let magnitudes = magnitudes.min(Self::MAX);
+        // The last place of this f32 is the step between two codes of that size, so adding it rounds.
+        let rounder = Floats::<S>::from_bits((magnitudes.max(1.0).to_bits() & EXPONENT) + (22 << 23));
+        magnitudes + rounder - rounder
+    }
+}
+
 impl Element for E2m1 {
     const MAX: f32 = 6.0;
     const BITS: usize = 4;
@@ -200,6 +211,16 @@ pub(crate) struct Nf3;
 impl Nf3 {
     pub const LEVELS: [f32; 4] = [0.1275, 0.3563, 0.6047, 1.0];
     const MIDPOINTS: [f32; 3] = [0.2419, 0.4805, 0.80235];
+
+    /// Rounds each magnitude to the nearest level.
+    #[inline(always)]
+    pub fn nearest<S: Simd>(simd: S, magnitudes: Floats<S>) -> Floats<S> {
+        let mut levels = Floats::<S>::splat(simd, Self::LEVELS[0]);
+        for (midpoint, level) in Self::MIDPOINTS.into_iter().zip(&Self::LEVELS[1..]) {
+            levels = magnitudes.simd_gt(midpoint).select(Floats::<S>::splat(simd, *level), levels);
+        }
+        levels
+    }
 }
 
 impl Element for Nf3 {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ckptforge_codec::Loss;
+use ckptforge_codec::Losses;
 use ckptforge_codec::ruin::{Ruin, RuinCheck};
 use ckptforge_store::some_of;
 
@@ -16,7 +16,7 @@ struct Findings {
     /// The evidence of ruined values, by the weight's name and the command that converts it.
     ruin_checks: BTreeMap<(Arc<str>, &'static str), RuinCheck>,
     /// The loss of each weight, or `None` if nobody asked to measure it.
-    losses: Option<BTreeMap<String, Loss>>,
+    losses: Option<BTreeMap<String, Losses>>,
 }
 
 /// Collects findings from every thread of a run. Clones share them.
@@ -77,12 +77,12 @@ impl RunDiagnostics {
     }
 
     /// Adds the loss of one block of `weight`.
-    pub fn measure(&self, weight: &str, loss: Loss) {
+    pub fn measure(&self, weight: &str, loss: Losses) {
         *self.findings().losses.get_or_insert_default().entry(weight.into()).or_default() += loss;
     }
 
     /// What [`RunDiagnostics::measure`] has summed for `weight`.
-    pub fn measured(&self, weight: &str) -> Option<Loss> {
+    pub fn measured(&self, weight: &str) -> Option<Losses> {
         self.findings().losses.as_ref()?.get(weight).copied()
     }
 }

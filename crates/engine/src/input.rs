@@ -63,6 +63,11 @@ impl Input {
         self.folder = folder.to_owned();
     }
 
+    /// The contents, if they have been read or came with a recipe.
+    pub fn known_contents(&self) -> Option<&Value> {
+        self.contents.get()
+    }
+
     /// Returns the contents. `read` is called only if they are not loaded yet.
     pub fn contents_or(&self, read: impl FnOnce(&Path) -> Result<Value>) -> Result<&Value> {
         if let Some(contents) = self.contents.get() {

@@ -33,7 +33,8 @@ pub use checkpoint::{Checkpoint, Origin, check_tensor_count};
 pub use checksum::Checksum;
 pub use ckptforge_store::header::{Metadata, is_usable_name};
 pub use ckptforge_store::{
-    Config, Dtype, Gguf, Naming, clipped, document, format, is_file, is_plain_name, limits, some_of,
+    Config, Dtype, ImatrixEntry, ImatrixFile, InputFile, Naming, clipped, document, format, is_file,
+    is_plain_name, limits, some_of,
 };
 pub use context::{NameMap, PlanContext, Renamed, Tallies, Tally};
 pub use diagnostics::RunDiagnostics;

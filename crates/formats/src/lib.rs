@@ -31,6 +31,7 @@ mod recognise;
 pub mod roles;
 mod scheme;
 pub mod shapes;
+mod spans;
 pub mod stacks;
 mod stage;
 mod tied;

@@ -1,77 +1,54 @@
 //! A ranking of experts by how much each adds to the model's output, on the text that an imatrix was made from.
 
-use std::collections::BTreeMap;
-
+use ckptforge_codec::Isa;
+use ckptforge_codec::grouped::Importance;
 use ckptforge_engine::{Error, Executor, PlanContext, Result, Tensor, names, some_of};
-use ckptforge_formats::imatrix::{ExpertSizes, Imatrix};
-use ckptforge_formats::{Model, roles};
+use ckptforge_formats::Model;
+use ckptforge_formats::imatrix::{Lacking, Statistics};
 use rayon::prelude::*;
+use serde_json::{Value, json};
 
 use crate::error::HybridError;
-use crate::experts::{Layer, down_projection, layers};
+use crate::experts::{Experts, Layer, down_projection, layers};
 use crate::score::{BLOCK_BYTES, Scores, score_layers};
 
 /// The description of these scores that goes with them in their file.
-pub const ENERGY: &str = "each expert's output energy, from the activation statistics of an imatrix";
+const ENERGY: &str = "each expert's output energy, from the activation statistics of an imatrix";
 
-/// Scores the experts of a normalised model. A layer that `imatrix` lacks gets the heuristic.
-pub fn score_by_energy(
-    model: &Model,
-    imatrix: &Imatrix,
-    executor: Executor,
+/// The contents of a scores file for a normalised model. A layer that `statistics` lacks gets the heuristic.
+pub fn score_by_energy(model: &Model, statistics: &Statistics, context: &mut PlanContext) -> Result<Value> {
+    let experts = Experts { layers: &layers(model)?, model, statistics: Some(statistics) };
+    score_experts(&experts, statistics, context)
+}
+
+pub(crate) fn score_experts(
+    experts: &Experts,
+    statistics: &Statistics,
     context: &mut PlanContext,
-) -> Result<Scores> {
-    let layers = layers(model)?;
-    let downs = |layer: &Layer| -> Option<Vec<(&String, &Tensor)>> {
-        let down = |expert: &Vec<String>| model.weights.get_key_value(down_projection(expert)?);
-        layer
-            .experts
-            .iter()
-            .map(|expert| down(expert).map(|(name, weight)| (name, weight.tensors()[0])))
-            .collect()
-    };
-    // An MTP layer keeps all its experts, but an imatrix may have statistics for it.
-    let mut by_number = BTreeMap::new();
-    for layer in &layers {
-        let downs = downs(layer)
-            .filter(|downs| downs.iter().all(|(_, down)| down.spec.shape == downs[0].1.spec.shape));
-        let downs =
-            downs.ok_or_else(|| Error::rejected(HybridError::UnlikeExperts(layer.experts[0][0].clone())))?;
-        if let Some(number) = layer.number {
-            by_number.insert(number, downs);
-        } else if let Some(number) = roles::layer_of(downs[0].0) {
-            by_number.entry(number).or_insert(downs);
-        }
-    }
-    let sizes = |downs: &Vec<(&String, &Tensor)>| {
-        let shape = &downs[0].1.spec.shape;
-        ExpertSizes { count: downs.len(), hidden: shape[0], width: shape[1] }
-    };
-    imatrix.check_experts(&by_number.iter().map(|(number, downs)| (*number, sizes(downs))).collect())?;
-
-    let known = imatrix.expert_layers();
-    let ranked = layers.into_iter().filter(|layer| layer.number.is_some());
-    let (measured, lacking): (Vec<Layer>, Vec<Layer>) =
-        ranked.partition(|layer| layer.number.is_some_and(|number| known.contains(&number)));
-    let mut scores = score_layers(&lacking, model, executor)?;
-    if !scores.is_empty() {
-        let numbers: Vec<String> = scores.keys().map(u32::to_string).collect();
-        context.warn(format!(
-            "the imatrix lacks the experts of these layers, which get the heuristic: {}",
-            some_of(&numbers)
-        ));
-    }
+) -> Result<Value> {
+    let progress = context.progress.clone();
+    let executor = Executor::new(&progress);
+    let mut scores = Scores::new();
+    let mut lacking = Vec::new();
     let mut unreached = Vec::new();
-    for number in measured.iter().filter_map(|layer| layer.number) {
-        let downs = &by_number[&number];
-        executor.progress.expect(downs.iter().map(|(_, down)| down.spec.bytes()).sum());
-        let energies = downs.par_iter().enumerate().map(|(expert, (name, down))| {
-            energy(name, down, &imatrix.down_sums(number, expert)?.unwrap_or_default(), executor)
-        });
-        let energies: Vec<f64> = energies.collect::<Result<_>>()?;
-        let idle = downs.iter().zip(&energies).filter(|(_, energy)| **energy == 0.0);
-        unreached.extend(idle.filter_map(|((name, _), _)| names::parent(names::module_of(name))));
+    for layer in experts.layers {
+        let Some(number) = layer.number else { continue };
+        let Some(energies) = energies(layer, experts.model, statistics, executor)? else {
+            lacking.push(layer.clone());
+            continue;
+        };
+        let idle = layer.experts.iter().zip(&energies).filter(|(_, energy)| **energy == 0.0);
+        unreached.extend(idle.filter_map(|(weights, _)| names::parent(names::module_of(&weights[0]))));
         scores.insert(number, energies);
+    }
+    if scores.is_empty() {
+        return Err(Error::rejected(HybridError::NoExpertStatistics(statistics.imatrix.path().into())));
+    }
+    if !statistics.imatrix.has_counts() {
+        context.warn(
+            "llama.cpp's older imatrix format does not say how often each expert is used, so they rank by their \
+             output for one token; an imatrix in GGUF ranks them better",
+        );
     }
     if !unreached.is_empty() {
         let shown = some_of(&names::fold(&unreached));
@@ -80,7 +57,42 @@ pub fn score_by_energy(
             unreached.len()
         ));
     }
-    Ok(scores)
+    if !lacking.is_empty() {
+        let guessed = score_layers(&lacking, experts.model, executor)?;
+        let numbers: Vec<String> = guessed.keys().map(u32::to_string).collect();
+        context.warn(format!(
+            "the imatrix lacks the experts of these layers, which get the heuristic: {}",
+            some_of(&numbers)
+        ));
+        scores.extend(guessed);
+    }
+    Ok(json!({"importance": ENERGY, "scores": scores}))
+}
+
+/// Returns `None` if `statistics` lacks the layer.
+fn energies(
+    layer: &Layer,
+    model: &Model,
+    statistics: &Statistics,
+    executor: Executor,
+) -> Result<Option<Vec<f64>>> {
+    let mut downs = Vec::new();
+    for weights in &layer.experts {
+        let name = down_projection(weights)
+            .ok_or_else(|| Error::rejected(HybridError::NoDownProjection(weights[0].clone())))?;
+        let down = model.weights[name].tensors()[0];
+        match statistics.columns(name, &down.spec.shape)? {
+            Err(Lacking::Entry) => return Ok(None),
+            columns => downs.push((name, down, columns.ok())),
+        }
+    }
+    let reached = downs.iter().filter(|(_, _, columns)| columns.is_some());
+    executor.progress.expect(reached.map(|(_, down, _)| down.spec.bytes()).sum());
+    let energies = downs.par_iter().map(|(name, down, columns)| match columns {
+        Some(columns) => energy(name, down, &columns.sums()?, executor),
+        None => Ok(0.0),
+    });
+    energies.collect::<Result<_>>().map(Some)
 }
 
 /// The sum, over the columns of `down`, of each one's squared norm times its input's sum of squares.
@@ -90,13 +102,8 @@ fn energy(name: &str, down: &Tensor, sums: &[f32], executor: Executor) -> Result
     let prepared = executor.prepare(down)?;
     let executor = Executor { block_bytes: BLOCK_BYTES, ..executor };
     let blocks = executor.survey(down.spec.values(), float.size() as u64, |values| {
-        let columns = sums.iter().cycle().skip(values.start as usize % sums.len());
-        let weights = float.load(&prepared.read_values(values)?);
-        Ok(weights
-            .iter()
-            .zip(columns)
-            .map(|(weight, sum)| f64::from(*weight).powi(2) * f64::from(*sum))
-            .sum::<f64>())
+        let importance = Importance { columns: sums, first: values.start as usize % sums.len() };
+        Ok(importance.energy(Isa::current(), float, &prepared.read_values(values)?))
     })?;
     Some(blocks.into_iter().sum::<f64>()).filter(|energy| energy.is_finite()).ok_or_else(unfit)
 }

@@ -1,5 +1,7 @@
 //! Why a hybrid cannot be built.
 
+use std::path::PathBuf;
+
 use ckptforge_engine::some_of;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,8 +36,10 @@ pub enum HybridError {
     NotAHybrid,
     #[error("the donor cannot give these, since {why}: {}", some_of(names))]
     Donor { why: DonorFault, names: Vec<String> },
-    #[error("the experts beside `{0}` do not all have a down projection of one shape")]
-    UnlikeExperts(String),
+    #[error("the expert that has `{0}` has no down projection")]
+    NoDownProjection(String),
+    #[error("{}: it has no statistics of routed experts, such as `blk.3.ffn_down_exps.weight`", .0.display())]
+    NoExpertStatistics(PathBuf),
     #[error("`{0}` is not BF16, F16 or F32, or holds NaN or infinity")]
     NoEnergy(String),
     #[error("there is no module for the tier")]

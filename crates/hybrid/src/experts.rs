@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::{Error, Result};
+use ckptforge_formats::imatrix::Statistics;
 use ckptforge_formats::{Model, config, roles};
 
 use crate::error::HybridError;
@@ -10,11 +11,19 @@ use crate::error::HybridError;
 /// The names of the weights of each expert.
 type ByNumber = BTreeMap<u32, Vec<String>>;
 
+#[derive(Clone)]
 pub struct Layer {
     /// The layer's key in a bit map. It is `None` for an MTP layer, which keeps all its experts and is in no map.
     pub number: Option<u32>,
     /// The names of each expert's three weights.
     pub experts: Vec<Vec<String>>,
+}
+
+/// The experts to choose from, and what is known of them.
+pub struct Experts<'a> {
+    pub layers: &'a [Layer],
+    pub model: &'a Model,
+    pub statistics: Option<&'a Statistics>,
 }
 
 /// Where a layer's experts are in the model. Places sort by the layer's number.

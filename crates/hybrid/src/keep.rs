@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use ckptforge_engine::{Error, Executor, Input, PlanContext, Result};
-use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::hybrid::{BitMap, KEPT_BITS, NF3_BITS};
+use serde::Deserialize;
 use serde_json::json;
 
+use crate::energy::score_experts;
 use crate::error::HybridError;
-use crate::experts::Layer;
+use crate::experts::{Experts, Layer};
 use crate::options::{Hybrid, KeptFormat};
 use crate::score::{HEURISTIC, Scores, score_layers};
 
@@ -33,15 +34,10 @@ fn kept_bytes(format: KeptFormat, values: u64) -> u64 {
 }
 
 impl Hybrid {
-    /// `model` must have its tier as it will be stored, since that counts towards `--fit`.
-    pub(crate) fn bit_map(
-        &self,
-        layers: &[Layer],
-        model: &Model,
-        context: &mut PlanContext,
-    ) -> Result<BitMap> {
+    /// The model must have its tier as it will be stored, since that counts towards `--fit`.
+    pub(crate) fn bit_map(&self, experts: &Experts, context: &mut PlanContext) -> Result<BitMap> {
         let ranked: BTreeMap<u32, &Layer> =
-            layers.iter().filter_map(|layer| Some((layer.number?, layer))).collect();
+            experts.layers.iter().filter_map(|layer| Some((layer.number?, layer))).collect();
         let most = ranked.values().map(|layer| layer.experts.len()).min().unwrap_or(0);
         match (&self.bit_map, self.keep_experts, self.fit) {
             (Some(_), None, None) if self.scores.is_some() => {
@@ -52,9 +48,9 @@ impl Hybrid {
                 Err(Error::rejected(HybridError::KeepOutOfRange { wanted, most }))
             }
             (None, Some(wanted), None) => {
-                Ok(keep(&self.queue(layers, model, context)?, |candidate| candidate.rank < wanted))
+                Ok(keep(&self.queue(experts, context)?, |candidate| candidate.rank < wanted))
             }
-            (None, None, Some(size)) => self.fit(size.0, layers, &ranked, model, context),
+            (None, None, Some(size)) => self.fit(size.0, experts, &ranked, context),
             _ => Err(Error::rejected(HybridError::NeedsOneChoice)),
         }
     }
@@ -63,11 +59,11 @@ impl Hybrid {
     fn fit(
         &self,
         wanted: u64,
-        layers: &[Layer],
+        experts: &Experts,
         ranked: &BTreeMap<u32, &Layer>,
-        model: &Model,
         context: &mut PlanContext,
     ) -> Result<BitMap> {
+        let Experts { layers, model, .. } = *experts;
         let format = self.kept_format.unwrap_or_default();
         let values = |name: &String| model.weights[name].shape().iter().product::<usize>() as u64;
         let cost_of_keeping = |expert: &Vec<String>| -> u64 {
@@ -97,12 +93,12 @@ impl Hybrid {
             }
             fits
         };
-        Ok(keep(&self.queue(layers, model, context)?, fits))
+        Ok(keep(&self.queue(experts, context)?, fits))
     }
 
     /// Every expert: each layer's best, then each one's second, and so on.
-    fn queue(&self, layers: &[Layer], model: &Model, context: &mut PlanContext) -> Result<Vec<Candidate>> {
-        let scores = self.scores(layers, model, context)?;
+    fn queue(&self, experts: &Experts, context: &mut PlanContext) -> Result<Vec<Candidate>> {
+        let scores = self.scores(experts, context)?;
         let mut queue = Vec::new();
         for (&layer, scores) in &scores {
             let mut order: Vec<usize> = (0..scores.len()).collect();
@@ -118,7 +114,8 @@ impl Hybrid {
         Ok(queue)
     }
 
-    fn scores(&self, layers: &[Layer], model: &Model, context: &mut PlanContext) -> Result<Scores> {
+    fn scores(&self, experts: &Experts, context: &mut PlanContext) -> Result<Scores> {
+        let Experts { layers, model, statistics } = *experts;
         let sizes = layers.iter().filter_map(|layer| Some((layer.number?, layer.experts.len())));
         if let Some(input) = &self.scores {
             let contents = input.contents(context)?;
@@ -143,6 +140,12 @@ impl Hybrid {
         if context.is_dry_run {
             context.warn("a dry run scores no experts, so it shows the first of each layer as kept; the sizes are exact");
             return Ok(sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect());
+        }
+        if let Some(statistics) = statistics {
+            let contents = score_experts(experts, statistics, context)?;
+            let scores = Scores::deserialize(&contents["scores"]).expect("just written");
+            self.surveyed.set(contents);
+            return Ok(scores);
         }
         context.warn(format!("the kept experts were chosen by {HEURISTIC}"));
         let scores = score_layers(layers, model, Executor::new(&context.progress))?;

@@ -16,7 +16,7 @@ mod stage;
 mod stored;
 
 pub use dense::TierOptions;
-pub use energy::{ENERGY, score_by_energy};
+pub use energy::score_by_energy;
 pub use normalize::normalize;
 pub use options::Hybrid;
 pub use report::{TierPlan, TierReport, tiers};

@@ -29,9 +29,13 @@ pub struct Hybrid {
     #[arg(long, value_name = "SIZE")]
     pub(crate) fit: Option<Size>,
 
-    /// {"layer": [a number for each expert]}, of which the highest are kept [default: the heuristic of `ckptforge score`]
+    /// {"layer": [a number for each expert]}, of which the highest are kept [default: those of `ckptforge score`]
     #[arg(long, value_name = "FILE")]
     pub(crate) scores: Option<Input>,
+
+    /// A llama.cpp imatrix of this model: rank the experts and choose their scales by its activation statistics
+    #[arg(long, value_name = "FILE")]
+    pub importance: Option<Input>,
 
     #[arg(skip)]
     #[serde(rename = "scores", skip_deserializing, skip_serializing_if = "Recorded::is_unset")]

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use ckptforge_codec::Loss;
+use ckptforge_codec::Losses;
 use ckptforge_engine::RunDiagnostics;
 use ckptforge_formats::conventions::modelopt::NF3;
-use ckptforge_formats::{Lossy, Model};
+use ckptforge_formats::{Element, Lossy, Model, Quantized};
 use serde::Serialize;
 
 /// Beyond this relative RMS error, a tensor's values are too small for NF3's scales.
@@ -20,6 +20,8 @@ pub struct TierPlan {
     secondhand: HashSet<String>,
     values: u64,
     bytes: u64,
+    /// Whether importance chose their scales.
+    has_importance: bool,
 }
 
 /// The size and the error of one format in a hybrid.
@@ -36,17 +38,22 @@ pub struct TierReport {
     pub bits_per_weight: f64,
     /// Over the weights that this run encoded; absent if there were none.
     pub relative_rms: Option<f64>,
+    /// The same with each column counted by its importance, if that chose the scales.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weighted_relative_rms: Option<f64>,
     /// Whether that is measured against weights that the source had quantised, and so understates the loss.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub source_is_lossy: bool,
 }
 
 /// The quantised weights of `model`, by format.
-pub fn tiers(model: &Model, source: &Lossy) -> Vec<TierPlan> {
+pub fn tiers(model: &Model, source: &Lossy, has_importance: bool) -> Vec<TierPlan> {
     let mut tiers: BTreeMap<&str, TierPlan> = BTreeMap::new();
     for (name, weight) in &model.weights {
         let Some(format) = weight.layout_name() else { continue };
-        let tier = tiers.entry(format).or_insert(TierPlan { format, ..TierPlan::default() });
+        let is_searched = |weight: &Quantized| weight.scheme.element != Element::Byte;
+        let has_importance = has_importance && weight.quantized().is_some_and(is_searched);
+        let tier = tiers.entry(format).or_insert(TierPlan { format, has_importance, ..TierPlan::default() });
         tier.values += weight.shape().iter().product::<usize>() as u64;
         tier.bytes += weight.bytes();
         tier.weights.push(name.clone());
@@ -60,11 +67,11 @@ pub fn tiers(model: &Model, source: &Lossy) -> Vec<TierPlan> {
 impl TierPlan {
     /// Sums what the run has measured, and warns of the weights whose error is too large.
     pub fn report(&self, diagnostics: &RunDiagnostics) -> TierReport {
-        let mut total: Option<Loss> = None;
+        let mut total: Option<Losses> = None;
         for weight in &self.weights {
             let Some(loss) = diagnostics.measured(weight) else { continue };
             *total.get_or_insert_default() += loss;
-            if self.format == NF3.name && loss.relative_rms() > NF3_WARNING {
+            if self.format == NF3.name && loss.weighted.relative_rms() > NF3_WARNING {
                 diagnostics.add(
                     &format!("the relative RMS error of {} passes {NF3_WARNING} in", self.format),
                     weight,
@@ -77,7 +84,10 @@ impl TierPlan {
             bytes: self.bytes,
             bits_per_weight: 8.0 * self.bytes as f64 / self.values as f64,
             source_is_lossy: self.secondhand.iter().any(|weight| diagnostics.measured(weight).is_some()),
-            relative_rms: total.map(Loss::relative_rms),
+            relative_rms: total.map(|total| total.plain.relative_rms()),
+            weighted_relative_rms: total
+                .filter(|_| self.has_importance)
+                .map(|total| total.weighted.relative_rms()),
         }
     }
 }

@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_engine::{Dtype, Error, HasInputs, Input, PlanContext, Result, Spec, Tensor, names};
+use ckptforge_engine::{Dtype, Error, Executor, HasInputs, Input, PlanContext, Result, Spec, Tensor, names};
 use ckptforge_formats::conventions::modelopt::hybrid::{BitMap, KEPT_BITS};
 use ckptforge_formats::conventions::modelopt::tier::Tier;
 use ckptforge_formats::conventions::{kv_cache, modelopt};
 use ckptforge_formats::encode::Encoding;
+use ckptforge_formats::imatrix::{Imatrix, Statistics};
 use ckptforge_formats::{Model, Purpose, Stage, Weight, roles};
 use ckptforge_quant::{Choice, encodings};
 
 use crate::dense;
 use crate::donor::Donor;
 use crate::error::HybridError;
-use crate::experts::{Layer, down_projection, layers};
+use crate::experts::{Experts, Layer, down_projection, layers};
 use crate::normalize::{arranged, normalize};
 use crate::options::{Dense, Hybrid, KeptFormat};
 use crate::stored::Stored;
@@ -25,6 +26,7 @@ impl HasInputs for Hybrid {
             ("bit-map", &mut self.bit_map),
             ("scores", &mut self.scores),
             ("donor", &mut self.donor),
+            ("importance", &mut self.importance),
         ])
     }
 }
@@ -49,13 +51,20 @@ impl Stage for Hybrid {
         normalize(model, context)?;
         let layers = layers(model)?;
         warn_of_shapes(&layers, model, context);
+        let statistics = match &self.importance {
+            Some(input) => {
+                Some(Imatrix::of_option(input, Executor::new(&context.progress))?.fit(model, context)?)
+            }
+            None => None,
+        };
+        let statistics = statistics.as_ref();
         let donor_scales = donor.kv_cache_scales();
         model.weights.extend(donor_scales.iter().cloned());
 
         context.diagnostics.start_measuring();
         let tier = self.store_tier(&stored, model, context)?;
-        let bit_map = self.bit_map(&layers, model, context)?;
-        store_experts(assign(&layers, &bit_map, nf3, kept), &donor, &stored, model, context)?;
+        let bit_map = self.bit_map(&Experts { layers: &layers, model, statistics }, context)?;
+        store_experts(assign(&layers, &bit_map, nf3, kept), &donor, &stored, statistics, model, context)?;
         context.check()?;
         stored.warn_of_decoded(model, context);
 
@@ -95,7 +104,7 @@ impl Hybrid {
                 let encoding = encodings::mxfp8(None, &modelopt::MXFP8).expect("the default rule");
                 let choice =
                     |module: &String| Choice { name: names::weight_of(module), encoding, is_named: true };
-                stored.quantize(model, tier.iter().map(choice).collect(), context);
+                stored.quantize(model, tier.iter().map(choice).collect(), None, context);
             }
             Dense::Bf16 => {
                 for module in &tier {
@@ -134,6 +143,7 @@ fn store_experts(
     encodings: Vec<(&String, Encoding)>,
     donor: &Donor,
     stored: &Stored,
+    statistics: Option<&Statistics>,
     model: &mut Model,
     context: &mut PlanContext,
 ) -> Result<()> {
@@ -156,7 +166,7 @@ fn store_experts(
     }
     donor.warn_if_foreign(copies.iter().map(|(name, _)| name), model, context)?;
     model.replace(copies);
-    stored.quantize(model, choices, context);
+    stored.quantize(model, choices, statistics, context);
 
     // The loaders expect an input scale, and discard its value.
     let one = Tensor::inline(Spec::new(Dtype::F32, []), 1f32.to_le_bytes());

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::{PlanContext, names, some_of};
 use ckptforge_formats::conventions::modelopt;
+use ckptforge_formats::imatrix::Statistics;
 use ckptforge_formats::{Model, Quantized, Weight};
 use ckptforge_quant::{Choice, quantize_weights};
 
@@ -15,7 +16,13 @@ impl Stored {
     }
 
     /// Quantises `choices`, but copies those that the source has in the wanted format.
-    pub fn quantize(&self, model: &mut Model, choices: Vec<Choice>, context: &mut PlanContext) {
+    pub fn quantize(
+        &self,
+        model: &mut Model,
+        choices: Vec<Choice>,
+        statistics: Option<&Statistics>,
+        context: &mut PlanContext,
+    ) {
         let mut copies = Vec::new();
         let mut others = Vec::new();
         let mut promoted = Vec::new();
@@ -48,7 +55,7 @@ impl Stored {
             ));
         }
         model.replace(copies);
-        quantize_weights(model, others, context);
+        quantize_weights(model, others, statistics, context);
     }
 
     /// Warns of the weights that have been decoded and are now plain.

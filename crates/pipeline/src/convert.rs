@@ -15,7 +15,7 @@ use crate::parts::PartCannotVerify;
 use crate::recipe::Recipe;
 use crate::report::{Report, Share, Totals, forecast};
 use crate::stages::{self, Converted};
-use crate::verify;
+use crate::verify::{self, Checks};
 
 /// Converts the checkpoint at `source` by `recipe`, in one pass.
 ///
@@ -124,8 +124,13 @@ fn run(
     } else {
         let check = |output: &Path| {
             if options.verify {
-                let verification =
-                    verify::before_commit(output, Some(source), base_path.as_deref(), progress)?;
+                let checks = Checks {
+                    against: Some(source.into()),
+                    base: base_path.clone(),
+                    importance: recipe.importance_files(),
+                    ..Checks::default()
+                };
+                let verification = verify::run(output, &checks, progress)?.into_result()?;
                 report.checks = verification.checks;
                 report.not_checked = verification.not_checked;
             }
@@ -150,6 +155,7 @@ fn run(
         // A run that wrote only some of the files has measured only those.
         if report.resumed > 0 || options.part.is_some() {
             tier.relative_rms = None;
+            tier.weighted_relative_rms = None;
         }
         report.tiers.push(tier);
     }

@@ -250,6 +250,10 @@ impl Recipe {
         self.inputs().filter_map(|(_, input)| input.path()).chain(own).filter(|path| path.exists()).collect()
     }
 
+    pub(crate) fn importance_files(&mut self) -> Vec<PathBuf> {
+        self.steps.iter_mut().filter_map(|step| step.importance()?.as_ref()?.path()).collect()
+    }
+
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.
     pub(crate) fn record(&self) -> Value {
         let mut record = given(json!(Settings {

@@ -22,7 +22,7 @@ pub struct Report {
     pub dry_run: bool,
     /// What each stage did.
     pub stages: Vec<StageReport>,
-    /// For a hybrid, the size and the error of each format.
+    /// For a hybrid, and with `importance`, the size and the error of each format.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tiers: Vec<TierReport>,
     /// The output's files, by name.

@@ -22,7 +22,7 @@ use crate::step::Step;
 pub(crate) struct Converted {
     pub contents: Contents,
     pub stages: Vec<StageReport>,
-    /// The formats of the last hybrid stage's result.
+    /// The formats in the result of the last stage that is a hybrid or has importance.
     pub tiers: Vec<TierPlan>,
     pub compatibility: BTreeMap<String, Compatibility>,
 }
@@ -141,12 +141,13 @@ impl Course {
         Ok(())
     }
 
-    fn take(&mut self, step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+    fn take(&mut self, mut step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
         if let Some(stage) = step.stage() {
             model.run(stage, context)?;
         }
-        if let Step::Hybrid(_) = step {
-            self.tiers = ckptforge_hybrid::tiers(model, &self.source);
+        let has_importance = step.importance().is_some_and(|input| input.is_some());
+        if has_importance || matches!(step, Step::Hybrid(_)) {
+            self.tiers = ckptforge_hybrid::tiers(model, &self.source, has_importance);
         }
         self.record(step, context);
         Ok(())

@@ -61,6 +61,15 @@ impl Step {
         if let Step::Rename(rename) = self { Some(rename) } else { None }
     }
 
+    /// The option `importance`, if this kind of step has one.
+    pub(crate) fn importance(&mut self) -> Option<&mut Option<Input>> {
+        match self {
+            Step::Quantize(stage) => Some(&mut stage.importance),
+            Step::Hybrid(stage) => Some(&mut stage.importance),
+            _ => None,
+        }
+    }
+
     /// Returns `None` for the steps that work on stored tensors, before a model is lifted or after it is lowered.
     pub(crate) fn stage(&self) -> Option<&dyn Stage> {
         match self {

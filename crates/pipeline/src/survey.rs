@@ -6,7 +6,7 @@ use ckptforge_engine::{self as engine, Executor, PlanContext, Progress};
 use ckptforge_formats::Model;
 use ckptforge_formats::conventions::modelopt::tier::render_entries;
 use ckptforge_formats::imatrix::Imatrix;
-use ckptforge_hybrid::{ENERGY, HEURISTIC, TierOptions, score_by_energy};
+use ckptforge_hybrid::{HEURISTIC, TierOptions, score_by_energy};
 use ckptforge_rename::ranks;
 use ckptforge_store::Guard;
 use serde::Serialize;
@@ -53,11 +53,13 @@ pub fn tier(
 pub fn score(
     source: &Path,
     importance: Option<&Path>,
+    allow_unmatched: bool,
     output: Option<&Path>,
     options: &Options,
     progress: &Progress,
 ) -> Result<Survey, Error> {
     survey(source, importance, output, options, |mut model, context| {
+        context.allow_unmatched = allow_unmatched;
         if model.quantized().any(|(name, _)| name.contains(".experts.")) {
             context.warn(
                 "the source's experts are quantised, so the scores measure against their decoded values",
@@ -67,7 +69,8 @@ pub fn score(
         let executor = Executor::new(progress);
         let contents = match importance.map(Imatrix::open).transpose()? {
             Some(imatrix) => {
-                json!({"importance": ENERGY, "scores": score_by_energy(&model, &imatrix, executor, context)?})
+                context.progress = progress.clone();
+                score_by_energy(&model, &imatrix.fit(&model, context)?, context)?
             }
             None => json!({"heuristic": HEURISTIC, "scores": ckptforge_hybrid::score(&model, executor)?}),
         };

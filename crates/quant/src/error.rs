@@ -10,6 +10,8 @@ pub enum QuantError {
         "--map takes a quanto map, which names its own format; select modules for other formats with --tier or --include"
     )]
     MapNeedsQuanto,
+    #[error("--importance chooses the scales of --format nf3, nvfp4 and mxfp4, and would do nothing for {0}")]
+    NoUseForImportance(&'static str),
     #[error("--format {format} takes no {option} {value}")]
     NotForFormat { format: String, option: &'static str, value: String },
     #[error(

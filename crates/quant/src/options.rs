@@ -42,6 +42,10 @@ pub struct Quantize {
     /// How mxfp8, mxfp4 and nf3 choose their scales [default: ceil, compressed-tensors and weighted]
     #[arg(long, value_enum, value_name = "R")]
     pub(crate) scale_rule: Option<ScaleRule>,
+
+    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4 and mxfp4 by its activation statistics
+    #[arg(long, value_name = "FILE")]
+    pub importance: Option<Input>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]

@@ -1,9 +1,10 @@
 //! The quantize stage.
 
-use ckptforge_engine::{Error, HasInputs, Input, PlanContext, Result, clipped, names};
+use ckptforge_engine::{Error, Executor, HasInputs, Input, PlanContext, Result, clipped, names};
 use ckptforge_formats::conventions::modelopt::{self, tier};
 use ckptforge_formats::conventions::{gpt_oss, quanto};
 use ckptforge_formats::encode::Encoding;
+use ckptforge_formats::imatrix::{Imatrix, Statistics};
 use ckptforge_formats::{Model, Modules, Stage, Weight};
 
 use crate::encodings;
@@ -15,7 +16,7 @@ use crate::weights::{Choice, quantize_weights};
 
 impl HasInputs for Quantize {
     fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
-        Input::given([("map", &mut self.map), ("tier", &mut self.tier)])
+        Input::given([("map", &mut self.map), ("tier", &mut self.tier), ("importance", &mut self.importance)])
     }
 }
 
@@ -44,7 +45,8 @@ impl Stage for Quantize {
         target::widen_scales(&mut choices, model);
         self.warn_of_defaults(model, context);
         let earlier_tier = tier::modules(model);
-        let done = quantize_weights(model, choices, context);
+        let statistics = self.statistics(encoding, model, context)?;
+        let done = quantize_weights(model, choices, statistics.as_ref(), context);
         context.check()?;
         if done.is_empty() && kept.is_empty() {
             let message =
@@ -65,6 +67,20 @@ impl Stage for Quantize {
 }
 
 impl Quantize {
+    fn statistics(
+        &self,
+        encoding: Encoding,
+        model: &Model,
+        context: &mut PlanContext,
+    ) -> Result<Option<Statistics>> {
+        let Some(input) = &self.importance else { return Ok(None) };
+        if !encoding.takes_importance() {
+            return Err(Error::rejected(QuantError::NoUseForImportance(encoding.name)));
+        }
+        context.diagnostics.start_measuring();
+        Imatrix::of_option(input, Executor::new(&context.progress))?.fit(model, context).map(Some)
+    }
+
     fn warn_of_defaults(&self, model: &Model, context: &mut PlanContext) {
         if self.map.is_some() || self.tier.is_some() {
             return;
@@ -119,7 +135,8 @@ impl Stage for OnEveryWeight<'_> {
             model.plain().filter(|(name, tensor)| name.ends_with(".weight") || tensor.spec.shape.len() > 2);
         let choices = weights.map(|(name, _)| Choice { name: name.clone(), encoding, is_named: false });
         let choices = choices.collect();
-        quantize_weights(model, choices, context);
+        let statistics = self.0.statistics(encoding, model, context)?;
+        quantize_weights(model, choices, statistics.as_ref(), context);
         Ok(())
     }
 }

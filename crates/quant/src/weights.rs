@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::names::{self, module_of};
-use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits};
+use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits, some_of};
 use ckptforge_formats::conventions::deepseek;
 use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
+use ckptforge_formats::imatrix::{Lacking, Statistics};
 use ckptforge_formats::stacks::{Stack, stack};
 use ckptforge_formats::{Granularity, Model, Modules, roles};
 
@@ -45,6 +46,7 @@ enum Objection {
 pub fn quantize_weights(
     model: &mut Model,
     choices: Vec<Choice>,
+    statistics: Option<&Statistics>,
     context: &mut PlanContext,
 ) -> BTreeSet<String> {
     if context.keep(check_expert_count(model, &choices)).is_none() {
@@ -82,10 +84,28 @@ pub fn quantize_weights(
     }
 
     let mut done = Vec::new();
-    for (weight, encoding) in &accepted {
-        let module = module_of(&weight.source.name);
-        context.changed(&format!("quantised to {}", encoding.name), module);
+    let mut lacking: BTreeMap<Lacking, Vec<String>> = BTreeMap::new();
+    for (Unencoded { source, tensor }, encoding) in &mut accepted {
+        let module = module_of(&source.name);
+        let statistics = statistics.filter(|_| encoding.takes_importance());
+        let how = match statistics.map(|statistics| statistics.columns(&source.name, &tensor.spec.shape)) {
+            None => String::new(),
+            Some(Ok(Ok(columns))) => {
+                source.importance = Some(columns.into());
+                " by importance".into()
+            }
+            Some(Ok(Err(why))) => {
+                lacking.entry(why).or_default().push(module.into());
+                format!(" by the plain rule, since {why}")
+            }
+            Some(Err(error)) => return context.keep(Err(error)).unwrap_or_default(),
+        };
+        context.changed(&format!("quantised to {}{how}", encoding.name), module);
         done.push(module.to_owned());
+    }
+    for (why, modules) in lacking {
+        let shown = some_of(&names::fold(&modules));
+        context.warn(format!("weights get the plain rule, since {why} ({}): {shown}", modules.len()));
     }
     let encoded = encode(accepted, &Modules::of(&model.config));
     model.replace(encoded);
@@ -156,6 +176,7 @@ fn prepare(
             float,
             values: tensor.spec.values(),
             diagnostics: context.diagnostics.clone(),
+            importance: None,
         };
         Unencoded { source, tensor }
     };

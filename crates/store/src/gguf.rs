@@ -1,20 +1,18 @@
 //! Reads the header of a GGUF file: its text keys, and where its F32 tensors lie.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
 use crate::error::{Fault, Result};
 use crate::file::{InputFile, StoredTensor};
+use crate::header_reader::HeaderReader;
 use crate::limits;
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const ALIGNMENT_KEY: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: u64 = 32;
-/// The least that is read at a time. Over a network, each read is a request.
-const WINDOW_BYTES: u64 = 64 << 10;
 
 // The types of values and of tensors, by their numbers in the file.
 const U32: u32 = 4;
@@ -22,8 +20,7 @@ const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 const F32_TENSOR: u32 = 0;
 
-pub struct Gguf {
-    pub file: Arc<InputFile>,
+pub(crate) struct Gguf {
     /// The keys whose values are strings.
     pub texts: BTreeMap<String, String>,
     /// The F32 tensors, with their sides in PyTorch's order. Those of other types are passed over.
@@ -32,9 +29,8 @@ pub struct Gguf {
 
 impl Gguf {
     /// Returns `None` for a file that is not GGUF.
-    pub fn open(path: &Path) -> Result<Option<Gguf>> {
-        let file = Arc::new(InputFile::open(path)?);
-        let mut reader = Reader { file: &file, position: 0, window: Vec::new(), window_start: 0 };
+    pub fn read(file: &Arc<InputFile>) -> Result<Option<Gguf>> {
+        let mut reader = HeaderReader::new(file);
         if file.size() < MAGIC.len() as u64 || reader.take(MAGIC.len() as u64)? != MAGIC {
             return Ok(None);
         }
@@ -73,59 +69,13 @@ impl Gguf {
             let bytes = 4 * tensor.shape.iter().product::<usize>() as u64;
             reader.require(tensor.offset.saturating_add(bytes))?;
         }
-        Ok(Some(Gguf { file, texts, tensors }))
+        Ok(Some(Gguf { texts, tensors }))
     }
 }
 
-struct Reader<'a> {
-    file: &'a InputFile,
-    position: u64,
-    window: Vec<u8>,
-    window_start: u64,
-}
-
-impl Reader<'_> {
+impl HeaderReader<'_> {
     fn damaged(&self, problem: &'static str) -> crate::error::Error {
         Fault::Gguf(problem).at(self.file.path())
-    }
-
-    fn check(&self, limit: limits::Limit, found: u64) -> Result<()> {
-        limit.check(found).map_err(|limit| Fault::from(limit).at(self.file.path()))
-    }
-
-    fn require(&self, end: u64) -> Result<()> {
-        let found = self.file.size();
-        if end <= found {
-            Ok(())
-        } else {
-            Err(Fault::Truncated { expected: end, found }.at(self.file.path()))
-        }
-    }
-
-    /// Moves past `len` bytes of the header.
-    fn skip(&mut self, len: u64) -> Result<()> {
-        self.position = self.position.saturating_add(len);
-        self.require(self.position)?;
-        self.check(limits::HEADER_BYTES, self.position)
-    }
-
-    fn take(&mut self, len: u64) -> Result<&[u8]> {
-        let start = self.position;
-        self.skip(len)?;
-        if self.position > self.window_start + self.window.len() as u64 {
-            self.window = vec![0; len.max(WINDOW_BYTES).min(self.file.size() - start) as usize];
-            self.window_start = start;
-            self.file.read_without_prefetch(start, &mut self.window)?;
-        }
-        Ok(&self.window[(start - self.window_start) as usize..][..len as usize])
-    }
-
-    fn u32(&mut self) -> Result<u32> {
-        Ok(u32::from_le_bytes(self.take(4)?.as_chunks().0[0]))
-    }
-
-    fn u64(&mut self) -> Result<u64> {
-        Ok(u64::from_le_bytes(self.take(8)?.as_chunks().0[0]))
     }
 
     fn string(&mut self) -> Result<String> {

@@ -2,6 +2,7 @@
 
 mod df11;
 mod documents;
+mod imatrix;
 mod maps;
 mod overlays;
 mod pytorch;
@@ -21,4 +22,4 @@ macro_rules! targets {
     ($($name:ident),*) => { &[$(Target { name: stringify!($name), seeds: $name::seeds, run: $name::run }),*] };
 }
 
-pub const ALL: &[Target] = targets![safetensors, pytorch, documents, maps, recipes, df11, overlays];
+pub const ALL: &[Target] = targets![safetensors, pytorch, documents, maps, recipes, df11, overlays, imatrix];

@@ -1,9 +1,11 @@
 //! The scales of MXFP8, MXFP4 and NVFP4.
 
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 
 use fearless_simd::prelude::*;
 
+use super::importance::Searched;
 use super::rows::{Kernel, ROW, Scales};
 use crate::isa::{Floats, Words};
 use crate::number::{E2m1, E4m3, Element};
@@ -44,13 +46,34 @@ impl<E: Element> Kernel for Mx<E> {
     #[inline(always)]
     fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
         let bytes = ((amax.to_bits() + self.carry) >> 23).saturating_sub((E::MAX.to_bits() >> 23) - 127);
-        let factors = Floats::<S>::from_bits((Words::<S>::splat(simd, 254) - bytes) << 23);
-        Scales { bytes, units: factors.recip(), factors }
+        powers_of_two(simd, bytes)
     }
 
     #[inline(always)]
     fn scaled<S: Simd>(values: Floats<S>, factors: Floats<S>) -> Floats<S> {
         values * factors
+    }
+}
+
+#[inline(always)]
+fn powers_of_two<S: Simd>(simd: S, bytes: Words<S>) -> Scales<S> {
+    let factors = Floats::<S>::from_bits((Words::<S>::splat(simd, 254) - bytes) << 23);
+    Scales { bytes, units: factors.recip(), factors }
+}
+
+impl Searched for Mx<E2m1> {
+    const STEPS: RangeInclusive<i32> = -1..=1;
+    const BYTES: RangeInclusive<u32> = 0..=252;
+    const GAIN: f32 = 8.0;
+
+    #[inline(always)]
+    fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {
+        powers_of_two(simd, bytes)
+    }
+
+    #[inline(always)]
+    fn nearest<S: Simd>(_: S, magnitudes: Floats<S>) -> Floats<S> {
+        E2m1::nearest::<S>(magnitudes)
     }
 }
 
@@ -66,8 +89,23 @@ impl Kernel for Nvfp4 {
     fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
         let wanted = amax / (E2m1::MAX * self.0);
         let wanted = wanted.simd_eq(0.0).select(Floats::<S>::splat(simd, 1.0), wanted.max(1.0 / 512.0));
-        let bytes = E4m3::encode(simd, wanted);
+        self.scales_of(simd, E4m3::encode(simd, wanted))
+    }
+}
+
+impl Searched for Nvfp4 {
+    const STEPS: RangeInclusive<i32> = -2..=5;
+    const BYTES: RangeInclusive<u32> = 1..=0x7e;
+    const GAIN: f32 = 8.0;
+
+    #[inline(always)]
+    fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {
         let units = E4m3::decode(simd, bytes) * self.0;
         Scales { bytes, units, factors: units }
+    }
+
+    #[inline(always)]
+    fn nearest<S: Simd>(_: S, magnitudes: Floats<S>) -> Floats<S> {
+        E2m1::nearest::<S>(magnitudes)
     }
 }

@@ -1,18 +1,20 @@
 //! Formats with a one-byte scale for every 16 or 32 values: MXFP8, MXFP4, NVFP4 and NF3.
 
 mod error;
+mod importance;
 mod kernels;
 mod nf3;
 mod rows;
 
 pub use self::error::Unencodable;
+pub use self::importance::Importance;
 pub use self::kernels::PowerRule;
 use self::kernels::{Mx, Nvfp4};
 pub use self::nf3::{Nf3Rule, nf3_loss};
 use self::rows::{Sums, encode_rows};
 use crate::isa::vectorised;
 use crate::number::{E2m1, E4m3, Element};
-use crate::{Float, Isa, Loss, Number};
+use crate::{Float, Isa, Loss, Losses, Number};
 
 /// A grouped format, together with the rule that chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,6 +70,32 @@ impl Grouped {
     ) -> Result<Loss, Unencodable> {
         let mut sums = Sums::default();
         self.run(isa, float, values, codes, scales, Some(&mut sums)).map(|()| sums.totals())
+    }
+
+    /// Encodes with the scales that do the least harm where it matters, and measures the loss. MXFP8 has nothing to
+    /// gain from another scale, so it is encoded as ever, and its columns all count alike.
+    pub fn encode_by_importance(
+        self,
+        isa: Isa,
+        float: Float,
+        values: &[u8],
+        importance: Importance,
+        codes: &mut [u8],
+        scales: &mut [u8],
+    ) -> Result<Losses, Unencodable> {
+        macro_rules! with {
+            ($kernel:expr) => {
+                vectorised!(isa, simd => {
+                    importance::encode_rows(simd, $kernel, (float, values), importance, codes, scales)
+                })
+            };
+        }
+        match self {
+            Grouped::Mxfp8(_) => self.encode_measured(isa, float, values, codes, scales).map(Losses::from),
+            Grouped::Mxfp4(rule) => with!(Mx::<E2m1>::new(rule)),
+            Grouped::Nvfp4(global) => with!(Nvfp4(global)),
+            Grouped::Nf3(_) => with!(Nf3Rule::Absmax),
+        }
     }
 
     fn run(

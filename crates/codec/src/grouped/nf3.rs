@@ -1,8 +1,11 @@
 //! Chooses NF3's scales and measures its loss.
 
+use std::ops::RangeInclusive;
+
 use fearless_simd::prelude::*;
 
 use super::Unencodable;
+use super::importance::Searched;
 use super::rows::{Kernel, ROW, Scales, Sums, load_and_scale};
 use crate::isa::{Floats, Words, vectorised};
 use crate::number::{E4m3, Element, Nf3};
@@ -47,13 +50,29 @@ impl Kernel for Nf3Rule {
     fn scales<S: Simd>(self, simd: S, amax: Floats<S>, row: &[Floats<S>; ROW]) -> Scales<S> {
         let absmax = E4m3::encode(simd, amax).min(MAX_SCALE);
         let bytes = if self == Nf3Rule::Weighted { search(simd, absmax, row) } else { absmax };
-        let units = E4m3::decode(simd, bytes);
-        Scales { bytes, units, factors: bytes.simd_eq(0).select(Floats::<S>::splat(simd, 1.0), units) }
+        self.scales_of(simd, bytes)
     }
 
     #[inline(always)]
     fn errors<S: Simd>(_: S, values: Floats<S>, scales: Scales<S>) -> Floats<S> {
         distance::<S>(values.abs(), scales.units)
+    }
+}
+
+impl Searched for Nf3Rule {
+    const STEPS: RangeInclusive<i32> = -5..=2;
+    const BYTES: RangeInclusive<u32> = 1..=MAX_SCALE;
+    const GAIN: f32 = 8.0;
+
+    #[inline(always)]
+    fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {
+        let units = E4m3::decode(simd, bytes);
+        Scales { bytes, units, factors: bytes.simd_eq(0).select(Floats::<S>::splat(simd, 1.0), units) }
+    }
+
+    #[inline(always)]
+    fn nearest<S: Simd>(simd: S, magnitudes: Floats<S>) -> Floats<S> {
+        Nf3::nearest(simd, magnitudes)
     }
 }
 

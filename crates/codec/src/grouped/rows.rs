@@ -65,6 +65,12 @@ impl Sums {
                 squared_original += *values * *values;
             }
         }
+        self.add_squares::<S>(squared_error, squared_original);
+    }
+
+    /// Adds the sums over one row in each lane.
+    #[inline(always)]
+    pub fn add_squares<S: Simd>(&mut self, squared_error: Floats<S>, squared_original: Floats<S>) {
         for (lanes, squares) in
             [(&mut self.squared_error, squared_error), (&mut self.squared_original, squared_original)]
         {
@@ -136,26 +142,40 @@ pub(super) fn encode_rows<S: Simd, K: Kernel>(
     mut sums: Option<&mut Sums>,
 ) -> Result<(), Unencodable> {
     let count = Floats::<S>::LEN * ROW;
-    let groups = ROW / K::GROUP;
     let mut row = [Floats::<S>::splat(simd, 0.0); ROW];
     let mut staged = [0; MAX_LANES * ROW];
     let outputs =
         codes.chunks_mut(count * K::Element::BITS / 8).zip(scale_bytes.chunks_mut(count / K::GROUP));
     for (bytes, (codes, scale_bytes)) in values.chunks(count * float.size()).zip(outputs) {
         let scales = load_and_scale(simd, kernel, float, bytes, &mut row)?;
-        pack::<S, K>(simd, &row, &scales, &mut staged);
-        let pairs = scales[0].bytes | scales[1].bytes << 8;
-        let mut staged_scales = [0; 2 * MAX_LANES];
-        for (bytes, pair) in staged_scales.chunks_exact_mut(groups).zip(pairs.as_slice()) {
-            bytes.copy_from_slice(&pair.to_le_bytes()[..groups]);
-        }
-        copy_start(&staged[..count * K::Element::BITS / 8], codes);
-        copy_start(&staged_scales[..count / K::GROUP], scale_bytes);
+        store::<S, K>(simd, &row, &scales, &mut staged, codes, scale_bytes);
         if let Some(sums) = &mut sums {
             sums.add::<S, K>(simd, &row, &scales);
         }
     }
     Ok(())
+}
+
+/// Encodes the row in each lane, and writes as many of the codes and scales as the outputs have room for.
+#[inline(always)]
+pub(super) fn store<S: Simd, K: Kernel>(
+    simd: S,
+    row: &[Floats<S>; ROW],
+    scales: &[Scales<S>; 2],
+    staged: &mut [u8; MAX_LANES * ROW],
+    codes: &mut [u8],
+    scale_bytes: &mut [u8],
+) {
+    let count = Floats::<S>::LEN * ROW;
+    let groups = ROW / K::GROUP;
+    pack::<S, K>(simd, row, scales, staged);
+    let pairs = scales[0].bytes | scales[1].bytes << 8;
+    let mut staged_scales = [0; 2 * MAX_LANES];
+    for (bytes, pair) in staged_scales.chunks_exact_mut(groups).zip(pairs.as_slice()) {
+        bytes.copy_from_slice(&pair.to_le_bytes()[..groups]);
+    }
+    copy_start(&staged[..count * K::Element::BITS / 8], codes);
+    copy_start(&staged_scales[..count / K::GROUP], scale_bytes);
 }
 
 /// Fills `to` from the start of `from`. In the usual case the compiler knows the length, and inlines the

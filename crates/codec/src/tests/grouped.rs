@@ -16,7 +16,7 @@ fn encode_grouped(
 }
 
 /// Returns a group's scale byte and the divisor of its values.
-fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
+pub(super) fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
     let amax = amax(group);
     let max = f64::from(format.number().max());
     let e4m3 = |byte: u8| plain_decode(Number::E4m3, byte);

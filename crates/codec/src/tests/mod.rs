@@ -3,6 +3,7 @@
 
 mod decoding;
 mod grouped;
+mod importance;
 mod ruin;
 mod scaled;
 

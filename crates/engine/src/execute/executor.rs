@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
@@ -145,9 +146,12 @@ impl Tensor {
 impl Checksum {
     /// The checksum of all the bytes of a file.
     pub fn of_file(path: &Path) -> Result<Checksum> {
-        let file = InputFile::open(path)?;
+        Checksum::of_opened(InputFile::open(path)?.into(), Executor::new(&Progress::default()))
+    }
+
+    pub fn of_opened(file: Arc<InputFile>, executor: Executor) -> Result<Checksum> {
         let shape = vec![file.size() as usize];
-        let bytes = StoredTensor { dtype: Dtype::U8, shape, file: file.into(), offset: 0 };
-        Executor::new(&Progress::default()).checksum(&bytes.into())
+        let bytes = StoredTensor { dtype: Dtype::U8, shape, file, offset: 0 };
+        executor.checksum(&bytes.into())
     }
 }

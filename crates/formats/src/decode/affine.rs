@@ -12,8 +12,9 @@ use ckptforge_engine::{Buffer, Dtype, Prepared, Result, Spec, Transform, limits}
 use super::coded::read_scales;
 use super::decoded::{Decoded, Undecodable};
 use super::output::Output;
-use crate::encode::{GROUP_SIZES, group_size, split_at_spans};
+use crate::encode::{GROUP_SIZES, group_size};
 use crate::layout::Purpose;
+use crate::spans::split_at_spans;
 use crate::weight::Quantized;
 
 /// Grouping flattens a weight, and quanto keeps no record of its shape. `shape_of` gives the shape from

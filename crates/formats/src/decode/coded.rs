@@ -6,8 +6,8 @@ use ckptforge_codec::decode::{Run, face_values};
 use ckptforge_codec::{Isa, Number, power_of_two};
 use ckptforge_engine::{Buffer, Dtype, Executor, Prepared, Result, Tensor};
 
-use crate::encode::split_at_spans;
 use crate::layout::ScaleUse;
+use crate::spans::split_at_spans;
 
 /// Which scale each value has.
 #[derive(Clone, Copy)]

@@ -1,6 +1,5 @@
 //! A scan for the largest values of a weight, where they are too far apart to find in one block.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +8,7 @@ use ckptforge_codec::Isa;
 use ckptforge_engine::Scan;
 
 use super::source::Unencoded;
+use crate::spans::split_at_spans;
 
 /// The largest absolute value of each run of `span` values.
 pub(super) struct Amax {
@@ -38,12 +38,4 @@ impl Amax {
     pub fn of_span(&self, index: usize) -> f32 {
         f32::from_bits(self.found[index].load(Relaxed))
     }
-}
-
-/// Cuts `values` where a span ends. Gives each part's span, and its place within `values`.
-pub fn split_at_spans(values: Range<u64>, span: u64) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (values.start / span..values.end.div_ceil(span)).map(move |index| {
-        let within = |value: u64| (value.clamp(values.start, values.end) - values.start) as usize;
-        (index as usize, within(index * span)..within((index + 1) * span))
-    })
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ckptforge_codec::Isa;
 use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
 use ckptforge_codec::ruin::RuinCheck;
+use ckptforge_codec::{Isa, Losses};
 use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
 
 use super::amax::Amax;
@@ -103,13 +103,33 @@ impl Transform for Groups {
         } else {
             self.format
         };
-        let values = read_units(&inputs[0], groups, format.group())?;
+        let group = format.group();
+        let values = read_units(&inputs[0], groups.clone(), group)?;
         let isa = Isa::current();
-        if source.diagnostics.is_measuring() {
+        if let Some(columns) = &source.importance {
+            let bits = format.number().bits();
+            columns.for_each_run(
+                groups.start * group as u64..groups.end * group as u64,
+                |run, importance| {
+                    let float = source.float;
+                    let values = &values[run.start * float.size()..run.end * float.size()];
+                    let codes = &mut codes[run.start * bits / 8..run.end * bits / 8];
+                    let scales = &mut scales[run.start / group..run.end / group];
+                    let losses = match importance {
+                        Some(importance) => {
+                            format.encode_by_importance(isa, float, values, importance, codes, scales)
+                        }
+                        None => format.encode_measured(isa, float, values, codes, scales).map(Losses::from),
+                    };
+                    source.diagnostics.measure(&source.name, losses.map_err(|why| source.refuse(why))?);
+                    Ok(())
+                },
+            )?;
+        } else if source.diagnostics.is_measuring() {
             let loss = format
                 .encode_measured(isa, source.float, &values, codes, scales)
                 .map_err(|why| source.refuse(why))?;
-            source.diagnostics.measure(&source.name, loss);
+            source.diagnostics.measure(&source.name, loss.into());
         } else {
             format.encode(isa, source.float, &values, codes, scales).map_err(|why| source.refuse(why))?;
         }

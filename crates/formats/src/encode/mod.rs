@@ -15,7 +15,6 @@ use ckptforge_engine::Spec;
 
 pub(crate) use self::affine::{GROUP_SIZES, group_size};
 use self::amax::Amax;
-pub(crate) use self::amax::split_at_spans;
 use self::grouped::SharedScale;
 pub(crate) use self::source::BYTE_CODES;
 pub use self::source::{Source, Unencoded, refuse_to_encode};
@@ -49,6 +48,11 @@ pub enum Codec {
 }
 
 impl Encoding {
+    /// Whether importance can choose better scales for it.
+    pub fn takes_importance(self) -> bool {
+        matches!(self.codec, Codec::Nvfp4 | Codec::Grouped(Grouped::Mxfp4(_) | Grouped::Nf3(_)))
+    }
+
     /// Why a tensor cannot be stored in this way, if it cannot. `stack` is set for a stack of experts.
     pub fn objection(self, spec: &Spec, stack: Option<&Stack>) -> Option<&'static str> {
         /// A band of blocks is held in memory whole.

@@ -8,10 +8,11 @@ use ckptforge_codec::scaled::{self, Rule, Scale};
 use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units};
 
-use super::amax::{Amax, split_at_spans};
+use super::amax::Amax;
 use super::source::{Source, Unencoded, dtype_of_codes};
 use crate::layout::Layout;
 use crate::scheme::Granularity;
+use crate::spans::split_at_spans;
 
 /// A longer row is scanned first and encoded in parts, so that memory does not grow with it.
 const MAX_ROW_VALUES: u64 = 1 << 18;

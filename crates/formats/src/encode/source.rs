@@ -9,6 +9,7 @@ use ckptforge_codec::{Float, Number};
 use ckptforge_engine::{Buffer, Dtype, Error, Prepared, Result, RunDiagnostics, Tensor};
 
 use crate::error::FormatError;
+use crate::imatrix::Columns;
 
 /// The dtypes whose elements are one code each.
 pub(crate) const BYTE_CODES: [(Dtype, Number); 4] = [
@@ -26,6 +27,8 @@ pub struct Source {
     /// How many values the whole weight has.
     pub values: u64,
     pub diagnostics: RunDiagnostics,
+    /// The statistics that choose its scales, if there are any.
+    pub importance: Option<Arc<Columns>>,
 }
 
 /// A weight and the tensor that holds its values.

@@ -10,8 +10,9 @@ use ckptforge_rename::Rename;
 use super::checks::Checks;
 use super::device::Cuda;
 use super::findings::{Measured, Verification, about};
+use super::importance::{Given, describe_weighted};
 use super::replay::{Expected, Selection};
-use super::values::{Comparison, Verdict};
+use super::values::{Comparison, Verdict, Weighting};
 use crate::recipe::Recipe;
 use crate::sides::{Side, decompress_and_lift, take_apart_opaque};
 use crate::stages;
@@ -21,6 +22,7 @@ type Opened = (Checkpoint, Origin);
 
 pub(super) struct Against<'a> {
     pub checks: &'a Checks,
+    pub importance: Given,
     pub cuda: Option<&'a Cuda>,
     pub executor: Executor<'a>,
 }
@@ -34,14 +36,14 @@ impl Against<'_> {
             return self.without_recipe(output, source, verification);
         };
         // If the recipe does not fit this source, the output was not made from it.
-        let compared = Recipe::from_record(&record, &mut PlanContext::default()).and_then(|recipe| {
-            self.by_recipe(
-                recipe,
-                decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))?,
-                source,
-                verification,
-            )
-        });
+        let Some(mut recipe) =
+            verification.blame(Recipe::from_record(&record, &mut PlanContext::default()))?
+        else {
+            return Ok(());
+        };
+        let has_importance = self.importance.supply(&mut recipe, verification)?;
+        let compared = decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))
+            .and_then(|output| self.by_recipe(recipe, has_importance, output, source, verification));
         verification.blame(compared).map(drop)
     }
 
@@ -62,7 +64,9 @@ impl Against<'_> {
         let lossy = Lossy::of(&source);
         let mut expected = Expected::without_recipe(source, &output);
         let problems = pair_up(&mut output, &mut expected, verification);
-        let verdicts = self.judge(&output, &expected, output.weights.keys())?;
+        let statistics = self.importance.fit(&expected.original, verification)?;
+        let weighting = Weighting { chose_scales: !statistics.is_empty(), statistics };
+        let verdicts = self.judge(&output, &expected, &weighting, output.weights.keys())?;
         conclude(verdicts, problems, &lossy, verification);
         Ok(())
     }
@@ -70,6 +74,7 @@ impl Against<'_> {
     fn by_recipe(
         &self,
         mut recipe: Recipe,
+        has_importance: bool,
         mut output: Model,
         (source, origin): Opened,
         verification: &mut Verification,
@@ -87,7 +92,9 @@ impl Against<'_> {
         let mut expected = Expected::by_recipe(&recipe, source, Selection::Default, &output)?;
         let problems = pair_up(&mut output, &mut expected, verification);
         expected.planned = None;
-        let mut verdicts = self.judge(&output, &expected, output.weights.keys())?;
+        let statistics = self.importance.fit(&expected.original, verification)?;
+        let weighting = Weighting { chose_scales: has_importance, statistics };
+        let mut verdicts = self.judge(&output, &expected, &weighting, output.weights.keys())?;
 
         // A weight that fails may have had another history than today's defaults give it. Or a cast
         // before its quantisation lost more than a format's budget allows, as a cast may.
@@ -104,7 +111,7 @@ impl Against<'_> {
                 }
             }
             verdicts.extend(
-                self.judge(&output, &other, failed.into_iter())?
+                self.judge(&output, &other, &weighting, failed.into_iter())?
                     .into_iter()
                     .filter(|(_, verdict)| verdict.is_ok()),
             );
@@ -118,12 +125,14 @@ impl Against<'_> {
         &self,
         output: &Model,
         expected: &Expected,
+        weighting: &Weighting,
         names: impl Iterator<Item = &'a String>,
     ) -> Result<BTreeMap<&'a String, Verdict>> {
         let comparison = Comparison {
             found: Side::new(output, &expected.original)?,
             original: Side::new(&expected.original, output)?,
             casts: &expected.casts,
+            weighting,
             max_error: self.checks.max_error,
             cuda: self.cuda,
             executor: self.executor,
@@ -241,10 +250,11 @@ fn conclude_lossy(tensors: &[&Measured], verification: &mut Verification) {
         ));
         return;
     }
+    let weighted = describe_weighted(tensors);
     let saturated: u64 = tensors.iter().map(|measured| measured.saturated).sum();
     let largest = tensors.iter().map(|measured| measured.largest_error).fold(0.0, f32::max);
     verification.checks.push(format!(
-        "{} {format} tensors are within the {budget} budget: relative RMS at most {worst:.4} of {limit:.4}, largest error {largest:.3e}, {saturated} values saturated",
+        "{} {format} tensors are within the {budget} budget: relative RMS at most {worst:.4} of {limit:.4}{weighted}, largest error {largest:.3e}, {saturated} values saturated",
         tensors.len()
     ));
 }

@@ -26,6 +26,9 @@ pub struct Checks {
     /// For an overlay: the checkpoint that it is laid over
     #[arg(long, value_name = "BASE", group = "source")]
     pub base: Option<PathBuf>,
+    /// The imatrix that the output was made with: check that it is, and also give the error weighted by it
+    #[arg(long, value_name = "FILE", requires = "source")]
+    pub importance: Vec<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget
     #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_max_error)]
     pub max_error: Option<f64>,

@@ -85,6 +85,9 @@ pub struct Measured {
     pub format: String,
     /// The RMS of the error over the RMS of the original. In JSON, `null` if that is infinite.
     pub relative_rms: f64,
+    /// The same with each column counted by its importance, if an imatrix was given that has the weight.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weighted_relative_rms: Option<f64>,
     /// The largest error of one value.
     pub largest_error: f32,
     /// How many values were clipped, since their scale could not reach them.

@@ -14,7 +14,7 @@ use crate::report::NotChecked;
 const WORST_SHOWN: usize = 25;
 /// The browser enforces this policy, so the name of a tensor can never load or run anything.
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
-const FIGURES: [&str; 5] = ["relative RMS", "budget", "largest error", "saturated", "strays"];
+const FIGURES: [&str; 4] = ["budget", "largest error", "saturated", "strays"];
 
 /// A layer's number, or `None` for a tensor outside the layers.
 type Layer = Option<u32>;
@@ -170,8 +170,11 @@ fn heat_map(lossy: &[Measured]) -> Markup {
 }
 
 fn heat_cell(measured: Option<&Measured>, scale: &ColorScale) -> Markup {
-    let Some(Measured { name, format, relative_rms, ok, .. }) = measured else { return html! { td {} } };
-    let title = format!("{name}: {format}, relative RMS {relative_rms:.4}");
+    let Some(Measured { name, format, relative_rms, weighted_relative_rms, ok, .. }) = measured else {
+        return html! { td {} };
+    };
+    let weighted = weighted_relative_rms.map_or(String::new(), |error| format!(", weighted {error:.4}"));
+    let title = format!("{name}: {format}, relative RMS {relative_rms:.4}{weighted}");
     html! {
         @if *ok {
             td.cell style=(scale.style(*relative_rms)) title=(title) {}
@@ -182,10 +185,12 @@ fn heat_cell(measured: Option<&Measured>, scale: &ColorScale) -> Markup {
 }
 
 fn worst_table(lossy: &[Measured]) -> Markup {
+    let is_weighted = lossy.iter().any(|measured| measured.weighted_relative_rms.is_some());
     html! {
         div.scroll { table {
             tr {
-                th { "tensor" } th { "format" }
+                th { "tensor" } th { "format" } th.number { "relative RMS" }
+                @if is_weighted { th.number { "weighted by importance" } }
                 @for heading in FIGURES { th.number { (heading) } }
             }
             @for measured in lossy.iter().take(WORST_SHOWN) {
@@ -193,6 +198,9 @@ fn worst_table(lossy: &[Measured]) -> Markup {
                     td { (measured.name) }
                     td { (measured.format) }
                     td.number { (format!("{:.4}", measured.relative_rms)) }
+                    @if is_weighted {
+                        td.number { (measured.weighted_relative_rms.map_or("–".into(), |error| format!("{error:.4}"))) }
+                    }
                     td.number { (format!("{:.4}", measured.limit)) }
                     td.number { (format!("{:.3e}", measured.largest_error)) }
                     td.number { (measured.saturated) }

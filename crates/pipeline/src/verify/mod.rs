@@ -6,6 +6,7 @@ mod declarations;
 mod device;
 mod findings;
 mod html;
+mod importance;
 mod replay;
 mod structure;
 mod values;
@@ -26,6 +27,7 @@ pub use self::checks::{Checks, Device};
 use self::device::Cuda;
 pub use self::device::gpu_check;
 pub use self::findings::{Measured, Verification};
+use self::importance::Given;
 use crate::error::Error;
 use crate::options::Options;
 use crate::recipe::Recipe;
@@ -50,6 +52,7 @@ pub fn verify(
     }
     let mut inputs = vec![path.to_owned()];
     inputs.extend([&checks.against, &checks.base, &checks.official_ptx].into_iter().flatten().cloned());
+    inputs.extend(checks.importance.iter().cloned());
     inputs.extend(checks.map.iter().map(PathBuf::from));
     let report =
         checks.report.as_ref().map(|report| Guard::new(&inputs).report(report, html::KIND)).transpose()?;
@@ -123,7 +126,8 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
         cuda.check_groups(&checkpoint, executor, &mut verification)?;
     }
     if let Some(source) = source.filter(|_| is_readable) {
-        let against = Against { checks, cuda: cuda.as_ref(), executor };
+        let importance = Given::read(&checks.importance, executor)?;
+        let against = Against { checks, importance, cuda: cuda.as_ref(), executor };
         against.compare((checkpoint, origin), source, &mut verification)?;
     }
     if let Some(cuda) = cuda {

@@ -6,6 +6,8 @@ use ckptforge_codec::Float;
 use ckptforge_codec::compare::{Budget, Difference, Limit};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
 use ckptforge_formats::Weight;
+use ckptforge_formats::imatrix::Statistics;
+use ckptforge_formats::stacks::{Stack, stack};
 use rayon::prelude::*;
 
 use super::device::Cuda;
@@ -24,11 +26,21 @@ impl Verdict {
     }
 }
 
+/// What importance means for a comparison.
+#[derive(Default)]
+pub(super) struct Weighting {
+    /// Whether it chose the output's scales.
+    pub chose_scales: bool,
+    /// What to weigh errors by.
+    pub statistics: Vec<Statistics>,
+}
+
 pub(super) struct Comparison<'a> {
     pub found: Side<'a>,
     pub original: Side<'a>,
     /// The types that the recipe casts to, in turn.
     pub casts: &'a [Float],
+    pub weighting: &'a Weighting,
     pub max_error: Option<f64>,
     pub cuda: Option<&'a Cuda>,
     pub executor: Executor<'a>,
@@ -108,6 +120,7 @@ impl Comparison<'_> {
             floats.into_iter().max_by(|a, b| a.epsilon().total_cmp(&b.epsilon())).unwrap_or(found.float());
         let decoded = found.decoded.as_ref();
         let budget = decoded.map_or(Budget::of_float(coarsest), |decoded| decoded.budget);
+        let budget = if self.weighting.chose_scales { budget.with_importance() } else { budget };
         let limit = Limit {
             ceilings: None,
             step: budget.step,
@@ -131,6 +144,7 @@ impl Comparison<'_> {
             name: name.into(),
             format,
             relative_rms,
+            weighted_relative_rms: self.weighted_error(name, found, original)?,
             largest_error,
             saturated,
             strays,
@@ -138,6 +152,21 @@ impl Comparison<'_> {
             limit,
             ok,
         })
+    }
+
+    fn weighted_error(&self, name: &str, found: &Values, original: &Values) -> Result<Option<f64>> {
+        let shape = &original.floats.spec.shape;
+        // Such a stack decodes with its columns on another axis than the one that was encoded.
+        if matches!(stack(name, shape, &self.original.model.config), Some(Stack::Interleaved)) {
+            return Ok(None);
+        }
+        for statistics in &self.weighting.statistics {
+            if let Ok(columns) = statistics.columns(name, shape)? {
+                let losses = columns.losses(&found.floats, &original.floats, self.executor)?;
+                return Ok(Some(losses.weighted.relative_rms()));
+            }
+        }
+        Ok(None)
     }
 
     /// The difference in each block of values.

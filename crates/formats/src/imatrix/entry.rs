@@ -1,0 +1,79 @@
+//! One entry of an imatrix: a row of sums for each expert, or a single row.
+
+use std::sync::{Arc, OnceLock};
+
+use ckptforge_codec::Float;
+use ckptforge_engine::{ImatrixEntry, InputFile, Result, Spec, Tensor};
+
+use super::error::Problem;
+
+pub(super) struct Entry {
+    pub name: String,
+    file: Arc<InputFile>,
+    sums: Tensor,
+    counts: Option<Tensor>,
+    /// For each row, whether any token reached it.
+    reached: OnceLock<Vec<bool>>,
+}
+
+impl Entry {
+    pub fn new(name: String, stored: ImatrixEntry) -> Entry {
+        let file = stored.sums.file.clone();
+        let counts = stored.counts.map(Tensor::from);
+        Entry { name, file, sums: stored.sums.into(), counts, reached: OnceLock::new() }
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.sums.spec
+    }
+
+    pub fn has_counts(&self) -> bool {
+        self.counts.is_some()
+    }
+
+    /// Whether it can be so many rows of that width. The older format gives only their product.
+    pub fn has_shape(&self, rows: usize, width: usize) -> bool {
+        let spec = self.spec();
+        let is_flat = !self.has_counts();
+        rows.checked_mul(width) == Some(spec.values() as usize)
+            && (is_flat || spec.shape.last() == Some(&width))
+    }
+
+    pub fn row(&self, row: usize, width: usize) -> Result<Vec<f32>> {
+        self.read(&self.sums, row * width, width)
+    }
+
+    fn read(&self, tensor: &Tensor, first: usize, count: usize) -> Result<Vec<f32>> {
+        let values = Float::F32.load(&tensor.prepared()?.read_values(first as u64..(first + count) as u64)?);
+        // The file's checksum is in the recipe already.
+        self.file.check_unchanged()?;
+        if values.iter().fold(true, |are_sound, value| are_sound & (0.0..=f32::MAX).contains(value)) {
+            Ok(values)
+        } else {
+            Err(Problem::Value(self.name.clone()).at(self.file.path()))
+        }
+    }
+
+    /// For each row of that width, whether any token reached it. The first call reads and checks them all.
+    pub fn reached(&self, width: usize) -> Result<&[bool]> {
+        if let Some(reached) = self.reached.get() {
+            return Ok(reached);
+        }
+        let rows = self.spec().values() as usize / width;
+        let counts = match &self.counts {
+            Some(counts) if counts.spec.values() == rows as u64 => Some(self.read(counts, 0, rows)?),
+            Some(_) => return Err(Problem::Counts(self.name.clone()).at(self.file.path())),
+            None => None,
+        };
+        let is_reached = |row| {
+            let sums = self.row(row, width)?;
+            Ok(match &counts {
+                Some(counts) => counts[row] > 0.0 && sums.iter().any(|sum| *sum > 0.0),
+                // The older format has one number in every column of an expert that had no token.
+                None => sums.iter().any(|sum| *sum != sums[0]),
+            })
+        };
+        let reached = (0..rows).map(is_reached).collect::<Result<_>>()?;
+        Ok(self.reached.get_or_init(|| reached))
+    }
+}
