@@ -180,6 +180,33 @@ fn experts_rank_by_their_output_energy() {
 }
 
 #[test]
+fn fit_gives_its_room_to_the_layer_whose_experts_stand_out() {
+    let sandbox = mixture();
+    let size = sandbox.ok("hybrid src two --keep-experts 2")["output"]["bytes"].clone();
+    let mut imatrix = Imatrix::default();
+    // Layer 2 has the larger outputs, but its experts are all alike.
+    for (layer, levels) in [(1, [1.0, 2.0, 90.0, 80.0]), (2, [1000.0; 4])] {
+        let sums = Vec::from_iter(levels.iter().flat_map(|level| [*level; 32]));
+        imatrix
+            .0
+            .insert(format!("blk.{layer}.ffn_down_exps.weight"), Tensor::new(Dtype::F32, &[4, 32], &sums));
+    }
+    sandbox.write("i.gguf", imatrix.gguf());
+    let kept = |rest: &str| {
+        sandbox.ok(&format!("hybrid src out --importance i.gguf --force {rest}"));
+        let map = &sandbox.json("out/config.json")["quantization_config"]["hybrid_bit_map"];
+        ["1", "2"].map(|layer| map[layer].to_string().matches('4').count())
+    };
+    let one = sandbox.ok("hybrid src one --keep-experts 1")["output"]["bytes"].as_u64().unwrap();
+    let three = (one + size.as_u64().unwrap()) / 2;
+    assert_eq!(kept(&format!("--fit {three}")), [2, 1]);
+    assert_eq!(kept("--keep-experts 2"), [2, 2]);
+    let scores = json!({"scores": {"1": [0, 0, 10, 20], "2": [5, 5, 9, 9]}, "across_layers": true});
+    sandbox.write_json("scores.json", scores);
+    assert_eq!(kept(&format!("--fit {three} --scores scores.json")), [1, 2]);
+}
+
+#[test]
 fn another_models_file_is_refused_by_name() {
     let sandbox = mixture();
     let experts = |layer, count, sizes| Imatrix::default().with_experts(layer, count, sizes);

@@ -1,83 +1,108 @@
-"""Prints the mean KL divergence of Granite's hybrids from the original, as the table in docs/hybrid.md.
+"""Prints the mean KL divergence of quantised models from their originals, as the tables in docs/hybrid.md.
 
-    CKPTFORGE=target/release/ckptforge "$(tests/interop/environment)/bin/python" tests/interop/quality.py [IMATRIX]
+    export CKPTFORGE=target/release/ckptforge PYTHONPATH=python
+    "$(tests/interop/environment)/bin/python" tests/interop/quality.py granite [IMATRIX]...
+    "$(tests/interop/environment)/bin/python" tests/interop/quality.py smollm [IMATRIX]...
 
-Each variant is built by ckptforge, dequantised, and run in transformers. The texts are the starts of four topics
-of the manual that comes with Python. An imatrix of Granite adds a row.
+Each variant is built by ckptforge, dequantised, and run in transformers. The texts are the starts of four topics of
+the manual that comes with Python. No imatrix is made from them, and the searches were tuned on others.
+Without an IMATRIX, one is made by `ckptforge.calibrate`.
 """
 
+import argparse
+import inspect
 import json
 import os
-import random
 import subprocess
-import sys
 import tempfile
+import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from ckptforge.calibrate.run import calibrate
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODELS = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TOPICS = ["execmodel", "exceptions", "objects", "import"]
 TOKENS = 384
-LAYERS, EXPERTS, KEPT = 24, 32, 8
-SEEDS = range(4)
+EXPERTS, KEPT = 32, 8
+REPOSITORY = Path(__file__).parents[2]
+
+Stage = dict[str, Any]
 
 
-def variants(source: str, imatrices: list[str]) -> dict[str, list[dict[str, Any]]]:
-    """The stages of each row."""
-    hybrid = {"kind": "hybrid", "keep-experts": KEPT}
-    tier = {"kind": "quantize", "format": "mxfp8", "include": "self_attn"}
-    nf3 = {"kind": "quantize", "format": "nf3", "include": "block_sparse_moe"}
-    rows: dict[str, list[dict[str, Any]]] = {
-        "MXFP8 tier alone": [tier],
-        "all experts NVFP4": [hybrid | {"keep-experts": EXPERTS}],
-        "all experts NF3, weighted": [tier, nf3],
-        "all experts NF3, absmax": [tier, nf3 | {"scale-rule": "absmax"}],
-        "a quarter kept by `score`": [hybrid],
+def calibration_text() -> str:
+    """A licence and source code, of about 5,000 tokens."""
+    licence = " ".join((REPOSITORY / "LICENSE-APACHE").read_text().split())
+    return licence + "\n\n" + inspect.getsource(textwrap)[:12000]
+
+
+def forge(*arguments: object) -> Any:
+    command = [os.environ["CKPTFORGE"], *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def variants(name: str, source: str) -> dict[str, Stage]:
+    """The stage of each row. Granite's attention stays exact."""
+    if name == "smollm":
+        return {format: {"kind": "quantize", "format": format} for format in ["nvfp4", "mxfp4", "nf3"]}
+    hybrid = {"kind": "hybrid", "dense": "bf16"}
+    quarter = forge("hybrid", source, "unwritten", "--dense=bf16", f"--keep-experts={KEPT}", "--dry-run")
+    return {
+        "a quarter of each layer's experts kept": hybrid | {"keep-experts": KEPT},
+        "the same size by `--fit`": hybrid | {"fit": quarter["output"]["bytes"]},
+        "all experts NF3": {"kind": "quantize", "format": "nf3", "include": "block_sparse_moe"},
+        "all experts NVFP4": hybrid | {"keep-experts": EXPERTS},
     }
-    for imatrix in imatrices:
-        command = [os.environ["CKPTFORGE"], "score", source, "--importance", imatrix]
-        ranking = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-        rows["a quarter kept by `score --importance`"] = [hybrid | {"scores": ranking}]
-    for seed in SEEDS:
-        chance = random.Random(seed)
-        scores = {layer: [chance.random() for _ in range(EXPERTS)] for layer in range(LAYERS)}
-        rows[f"a quarter kept at random, seed {seed}"] = [hybrid | {"scores": scores}]
-    return rows
 
 
-def build(source: str, stages: list[dict[str, Any]], folder: Path) -> tuple[int, dict[str, Any]]:
-    """The variant's size, and its decoded weights under the names that transformers holds them by."""
-    back = [{"kind": "dequantize"}, {"kind": "rename", "to": "granite-stacked"}]
-    sizes = []
-    for start, recipe, end in [(source, stages, "quantised"), (folder / "quantised", back, "decoded")]:
+def build(source: str, stage: Stage, folder: Path) -> dict[str, Any]:
+    """The variant's decoded weights, under the names that transformers holds them by."""
+    back: list[Stage] = [{"kind": "dequantize"}]
+    if stage["kind"] == "hybrid" or "include" in stage:
+        back.append({"kind": "rename", "to": "granite-stacked"})
+    for start, recipe, end in [(source, [stage], "quantised"), (folder / "quantised", back, "decoded")]:
         (folder / "recipe.json").write_text(json.dumps({"stage": recipe}))
-        command = [os.environ["CKPTFORGE"], "run", str(start), str(folder / end), "--force", "--json", "--recipe"]
-        done = subprocess.run([*command, str(folder / "recipe.json")], check=True, capture_output=True)
-        sizes.append(json.loads(done.stdout)["output"]["bytes"])
-    return sizes[0], load_file(folder / "decoded/model.safetensors")
+        forge("run", start, folder / end, "--force", "--verify", "--recipe", folder / "recipe.json")
+    return dict(load_file(folder / "decoded/model.safetensors"))
 
 
 def main() -> None:
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "model*.safetensors", "*.txt"])
-    tokenizer, model = AutoTokenizer.from_pretrained(source), AutoModelForCausalLM.from_pretrained(source).eval()
-    tokens = torch.tensor([tokenizer(" ".join(topics[topic].split())).input_ids[:TOKENS] for topic in TOPICS])
-    torch.set_grad_enabled(False)
-    original = model(tokens).logits.float().log_softmax(-1)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("imatrices", nargs="*", type=lambda name: Path(name).resolve())
+    parser.add_argument("--calibrate", action="store_true", help="add a column from calibrate to the given ones")
+    arguments = parser.parse_args()
+    source = snapshot_download(MODELS[arguments.model], allow_patterns=["*.json", "model*.safetensors", "*.txt"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        imatrices = list(arguments.imatrices)
+        if arguments.calibrate or not imatrices:
+            (folder / "text.txt").write_text(calibration_text())
+            imatrices.append(folder / "calibrate.gguf")
+            calibrate(source, folder / "text.txt", imatrices[-1], dtype="float32")
 
-    print("| variant | MB | mean KL |\n|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, stages in variants(source, sys.argv[1:2]).items():
-            size, weights = build(source, stages, Path(folder))
-            assert model.load_state_dict(weights, strict=False).missing_keys == ["lm_head.weight"]
-            found = model(tokens).logits.float().log_softmax(-1)
-            divergence = (original.exp() * (original - found)).sum(-1).mean()
-            print(f"| {name} | {size / 1e6:.0f} | {divergence:.4f} |", flush=True)
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+        tokens = torch.tensor([tokenizer(" ".join(topics[topic].split())).input_ids[:TOKENS] for topic in TOPICS])
+        torch.set_grad_enabled(False)
+        original = model(tokens).logits.log_softmax(-1)
+
+        def divergence(stage: Stage) -> float:
+            assert model.load_state_dict(build(source, stage, folder), strict=False).missing_keys == ["lm_head.weight"]
+            return float((original.exp() * (original - model(tokens).logits.log_softmax(-1))).sum(-1).mean())
+
+        print("| variant | without |", " | ".join(imatrix.name for imatrix in imatrices), "|")
+        print("|---|---|" + "---|" * len(imatrices))
+        for name, stage in variants(arguments.model, source).items():
+            plain = divergence(stage)
+            steered = [divergence(stage | {"importance": str(imatrix)}) for imatrix in imatrices]
+            cells = " | ".join(f"{figure:.4f} ({figure / plain:.2f})" for figure in steered)
+            print(f"| {name} | {plain:.4f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

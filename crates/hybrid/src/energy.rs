@@ -15,6 +15,9 @@ use crate::score::{BLOCK_BYTES, Scores, score_layers};
 /// The description of these scores that goes with them in their file.
 const ENERGY: &str = "each expert's output energy, from the activation statistics of an imatrix";
 
+/// The key by which a scores file says that `--fit` may keep more experts in one layer than in another.
+pub(crate) const ACROSS_LAYERS: &str = "across_layers";
+
 /// The contents of a scores file for a normalised model. A layer that `statistics` lacks gets the heuristic.
 pub fn score_by_energy(model: &Model, statistics: &Statistics, context: &mut PlanContext) -> Result<Value> {
     let experts = Experts { layers: &layers(model)?, model, statistics: Some(statistics) };
@@ -66,7 +69,8 @@ pub(crate) fn score_experts(
         ));
         scores.extend(guessed);
     }
-    Ok(json!({"importance": ENERGY, "scores": scores}))
+    let is_comparable = lacking.is_empty() && statistics.imatrix.has_counts();
+    Ok(json!({"importance": ENERGY, ACROSS_LAYERS: is_comparable, "scores": scores}))
 }
 
 /// Returns `None` if `statistics` lacks the layer.

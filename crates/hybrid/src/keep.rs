@@ -7,11 +7,16 @@ use ckptforge_formats::conventions::modelopt::hybrid::{BitMap, KEPT_BITS, NF3_BI
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::energy::score_experts;
+use crate::energy::{ACROSS_LAYERS, score_experts};
 use crate::error::HybridError;
 use crate::experts::{Experts, Layer};
 use crate::options::{Hybrid, KeptFormat};
 use crate::score::{HEURISTIC, Scores, score_layers};
+
+struct Ranking {
+    scores: Scores,
+    is_across_layers: bool,
+}
 
 /// An expert in the queue for being kept.
 struct Candidate {
@@ -96,9 +101,10 @@ impl Hybrid {
         Ok(keep(&self.queue(experts, context)?, fits))
     }
 
-    /// Every expert: each layer's best, then each one's second, and so on.
+    /// Every expert, with each layer's best first. Then come each layer's second and so on, or, if the scores compare
+    /// across layers, the others by how far they stand out in their layer.
     fn queue(&self, experts: &Experts, context: &mut PlanContext) -> Result<Vec<Candidate>> {
-        let scores = self.scores(experts, context)?;
+        let Ranking { scores, is_across_layers } = self.ranking(experts, context)?;
         let mut queue = Vec::new();
         for (&layer, scores) in &scores {
             let mut order: Vec<usize> = (0..scores.len()).collect();
@@ -110,11 +116,19 @@ impl Hybrid {
             }));
         }
         let score = |candidate: &Candidate| scores[&candidate.layer][candidate.expert];
-        queue.sort_by(|a, b| a.rank.cmp(&b.rank).then(score(b).total_cmp(&score(a))));
+        if is_across_layers {
+            // Outputs grow with depth, and so does the sum that they are added to. Raw energies give a worse model.
+            let medians: BTreeMap<u32, f64> =
+                scores.iter().map(|(layer, scores)| (*layer, median(scores))).collect();
+            let relative = |candidate: &Candidate| score(candidate) / medians[&candidate.layer];
+            queue.sort_by(|a, b| (a.rank > 0).cmp(&(b.rank > 0)).then(relative(b).total_cmp(&relative(a))));
+        } else {
+            queue.sort_by(|a, b| a.rank.cmp(&b.rank).then(score(b).total_cmp(&score(a))));
+        }
         Ok(queue)
     }
 
-    fn scores(&self, experts: &Experts, context: &mut PlanContext) -> Result<Scores> {
+    fn ranking(&self, experts: &Experts, context: &mut PlanContext) -> Result<Ranking> {
         let Experts { layers, model, statistics } = *experts;
         let sizes = layers.iter().filter_map(|layer| Some((layer.number?, layer.experts.len())));
         if let Some(input) = &self.scores {
@@ -135,23 +149,33 @@ impl Hybrid {
                     format!("has {} scores for its {count} experts", other.map_or(0, Vec::len)),
                 )),
             };
-            return sizes.map(checked).collect();
+            let scores = sizes.map(checked).collect::<Result<_>>()?;
+            return Ok(Ranking { scores, is_across_layers: contents[ACROSS_LAYERS] == true });
         }
         if context.is_dry_run {
             context.warn("a dry run scores no experts, so it shows the first of each layer as kept; the sizes are exact");
-            return Ok(sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect());
+            let scores = sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect();
+            return Ok(Ranking { scores, is_across_layers: false });
         }
         if let Some(statistics) = statistics {
             let contents = score_experts(experts, statistics, context)?;
             let scores = Scores::deserialize(&contents["scores"]).expect("just written");
+            let is_across_layers = contents[ACROSS_LAYERS] == true;
             self.surveyed.set(contents);
-            return Ok(scores);
+            return Ok(Ranking { scores, is_across_layers });
         }
         context.warn(format!("the kept experts were chosen by {HEURISTIC}"));
         let scores = score_layers(layers, model, Executor::new(&context.progress))?;
         self.surveyed.set(json!({"heuristic": HEURISTIC, "scores": scores}));
-        Ok(scores)
+        Ok(Ranking { scores, is_across_layers: false })
     }
+}
+
+/// The median of the scores above zero. An expert that no token reached says nothing of its layer.
+fn median(scores: &[f64]) -> f64 {
+    let mut scores: Vec<f64> = scores.iter().copied().filter(|score| *score > 0.0).collect();
+    scores.sort_by(f64::total_cmp);
+    scores.get(scores.len().saturating_sub(1) / 2).copied().unwrap_or(1.0)
 }
 
 fn keep(queue: &[Candidate], mut is_kept: impl FnMut(&Candidate) -> bool) -> BitMap {

@@ -64,7 +64,7 @@ fn powers_of_two<S: Simd>(simd: S, bytes: Words<S>) -> Scales<S> {
 impl Searched for Mx<E2m1> {
     const STEPS: RangeInclusive<i32> = -1..=1;
     const BYTES: RangeInclusive<u32> = 0..=252;
-    const GAIN: f32 = 8.0;
+    const GAIN: f32 = 0.0;
 
     #[inline(always)]
     fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {
@@ -94,9 +94,9 @@ impl Kernel for Nvfp4 {
 }
 
 impl Searched for Nvfp4 {
-    const STEPS: RangeInclusive<i32> = -2..=5;
+    const STEPS: RangeInclusive<i32> = -3..=6;
     const BYTES: RangeInclusive<u32> = 1..=0x7e;
-    const GAIN: f32 = 8.0;
+    const GAIN: f32 = 2.0;
 
     #[inline(always)]
     fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {

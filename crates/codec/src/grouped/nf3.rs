@@ -60,9 +60,9 @@ impl Kernel for Nf3Rule {
 }
 
 impl Searched for Nf3Rule {
-    const STEPS: RangeInclusive<i32> = -5..=2;
+    const STEPS: RangeInclusive<i32> = -7..=3;
     const BYTES: RangeInclusive<u32> = 1..=MAX_SCALE;
-    const GAIN: f32 = 8.0;
+    const GAIN: f32 = 3.0;
 
     #[inline(always)]
     fn scales_of<S: Simd>(self, simd: S, bytes: Words<S>) -> Scales<S> {

@@ -4,8 +4,6 @@ use super::grouped::plain_scale;
 use super::*;
 use crate::grouped::{Grouped, Importance, Nf3Rule, PowerRule, nvfp4_global_scale};
 
-const GAIN: f64 = 8.0;
-
 fn unit(format: Grouped, byte: u8) -> f32 {
     match format {
         Grouped::Nvfp4(global) => plain_decode(Number::E4m3, byte) * global,
@@ -28,13 +26,18 @@ fn cost(format: Grouped, group: &[f32], importance: &[f32], byte: u8) -> f64 {
         shrinkage += f64::from(*importance) * magnitude * error;
         energy += f64::from(*importance) * magnitude * magnitude;
     }
-    noise + GAIN * shrinkage * shrinkage / energy
+    let gain = match format {
+        Grouped::Nvfp4(_) => 2.0,
+        Grouped::Nf3(_) => 3.0,
+        _ => 0.0,
+    };
+    noise + gain * shrinkage * shrinkage / energy
 }
 
 fn candidates(format: Grouped, group: &[f32]) -> Vec<u8> {
     let (steps, bytes) = match format {
-        Grouped::Nvfp4(_) => (-2..=5, 1..=0x7e),
-        Grouped::Nf3(_) => (-5..=2, 1..=0x5f),
+        Grouped::Nvfp4(_) => (-3..=6, 1..=0x7e),
+        Grouped::Nf3(_) => (-7..=3, 1..=0x5f),
         _ => (-1..=1, 0..=252),
     };
     let plain = i32::from(plain_scale(format, group).0);
