@@ -11,6 +11,9 @@ inputs:
   verify:
     description: Whether to check each output against its source before it is committed.
     default: "false"
+  strict:
+    description: Whether a warning fails its job.
+    default: "false"
   junit:
     description: Where to write the results as JUnit XML.
     default: ""
@@ -26,14 +29,17 @@ runs:
       shell: bash
       run: |
         cd "$GITHUB_ACTION_PATH"
+        # Inside a repository, git would count these paths from its top, which need not be this folder.
         sum=$(find . -name target -prune -o -name .git -prune -o -type f -print | LC_ALL=C sort |
-          git hash-object --stdin-paths | git hash-object --stdin)
+          GIT_DIR=no-repository git hash-object --no-filters --stdin-paths | git hash-object --stdin)
+        # A binary that was built against a later glibc does not start on an earlier one.
+        echo "libc=$(getconf GNU_LIBC_VERSION 2>/dev/null | tr ' ' -)" >> "$GITHUB_OUTPUT"
         echo "sum=$sum" >> "$GITHUB_OUTPUT"
     - id: cache
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/ckptforge
-        key: ckptforge-${{ runner.os }}-${{ runner.arch }}-${{ steps.sources.outputs.sum }}
+        key: ckptforge-${{ runner.os }}-${{ runner.arch }}-${{ steps.sources.outputs.libc }}-${{ steps.sources.outputs.sum }}
     - if: steps.cache.outputs.cache-hit != 'true'
       shell: bash
       run: |
@@ -42,7 +48,7 @@ runs:
           --target-dir "$RUNNER_TEMP/ckptforge-build"
         rm -rf "$RUNNER_TEMP/ckptforge-build"
     - if: steps.cache.outputs.cache-hit != 'true'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/ckptforge
         key: ${{ steps.cache.outputs.cache-primary-key }}
@@ -51,6 +57,7 @@ runs:
         JOBS: ${{ inputs.jobs }}
         KEEP_GOING: ${{ inputs.keep-going }}
         VERIFY: ${{ inputs.verify }}
+        STRICT: ${{ inputs.strict }}
         JUNIT: ${{ inputs.junit }}
         HF_TOKEN: ${{ inputs.hf-token || env.HF_TOKEN }}
       run: |
@@ -58,5 +65,6 @@ runs:
         set -- "$JOBS"
         if [ "$KEEP_GOING" = true ]; then set -- "$@" --keep-going; fi
         if [ "$VERIFY" = true ]; then set -- "$@" --verify; fi
+        if [ "$STRICT" = true ]; then set -- "$@" --strict; fi
         if [ -n "$JUNIT" ]; then set -- "$@" --junit "$JUNIT"; fi
         "$RUNNER_TEMP/ckptforge/bin/ckptforge" batch "$@"

@@ -52,7 +52,7 @@ jobs:
           install unpacked/*.data/scripts/* "ckptforge-$TARGET"
           cp LICENSE-* README.md "ckptforge-$TARGET"
           tar -czf "dist/ckptforge-$TARGET.tar.gz" "ckptforge-$TARGET"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.target }}
           path: dist
@@ -64,7 +64,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           merge-multiple: true
       - env:

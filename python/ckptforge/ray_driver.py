@@ -3,23 +3,23 @@
 import argparse
 import json
 import os
-import shutil
-import subprocess
+import random
 import sys
-import sysconfig
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptforge.process import CheckFailed, Error, InputError, Interrupted, IoError, Report, run
+
 EXAMPLE = """example:
   python -m ckptforge.ray_driver --address head:6379 --parts 32 -- compress /shared/model /shared/df11
 
-Every node needs ckptforge, and must see SRC, DST and the current folder at the same paths."""
+Every node needs ckptforge, and must see SRC and DST: in an object store, or at the same paths."""
 
-# ckptforge's exit statuses. The first three would be the same on any node and at any try.
-DONE, CHECK_FAILED, BAD_INPUT, IO_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
-
-Report = dict[str, Any]
+DONE, BAD_INPUT, IO_FAILED, INTERRUPTED = 0, InputError.status, IoError.status, Interrupted.status
+# The pause before a retry, in short sleeps, between which `ray.cancel` can end it.
+PAUSE_TENTHS = (20, 60)
 
 
 class Failure(Exception):
@@ -39,17 +39,26 @@ class Cluster:
     binary: str | None = None
 
 
+def has_remote_ends(arguments: list[str]) -> bool:
+    """Whether SRC and DST are both addresses, so that a node can do without the driver's folder."""
+    return sum(argument.startswith(("hf://", "s3://", "gs://")) for argument in arguments) >= (
+        1 if arguments[0] == "finish" else 2
+    )
+
+
 def run_on_node(binary: str | None, folder: str, arguments: list[str]) -> tuple[int, Report]:
     """The Ray task. It raises, and so is retried, only where another try could help."""
-    beside_python = shutil.which("ckptforge", path=sysconfig.get_path("scripts"))
-    command = [binary or beside_python or "ckptforge", *arguments, "--json"]
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace")
-    except (FileNotFoundError, PermissionError) as error:
-        return BAD_INPUT, {"errors": [f"{error}; every node needs ckptforge, and the folder {folder}"]}
-    if done.returncode not in (DONE, CHECK_FAILED, BAD_INPUT):
-        raise OSError(done.stderr.strip() or f"ckptforge ended with status {done.returncode}")
-    return done.returncode, json.loads(done.stdout)
+        return DONE, run(
+            arguments, binary=binary, cwd=folder if os.path.isdir(folder) or not has_remote_ends(arguments) else None
+        )
+    except (CheckFailed, InputError) as error:
+        return error.status, {"errors": error.messages}
+    except Error as error:
+        # Ray retries at once, so an outage of a few seconds would use up every try.
+        for _ in range(random.randint(*PAUSE_TENTHS)):
+            time.sleep(0.1)
+        raise OSError(str(error)) from error
 
 
 def convert(arguments: Sequence[str], parts: int, cluster: Cluster) -> Report:

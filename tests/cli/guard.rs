@@ -218,10 +218,10 @@ fn a_scheme_or_a_container_that_is_not_written_is_refused_by_every_command() {
         "demo",
     ];
     for command in commands {
-        sandbox.refuses(&format!("{command} s3://bucket/out"), &["does not write to s3://"]);
+        sandbox.refuses(&format!("{command} az://bucket/out"), &["does not write to az://"]);
         sandbox.refuses(&format!("{command} out.gguf"), &["does not write .gguf"]);
     }
-    let schemes = ["ftp://host/out", "gs://bucket/out.safetensors", "file:///out"].map(String::from);
+    let schemes = ["ftp://host/out", "az://bucket/out.safetensors", "file:///out"].map(String::from);
     let files =
         ["onnx", "pt", "pth", "bin", "ckpt", "npz", "h5", "GGUF"].map(|suffix| format!("out.{suffix}"));
     for dst in schemes.iter().chain(&files) {

@@ -48,7 +48,7 @@ fn planning_fetches_headers_and_a_conversion_fetches_each_byte_once() {
         assert!(hub.take_fetched() < 4096);
     }
     hub.run(&sandbox, "rename hf://org/model/model.safetensors out.safetensors --threads 2", 0);
-    let resolved = hub.state().requests.iter().filter(|to| !to.is_to_cdn && to.range.is_some()).count();
+    let resolved = hub.resolver_calls(".safetensors");
     assert_eq!((resolved, sandbox.load("out.safetensors")), (1, model));
     assert!((30_000_000..30_500_000).contains(&hub.take_fetched()));
 }
@@ -96,7 +96,8 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
         let written = [output.stdout, output.stderr, sandbox.read("out/ckptforge.json")].concat();
         assert!(!String::from_utf8_lossy(&written).contains(sent));
     }
-    hub.state().faults = Box::new(|request| request.is_to_cdn.then_some(Fault::Answer(403, "server: mock")));
+    hub.state().faults =
+        Box::new(|request| request.is_to_cdn.then_some(Fault::Answer(500, "retry-after: 0")));
     for token in [TOKEN.into(), format!("{TOKEN}\nsecond line")] {
         let mut command = hub.command(&sandbox, "inspect hf://org/model");
         command.env("HF_TOKEN", token);
@@ -126,11 +127,11 @@ fn passing_faults_are_tried_again() {
 }
 
 #[test]
-fn an_outage_ends_the_run_and_the_next_goes_on_unless_the_branch_has_moved() {
+fn an_outage_ends_the_run_and_the_next_goes_on_unless_the_weights_have_changed() {
     let sandbox = Sandbox::with(&llama());
     sandbox.ok("rename src sharded --max-shard-size 80kB");
     let line = "rename hf://org/model out --max-shard-size 80kB --threads 1 --force";
-    for (commit, is_resumed) in [(COMMIT, true), ("abc123", false)] {
+    for (changed, is_resumed) in [("tokenizer.json", true), ("model-00001-of-00003.safetensors", false)] {
         let hub = Hub::serving(&sandbox, "sharded");
         hub.state().faults = Box::new(|request| {
             let is_data = request.range.is_some_and(|(first, last)| last - first > 4096);
@@ -141,8 +142,14 @@ fn an_outage_ends_the_run_and_the_next_goes_on_unless_the_branch_has_moved() {
             &["hf://org/model/model-00002", "500", "9 attempts"],
         );
         hub.state().faults = Box::new(|_| None);
-        hub.state().commit = commit.into();
+        hub.state().commit = "abc123".into();
+        let mut bytes = hub.state().files[changed].to_vec();
+        // In a shard, this changes the metadata and no tensor.
+        let at = bytes.windows(2).position(|pair| pair == b"pt").unwrap_or(0);
+        bytes[at] = b'x';
+        hub.state().files.insert(changed.into(), bytes.into());
         assert_eq!(hub.run(&sandbox, line, 0)["resumed"] != 0, is_resumed);
+        assert_eq!(sandbox.read("out/tokenizer.json"), *hub.state().files["tokenizer.json"]);
         assert_eq!(sandbox.load("out"), llama());
     }
 }
@@ -160,8 +167,9 @@ fn what_cannot_be_had_is_explained() {
     says("hf://org/model/vae", 2, &["hf://org/model/vae: no such file or folder"]);
     hub.state().faults = Box::new(|request| request.is_to_cdn.then_some(Fault::IgnoreRange));
     says("hf://org/model", 3, &["did not send the range"]);
-    hub.state().faults =
-        Box::new(|request| request.range.map(|_| Fault::Answer(401, "x-error-code: GatedRepo")));
+    hub.state().faults = Box::new(|request| {
+        request.path.contains("/resolve/").then_some(Fault::Answer(401, "x-error-code: GatedRepo"))
+    });
     says("hf://org/model", 2, &["gated; accept its terms at http://127.0.0.1", "/org/model", "HF_TOKEN"]);
     sandbox.refuses("rename src hf://org/model", &["only reads from the Hub"]);
 }
@@ -188,13 +196,16 @@ fn the_local_cache_is_used_and_suffices_offline() {
 }
 
 #[test]
-fn a_batch_skips_a_model_on_the_hub_until_its_branch_moves() {
+fn a_batch_skips_a_model_on_the_hub_until_its_files_change() {
     let (sandbox, hub) = small();
     let job =
         "[[job]]\nsrc = 'hf://org/model@main'\ndst = '{name}'\nrecipe = { stage = [{ kind = 'compress' }] }";
     sandbox.write("ci/jobs.toml", job);
-    for (commit, status) in [(COMMIT, "done"), (COMMIT, "skipped"), ("abc123", "done")] {
+    for (commit, tokens, status) in
+        [(COMMIT, "a", "done"), ("abc123", "a", "skipped"), ("abc456", "b", "done")]
+    {
         hub.state().commit = commit.into();
+        hub.state().files.insert("tokenizer.json".into(), Arc::new(tokens.into()));
         assert_eq!(hub.run(&sandbox, "batch ci/jobs.toml", 0)["jobs"][0]["status"], status);
     }
     assert!(sandbox.path("ci/model/config.json").exists());

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -38,6 +39,12 @@ pub struct State {
     pub commit: String,
     pub requests: Vec<Request>,
     pub faults: Faults,
+    /// How many connections it has accepted.
+    pub connections: usize,
+    /// The most requests that it has had at one time. Each takes `delay`.
+    pub most_at_once: usize,
+    pub delay: Duration,
+    at_once: usize,
 }
 
 pub struct Hub {
@@ -50,7 +57,16 @@ impl Hub {
     pub fn serving(sandbox: &Sandbox, folder: &str) -> Hub {
         let read = |name: String| (name.clone(), Arc::new(sandbox.read(&format!("{folder}/{name}"))));
         let files = sandbox.list(folder).into_iter().map(read).collect();
-        let state = State { files, commit: COMMIT.into(), requests: Vec::new(), faults: Box::new(|_| None) };
+        let state = State {
+            files,
+            commit: COMMIT.into(),
+            requests: Vec::new(),
+            faults: Box::new(|_| None),
+            connections: 0,
+            most_at_once: 0,
+            delay: Duration::ZERO,
+            at_once: 0,
+        };
         let state = Arc::new(Mutex::new(state));
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [url, cdn] =
@@ -84,6 +100,12 @@ impl Hub {
         report_of(self.command(sandbox, line), status)
     }
 
+    /// How often the Hub has been asked where a file is whose name ends so.
+    pub fn resolver_calls(&self, ending: &str) -> usize {
+        let is_call = |request: &&Request| !request.is_to_cdn && request.path.contains("/resolve/");
+        self.state().requests.iter().filter(is_call).filter(|request| request.path.ends_with(ending)).count()
+    }
+
     /// The bytes of weights that were asked for since the last call.
     pub fn take_fetched(&self) -> usize {
         let requests = std::mem::take(&mut self.state().requests);
@@ -95,6 +117,7 @@ impl Hub {
 /// Answers the requests of one connection until it closes.
 fn serve(mut stream: TcpStream, is_to_cdn: bool, cdn: &str, state: &Mutex<State>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
+    state.lock().unwrap().connections += 1;
     let mut input = BufReader::new(stream.try_clone().ok()?).lines().map_while(Result::ok);
     loop {
         let lines: Vec<String> = input.by_ref().take_while(|line| !line.is_empty()).collect();
@@ -106,7 +129,15 @@ fn serve(mut stream: TcpStream, is_to_cdn: bool, cdn: &str, state: &Mutex<State>
             authorization: header("authorization: ").map(str::to_owned),
             range: range.map(|(first, last)| (first.parse().unwrap(), last.parse().unwrap())),
         };
+        let delay = {
+            let mut state = state.lock().unwrap();
+            state.at_once += 1;
+            state.most_at_once = state.most_at_once.max(state.at_once);
+            state.delay
+        };
+        thread::sleep(delay);
         let mut state = state.lock().unwrap();
+        state.at_once -= 1;
         state.requests.push(request.clone());
         let fault = (state.faults)(&request);
         request.range.take_if(|_| matches!(fault, Some(Fault::IgnoreRange)));
@@ -136,7 +167,7 @@ impl State {
         }
         if path == format!("/api/models/org/model/tree/{}", self.commit) {
             let start = query.strip_prefix("cursor=").map_or(0, |start| start.parse().unwrap());
-            let entry = |(name, bytes): (&String, &Arc<Vec<u8>>)| json!({"type": "file", "path": name, "size": bytes.len()});
+            let entry = |(name, bytes): (&String, &Arc<Vec<u8>>)| json!({"type": "file", "path": name, "size": bytes.len(), "oid": format!("{:040x}", crc32fast::hash(bytes))});
             let page: Value = self.files.iter().skip(start).take(LISTED_PER_PAGE).map(entry).collect();
             let next = start + LISTED_PER_PAGE;
             let relation = if next < self.files.len() { "next" } else { "last" };
@@ -153,7 +184,17 @@ impl State {
         let Some(bytes) = self.files.get(name) else { return missing("EntryNotFound") };
         match request.range {
             _ if !request.is_to_cdn && (name.ends_with(".safetensors") || name.ends_with(".bin")) => {
-                (302, format!("location: {cdn}{path}?signature=secret"), Vec::new())
+                let bound =
+                    request.range.map_or(String::new(), |(first, last)| format!("&range={first}-{last}"));
+                (302, format!("location: {cdn}{path}?signature=secret{bound}"), b"Found. Redirecting".into())
+            }
+            // The CDN binds an address to the range that the Hub was asked for.
+            range
+                if query.split_once("&range=").is_some_and(|(_, bound)| {
+                    range.is_none_or(|(first, last)| bound != format!("{first}-{last}"))
+                }) =>
+            {
+                (403, "server: mock".into(), Vec::new())
             }
             Some((first, last)) => (
                 206,

@@ -6,6 +6,7 @@ mod bad_input;
 mod batch;
 #[cfg(unix)]
 mod boundaries;
+mod card;
 mod cast;
 mod declarations;
 mod destination;
@@ -17,11 +18,14 @@ mod documents;
 mod dsv4;
 #[cfg(target_os = "linux")]
 mod faults;
+mod folders;
 mod formats;
+mod gates;
 mod gpu;
 mod guard;
 mod hub;
 mod hub_mock;
+mod hub_requests;
 mod hybrid;
 mod hybrid_overlays;
 mod imatrix;

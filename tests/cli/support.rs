@@ -227,11 +227,21 @@ impl Sandbox {
         // No test may see the user's token or cache, reach the real Hub, or write to CI's own summary.
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
-            if upper.starts_with("HF_") || upper.ends_with("_PROXY") || upper == "GITHUB_STEP_SUMMARY" {
+            if ["HF_", "HUGGING", "TRANSFORMERS_", "AWS_", "GOOGLE_"]
+                .iter()
+                .any(|start| upper.starts_with(start))
+                || upper.ends_with("_PROXY")
+                || upper == "GITHUB_STEP_SUMMARY"
+            {
                 command.env_remove(name);
             }
         }
         command.env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
+        // Without credentials, the client of an object store would ask a metadata address for some.
+        for cloud in ["AWS", "GOOGLE"] {
+            command.env(format!("{cloud}_SKIP_SIGNATURE"), "true");
+            command.env(format!("{cloud}_PROXY_URL"), "http://127.0.0.1:1");
+        }
         command
     }
 

@@ -23,6 +23,12 @@ def forge(*arguments):
     return json.loads(done.stdout)
 
 
+def conda_tool(name, spec):
+    """The folder of the commands of a program from conda-forge."""
+    done = subprocess.run([Path(__file__).with_name("conda-tool"), name, spec], stdout=subprocess.PIPE, check=True)
+    return Path(done.stdout.decode().strip() or pytest.skip(f"installing {name} needs micromamba"))
+
+
 def download(name):
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.model"]))

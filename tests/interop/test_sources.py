@@ -7,7 +7,9 @@ import zipfile
 
 import pytest
 import torch
-from huggingface_hub import is_offline_mode, list_repo_files, model_info
+import torch.utils.serialization
+import transformers
+from huggingface_hub import ModelCard, hf_hub_download, is_offline_mode, list_repo_files, model_info
 from support import SMOLLM, assert_same_bits, forge, load
 
 EVERY_VERSION = "bfloat16 float16 float32 float64 complex64 bool uint8 int8 int16 int32 int64".split()
@@ -61,11 +63,51 @@ def test_a_training_checkpoint_keeps_its_nesting_and_says_where_the_weights_are(
     assert "under `model`" in " ".join(report["warnings"])
 
 
+def test_class_keys_missing_crcs_and_fp4_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
+    pairs = torch.arange(24, dtype=torch.uint8).view(4, 6).view(torch.float4_e2m1fn_x2)
+    by_class = {torch.nn.ReLU: torch.ones(2), torch.nn.Tanh: torch.zeros(2)}
+    torch.save({"fp4": pairs, "by": by_class}, tmp_path / "model_best.pth.tar")
+    forge("rename", tmp_path, tmp_path / "out")
+    names = {f"by.torch.nn.modules.activation.{key.__name__}": value for key, value in by_class.items()}
+    assert_same_bits(load(tmp_path / "out"), {"fp4": pairs} | names)
+
+
+def test_a_tensor_without_values_can_be_dropped(tmp_path):
+    kept = {"w": torch.ones(2)}
+    others = {"mask": torch.eye(3).to_sparse(), "cache": torch.empty(3, device="meta"), "ema": torch.nn.Linear(2, 2)}
+    torch.save({"state_dict": kept | others}, tmp_path / "run.pt")
+    forge("rename", tmp_path / "run.pt", tmp_path / "out", "--verify", *(f"--drop={name}" for name in others))
+    assert_same_bits(load(tmp_path / "out"), kept)
+
+
+@pytest.mark.parametrize("sizes", [("50kB", "5GB"), ("5GB", "50kB")])
+def test_a_folder_that_was_saved_twice_gives_what_transformers_loads(tmp_path, sizes):
+    config = transformers.LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=2, vocab_size=64)
+    for size in sizes:
+        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "twice", max_shard_size=size)
+    report = forge("rename", tmp_path / "twice", tmp_path / "out")
+    assert "model.safetensors is taken" in " ".join(report["warnings"])
+    loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "twice")
+    assert_same_bits(load(tmp_path / "out"), loaded.state_dict())
+
+
+def test_the_hubs_library_reads_our_model_card(smollm, tmp_path):
+    original = ModelCard.load(hf_hub_download(SMOLLM, "README.md"))
+    forge("quantize", smollm, tmp_path / "out", "--format=mxfp8")
+    card = ModelCard.load(tmp_path / "out/README.md")
+    changes = {"base_model": SMOLLM, "base_model_relation": "quantized", "tags": [*original.data.tags, "mxfp8"]}
+    assert card.data.to_dict() == original.data.to_dict() | changes
+    assert card.text.endswith(original.text) and "Format: mxfp8" in card.text
+
+
 def test_what_cannot_be_read_exactly_is_refused(tmp_path):
     for saved, words in [
         (torch.nn.Linear(2, 2), "state_dict()"),
-        ({"w": torch.eye(3).to_sparse()}, "_rebuild_sparse_tensor"),
-        ({"w": torch.empty(3, device="meta")}, "_rebuild_meta_tensor"),
+        ({"model": torch.nn.Linear(2, 2), "optimizer": {"step": torch.ones(1)}}, "`model` is a whole object"),
+        ({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, "two tensors are called `a.b`"),
+        ({"w": torch.eye(3).to_sparse()}, "`w` is sparse"),
+        ({"w": torch.empty(3, device="meta")}, "meta device"),
         ({"w": torch.ones(2, dtype=torch.complex64).conj()}, "conjugated"),
         ({"w": torch.ones(2, dtype=torch.complex128)}, "ComplexDoubleStorage"),
     ]:

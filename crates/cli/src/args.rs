@@ -4,15 +4,14 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, DiffOptions, Hybrid, Options, Part,
-    Quantize, Rename, Settings, TierOptions,
+    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, DiffOptions, Gates, Hybrid, Options, Part,
+    Quantize, Rename, Selection, Settings, TierOptions,
 };
 use clap::{Args, Parser, Subcommand};
 
 const COMMON: &str = "Common options";
-const CHECKPOINT: &str =
-    "A .safetensors or PyTorch file, an index, a model folder, or hf://org/model[@rev][/path]";
-const DESTINATION: &str = "A new folder, or one file if it ends in .safetensors";
+const CHECKPOINT: &str = "A .safetensors or PyTorch file, an index, a model folder, hf://org/model[@rev][/path], s3://... or gs://...";
+const DESTINATION: &str = "A new folder, or one file if it ends in .safetensors; also s3://... or gs://...";
 
 /// Renames, quantises and compresses model checkpoints in one streaming pass.
 #[derive(Parser)]
@@ -36,6 +35,12 @@ pub struct GlobalArgs {
     /// How many threads to use [default: one for each core]
     #[arg(long, global = true, value_name = "N", display_order = 100)]
     pub threads: Option<NonZeroUsize>,
+    /// Allow the links in a model's folder to lead out of it
+    #[arg(long, global = true, display_order = 100)]
+    pub follow_links: bool,
+    /// Print progress on stderr as lines of JSON, for the Python package to read
+    #[arg(long, global = true, hide = true)]
+    pub progress_json: bool,
 }
 
 #[derive(Subcommand)]
@@ -266,6 +271,8 @@ pub struct WriteFlags {
     /// Check the output against the source before it is committed
     #[arg(long)]
     verify: bool,
+    #[command(flatten)]
+    gates: Gates,
 }
 
 impl GlobalArgs {
@@ -282,6 +289,7 @@ impl WriteFlags {
         options.dry_run = self.dry_run;
         options.force = self.force;
         options.verify = self.verify;
+        options.gates = self.gates;
         options
     }
 }
@@ -291,9 +299,8 @@ pub struct BatchArgs {
     /// A TOML file of [[job]] tables, each with src, dst and recipe
     #[arg(value_name = "JOBS.toml")]
     pub jobs: PathBuf,
-    /// Run the other jobs when one fails
-    #[arg(long)]
-    pub keep_going: bool,
+    #[command(flatten)]
+    pub selection: Selection,
     /// Also write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,

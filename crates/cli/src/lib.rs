@@ -6,7 +6,6 @@ mod args;
 mod batch;
 mod commands;
 mod comparison;
-mod escape;
 mod gpu_summary;
 mod output;
 mod progress;
@@ -14,6 +13,7 @@ mod summary;
 
 use std::process::ExitCode;
 
+use ckptforge_store::process;
 use clap::{CommandFactory, Parser};
 
 use crate::args::Cli;
@@ -29,7 +29,11 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return output::print_usage(&error),
     };
-    // Every shard stays open during a run, and a DF11 folder can have thousands.
+    if global.follow_links {
+        process::follow_links();
+    }
+    process::announce_waits(|message| output::print_messages("waiting", &[message.into()]));
+    // Each thread may have a file and a connection open, and some systems start a process with a limit of 256.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     match commands::run(command, &global) {
         Ok(output) => output.print(),

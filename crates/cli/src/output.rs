@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::args::GlobalArgs;
-use crate::escape::{for_terminal, json_for_terminal, needs_escape};
+use ckptforge_pipeline::escape::{for_terminal, json_for_terminal, needs_escape};
 
 const SCHEMA: u32 = 1;
 

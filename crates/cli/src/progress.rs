@@ -1,18 +1,17 @@
 //! The progress bar, and the signals that cancel a run.
 
-use std::io::{IsTerminal, stderr};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::io::{IsTerminal, Write, stderr};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use ckptforge_pipeline::Progress;
+use ckptforge_store::process;
 use indicatif::{ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::args::GlobalArgs;
-use crate::escape::for_terminal;
 use crate::output::INTERRUPTED;
+use ckptforge_pipeline::escape::for_terminal;
 
 const TEMPLATE: &str =
     "{prefix}{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";
@@ -21,7 +20,7 @@ const REDRAW: Duration = Duration::from_millis(100);
 /// Runs `work`, under a progress bar if stderr is a terminal. The first Ctrl-C asks it to stop, and the
 /// second ends the process.
 pub fn with_progress<T>(global: &GlobalArgs, work: impl FnOnce(&Progress) -> T) -> T {
-    let cancelled = Arc::new(AtomicBool::new(false));
+    let cancelled = process::cancellation();
     for signal in [SIGINT, SIGTERM] {
         // If a handler cannot be set, the signal kills the process, and the run can still be resumed.
         let _ =
@@ -29,28 +28,44 @@ pub fn with_progress<T>(global: &GlobalArgs, work: impl FnOnce(&Progress) -> T) 
         let _ = signal_hook::flag::register(signal, cancelled.clone());
     }
     let progress = Progress::cancelled_by(cancelled);
+    if global.progress_json {
+        return watching(|| print_as_json(&progress), || work(&progress));
+    }
     if global.quiet || !stderr().is_terminal() {
         return work(&progress);
     }
-    with_bar(&progress, || work(&progress))
+    let bar = ProgressBar::no_length()
+        .with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
+    let outcome = watching(|| draw(&bar, &progress), || work(&progress));
+    bar.finish_and_clear();
+    outcome
 }
 
-fn with_bar<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
+fn draw(bar: &ProgressBar, progress: &Progress) {
+    if progress.total() > 0 {
+        let job = for_terminal(&progress.job());
+        bar.set_prefix(if job.is_empty() { job } else { job + "  " });
+        bar.set_length(progress.total());
+        bar.set_position(progress.done());
+    }
+}
+
+fn print_as_json(progress: &Progress) {
+    // A reader that has gone away is no reason to stop.
+    let _ = writeln!(stderr(), r#"{{"done":{},"total":{}}}"#, progress.done(), progress.total());
+}
+
+/// Calls `show` now and then while `work` runs, and once at its end.
+fn watching<T>(show: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
-        // The sender is dropped when the work returns or panics, and that wakes the drawing thread.
+        // The sender is dropped when the work returns or panics, and that wakes the watching thread.
         let (_running, ended) = channel::<()>();
+        let show = &show;
         scope.spawn(move || {
-            let bar = ProgressBar::no_length()
-                .with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
             while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
-                if progress.total() > 0 {
-                    let job = for_terminal(&progress.job());
-                    bar.set_prefix(if job.is_empty() { job } else { job + "  " });
-                    bar.set_length(progress.total());
-                    bar.set_position(progress.done());
-                }
+                show();
             }
-            bar.finish_and_clear();
+            show();
         });
         work()
     })

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
 use ckptforge_store::{
-    Config, InputFile, Naming, Source, StoredTensor, clipped, format, is_rank_file, limits,
+    Config, Dtype, InputFile, Naming, Source, StoredTensor, Unreadable, clipped, format, is_file,
+    is_rank_file, limits,
 };
 use serde_json::{Map, Value};
 
@@ -15,6 +16,7 @@ use crate::manifest::Manifest;
 use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
 use crate::side_file::SideFile;
+use crate::spec::Spec;
 use crate::tensor::Tensor;
 
 /// The key in a file's metadata for the records of the packed groups in it.
@@ -72,15 +74,21 @@ impl Checkpoint {
 
     /// As [`Checkpoint::open`], but a folder of ranks gives no tensors. The caller merges [`Origin::ranks`].
     pub fn open_unmerged(path: &Path) -> Result<(Checkpoint, Origin)> {
-        Checkpoint::read(path).or_else(|error| match error.kind() {
+        Checkpoint::open_without(path, &|_| false)
+    }
+
+    /// As [`Checkpoint::open_unmerged`]. A tensor that cannot be read is no error if it `is_dropped`: it is then
+    /// there as an empty one, for the stage that drops it to find.
+    pub fn open_without(path: &Path, is_dropped: &dyn Fn(&str) -> bool) -> Result<(Checkpoint, Origin)> {
+        Checkpoint::read(path, is_dropped).or_else(|error| match error.kind() {
             // If a later release wrote the input, that is the likely cause, so it is reported instead.
             ErrorKind::Input => Manifest::check_version_in(path).and(Err(error)),
             _ => Err(error),
         })
     }
 
-    fn read(path: &Path) -> Result<(Checkpoint, Origin)> {
-        if path.join(overlay::FILE).exists() {
+    fn read(path: &Path, is_dropped: &dyn Fn(&str) -> bool) -> Result<(Checkpoint, Origin)> {
+        if is_file(&path.join(overlay::FILE)) {
             return Err(Error::rejected(OverlayError::NotAModel(path.into())));
         }
         let Source {
@@ -95,11 +103,18 @@ impl Checkpoint {
             left_out,
             warnings,
             index_faults,
+            unreadable,
         } = Source::open(path)?;
         let lazy = |tensors: BTreeMap<String, StoredTensor>| {
             tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect()
         };
-        let tensors = lazy(tensors);
+        let mut tensors: BTreeMap<String, Tensor> = lazy(tensors);
+        for Unreadable { tensor, cause } in unreadable {
+            if !is_dropped(&tensor) {
+                return Err(cause.into());
+            }
+            tensors.insert(tensor, Tensor::inline(Spec::new(Dtype::U8, [0]), []));
+        }
         let ranks = ranks.into_iter().map(lazy).collect();
         let manifest_file = side_files.remove(Manifest::FILE);
         let side_files = side_files.into_iter().map(|(name, path)| (name, SideFile::Copied(path))).collect();

@@ -11,6 +11,8 @@ use crate::names;
 use crate::pattern::Patterns;
 use crate::progress::Progress;
 
+const DRY_RUN: &str = "a dry run ";
+
 /// The tensors to which one thing happened.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -104,6 +106,16 @@ impl PlanContext {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
+    }
+
+    /// Says what a dry run cannot show. That is no fault of the job, so `--strict` lets it pass.
+    pub fn warn_of_dry_run(&mut self, what: &str) {
+        self.warn(format!("{DRY_RUN}{what}"));
+    }
+
+    /// The warnings that are about the job.
+    pub fn faults(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter().filter(|warning| !warning.starts_with(DRY_RUN))
     }
 
     pub fn warn_repaired(&mut self, path: &Path, repairs: &[String]) {

@@ -66,7 +66,7 @@ impl Error {
             Error::Store(ckptforge_store::Error::Refused { .. }) | Error::Rejected(_) => ErrorKind::Input,
             Error::CheckFailed(_) => ErrorKind::Check,
             Error::Several(errors) => errors.iter().map(Error::kind).max().unwrap_or(ErrorKind::Input),
-            Error::Interrupted => ErrorKind::Interrupted,
+            Error::Store(ckptforge_store::Error::Interrupted) | Error::Interrupted => ErrorKind::Interrupted,
         }
     }
 

@@ -105,8 +105,7 @@ impl Plan {
         };
         let count = plan.shards.len();
         for (index, shard) in plan.shards.iter_mut().enumerate() {
-            shard.name =
-                stem.map_or_else(|| naming.shard(index, count), |stem| format!("{stem}.safetensors"));
+            shard.name = destination.file_name().unwrap_or_else(|| naming.shard(index, count));
         }
         plan.index = (count > 1).then(|| naming.index());
         Ok(plan)

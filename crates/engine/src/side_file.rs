@@ -14,6 +14,9 @@ pub enum SideFile {
 }
 
 impl SideFile {
+    /// The name of a model's card.
+    pub const CARD: &str = "README.md";
+
     /// Reads the file as a JSON object. `name` stands for it in errors if it has no path.
     pub fn read_object(&self, name: &str) -> Result<Config> {
         match self {

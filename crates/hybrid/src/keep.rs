@@ -153,7 +153,9 @@ impl Hybrid {
             return Ok(Ranking { scores, is_across_layers: contents[ACROSS_LAYERS] == true });
         }
         if context.is_dry_run {
-            context.warn("a dry run scores no experts, so it shows the first of each layer as kept; the sizes are exact");
+            context.warn_of_dry_run(
+                "scores no experts, so it shows the first of each layer as kept; the sizes are exact",
+            );
             let scores = sizes.map(|(layer, count)| (layer, vec![0.0; count])).collect();
             return Ok(Ranking { scores, is_across_layers: false });
         }

@@ -6,12 +6,13 @@ use ckptforge_engine::{self as engine, Applied, Executor, Progress, Size};
 use ckptforge_formats::loaders::{Loader, Storage};
 use ckptforge_formats::{lift, lower};
 use ckptforge_rename::ranks;
+use ckptforge_store::Fault;
 
 use crate::error::Error;
 use crate::loaders::Claim;
 use crate::options::Options;
 use crate::report::{Report, Totals, forecast};
-use crate::verify;
+use crate::verify::{self, Checks};
 
 /// The options of [`apply`] that shape or judge its output.
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
@@ -45,6 +46,13 @@ pub fn apply(
             options.destination(destination, &[base_origin.paths(), vec![overlay.into()]].concat())?;
         let mut applied = Applied::open(checkpoint, overlay, (!options.dry_run).then_some(executor))?;
 
+        let max_error = options.gates.max_error;
+        if max_error.is_some() && applied.has_other_source {
+            let why =
+                "--max-error needs the source that this overlay was made from; use `verify --against` on it";
+            return Err(Fault::Unsuitable(why).at(overlay).into());
+        }
+
         // Lifting tells which tensors must share a file. It drops the records of DF11 groups, which stay packed.
         let mut checkpoint = std::mem::take(&mut applied.checkpoint);
         let group_records = std::mem::take(&mut checkpoint.group_records);
@@ -55,24 +63,22 @@ pub fn apply(
         let mut model = lift(checkpoint, &applied.origin)?;
         model.loader = settings.loader;
         let claim = claim_of(&model);
-        claim.require_named()?;
+        claim.require_named(false)?;
         let mut contents = lower(model, destination.file_stem())?;
         contents.checkpoint.group_records = group_records;
         let plan = applied.plan(contents, &destination, settings.max_shard_size.map(|size| size.0))?;
         applied.origin.files.extend(base_origin.files);
 
         let (output, tensors) = forecast(&plan);
+        options.gates.check_size(output.bytes, || tensors.clone())?;
         if options.dry_run {
             report.tensors = Some(tensors);
         } else {
-            let written = executor.write(&plan, &applied.origin, &destination, |output| {
-                if options.verify {
-                    let verification = verify::before_commit(
-                        output,
-                        Some(base).filter(|_| !applied.has_other_source),
-                        None,
-                        progress,
-                    )?;
+            let written = executor.write(&plan, &applied.origin, &destination, |output, _| {
+                if options.verify || max_error.is_some() {
+                    let against = (!applied.has_other_source).then(|| base.into());
+                    let checks = Checks { against, max_error, ..Checks::default() };
+                    let verification = verify::run(output, &checks, progress)?.into_result()?;
                     report.checks = verification.checks;
                     report.not_checked = verification.not_checked;
                 }

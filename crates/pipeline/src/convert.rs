@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Executor, NameMap, Origin, Plan, PlanContext, Progress, is_file};
+use ckptforge_engine::{
+    self as engine, Executor, Input, NameMap, Origin, Plan, PlanContext, Progress, digest, is_file,
+};
 use ckptforge_formats::conventions::quanto;
 use ckptforge_rename::ranks;
 use ckptforge_store::{Destination, Guard};
@@ -11,7 +13,7 @@ use crate::error::Error;
 use crate::name_map::{self, MapFile};
 use crate::options::Options;
 use crate::overlays;
-use crate::parts::PartCannotVerify;
+use crate::parts::{PartCannotMeasure, PartCannotVerify};
 use crate::recipe::Recipe;
 use crate::report::{Report, Share, Totals, forecast};
 use crate::stages::{self, Converted};
@@ -64,7 +66,8 @@ fn run(
     before_commit: BeforeCommit,
     context: &mut PlanContext,
 ) -> engine::Result<Report> {
-    if options.verify && options.part.is_some() {
+    let gates = options.gates.or(recipe.settings.gates());
+    if recipe.verifies(options) && options.part.is_some() {
         return Err(engine::Error::rejected(PartCannotVerify));
     }
     let (mut checkpoint, mut origin) = ranks::open(source, &recipe.renames())?;
@@ -100,13 +103,12 @@ fn run(
         map_file = Some(MapFile::new(path, map, &Guard::new(&inputs), &destination)?);
         name_map::warn_of_operations(&stages, context);
     }
-    let base_path =
-        base.as_ref().map(|_| base_origin.as_ref().map_or(source.into(), |origin| origin.path.clone()));
+    let has_other_base = base_origin.is_some();
     if let Some(base_origin) = base_origin {
         // A change to the base must be noticed as one to the source is.
         origin.files.extend(base_origin.files);
         if options.dry_run {
-            context.warn("a dry run compares no values with the base, so it shows every tensor as stored");
+            context.warn_of_dry_run("compares no values with the base, so it shows every tensor as stored");
         }
     }
     let executor = Executor::new(progress);
@@ -115,31 +117,48 @@ fn run(
         base.subtract_from(&mut plan, (!options.dry_run).then_some(executor))?;
     }
 
+    let (planned, tensors) =
+        if options.dry_run || gates.max_size.is_some() { forecast(&plan) } else { Default::default() };
+    if options.part.is_some() && planned.estimate && gates.max_size.is_some() {
+        return Err(engine::Error::rejected(PartCannotMeasure));
+    }
+    // An overlay's size against another base is known only once their values are compared.
+    if !planned.estimate && !(options.dry_run && has_other_base) {
+        gates.check_size(planned.bytes, || tensors.clone())?;
+    }
+    gates.check_context(context)?;
+
     if options.dry_run {
-        let (output, tensors) = forecast(&plan);
-        report.output = output;
+        report.output = planned;
         report.tensors = Some(tensors);
         report.fingerprint = plan.fingerprint(&origin)?;
+        report.recipe_digest = digest(&recipe.record());
         report.cost = plan.cost();
+        report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
     } else {
-        let check = |output: &Path| {
-            if options.verify {
-                let checks = Checks {
-                    against: Some(source.into()),
-                    base: base_path.clone(),
-                    importance: recipe.importance_files(),
-                    ..Checks::default()
-                };
-                let verification = verify::run(output, &checks, progress)?.into_result()?;
-                report.checks = verification.checks;
-                report.not_checked = verification.not_checked;
-            }
-            before_commit(output)
+        drop(tensors);
+        let mut check_run = || {
+            report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
+            gates.check_context(context)
         };
+        let mut verification = None;
         let written = match options.part {
-            Some(part) => executor.write_part(&plan, &origin, &destination, part)?,
-            None => executor.write(&plan, &origin, &destination, check)?,
+            Some(part) => executor.write_part(&plan, &origin, &destination, part, &mut check_run)?,
+            None => executor.write(&plan, &origin, &destination, |output, written| {
+                gates.check_size(written.bytes, || forecast(&plan).1)?;
+                check_run()?;
+                // The warnings about resumed files went with the run that wrote them, so those files are looked at.
+                if recipe.verifies(options) || (gates.strict && written.resumed > 0) {
+                    let checks = recipe.checks(source, options);
+                    verification = Some(verify::run(output, &checks, progress)?.into_result()?);
+                }
+                before_commit(output)
+            })?,
         };
+        if let Some(verification) = verification {
+            report.checks = verification.checks;
+            report.not_checked = verification.not_checked;
+        }
         if written.has_discarded {
             context.warn("the source or the recipe has changed, so the unfinished output was started afresh");
         }
@@ -150,14 +169,10 @@ fn run(
     if let Some(file) = map_file {
         file.write()?;
     }
-    for tier in tiers {
-        let mut tier = tier.report(&context.diagnostics);
-        // A run that wrote only some of the files has measured only those.
-        if report.resumed > 0 || options.part.is_some() {
-            tier.relative_rms = None;
-            tier.weighted_relative_rms = None;
-        }
-        report.tiers.push(tier);
+    // A run that wrote only some of the files has measured only those.
+    for tier in report.tiers.iter_mut().filter(|_| report.resumed > 0 || options.part.is_some()) {
+        tier.relative_rms = None;
+        tier.weighted_relative_rms = None;
     }
     Ok(Report {
         stages,
@@ -169,6 +184,25 @@ fn run(
         part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
         ..report
     })
+}
+
+impl Recipe {
+    /// Whether its output is to be verified.
+    pub(crate) fn verifies(&self, options: &Options) -> bool {
+        options.verify || self.settings.verify || options.gates.or(self.settings.gates()).max_error.is_some()
+    }
+
+    /// How what it has made of `source` is verified.
+    pub(crate) fn checks(&self, source: &Path, options: &Options) -> Checks {
+        let base = self.settings.base.as_ref().and_then(Input::path).unwrap_or(source.into());
+        Checks {
+            against: Some(source.into()),
+            base: self.settings.overlay.then_some(base),
+            importance: self.clone().importance_files(),
+            max_error: options.gates.or(self.settings.gates()).max_error,
+            ..Checks::default()
+        }
+    }
 }
 
 /// A map that an earlier output left beside a single file may be some user's plan, so it is not deleted.

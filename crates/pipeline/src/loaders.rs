@@ -137,10 +137,11 @@ impl Claim {
     }
 
     /// Fails if the user has named a loader that would not open the model.
-    pub fn require_named(&self) -> engine::Result<()> {
+    pub fn require_named(&self, is_gate: bool) -> engine::Result<()> {
         match self.named.map(|loader| (loader, &self.verdicts[&loader])) {
             Some((loader, Err(obstacle))) => {
-                Err(engine::Error::rejected(WouldNotOpen { loader, obstacle: obstacle.clone() }))
+                let miss = WouldNotOpen { loader, obstacle: obstacle.clone() };
+                Err(if is_gate { engine::Error::check_failed(miss) } else { engine::Error::rejected(miss) })
             }
             _ => Ok(()),
         }

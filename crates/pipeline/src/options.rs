@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use ckptforge_engine::{self as engine, Manifest, Part};
 use ckptforge_store::Destination;
 
+use crate::gates::Gates;
+
 /// The cap on `--threads`. It is more than any machine has cores, and keeps a typo from exhausting memory.
 const MAX_THREADS: usize = 1024;
 
@@ -20,6 +22,8 @@ pub struct Options {
     pub force: bool,
     /// Verify the output against the source before it is committed.
     pub verify: bool,
+    /// The conditions on which the output is committed. They override those of the recipe.
+    pub gates: Gates,
     /// The number of threads. The default is one for each core.
     pub threads: Option<NonZeroUsize>,
     /// Write only this share of the files, and leave the commit to [`finish`](crate::finish).

@@ -13,6 +13,10 @@ use crate::report::Totals;
 )]
 pub(crate) struct PartCannotVerify;
 
+#[derive(Debug, thiserror::Error)]
+#[error("max-size needs the output's size, which for compress is known only once all parts are written")]
+pub(crate) struct PartCannotMeasure;
+
 /// Commits the output that runs with [`Options::part`](crate::Options::part) wrote for `destination`.
 ///
 /// If parts are missing, the error names them and nothing is lost. The source is not needed.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
+use crate::gates::{Gates, max_error_key};
 use crate::step::{Step, StepError};
 
 static BUILT_IN: include_dir::Dir = include_dir::include_dir!("$CARGO_MANIFEST_DIR/../../mappings/recipes");
@@ -46,12 +47,30 @@ pub struct Settings {
     #[arg(long, value_name = "OLD")]
     #[serde(skip_serializing)]
     pub(crate) base: Option<Input>,
+
+    // The gates change no byte, so they are not recorded. Their flags are those of `Gates`.
+    #[arg(skip)]
+    #[serde(skip_serializing)]
+    pub(crate) verify: bool,
+    #[arg(skip)]
+    #[serde(skip_serializing, deserialize_with = "max_error_key")]
+    max_error: Option<f64>,
+    #[arg(skip)]
+    #[serde(skip_serializing)]
+    max_size: Option<Size>,
+    #[arg(skip)]
+    #[serde(skip_serializing)]
+    strict: bool,
 }
 
 impl Settings {
     /// The options that may name a file, with their keys.
     pub(crate) fn inputs(&mut self) -> Vec<(&'static str, &mut Input)> {
         Input::given([("config", &mut self.config), ("base", &mut self.base)])
+    }
+
+    pub(crate) fn gates(&self) -> Gates {
+        Gates { max_error: self.max_error, max_size: self.max_size, strict: self.strict }
     }
 
     pub(crate) fn shard_bytes(&self) -> u64 {
@@ -66,6 +85,8 @@ pub struct Recipe {
     pub(crate) settings: Settings,
     pub(crate) path: Option<PathBuf>,
     pub(crate) warnings: Vec<String>,
+    /// Whether a file named the loader, so that missing it is a failed check. After a flag it is bad usage.
+    pub(crate) has_loader_gate: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -161,7 +182,12 @@ impl Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
         self.settings.base = settings.base.or(self.settings.base);
+        self.has_loader_gate &= settings.loader.is_none();
         self.settings.loader = settings.loader.or(self.settings.loader);
+        self.settings.max_error = settings.max_error.or(self.settings.max_error);
+        self.settings.max_size = settings.max_size.or(self.settings.max_size);
+        self.settings.verify |= settings.verify;
+        self.settings.strict |= settings.strict;
         self.settings.overlay |= settings.overlay;
         self.settings.allow_unmatched |= settings.allow_unmatched;
         self
@@ -218,7 +244,13 @@ impl Recipe {
             }
         }
         context.check()?;
-        Ok(Recipe { steps, settings, path: path.map(Path::to_owned), warnings: Vec::new() })
+        Ok(Recipe {
+            steps,
+            has_loader_gate: settings.loader.is_some(),
+            settings,
+            path: path.map(Path::to_owned),
+            warnings: Vec::new(),
+        })
     }
 
     /// Reads the recipe in a manifest. ckptforge records the contents of every file, so a recipe that names
@@ -244,10 +276,15 @@ impl Recipe {
         self.steps.iter_mut().flat_map(|step| step.inputs()).chain(self.settings.inputs())
     }
 
-    /// The files that the recipe reads, which no output may touch.
+    /// The files that the recipe reads, which no output may touch. A bare word that names no file is a built-in one.
     pub(crate) fn paths(&mut self) -> Vec<PathBuf> {
-        let own = self.path.clone();
-        self.inputs().filter_map(|(_, input)| input.path()).chain(own).filter(|path| path.exists()).collect()
+        let mut paths = Vec::from_iter(self.path.clone().filter(|path| path.exists()));
+        for (key, input) in self.inputs() {
+            let is_word = input.name().is_some_and(|name| !name.contains(['.', '/', '\\']));
+            let may_be_built_in = is_word && ["map", "patterns"].contains(&key);
+            paths.extend(input.path().filter(|path| !may_be_built_in || path.exists()));
+        }
+        paths
     }
 
     pub(crate) fn importance_files(&mut self) -> Vec<PathBuf> {

@@ -55,6 +55,8 @@ pub struct Report {
     #[serde(skip)]
     pub(crate) fingerprint: String,
     #[serde(skip)]
+    pub(crate) recipe_digest: String,
+    #[serde(skip)]
     pub(crate) cost: u64,
 }
 
@@ -145,11 +147,13 @@ pub struct TensorInfo {
     /// Whether the shape is only an estimate.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub estimate: bool,
+    #[serde(skip)]
+    pub(crate) bytes: u64,
 }
 
 impl TensorInfo {
     pub(crate) fn new(name: String, spec: Spec, estimate: bool) -> TensorInfo {
-        TensorInfo { name, dtype: spec.dtype.to_string(), shape: spec.shape, estimate }
+        TensorInfo { name, bytes: spec.bytes(), dtype: spec.dtype.to_string(), shape: spec.shape, estimate }
     }
 }
 

@@ -12,6 +12,7 @@ use ckptforge_quant::Dequantize;
 use ckptforge_rename::ranks::Ranks;
 
 use crate::arrange;
+use crate::card::Card;
 use crate::files::OneRank;
 use crate::loaders::{self, Claim, Compatibility};
 use crate::recipe::Recipe;
@@ -88,6 +89,7 @@ pub(crate) fn run(
     let uncompressed = Claim::new(&model, &storage);
     let compressed =
         compress.is_some().then(|| Claim::new(&model, &Storage { is_compressed: true, ..storage }));
+    let layouts = model.layout_names();
     let has_config = config::describes_a_model(&model.config);
     let mut contents = Contents { sharding, ..lower(model, stem)? };
     let mut claim = uncompressed;
@@ -101,16 +103,22 @@ pub(crate) fn run(
         context.check()?;
         course.record(step, context);
     }
-    claim.require_named()?;
+    claim.require_named(recipe.has_loader_gate)?;
     claim.warn(has_config, written.iter().all(|step| matches!(step, Step::Rename(_))), context);
     contents.loaders = claim.sentence();
     recipe.steps = course.steps;
-    Ok(Converted {
-        contents,
-        stages: course.stages,
-        tiers: course.tiers,
-        compatibility: claim.compatibility(),
-    })
+    let compatibility = claim.compatibility();
+    if stem.is_none() {
+        let card = Card {
+            recipe,
+            stages: &course.stages,
+            layouts,
+            compatibility: &compatibility,
+            source: &origin.path,
+        };
+        card.rewrite(&mut contents.checkpoint, context)?;
+    }
+    Ok(Converted { contents, stages: course.stages, tiers: course.tiers, compatibility })
 }
 
 /// The steps that have run, those that the recipe gained included.

@@ -4,18 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Fault, Result, unreadable};
-use crate::paths::is_on_hub;
+use crate::paths::is_remote;
+use crate::process;
 
 /// Where the links in a folder may lead.
 pub struct Boundary {
-    /// The allowed folders, with links resolved. `None` on the Hub, which has no links.
+    /// The allowed folders, with links resolved. `None` on a server, which has no links.
     roots: Option<Vec<PathBuf>>,
 }
 
 impl Boundary {
     /// Links may lead within `folder`. From a Hugging Face cache snapshot, they may also lead to its blobs.
     pub fn of(folder: &Path) -> Result<Boundary> {
-        if is_on_hub(folder) {
+        if is_remote(folder) {
             return Ok(Boundary { roots: None });
         }
         let folder = fs::canonicalize(folder).map_err(unreadable(folder))?;
@@ -29,7 +30,8 @@ impl Boundary {
     pub fn check(&self, path: &Path) -> Result<()> {
         let Some(roots) = &self.roots else { return Ok(()) };
         let target = fs::canonicalize(path).map_err(unreadable(path))?;
-        if !roots.iter().any(|root| target.starts_with(root)) && !is_cached_blob(&target) {
+        let is_inside = roots.iter().any(|root| target.starts_with(root)) || is_cached_blob(&target);
+        if !is_inside && !process::follows_links() {
             return Err(Fault::LinkOutside.at(path));
         }
         if target.is_file() { Ok(()) } else { Err(Fault::NotAFile.at(path)) }

@@ -5,16 +5,19 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::disk::files_beneath;
+use crate::bucket::Object;
+use crate::bystanders::{is_bystander, is_litter};
 use crate::document;
 use crate::error::{Fault, Result, failed};
 use crate::guard::{Guard, check_is_local};
-use crate::naming::EXTENSION;
-use crate::partial::{self, was_committing};
-use crate::paths::{resolve, resolve_parent};
+use crate::location::{file_size, files_beneath};
+use crate::naming::safetensors_stem;
+use crate::partial::{self, COMMIT, was_committing};
+use crate::paths::{is_in_bucket, resolve, resolve_parent};
 
 /// The suffixes of containers that ckptforge does not write. A folder with such a name would mislead.
-const OTHER_CONTAINERS: [&str; 8] = [".onnx", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".h5", ".gguf"];
+const OTHER_CONTAINERS: [&str; 10] =
+    [".onnx", ".pt", ".pth", ".pt.tar", ".pth.tar", ".bin", ".ckpt", ".npz", ".h5", ".gguf"];
 
 /// A checkpoint's file or folder that may be written. Making one changes nothing on disk.
 #[derive(Debug)]
@@ -27,7 +30,7 @@ pub struct Destination {
     stem: Option<String>,
     force: bool,
     /// The files that ckptforge wrote in the folder that is there now.
-    ours: BTreeSet<String>,
+    pub(crate) ours: BTreeSet<String>,
     guard: Guard,
 }
 
@@ -35,10 +38,22 @@ impl Destination {
     /// Checks `path` against what is there, and against the files and folders in `inputs`.
     pub fn new(path: &Path, force: bool, ours: BTreeSet<String>, inputs: &[PathBuf]) -> Result<Destination> {
         let destination = Destination::unchecked(path, force, ours, inputs)?;
-        if !was_committing(&destination.partial) {
+        if !destination.was_committing()? {
             destination.check_is_free()?;
         }
         Ok(destination)
+    }
+
+    /// Whether a run was cut short during its commit, so that what is at the path may be its own.
+    pub fn was_committing(&self) -> Result<bool> {
+        if self.is_in_bucket() {
+            return Ok(file_size(&self.partial.join(COMMIT))?.is_some());
+        }
+        Ok(was_committing(&self.partial))
+    }
+
+    pub(crate) fn is_in_bucket(&self) -> bool {
+        is_in_bucket(&self.path)
     }
 
     /// As [`new`](Self::new), but leaves [`check_is_free`](Self::check_is_free) to the run that writes.
@@ -49,11 +64,11 @@ impl Destination {
         inputs: &[PathBuf],
     ) -> Result<Destination> {
         Destination::check_name(path)?;
-        let is_single_file = path.to_string_lossy().ends_with(EXTENSION);
+        let is_single_file = safetensors_stem(&path.to_string_lossy()).is_some();
         // A link to a file is replaced itself, because its target may be a blob that other models share.
         let resolved = if is_single_file { resolve_parent(path)? } else { resolve(path)? };
         let name = resolved.file_name().ok_or_else(|| Fault::FixedFolder.at(path))?.to_string_lossy();
-        let stem = name.strip_suffix(EXTENSION).filter(|_| is_single_file).map(str::to_owned);
+        let stem = safetensors_stem(&name).filter(|_| is_single_file).map(str::to_owned);
 
         let partial = partial::folder_for(&resolved);
         let destination =
@@ -75,7 +90,11 @@ impl Destination {
 
     /// Refuses a scheme or a container's suffix that ckptforge does not write. It does not touch the disk.
     pub fn check_name(path: &Path) -> Result<()> {
-        check_is_local(path)?;
+        match Object::at(path)? {
+            Some(object) if object.is_whole_bucket() => return Err(Fault::WholeBucket.at(path)),
+            Some(_) => {}
+            None => check_is_local(path)?,
+        }
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         match OTHER_CONTAINERS.into_iter().find(|suffix| name.ends_with(suffix)) {
             Some(suffix) => Err(Fault::UnwritableContainer(suffix).at(path)),
@@ -97,6 +116,11 @@ impl Destination {
         self.stem.as_deref()
     }
 
+    /// For a single file, its name.
+    pub fn file_name(&self) -> Option<String> {
+        self.stem.as_ref().and(self.path.file_name()).map(|name| name.to_string_lossy().into())
+    }
+
     /// The name on disk of the output file `name`. It differs if the stem is not UTF-8 and lost bytes as text.
     pub(crate) fn name_on_disk(&self, name: &str) -> OsString {
         let stem = self.stem.as_ref().filter(|stem| stem.contains(char::REPLACEMENT_CHARACTER));
@@ -109,11 +133,12 @@ impl Destination {
     /// Whether the JSON `text` has to be written as `name` beside a single file. False if it is there already.
     pub fn needs_beside(&self, name: &str, text: &str) -> Result<bool> {
         let path = self.path.with_file_name(self.name_on_disk(name));
-        if fs::symlink_metadata(&path).is_err() {
+        let is_file = file_size(&path)?.is_some();
+        if !is_file && fs::symlink_metadata(&path).is_err() {
             return Ok(true);
         }
         let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
-        if path.is_file() && document::read_text(&path).is_ok_and(|there| parse(&there) == parse(text)) {
+        if is_file && document::read_text(&path).is_ok_and(|there| parse(&there) == parse(text)) {
             return Ok(false);
         }
         if let Some(input) = self.guard.inputs().find(|input| input.starts_with(&path)) {
@@ -124,6 +149,9 @@ impl Destination {
 
     /// Fails unless the path is vacant, or holds only what this run may replace.
     pub fn check_is_free(&self) -> Result<()> {
+        if self.is_in_bucket() {
+            return self.check_prefix_is_free();
+        }
         let Ok(there) = fs::symlink_metadata(&self.path) else { return Ok(()) };
         let fault = match (self.stem.is_some(), there.is_dir()) {
             (true, true) => Fault::IsAFolder,
@@ -135,18 +163,42 @@ impl Destination {
         Err(fault.at(&self.path))
     }
 
+    fn check_prefix_is_free(&self) -> Result<()> {
+        match file_size(&self.path)? {
+            Some(_) if self.stem.is_some() && !self.force => Err(Fault::Exists.at(&self.path)),
+            _ if self.stem.is_some() => Ok(()),
+            Some(1..) => Err(Fault::IsAFile.at(&self.path)),
+            _ if !self.force && !files_beneath(&self.path, is_litter)?.is_empty() => {
+                Err(Fault::Exists.at(&self.path))
+            }
+            _ => self.bystanders().map(drop),
+        }
+    }
+
+    /// The files in the folder that ckptforge did not write, and that stay. Fails if there are others.
+    pub(crate) fn bystanders(&self) -> Result<Vec<String>> {
+        let added =
+            files_beneath(&self.path, is_litter)?.into_keys().filter(|name| !self.ours.contains(name));
+        let (bystanders, foreign): (Vec<String>, Vec<String>) = added.partition(|name| is_bystander(name));
+        if foreign.is_empty() { Ok(bystanders) } else { Err(Fault::ForeignFiles(foreign).at(&self.path)) }
+    }
+
+    /// Fails if one of the output's `files` would replace one that somebody has added to the folder.
+    pub fn check_keeps_added_files(&self, files: &[String]) -> Result<()> {
+        if self.stem.is_some() || !(self.is_in_bucket() || self.path.is_dir()) || self.was_committing()? {
+            return Ok(());
+        }
+        let mut lost = self.bystanders()?;
+        lost.retain(|name| files.contains(name));
+        if lost.is_empty() { Ok(()) } else { Err(Fault::ForeignFiles(lost).at(&self.path)) }
+    }
+
     fn check_folder_is_free(&self, there: &fs::Metadata) -> Result<()> {
-        let is_empty = fs::read_dir(&self.path).map_err(failed("list", &self.path))?.next().is_none();
-        if !is_empty && !self.force {
+        let mut entries = fs::read_dir(&self.path).map_err(failed("list", &self.path))?.flatten();
+        if !self.force && !entries.all(|entry| is_litter(&entry.file_name().to_string_lossy())) {
             return Err(Fault::Exists.at(&self.path));
         }
-        let foreign: Vec<String> = files_beneath(&self.path, |_| false)?
-            .into_keys()
-            .filter(|name| !self.ours.contains(name))
-            .collect();
-        if !foreign.is_empty() {
-            return Err(Fault::ForeignFiles(foreign).at(&self.path));
-        }
+        self.bystanders()?;
         if is_mount_point(&self.path, there) || fs::canonicalize(".").is_ok_and(|here| here == self.path) {
             return Err(Fault::FixedFolder.at(&self.path));
         }

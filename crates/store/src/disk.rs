@@ -1,21 +1,44 @@
 //! Files and folders on a local disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::SystemTime;
 
 use walkdir::{DirEntry, WalkDir};
 
-use crate::error::{Error, Fault, Result, failed, unreadable};
+use crate::error::{Fault, Result, changed, failed, unreadable};
+
+/// How many files stay open between reads. Others are opened again, so a model may have any number of shards.
+const OPEN_FILES: usize = 16;
+
+type Handle = Mutex<Option<Arc<File>>>;
+
+/// The files that are open, the earliest first.
+static OPEN: Mutex<VecDeque<Weak<Handle>>> = Mutex::new(VecDeque::new());
 
 /// A regular file that many threads read at once, each at its own offset.
 pub(crate) struct DiskFile {
     path: PathBuf,
-    pub file: File,
+    handle: Arc<Handle>,
     pub size: u64,
-    modified: Option<SystemTime>,
+    version: String,
+}
+
+/// Text that changes when a file is written to or replaced. Anyone can set a file's modification time, but not its
+/// time of last change. An inode would tell as much, but differs between two mounts of some shared file systems.
+pub(crate) fn version_of(metadata: &fs::Metadata) -> String {
+    let modified = metadata.modified().ok().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    #[cfg(unix)]
+    let changed = {
+        use std::os::unix::fs::MetadataExt;
+        (metadata.ctime(), metadata.ctime_nsec())
+    };
+    #[cfg(not(unix))]
+    let changed = metadata.created().ok();
+    format!("{} {} {changed:?}", metadata.len(), modified.unwrap_or_default().as_nanos())
 }
 
 impl DiskFile {
@@ -26,36 +49,77 @@ impl DiskFile {
         }
         let file = File::open(path).map_err(unreadable(path))?;
         let metadata = file.metadata().map_err(unreadable(path))?;
-        Ok(DiskFile { path: path.to_owned(), file, size: metadata.len(), modified: metadata.modified().ok() })
+        let opened = DiskFile {
+            path: path.to_owned(),
+            handle: Arc::default(),
+            size: metadata.len(),
+            version: version_of(&metadata),
+        };
+        opened.keep_open(file);
+        Ok(opened)
     }
 
-    /// The file's size, modification time and real path.
+    /// Opens the file again if it was closed to make room for another.
+    pub fn handle(&self) -> Result<Arc<File>> {
+        if let Some(file) = self.handle.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+            return Ok(file);
+        }
+        self.check_unchanged()?;
+        Ok(self.keep_open(File::open(&self.path).map_err(failed("read", &self.path))?))
+    }
+
+    fn keep_open(&self, file: File) -> Arc<File> {
+        let file = Arc::new(file);
+        *self.handle.lock().unwrap_or_else(PoisonError::into_inner) = Some(file.clone());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|handle| handle.strong_count() > 0);
+        open.push_back(Arc::downgrade(&self.handle));
+        if open.len() > OPEN_FILES
+            && let Some(earliest) = open.pop_front().and_then(|handle| handle.upgrade())
+        {
+            *earliest.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        }
+        file
+    }
+
+    /// The file's size, times and real path.
     pub fn stamp(&self) -> String {
         let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
-        let time = self.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        format!("{} {} {}", self.size, time.unwrap_or_default().as_nanos(), path.display())
+        format!("{} {}", self.version, path.display())
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        positioned::read(&self.file, offset, out).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => self.changed(),
+        positioned::read(&*self.handle()?, offset, out).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => changed(&self.path),
             _ => failed("read", &self.path)(error),
         })
     }
 
-    /// Fails if the file was written to since it was opened.
+    /// Fails if the file was written to, replaced or removed since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
-        let now = self.file.metadata().map_err(failed("read", &self.path))?;
-        if now.len() == self.size && now.modified().ok() == self.modified {
-            Ok(())
-        } else {
-            Err(self.changed())
+        match fs::metadata(&self.path) {
+            Ok(now) if version_of(&now) == self.version => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failed("read", &self.path)(error)),
+            _ => Err(changed(&self.path)),
         }
     }
+}
 
-    fn changed(&self) -> Error {
-        failed("read", &self.path)(io::Error::other("it changed during the conversion"))
+/// Waits until the file's data is on the disk.
+pub(crate) fn sync(file: &File) -> io::Result<()> {
+    match file.sync_all() {
+        // On macOS that is `F_FULLFSYNC`, which SMB shares do not have.
+        #[cfg(unix)]
+        Err(error) if lacks_full_sync(&error) => Ok(rustix::fs::fsync(file)?),
+        synced => synced,
     }
+}
+
+#[cfg(unix)]
+fn lacks_full_sync(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    Errno::from_io_error(error)
+        .is_some_and(|errno| [Errno::NOTSUP, Errno::NOTTY, Errno::INVAL].contains(&errno))
 }
 
 /// Every file beneath `folder` that `skip` does not prune, by its relative name with `/` as the separator.

@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use crate::bucket::Object;
 use crate::disk::DiskFile;
-use crate::error::{Result, failed};
-use crate::hub::{HubFile, HubPath};
+use crate::error::{Fault, Result, failed};
+use crate::hub::HubPath;
+use crate::remote::RemoteFile;
 use crate::strided::Strided;
 
 /// A tensor whose values lie in row order in `file`, from `offset`.
@@ -30,7 +32,9 @@ pub struct InputFile {
 
 enum Backing {
     Disk(DiskFile),
-    Hub(Arc<HubFile>),
+    Remote(Arc<RemoteFile>),
+    /// A file of the Hub that the local cache has. Holding its place keeps its revision at one commit.
+    Cached(DiskFile, HubPath),
     /// One tensor of `file`, presented in row order.
     Reordered {
         file: Arc<InputFile>,
@@ -46,16 +50,21 @@ impl fmt::Debug for InputFile {
 
 impl InputFile {
     pub fn open(path: &Path) -> Result<InputFile> {
-        if let Some(remote) = HubPath::find(path)? {
-            let file = HubFile::open(remote, path)?;
-            return Ok(InputFile {
-                path: path.to_owned(),
-                size: file.size,
-                backing: Backing::Hub(file.into()),
-            });
-        }
-        let file = DiskFile::open(path)?;
-        Ok(InputFile { path: path.to_owned(), size: file.size, backing: Backing::Disk(file) })
+        let (size, backing) = if let Some(place) = HubPath::find(path)? {
+            place.is_folder(path)?;
+            let size = place.size().ok_or_else(|| Fault::NotAFile.at(path))?;
+            match place.cached() {
+                Some(cached) => (size, Backing::Cached(cached, place)),
+                None => (size, Backing::Remote(RemoteFile::on_hub(place, size, path).into())),
+            }
+        } else if let Some(object) = Object::at(path)? {
+            let file = RemoteFile::in_bucket(object, path)?;
+            (file.size, Backing::Remote(file.into()))
+        } else {
+            let file = DiskFile::open(path)?;
+            (file.size, Backing::Disk(file))
+        };
+        Ok(InputFile { path: path.to_owned(), size, backing })
     }
 
     pub(crate) fn reordered(file: Arc<InputFile>, tensor: Strided, size: u64) -> InputFile {
@@ -71,17 +80,16 @@ impl InputFile {
     }
 
     /// The file on this machine that has these bytes at these offsets, if there is one.
-    pub(crate) fn on_disk(&self) -> Option<&File> {
+    pub(crate) fn on_disk(&self) -> Option<Arc<File>> {
         match &self.backing {
-            Backing::Disk(disk) => Some(&disk.file),
-            Backing::Hub(remote) => remote.cached.as_ref().map(|disk| &disk.file),
-            Backing::Reordered { .. } => None,
+            Backing::Disk(disk) | Backing::Cached(disk, _) => disk.handle().ok(),
+            Backing::Remote(_) | Backing::Reordered { .. } => None,
         }
     }
 
     /// Whether reading the file takes the network.
     pub(crate) fn is_remote(&self) -> bool {
-        matches!(&self.backing, Backing::Hub(file) if file.cached.is_none())
+        matches!(&self.backing, Backing::Remote(_))
     }
 
     /// Text that differs between files, and changes when the file does.
@@ -89,25 +97,26 @@ impl InputFile {
     pub fn stamp(&self) -> String {
         match &self.backing {
             Backing::Disk(file) => file.stamp(),
-            Backing::Hub(file) => file.stamp(),
+            Backing::Remote(file) => file.stamp(),
+            Backing::Cached(_, place) => place.stamp(),
             Backing::Reordered { file, .. } => file.stamp(),
         }
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         match &self.backing {
-            Backing::Disk(file) => file.read_at(offset, out),
-            Backing::Hub(file) => file.read_at(offset, out),
+            Backing::Disk(file) | Backing::Cached(file, _) => file.read_at(offset, out),
+            Backing::Remote(file) => file.read_at(offset, out),
             Backing::Reordered { file, tensor } => {
                 tensor.read_at(offset, out, &|position, bytes| file.read_at(position, bytes))
             }
         }
     }
 
-    /// As [`read_at`](Self::read_at), but fetches nothing ahead from the Hub. Headers are read this way.
+    /// As [`read_at`](Self::read_at), but fetches nothing ahead from a server. Headers are read this way.
     pub(crate) fn read_without_prefetch(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         match &self.backing {
-            Backing::Hub(file) => file.read_without_prefetch(offset, out),
+            Backing::Remote(file) => file.read_without_prefetch(offset, out),
             _ => self.read_at(offset, out),
         }
     }
@@ -125,8 +134,9 @@ impl InputFile {
     /// Fails if the file was written to since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
         match &self.backing {
-            Backing::Disk(file) => file.check_unchanged(),
-            Backing::Hub(file) => file.cached.as_ref().map_or(Ok(()), DiskFile::check_unchanged),
+            Backing::Disk(file) | Backing::Cached(file, _) => file.check_unchanged(),
+            // Each request names the version that was opened.
+            Backing::Remote(_) => Ok(()),
             Backing::Reordered { file, .. } => file.check_unchanged(),
         }
     }

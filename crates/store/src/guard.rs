@@ -8,10 +8,11 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use crate::bucket::Object;
 use crate::error::{Fault, Result, failed};
 use crate::naming::{is_index, is_torch_index, weights_stem};
 use crate::partial::PARTIAL_SUFFIX;
-use crate::paths::{is_on_hub, resolve, resolve_parent, scheme};
+use crate::paths::{is_in_bucket, is_on_hub, resolve, resolve_parent, scheme};
 use crate::side_files::model_files;
 
 /// How much of an existing file is read to tell its kind.
@@ -74,7 +75,9 @@ impl Guard {
 
     /// Checks a file whose name only ckptforge uses, such as a batch's receipt. It needs no `force`.
     pub fn private_file(&self, path: &Path) -> Result<SmallFile> {
-        self.check_is_no_input(path, false)?;
+        if !is_in_bucket(path) {
+            self.check_is_no_input(path, false)?;
+        }
         // Not `SmallFile::new`, which would write to a pipe or a device that has taken this name.
         Ok(SmallFile { path: path.to_owned(), mode: WriteMode::Replace })
     }
@@ -95,7 +98,7 @@ impl Guard {
     }
 
     /// The absolute paths of the inputs.
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Path> {
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
         self.inputs.iter().map(PathBuf::as_path)
     }
 }
@@ -222,6 +225,9 @@ impl SmallFile {
 
     /// Adds `text` to a log or a stream. Any other file is replaced in one step, so it is never half written.
     pub fn write(&self, text: &str) -> Result<()> {
+        if let Some(object) = Object::at(&self.path)? {
+            return object.put(text.into());
+        }
         // Hours may have passed since the guard's check, and the command's own output may be here now.
         self.check_is_free()?;
         let written = match self.mode {

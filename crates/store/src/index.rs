@@ -6,7 +6,6 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::error::{Fault, Result, clipped};
-use crate::location::is_file;
 use crate::paths::stays_inside;
 use crate::{document, limits};
 
@@ -18,7 +17,7 @@ pub(crate) struct Listing {
     pub has_metadata: bool,
 }
 
-/// The shard of each tensor. Fails unless every shard exists inside the index's folder.
+/// The shard of each tensor. Fails unless every shard's name is inside the index's folder.
 pub(crate) fn read_index(path: &Path) -> Result<Listing> {
     let text = document::read_text(path)?;
     let mut index = document::parse_model_json(&text).map_err(|fault| fault.at(path))?.value;
@@ -30,11 +29,6 @@ pub(crate) fn read_index(path: &Path) -> Result<Listing> {
     limits::SHARDS.check(shards.len()).map_err(|limit| Fault::from(limit).at(path))?;
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
         return Err(Fault::ShardOutside(clipped(shard)).at(path));
-    }
-    let missing: Vec<String> =
-        shards.into_iter().filter(|shard| !is_file(&path.with_file_name(shard))).cloned().collect();
-    if !missing.is_empty() {
-        return Err(Fault::MissingShards(missing).at(path));
     }
     Ok(Listing { weight_map: files, has_metadata: index["metadata"].is_object() })
 }

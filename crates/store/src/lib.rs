@@ -1,8 +1,10 @@
-//! Files: safetensors and PyTorch files, model folders, the Hub, documents that users write, and atomic output.
+//! Files: safetensors and PyTorch files, model folders, the Hub, object stores, documents that users write, and atomic output.
 //!
 //! Internal to ckptforge: this API may change in any release.
 
 mod boundary;
+mod bucket;
+mod bystanders;
 mod cloning;
 mod config;
 mod destination;
@@ -25,13 +27,16 @@ mod new_header;
 mod output;
 mod partial;
 mod paths;
+pub mod process;
 mod ranks;
+mod remote;
 mod selection;
 mod side_files;
 mod source;
 mod staging;
 mod strided;
 mod torch;
+mod weights_file;
 
 pub use boundary::Boundary;
 pub use cloning::CLONE_BLOCK;
@@ -40,15 +45,16 @@ pub use destination::Destination;
 pub use error::{Error, Fault, Result, clipped, some_of};
 pub use file::{InputFile, StoredTensor};
 pub use guard::{FileKind, Guard, SmallFile};
+pub use hub::hub_model;
 pub use imatrix::{ImatrixEntry, ImatrixFile};
 pub use index::Index;
-pub use location::is_file;
-pub use naming::{Naming, weights_stem};
+pub use location::{exists, file_size, is_file};
+pub use naming::{Naming, safetensors_stem, weights_stem};
 pub use new_header::{HeaderEntry, NewHeader};
 pub use output::OutputFile;
-pub use paths::{is_on_hub, is_plain_name, relative_to, resolve, stays_inside};
+pub use paths::{is_on_hub, is_plain_name, is_remote, relative_to, resolve, stays_inside};
 pub use ranks::{is_rank_file, rank_file};
 pub use safetensors::Dtype;
 pub use side_files::OVERLAY_FILE;
-pub use source::Source;
-pub use staging::{Lock, PreviousRun, Staging, StagingMode};
+pub use source::{Source, Unreadable};
+pub use staging::{Claim, PreviousRun, Staging, StagingMode};

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 pub(crate) const EXTENSION: &str = ".safetensors";
-const TORCH_EXTENSIONS: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
+const EXTENSIONS: [&str; 2] = [EXTENSION, ".sft"];
+const TORCH_EXTENSIONS: [&str; 6] = [".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"];
 const INDEX_MARK: &str = ".safetensors.index";
 const TORCH_INDEX_MARK: &str = ".bin.index";
 
@@ -27,8 +28,9 @@ pub(crate) struct ShardName<'a> {
 
 impl ShardName<'_> {
     pub fn parse(file_name: &str) -> Option<ShardName<'_>> {
-        static SHARD: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r"^(.+)-([0-9]+)-of-([0-9]+)\.safetensors$").expect("a valid regex"));
+        static SHARD: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"^(.+)-([0-9]+)-of-([0-9]+)\.(?i:safetensors|sft)$").expect("a valid regex")
+        });
         let [stem, number, count] = SHARD.captures(file_name)?.extract().1;
         let parse = |digits: &str| digits.parse().unwrap_or(usize::MAX);
         Some(ShardName { stem, number: parse(number), count: parse(count) })
@@ -37,11 +39,27 @@ impl ShardName<'_> {
 
 /// The name of a safetensors or PyTorch file without its suffix.
 pub fn weights_stem(file_name: &str) -> Option<&str> {
-    [EXTENSION].iter().chain(&TORCH_EXTENSIONS).find_map(|extension| file_name.strip_suffix(extension))
+    safetensors_stem(file_name).or_else(|| stem_before(file_name, &TORCH_EXTENSIONS))
+}
+
+pub fn safetensors_stem(file_name: &str) -> Option<&str> {
+    stem_before(file_name, &EXTENSIONS)
+}
+
+/// `file_name` without the one of `extensions` that it ends in, in any letter case.
+fn stem_before<'a>(file_name: &'a str, extensions: &[&str]) -> Option<&'a str> {
+    extensions.iter().find_map(|extension| {
+        let (stem, end) = file_name.split_at_checked(file_name.len().checked_sub(extension.len())?)?;
+        end.eq_ignore_ascii_case(extension).then_some(stem)
+    })
+}
+
+pub(crate) fn is_safetensors_file(file_name: &str) -> bool {
+    safetensors_stem(file_name).is_some()
 }
 
 pub(crate) fn is_torch_file(file_name: &str) -> bool {
-    TORCH_EXTENSIONS.iter().any(|extension| file_name.ends_with(extension))
+    stem_before(file_name, &TORCH_EXTENSIONS).is_some()
 }
 
 pub(crate) fn is_index(file_name: &str) -> bool {
@@ -54,7 +72,10 @@ pub(crate) fn is_torch_index(file_name: &str) -> bool {
 
 /// What a PyTorch file or its index would be called as safetensors. Other names stay.
 pub(crate) fn as_safetensors(file_name: &str) -> String {
-    let renamed = match TORCH_EXTENSIONS.iter().find_map(|extension| file_name.strip_suffix(extension)) {
+    if let Some(stem) = safetensors_stem(file_name) {
+        return format!("{stem}{EXTENSION}");
+    }
+    let renamed = match stem_before(file_name, &TORCH_EXTENSIONS) {
         Some(stem) => format!("{stem}{EXTENSION}"),
         None if is_torch_index(file_name) => file_name.replace(TORCH_INDEX_MARK, INDEX_MARK),
         None => return file_name.into(),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::cloning::clone_range;
-use crate::disk::positioned;
+use crate::disk::{positioned, sync};
 use crate::error::{Result, failed};
 use crate::file::InputFile;
 
@@ -26,22 +26,32 @@ pub struct OutputFile {
     size: AtomicU64,
     written: AtomicU64,
     is_in_memory: bool,
+    is_durable: bool,
     is_being_written: AtomicBool,
 }
 
 impl OutputFile {
     pub(crate) fn create(path: PathBuf) -> Result<OutputFile> {
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
-        let file = file.map_err(failed("create", &path))?;
+        Ok(OutputFile::of(file.map_err(failed("create", &path))?, path))
+    }
+
+    /// An empty file that is only uploaded, and so need never reach the disk. Errors call it `path`.
+    pub(crate) fn scratch(file: File, path: PathBuf) -> OutputFile {
+        OutputFile { is_durable: false, ..OutputFile::of(file, path) }
+    }
+
+    fn of(file: File, path: PathBuf) -> OutputFile {
         let is_in_memory = system::is_in_memory(&file);
-        Ok(OutputFile {
+        OutputFile {
             path,
             file,
             size: 0.into(),
             written: 0.into(),
             is_in_memory,
+            is_durable: true,
             is_being_written: false.into(),
-        })
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -66,13 +76,13 @@ impl OutputFile {
 
     /// Takes `len` bytes from `source` as a reflink. If this returns `false`, the caller must write them.
     pub fn clone_from(&self, source: &InputFile, source_offset: u64, offset: u64, len: u64) -> bool {
-        source.on_disk().is_some_and(|source| clone_range(source, source_offset, &self.file, offset, len))
+        source.on_disk().is_some_and(|source| clone_range(&source, source_offset, &self.file, offset, len))
     }
 
     fn write_to_disk(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         positioned::write(&self.file, offset, bytes)?;
         let before = self.written.fetch_add(bytes.len() as u64, Relaxed);
-        if before / WRITEBACK_BYTES != (before + bytes.len() as u64) / WRITEBACK_BYTES {
+        if self.is_durable && before / WRITEBACK_BYTES != (before + bytes.len() as u64) / WRITEBACK_BYTES {
             system::start_writeback(&self.file);
         }
         Ok(())
@@ -102,7 +112,10 @@ impl OutputFile {
 
     /// Waits until the data is on the disk.
     pub fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(failed("write", &self.path))
+        if !self.is_durable {
+            return Ok(());
+        }
+        sync(&self.file).map_err(failed("write", &self.path))
     }
 }
 

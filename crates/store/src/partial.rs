@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
+use crate::bystanders::is_bystander;
+
 pub(crate) const PARTIAL_SUFFIX: &str = ".partial";
 
 /// Marks `DST.partial` as ours. A whole run locks this file exclusively, and parts share the lock.
@@ -20,6 +22,8 @@ pub(crate) const FORMAT: &str = "format.json";
 pub(crate) const NEW: &str = "new";
 /// One record for each finished file of the output.
 pub(crate) const RECORDS: &str = "records";
+/// In an object store, the note that a commit has begun.
+pub(crate) const COMMIT: &str = "commit.json";
 /// The folder that the commit has moved out of the way.
 pub(crate) const REPLACED: &str = "replaced";
 
@@ -52,6 +56,8 @@ pub(crate) fn is_foreign(partial: &Path) -> bool {
     if entries.any(|entry| !entry.file_type().is_dir() && !entry.file_type().is_file()) {
         return true;
     }
-    let is_empty = fs::read_dir(partial).is_ok_and(|mut entries| entries.next().is_none());
+    let is_harmless =
+        |entry: fs::DirEntry| entry.path().is_file() && is_bystander(&entry.file_name().to_string_lossy());
+    let is_empty = fs::read_dir(partial).is_ok_and(|entries| entries.flatten().all(is_harmless));
     partial.exists() && !is_empty && !partial.join(RUN_LOCK).is_file()
 }

@@ -15,6 +15,16 @@ pub fn is_on_hub(path: &Path) -> bool {
     path.to_str().is_some_and(|path| path.starts_with(HUB_PREFIX))
 }
 
+/// Whether `path` is of the form `s3://...` or `gs://...`.
+pub(crate) fn is_in_bucket(path: &Path) -> bool {
+    path.to_str().is_some_and(|path| path.starts_with("s3://") || path.starts_with("gs://"))
+}
+
+/// Whether `path` is on the Hub or in an object store.
+pub fn is_remote(path: &Path) -> bool {
+    is_on_hub(path) || is_in_bucket(path)
+}
+
 /// The `s3` of `s3://bucket/key`. A single letter is a Windows drive, and not a scheme.
 pub(crate) fn scheme(path: &Path) -> Option<String> {
     let text = path.to_string_lossy();
@@ -47,14 +57,20 @@ pub fn is_plain_name(name: &str) -> bool {
 
 /// The absolute form of `path`, with links resolved as far as it exists.
 pub fn resolve(path: &Path) -> Result<PathBuf> {
+    if is_remote(path) {
+        return Ok(path.to_string_lossy().trim_end_matches('/').into());
+    }
     let absolute = std::path::absolute(path).map_err(|_| Fault::UnusablePath.at(path))?;
     let mut resolved = PathBuf::new();
     for component in absolute.components() {
-        if component == Component::ParentDir {
-            resolved.pop();
-        } else {
-            resolved.push(component);
-            resolved = fs::canonicalize(&resolved).unwrap_or(resolved);
+        match component {
+            Component::ParentDir => drop(resolved.pop()),
+            // A bare `X:` means the current folder of that drive, and not its root.
+            Component::Prefix(_) => resolved.push(component),
+            _ => {
+                resolved.push(component);
+                resolved = fs::canonicalize(&resolved).unwrap_or(resolved);
+            }
         }
     }
     Ok(resolved)
@@ -63,7 +79,9 @@ pub fn resolve(path: &Path) -> Result<PathBuf> {
 /// As [`resolve`], but a link at the very end stays a link.
 pub(crate) fn resolve_parent(path: &Path) -> Result<PathBuf> {
     match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => Ok(resolve(&Path::new(".").join(parent))?.join(name)),
+        (Some(parent), Some(name)) if !is_remote(path) => {
+            Ok(resolve(&Path::new(".").join(parent))?.join(name))
+        }
         _ => resolve(path),
     }
 }

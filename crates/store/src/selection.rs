@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use crate::error::Fault;
 use crate::limits;
-use crate::naming::{EXTENSION, Naming, ShardName, as_safetensors, is_index, is_torch_file, is_torch_index};
+use crate::naming::{
+    Naming, ShardName, as_safetensors, is_index, is_safetensors_file, is_torch_file, is_torch_index,
+};
 use crate::ranks::in_rank_order;
 
 /// What the transformers Trainer saves beside the weights.
@@ -36,7 +38,7 @@ pub(crate) fn select(
     if named(|name| name.ends_with(".pkl")).next().is_some() && present.contains_key("decode.ptx") {
         return Err(Fault::Pickles);
     }
-    let mut weights: BTreeSet<String> = named(|name| name.ends_with(EXTENSION)).collect();
+    let mut weights: BTreeSet<String> = named(is_safetensors_file).collect();
     let mut indexes: Vec<String> = index.map_or_else(|| named(is_index).collect(), |index| vec![index]);
     if indexes.is_empty() && weights.is_empty() {
         indexes = named(is_torch_index).collect();
@@ -77,7 +79,7 @@ pub(crate) fn select(
         }
     }
     let beneath = present.keys().filter_map(|name| name.rsplit_once('/'));
-    let beneath = beneath.filter(|(_, name)| name.ends_with(EXTENSION) || is_torch_weights(name));
+    let beneath = beneath.filter(|(_, name)| is_safetensors_file(name) || is_torch_weights(name));
     let candidates: BTreeSet<String> =
         beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
     Err(match candidates.len() {
@@ -87,7 +89,7 @@ pub(crate) fn select(
     })
 }
 
-fn is_torch_weights(name: &str) -> bool {
+pub(crate) fn is_torch_weights(name: &str) -> bool {
     is_torch_file(name) && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
 }
 
@@ -107,6 +109,26 @@ fn check_no_shard_is_missing(files: &BTreeSet<String>) -> Result<(), Fault> {
     let missing: Vec<String> =
         (0..count).filter(|at| !numbers.contains(&(at + 1))).map(|at| naming.shard(at, count)).collect();
     if missing.is_empty() { Ok(()) } else { Err(Fault::MissingShards(missing)) }
+}
+
+/// The whole file that lies beside `index`, as two calls of `save_pretrained` leave one.
+pub(crate) fn whole_beside<'a>(index: &str, present: &'a BTreeMap<String, PathBuf>) -> Option<&'a String> {
+    let whole = Naming::of(index).shard(0, 1);
+    let is_whole =
+        |name: &&String| is_torch_file(name) == is_torch_index(index) && as_safetensors(name) == whole;
+    present.keys().find(is_whole)
+}
+
+/// The shards among `present` that are numbered as those that an index lists are, and that it omits.
+pub(crate) fn omitted_shards(listed: &BTreeSet<String>, present: &BTreeMap<String, PathBuf>) -> Vec<String> {
+    let series = |name: &String| {
+        ShardName::parse(&as_safetensors(name))
+            .map(|shard| (shard.stem.to_owned(), shard.count, is_torch_file(name)))
+    };
+    let known: BTreeSet<_> = listed.iter().filter_map(series).collect();
+    let is_omitted =
+        |name: &&String| !listed.contains(*name) && series(name).is_some_and(|own| known.contains(&own));
+    present.keys().filter(is_omitted).cloned().collect()
 }
 
 /// The file that the model is named after. A DF11 folder may also have one for each group.

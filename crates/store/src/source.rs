@@ -1,4 +1,4 @@
-//! A checkpoint on disk or on the Hub, opened as far as its headers.
+//! A checkpoint on disk or on a server, opened as far as its headers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -8,15 +8,19 @@ use safetensors::Dtype;
 
 use crate::boundary::Boundary;
 use crate::config::Config;
-use crate::error::{Fault, Result, some_of};
+use crate::error::{Error, Fault, Result, some_of};
 use crate::file::{InputFile, StoredTensor};
-use crate::header::{Header, Metadata};
+use crate::header::Metadata;
 use crate::hub::HubPath;
 use crate::index::{Listing, read_index};
-use crate::naming::{Naming, ShardName, as_safetensors, is_torch_file};
+use crate::location::is_file;
+use crate::naming::{Naming, ShardName, as_safetensors};
+use crate::paths::is_remote;
 use crate::ranks::RankName;
-use crate::selection::{Selection, main_file, select};
-use crate::{limits, location, side_files, torch};
+use crate::remote::in_parallel;
+use crate::selection::{Selection, main_file, omitted_shards, select, whole_beside};
+use crate::weights_file::WeightsFile;
+use crate::{limits, location, side_files};
 
 /// A checkpoint, of which only the headers have been read.
 #[derive(Debug, Default)]
@@ -38,10 +42,19 @@ pub struct Source {
     pub warnings: Vec<String>,
     /// What is wrong with the index, though the shards can be read.
     pub index_faults: Vec<String>,
+    /// The caller must refuse the checkpoint for these, unless the user does not want them.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// A tensor that a checkpoint names, and whose values cannot be had.
+#[derive(Debug)]
+pub struct Unreadable {
+    pub tensor: String,
+    pub cause: Error,
 }
 
 impl Source {
-    /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on the Hub.
+    /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on a server.
     pub fn open(path: &Path) -> Result<Source> {
         // Holding this pins a Hub revision to one commit until the files are open. Each open file pins it too.
         let _pin = HubPath::find(path)?;
@@ -57,7 +70,7 @@ impl Source {
             return Err(Fault::Pickles.at(path));
         }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
-        source.add_file(path, |_| true)?;
+        source.add(WeightsFile::open(path)?, |_| None)?;
         source.is_one_rank = RankName::parse(&name).is_some_and(|rank| rank.has_siblings(path));
         if let Some(ShardName { count: count @ 2.., .. }) = ShardName::parse(&as_safetensors(&name)) {
             source
@@ -73,38 +86,67 @@ impl Source {
         let read_config = |path: PathBuf| boundary.check(&path).and_then(|()| Config::read(&path));
         let config = present.remove(Config::FILE).map(read_config).transpose()?.unwrap_or_default();
         let takes_all = config.get("dfloat11_config").is_some();
-        let (index, mut files, ranks) =
+        let may_choose = index.is_none() && !takes_all;
+        let (mut index, mut files, ranks) =
             match select(&present, index, takes_all).map_err(|fault| fault.at(folder))? {
                 Selection::Shards { index, files } => (index, files, Vec::new()),
                 Selection::Ranks(ranks) => (None, BTreeSet::new(), ranks),
             };
-
-        let naming =
-            index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
-        let mut source = Source { folder: Some(folder.to_owned()), naming, config, ..Source::default() };
+        let mut source = Source { folder: Some(folder.to_owned()), config, ..Source::default() };
         // A name that is not UTF-8 lost bytes when it became text, so the listed path is preferred.
         let locate = |name: &String| {
             let path = present.get(name).cloned().unwrap_or_else(|| folder.join(name));
             boundary.check(&path).map(|()| path)
         };
-        let Listing { weight_map: listed, has_metadata } =
+
+        let mut listing =
             index.as_ref().map(|index| read_index(&locate(index)?)).transpose()?.unwrap_or_default();
-        files.extend(listed.values().cloned());
-        for name in &files {
-            // Where a tensor is in two shards, the index decides.
-            source.add_file(&locate(name)?, |tensor| listed.get(tensor).is_none_or(|shard| shard == name))?;
+        let mut listed: BTreeSet<String> = listing.weight_map.values().cloned().collect();
+        let is_there = |name: &&String| {
+            (is_remote(folder) && present.contains_key(*name)) || is_file(&folder.join(name))
+        };
+        let missing: Vec<String> = listed.iter().filter(|name| !is_there(name)).cloned().collect();
+        if let Some(name) = index.clone() {
+            // transformers looks for the whole file first, and diffusers for the index.
+            let is_preferred = !name.starts_with("diffusion_pytorch_model") || !missing.is_empty();
+            match whole_beside(&name, &present)
+                .filter(|whole| may_choose && is_preferred && !listed.contains(*whole))
+            {
+                Some(whole) => {
+                    source.warnings.push(format!(
+                        "the folder has both {whole} and {name}; {whole} is taken, as transformers takes it. For the shards, name the index"
+                    ));
+                    files.insert(whole.clone());
+                    listing = Listing::default();
+                    listed.clear();
+                    index = None;
+                }
+                None if missing.is_empty() => {}
+                None => return Err(Fault::MissingShards(missing).at(&folder.join(name))),
+            }
+        }
+        source.naming =
+            index.as_ref().or_else(|| main_file(&files)).map(|name| Naming::of(name)).unwrap_or_default();
+        files.extend(omitted_shards(&listed, &present));
+        files.extend(listed);
+
+        let paths = files.iter().map(locate).collect::<Result<Vec<_>>>()?;
+        let mut names = files.iter();
+        // All shards' headers at once could take far more memory than the limit on tensors allows for.
+        for paths in paths.chunks(if is_remote(folder) { 64 } else { 1 }) {
+            for (opened, name) in
+                in_parallel(paths, |path| WeightsFile::open(path))?.into_iter().zip(&mut names)
+            {
+                source.add(opened, |tensor| listing.weight_map.get(tensor).map(|shard| shard == name))?;
+            }
         }
         source.add_ranks(&ranks, locate)?;
         files.extend(ranks);
         if let Some(index) = &index {
-            source.compare_with_index(&folder.join(index), &listed)?;
-            if !has_metadata {
-                source
-                    .index_faults
-                    .push("the index has no `metadata`, without which transformers cannot open it".into());
-            }
+            source.compare_with_index(&folder.join(index), &listing);
         }
         present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
+        side_files::warn_of_other_weights(&present, &source.naming, &mut source.warnings);
         let side_files = side_files::select(present, &boundary, &mut source.warnings);
         source.side_files = side_files.copied;
         source.left_out = side_files.left_out;
@@ -115,7 +157,7 @@ impl Source {
         let mut count = 0;
         for name in files {
             let path = locate(name)?;
-            self.add_file(&path, |_| true)?;
+            self.add(WeightsFile::open(&path)?, |_| None)?;
             count += self.tensors.len();
             limits::TENSORS.check(count).map_err(|limit| Fault::from(limit).at(&path))?;
             self.ranks.push(std::mem::take(&mut self.tensors));
@@ -128,47 +170,56 @@ impl Source {
         Ok(())
     }
 
-    fn add_file(&mut self, path: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
-        let file = Arc::new(InputFile::open(path)?);
-        let (tensors, metadata) = if is_torch_file(&path.to_string_lossy()) {
-            (torch::read(&file, &mut self.warnings)?, [("format".into(), "pt".into())].into())
-        } else {
-            read_safetensors(&file)?
-        };
-        for (name, tensor) in tensors.into_iter().filter(|(name, _)| belongs(name)) {
-            if let Some(first) = self.tensors.get(&name) {
-                return Err(Fault::InTwoFiles {
-                    tensor: name,
-                    other: first.file.path().display().to_string(),
+    /// `is_listed_here` says whether the index puts a tensor in this file, if it has the tensor at all.
+    fn add(&mut self, opened: WeightsFile, is_listed_here: impl Fn(&str) -> Option<bool>) -> Result<()> {
+        let WeightsFile { file, tensors, metadata, unreadable, warnings } = opened;
+        let path = file.path();
+        for (name, tensor) in tensors {
+            // Where a tensor is in two shards, the index decides.
+            match (self.tensors.get(&name), is_listed_here(&name)) {
+                (Some(first), None) => {
+                    let other = first.file.path().display().to_string();
+                    return Err(Fault::InTwoFiles { tensor: name, other }.at(path));
                 }
-                .at(path));
+                (Some(_), Some(false)) => {}
+                (None, _) | (Some(_), Some(true)) => drop(self.tensors.insert(name, tensor)),
             }
-            self.tensors.insert(name, tensor);
         }
+        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Fault::from(limit).at(path))?;
+        self.unreadable.extend(unreadable.into_iter().map(|(tensor, cause)| Unreadable { tensor, cause }));
+        self.warnings.extend(warnings);
         self.files.push((file, metadata));
-        limits::TENSORS.check(self.tensors.len()).map_err(|limit| Fault::from(limit).at(path))
-    }
-
-    fn compare_with_index(&mut self, index: &Path, listed: &BTreeMap<String, String>) -> Result<()> {
-        if let Some((tensor, shard)) = listed.iter().find(|(tensor, _)| !self.tensors.contains_key(*tensor)) {
-            return Err(Fault::NotInShard { tensor: tensor.clone(), shard: shard.clone() }.at(index));
-        }
-        let unlisted: Vec<&String> =
-            self.tensors.keys().filter(|tensor| !listed.contains_key(*tensor)).collect();
-        if !unlisted.is_empty() {
-            let fault = format!("the index omits tensors that the shards hold: {}", some_of(&unlisted));
-            self.warnings.push(fault.clone());
-            self.index_faults.push(fault);
-        }
         Ok(())
     }
-}
 
-fn read_safetensors(file: &Arc<InputFile>) -> Result<(Vec<(String, StoredTensor)>, Metadata)> {
-    let (header, data_start) = Header::read(file)?;
-    let tensors = header.tensors.into_iter().map(|(name, info)| {
-        let offset = data_start + info.data_offsets.0 as u64;
-        (name, StoredTensor { dtype: info.dtype, shape: info.shape, file: file.clone(), offset })
-    });
-    Ok((tensors.collect(), header.metadata))
+    fn compare_with_index(&mut self, index: &Path, listing: &Listing) {
+        let unreadable: BTreeSet<String> = self.unreadable.iter().map(|one| one.tensor.clone()).collect();
+        let mut misplaced = Vec::new();
+        for (tensor, shard) in listing.weight_map.iter().filter(|(tensor, _)| !unreadable.contains(*tensor)) {
+            match self.tensors.get(tensor) {
+                Some(stored) if stored.file.path().file_name() == Path::new(shard).file_name() => {}
+                Some(_) => misplaced.push(tensor),
+                None => {
+                    let cause = Fault::NotInShard { tensor: tensor.clone(), shard: shard.clone() }.at(index);
+                    self.unreadable.push(Unreadable { tensor: tensor.clone(), cause });
+                }
+            }
+        }
+        let unlisted =
+            self.tensors.keys().filter(|tensor| !listing.weight_map.contains_key(*tensor)).collect();
+        for (fault, tensors) in [
+            ("omits tensors that the shards hold", unlisted),
+            ("names the wrong shard for tensors", misplaced),
+        ] {
+            if !tensors.is_empty() {
+                let fault = format!("the index {fault}: {}", some_of(&tensors));
+                self.warnings.push(fault.clone());
+                self.index_faults.push(fault);
+            }
+        }
+        if !listing.has_metadata {
+            self.index_faults
+                .push("the index has no `metadata`, without which transformers cannot open it".into());
+        }
+    }
 }

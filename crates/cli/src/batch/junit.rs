@@ -6,7 +6,7 @@ use ckptforge_pipeline::{Batch, Error, JobReport, Status};
 use ckptforge_store::FileKind;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use crate::escape::for_terminal;
+use ckptforge_pipeline::escape::for_terminal;
 
 pub const KIND: FileKind = FileKind { name: "a JUnit report", matches: is_junit };
 
@@ -39,7 +39,7 @@ fn job_case(job: &JobReport) -> TestCase {
     let status = match job.status {
         Status::Done => TestCaseStatus::success(),
         Status::Failed => failed(NonSuccessKind::Failure, &job.errors),
-        Status::Skipped => skipped("nothing has changed"),
+        Status::Skipped => skipped(&job.reason),
         Status::Planned => skipped("a dry run"),
         Status::NotRun => skipped("the batch stopped before it"),
     };

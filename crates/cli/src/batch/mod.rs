@@ -48,7 +48,7 @@ fn run_jobs(jobs: &Jobs, args: &BatchArgs, global: &GlobalArgs) -> Result<Batch,
         }
     };
     let options = args.flags.options(global);
-    with_progress(global, |progress| jobs.run(&options, args.keep_going, progress, &log_job))
+    with_progress(global, |progress| jobs.run(&options, &args.selection, progress, &log_job))
 }
 
 /// The files that a batch writes for CI. Their paths are checked before any job runs.

@@ -2,10 +2,10 @@
 
 use ckptforge_pipeline::{Batch, Error, ErrorKind, JobReport, Status, Totals};
 
-use crate::escape::for_terminal;
 use crate::summary::{column_widths, size};
+use ckptforge_pipeline::escape::for_markdown;
 
-const HEADINGS: [&str; 5] = ["job", "status", "before", "after", "time"];
+const HEADINGS: [&str; 6] = ["job", "status", "before", "after", "time", "why"];
 
 pub fn status_name(status: Status) -> &'static str {
     match status {
@@ -17,10 +17,17 @@ pub fn status_name(status: Status) -> &'static str {
     }
 }
 
-fn row(job: &JobReport) -> [String; 5] {
+fn row(job: &JobReport) -> [String; 6] {
     let bytes = |totals: Option<Totals>| totals.map_or("-".into(), |totals| size(totals.bytes));
     let time = if job.seconds > 0.0 { format!("{:.1} s", job.seconds) } else { "-".into() };
-    [job.name.clone(), status_name(job.status).into(), bytes(job.input), bytes(job.output), time]
+    [
+        job.name.clone(),
+        status_name(job.status).into(),
+        bytes(job.input),
+        bytes(job.output),
+        time,
+        job.reason.clone(),
+    ]
 }
 
 /// How many jobs have each status, such as `2 done, 1 failed`.
@@ -38,10 +45,10 @@ fn status_counts(batch: &Batch) -> String {
 pub fn plain(batch: &Batch) -> Vec<String> {
     let mut rows = vec![HEADINGS.map(String::from)];
     rows.extend(batch.jobs.iter().map(row));
-    let [a, b, c, d, e] = column_widths(&rows);
+    let [a, b, c, d, e, _] = column_widths(&rows);
     let mut lines = Vec::new();
-    for [name, status, before, after, time] in &rows {
-        lines.push(format!("{name:a$}  {status:b$}  {before:>c$}  {after:>d$}  {time:>e$}"));
+    for [name, status, before, after, time, why] in &rows {
+        lines.push(format!("{name:a$}  {status:b$}  {before:>c$}  {after:>d$}  {time:>e$}  {why}"));
     }
     let is_cut_short = batch.failure() != Some(ErrorKind::Interrupted)
         && batch.jobs.iter().any(|job| job.status == Status::NotRun);
@@ -60,7 +67,7 @@ pub fn markdown(title: &str, outcome: Result<&Batch, &Error>) -> String {
 }
 
 fn markdown_table(batch: &Batch) -> Vec<String> {
-    let mut lines = vec![format!("| {} |", HEADINGS.join(" | ")), "|---|---|--:|--:|--:|".into()];
+    let mut lines = vec![format!("| {} |", HEADINGS.join(" | ")), "|---|---|--:|--:|--:|---|".into()];
     for job in &batch.jobs {
         lines.push(format!("| {} |", row(job).map(|cell| for_markdown(&cell)).join(" | ")));
     }
@@ -69,18 +76,9 @@ fn markdown_table(batch: &Batch) -> Vec<String> {
         for error in &job.errors {
             lines.push(format!("- **{}**: {}", for_markdown(&job.name), for_markdown(error)));
         }
+        for warning in &job.warnings {
+            lines.push(format!("- {}: warning: {}", for_markdown(&job.name), for_markdown(warning)));
+        }
     }
     lines
-}
-
-/// Escapes `text`, because names come from files and must not be read as Markdown or HTML.
-fn for_markdown(text: &str) -> String {
-    let mut escaped = String::new();
-    for character in for_terminal(text).chars() {
-        if r"\`*_[]<>|&~$".contains(character) {
-            escaped.push('\\');
-        }
-        escaped.push(character);
-    }
-    escaped
 }

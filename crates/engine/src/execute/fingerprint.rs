@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::Origin;
 use crate::error::Result;
 use crate::plan::Plan;
+use crate::side_file::SideFile;
 use crate::tensor::{Data, Tensor};
 
 /// The SHA-256 of `value` as JSON, in hex.
@@ -39,15 +40,22 @@ impl Plan {
     /// A digest that changes with the source, the recipe, its maps and ckptforge's version. It depends
     /// on paths and times, so it never goes into the output.
     pub fn fingerprint(&self, origin: &Origin) -> Result<String> {
-        self.fingerprint_over(&self.inputs(origin))
+        Ok(digest(&(self.weights_fingerprint(&self.inputs(origin)), self.side_files_fingerprint()?)))
     }
 
-    pub(super) fn fingerprint_over(&self, inputs: &[Arc<InputFile>]) -> Result<String> {
-        let stamps: BTreeSet<String> = inputs.iter().map(|file| file.stamp()).collect();
+    /// The part of the fingerprint that is about the contents of the side files.
+    pub(super) fn side_files_fingerprint(&self) -> Result<String> {
         let copies = self.copies.iter().map(|(name, path)| Ok((name, InputFile::open(path)?.stamp())));
+        Ok(digest(&(copies.collect::<Result<Vec<_>>>()?, self.texts.get(SideFile::CARD))))
+    }
+
+    /// The part that decides whether finished weights files are kept. An edit to a card or a tokenizer keeps them.
+    pub(super) fn weights_fingerprint(&self, inputs: &[Arc<InputFile>]) -> String {
+        let stamps: BTreeSet<String> = inputs.iter().map(|file| file.stamp()).collect();
         // The texts beside a single file depend on what the folder already holds, so they are left out.
         // The file's metadata has the same information.
-        let texts = (!self.is_single_file).then_some(&self.texts);
+        let is_decisive = |(name, _): &(&String, &String)| !self.is_single_file && *name != SideFile::CARD;
+        let texts: Vec<_> = self.texts.iter().filter(is_decisive).collect();
         // If two shards hold the same name, the index picks one. The index is not fingerprinted, so hash
         // each tensor's file size and offset.
         let places =
@@ -56,8 +64,8 @@ impl Plan {
                 _ => (name, 0, 0),
             });
         let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
-        let described = (stamps, copies.collect::<Result<Vec<_>>>()?, texts, names, &self.metadata);
-        Ok(digest(&(described, &self.manifest, places.collect::<Vec<_>>())))
+        let described = (stamps, texts, names, &self.metadata);
+        digest(&(described, &self.manifest, places.collect::<Vec<_>>()))
     }
 
     /// The source's weights files, and any others that a stage takes tensors from.

@@ -3,14 +3,16 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_store::{Index, Staging};
+use ckptforge_store::{Config, Index, Source, Staging};
 
 use serde::{Deserialize, Serialize};
 
+use super::Executor;
 use crate::checksum::Checksum;
 use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::plan::Plan;
+use crate::tensor::Tensor;
 
 pub(super) fn to_text(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only string keys")
@@ -31,15 +33,41 @@ pub(super) struct Finished<'a> {
     /// The bytes that it shares with the source.
     #[serde(default)]
     pub cloned: u64,
+    /// The file's stamp when it was finished.
+    #[serde(default)]
+    pub stamp: Option<String>,
     pub tensors: Vec<Record<'a>>,
 }
 
 impl Finished<'_> {
-    /// The record of file number `index`, if an earlier run finished that file and it is still there.
-    pub fn find(staging: &Staging, index: usize, name: &str) -> Option<Finished<'static>> {
-        staging
-            .record(&index.to_string())
-            .filter(|found: &Finished| staging.size_of(name) == Some(found.size))
+    /// The record of file number `index`, if an earlier run finished that file and it is still sound.
+    /// A file that has been touched since is read, to compare it with its checksums.
+    pub fn find(
+        staging: &Staging,
+        index: usize,
+        name: &str,
+        executor: Executor,
+    ) -> Result<Option<Finished<'static>>> {
+        let Some(stamp) = staging.stamp_of(name) else { return Ok(None) };
+        let Some(found) = staging.record::<Finished>(&index.to_string())? else { return Ok(None) };
+        let stored = match Source::open(&staging.path_of(name)?) {
+            Err(ckptforge_store::Error::Refused { .. }) => return Ok(None),
+            opened => opened?,
+        };
+        let mut tensors = stored.tensors;
+        let is_touched = found.stamp != Some(stamp);
+        if is_touched {
+            executor.progress.expect(found.size);
+        }
+        for record in &found.tensors {
+            let Some(tensor) = tensors.remove(&*record.name).map(Tensor::from) else { return Ok(None) };
+            if tensor.spec.bytes() != record.bytes
+                || (is_touched && executor.checksum(&tensor)? != record.checksum)
+            {
+                return Ok(None);
+            }
+        }
+        Ok(tensors.is_empty().then_some(found))
     }
 }
 
@@ -68,10 +96,9 @@ impl Written {
         }
     }
 
-    /// Tidies up after a run that was killed when its output was already in place.
-    pub(super) fn after_commit(staging: Staging, receipt: &str, files: usize) -> Result<Written> {
-        staging.discard()?;
-        Ok(Written { resumed: files, ..serde_json::from_str(receipt).unwrap_or_default() })
+    /// The totals of a run that was killed when its output of so many `files` was already in place.
+    pub(super) fn of_receipt(receipt: &str, files: usize) -> Written {
+        Written { resumed: files, ..serde_json::from_str(receipt).unwrap_or_default() }
     }
 }
 
@@ -95,6 +122,22 @@ impl Outline {
         }
     }
 
+    /// The files that make a folder a model, in the order in which they are to appear.
+    pub fn last_files(&self) -> Vec<String> {
+        let index = self.index.iter().cloned();
+        index
+            .chain([Config::FILE, Manifest::FILE].map(String::from))
+            .filter(|_| self.manifest.is_some())
+            .collect()
+    }
+
+    /// Makes `names` the side files. The parts may have seen different ones, and the first part's count.
+    pub fn set_side_files(&mut self, names: impl Iterator<Item = String>) {
+        if let Some(manifest) = &mut self.manifest {
+            manifest.files = self.shards.iter().chain(&self.index).cloned().chain(names).collect();
+        }
+    }
+
     /// Writes the index and the manifest, given every file in order.
     pub fn conclude(self, staging: &Staging, finished: Vec<Finished>) -> Result<Written> {
         let written = Written::of(&finished);
@@ -108,7 +151,7 @@ impl Outline {
         if let Some(mut manifest) = self.manifest {
             let shards: BTreeSet<&String> = self.shards.iter().collect();
             for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
-                manifest.file_crc32.insert(name.clone(), Checksum::of_file(&staging.output().join(name))?);
+                manifest.file_crc32.insert(name.clone(), Checksum::of_file(&staging.path_of(name)?)?);
             }
             let sums = finished
                 .iter()

@@ -13,6 +13,7 @@ mod output;
 mod packing;
 mod parts;
 mod shard;
+mod side_files;
 mod slot;
 #[cfg(test)]
 mod tests;

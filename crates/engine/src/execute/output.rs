@@ -1,15 +1,20 @@
 //! Writes the files of a plan that no earlier run has finished, and commits the output.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 
 use ckptforge_store::{Destination, InputFile, PreviousRun, Staging, StagingMode};
 use rayon::prelude::*;
 
 use super::ledger::{self, Finished, Outline, Written};
+use super::side_files::SideFiles;
 use super::{Executor, shard};
 use crate::checkpoint::Origin;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::plan::Plan;
 
 /// One run's work in a staging folder.
@@ -28,22 +33,26 @@ impl Executor<'_> {
         plan: &Plan,
         origin: &Origin,
         destination: &Destination,
-        check: impl FnOnce(&Path) -> Result<()>,
+        check: impl FnOnce(&Path, &Written) -> Result<()>,
     ) -> Result<Written> {
         let inputs = plan.inputs(origin);
         let (staging, earlier) =
-            Staging::begin(destination, StagingMode::Whole(&plan.fingerprint_over(&inputs)?))?;
+            Staging::begin(destination, StagingMode::Whole(&plan.weights_fingerprint(&inputs)))?;
         if let PreviousRun::Committed(receipt) = &earlier {
-            check(destination.path())?;
-            return Written::after_commit(staging, receipt, plan.shards.len());
+            let written = Written::of_receipt(receipt, plan.shards.len());
+            check(destination.path(), &written)?;
+            staging.discard()?;
+            return Ok(written);
         }
+        destination.check_keeps_added_files(&plan.files())?;
         let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
-        let written = writer.everything().and_then(|written| check(&staging.output()).map(|()| written));
+        let written =
+            writer.everything().and_then(|written| check(&staging.output(), &written).map(|()| written));
         // A change to the source is reported first: it may have caused any other error, and it makes
         // even a successful write unreliable.
         match writer.check_inputs().and(written) {
             Ok(written) => {
-                staging.commit(&ledger::to_text(&written))?;
+                staging.commit(&ledger::to_text(&written), &Outline::of(plan).last_files())?;
                 Ok(Written { has_discarded: earlier == PreviousRun::Discarded, ..written })
             }
             // After an I/O error or an interruption, the finished files stay for the next run to resume.
@@ -56,7 +65,7 @@ impl Executor<'_> {
 impl<'a> Writer<'a> {
     fn everything(&self) -> Result<Written> {
         let (finished, resumed) = self.weights(&Vec::from_iter(0..self.plan.shards.len()), true)?;
-        self.side_files()?;
+        SideFiles::write(self.plan, self.staging)?;
         let written = Outline::of(self.plan).conclude(self.staging, finished)?;
         self.executor.progress.check().map(|()| Written { resumed, ..written })
     }
@@ -64,45 +73,83 @@ impl<'a> Writer<'a> {
     /// Finishes the weights files with these numbers. Also returns how many were finished already.
     pub fn weights(&self, numbers: &[usize], has_side_files: bool) -> Result<(Vec<Finished<'a>>, usize)> {
         let Writer { executor, plan, staging, .. } = *self;
-        let found: Vec<(usize, Option<Finished>)> =
-            numbers.iter().map(|at| (*at, Finished::find(staging, *at, &plan.shards[*at].name))).collect();
-        let mut needed = 0;
-        let mut resumed = numbers.len();
-        for (at, _) in found.iter().filter(|(_, finished)| finished.is_none()) {
-            let shard = &plan.shards[*at];
+        let mut finished = BTreeMap::new();
+        let mut unfinished = Vec::new();
+        let mut sizes = Vec::new();
+        for &at in numbers {
+            let shard = &plan.shards[at];
+            if let Some(file) = Finished::find(staging, at, &shard.name, executor)? {
+                finished.insert(at, file);
+                continue;
+            }
             staging.forget(&at.to_string(), &shard.name)?;
             executor.progress.expect(shard::cost(shard));
-            needed += shard::room_needed(shard, staging)?;
-            resumed -= 1;
+            sizes.push(shard::room_needed(shard, staging)?);
+            unfinished.push(at);
         }
-        if has_side_files {
+        if has_side_files && !staging.uploads() {
             for path in plan.copies.values() {
-                needed += InputFile::open(path)?.size();
+                sizes.push(InputFile::open(path)?.size());
             }
         }
-        staging.check_room(needed)?;
-        let files = found.into_par_iter().with_max_len(1);
-        let finished = files.map(|(at, finished)| finished.map_or_else(|| self.weights_file(at), Ok));
-        Ok((finished.collect::<Result<_>>()?, resumed))
+        staging.check_room(&sizes)?;
+        let resumed = finished.len();
+        finished.extend(if staging.uploads() {
+            self.in_turn(&unfinished)?
+        } else {
+            self.side_by_side(&unfinished)?
+        });
+        Ok((finished.into_values().collect(), resumed))
     }
 
-    fn weights_file(&self, at: usize) -> Result<Finished<'a>> {
-        let shard = &self.plan.shards[at];
-        let finished = shard::write(self.executor, self.plan, shard, self.staging)?;
+    /// Writes as many files at a time as there are threads, and no more, which bounds the open files.
+    fn side_by_side(&self, numbers: &[usize]) -> Result<Vec<(usize, Finished<'a>)>> {
+        // Each worker starts in a run of its own, so that two seldom read the same part of the source.
+        let workers = rayon::current_num_threads().min(numbers.len());
+        let run = numbers.len().div_ceil(workers.max(1));
+        let mut order = Vec::from_iter(0..numbers.len());
+        order.sort_by_key(|place| place % run);
+        let next = AtomicUsize::new(0);
+        let work = |_| {
+            let mut finished = Vec::new();
+            while let Some(place) = order.get(next.fetch_add(1, Relaxed)) {
+                let at = numbers[*place];
+                let file = shard::write(self.executor, self.plan, &self.plan.shards[at], self.staging);
+                let file = file.and_then(|file| self.publish(at, file));
+                finished.push(file.inspect_err(|_| next.store(order.len(), Relaxed))?);
+            }
+            Ok(finished)
+        };
+        let finished = (0..workers).into_par_iter().with_max_len(1).map(work).collect::<Result<Vec<_>>>()?;
+        Ok(finished.into_iter().flatten().collect())
+    }
+
+    /// Writes one file with all threads while the one before it is uploaded, so the disk never holds more than two.
+    fn in_turn(&self, numbers: &[usize]) -> Result<Vec<(usize, Finished<'a>)>> {
+        thread::scope(|scope| {
+            let mut finished = Vec::new();
+            let mut uploading = None;
+            let join = |upload: thread::ScopedJoinHandle<'_, _>| upload.join().expect("no upload panics");
+            for &at in numbers {
+                let file = shard::write(self.executor, self.plan, &self.plan.shards[at], self.staging);
+                finished.extend(uploading.take().map(join).transpose()?);
+                let file = file?;
+                let upload = thread::Builder::new().spawn_scoped(scope, move || self.publish(at, file));
+                uploading = Some(upload.map_err(|error| Error::System(error.into()))?);
+            }
+            finished.extend(uploading.map(join).transpose()?);
+            Ok(finished)
+        })
+    }
+
+    fn publish(&self, at: usize, file: Finished<'a>) -> Result<(usize, Finished<'a>)> {
+        let name = &self.plan.shards[at].name;
         // `finish` trusts the record and never sees the source, so the source is checked before recording.
         self.check_inputs()?;
-        self.staging.keep_record(&at.to_string(), &finished)?;
-        Ok(finished)
-    }
-
-    pub fn side_files(&self) -> Result<()> {
-        for (name, text) in &self.plan.texts {
-            self.staging.write(name, text)?;
-        }
-        for (name, path) in &self.plan.copies {
-            self.staging.copy(name, path)?;
-        }
-        Ok(())
+        self.staging.publish(name)?;
+        let file = Finished { stamp: self.staging.stamp_of(name), ..file };
+        self.staging.keep_record(&at.to_string(), &file)?;
+        Ok((at, file))
     }
 
     pub fn check_inputs(&self) -> Result<()> {

@@ -6,20 +6,23 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use ckptforge_store::{Destination, Fault, Lock, PreviousRun, Staging, StagingMode};
+use ckptforge_store::{Claim, Destination, Fault, PreviousRun, Staging, StagingMode};
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{self, Finished, Outline};
 use super::output::Writer;
+use super::side_files::{self, SideFiles};
 use super::{Executor, Written, shard};
 use crate::checkpoint::Origin;
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
 use crate::plan::Plan;
+use crate::progress::Progress;
 
-// The keys of two records in `DST.partial`. The record of a weights file has its number as its key.
+/// The key of a record in `DST.partial`. The record of a weights file has its number as its key.
 const DIVISION: &str = "division";
-const SIDE_FILES: &str = "side-files";
+/// Each claim is an open file.
+const CLAIMS_AT_ONCE: usize = 16;
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -102,21 +105,24 @@ struct Division {
 
 impl Executor<'_> {
     /// Writes the files of `part` in `DST.partial`. The folder stays after an error, since other parts use it.
+    /// Files that were written before `check` fails are removed.
     pub fn write_part(
         self,
         plan: &Plan,
         origin: &Origin,
         destination: &Destination,
         part: Part,
+        mut check: impl FnMut() -> Result<()>,
     ) -> Result<Written> {
         let inputs = plan.inputs(origin);
         let (staging, earlier) =
-            Staging::begin(destination, StagingMode::Part(&plan.fingerprint_over(&inputs)?))?;
+            Staging::begin(destination, StagingMode::Part(&plan.weights_fingerprint(&inputs)))?;
         if matches!(earlier, PreviousRun::Committed(_)) {
             return Err(Fault::Unsuitable("is in place already; `finish` will tidy up")
                 .at(destination.path())
                 .into());
         }
+        destination.check_keeps_added_files(&plan.files())?;
         let division = Division {
             outline: Outline::of(plan),
             count: part.count,
@@ -128,27 +134,33 @@ impl Executor<'_> {
             staging.keep_record(DIVISION, &division)?;
         }
 
-        // All claims are taken at the start and in one order, so two parts cannot wait for each other.
-        let numbers = part.numbers(plan);
-        let mut keys: Vec<String> = numbers.iter().map(usize::to_string).collect();
-        if part.index == 0 {
-            keys.push(SIDE_FILES.into());
-        }
-        let _claims = keys.iter().map(|key| self.claim(&staging, key)).collect::<Result<Vec<_>>>()?;
-
+        // A part holds claims on only one batch at a time, and takes them in order, so two cannot wait for each other.
         let writer = Writer { executor: self, plan, inputs: &inputs, staging: &staging };
-        let has_side_files = part.index == 0 && staging.record::<()>(SIDE_FILES).is_none();
-        let written = writer.weights(&numbers, has_side_files);
-        let (finished, resumed) = writer.check_inputs().and(written)?;
-        if has_side_files {
-            writer.side_files()?;
-            staging.keep_record(SIDE_FILES, &())?;
+        let numbers = part.numbers(plan);
+        let mut finished = Vec::new();
+        let mut resumed = 0;
+        for batch in numbers.chunks(CLAIMS_AT_ONCE) {
+            let _claims =
+                batch.iter().map(|at| self.claim(&staging, &at.to_string())).collect::<Result<Vec<_>>>()?;
+            let written = writer.weights(batch, false);
+            let (files, kept) = writer.check_inputs().and(written)?;
+            if let Err(failure) = check() {
+                // `finish` must not commit what has failed its check.
+                batch.iter().try_for_each(|at| staging.forget(&at.to_string(), &plan.shards[*at].name))?;
+                return Err(failure);
+            }
+            finished.extend(files);
+            resumed += kept;
+        }
+        if part.index == 0 {
+            let _claim = self.claim(&staging, side_files::KEY)?;
+            SideFiles::write(plan, &staging)?;
         }
         Ok(Written { resumed, has_discarded: earlier == PreviousRun::Discarded, ..Written::of(&finished) })
     }
 
     /// Waits while another process has `key`: a scheduler may retry a part whose first try still runs.
-    fn claim(self, staging: &Staging, key: &str) -> Result<Lock> {
+    fn claim(self, staging: &Staging, key: &str) -> Result<Claim> {
         loop {
             if let Some(lock) = staging.claim(key)? {
                 return Ok(lock);
@@ -164,33 +176,39 @@ pub fn finish(path: &Path) -> Result<Written> {
     let place = Destination::unchecked(path, false, BTreeSet::new(), &[])?;
     let (staging, earlier) = Staging::begin(&place, StagingMode::Finish)?;
     if let PreviousRun::Committed(receipt) = &earlier {
-        return Written::after_commit(staging, receipt, 0);
+        staging.discard()?;
+        return Ok(Written::of_receipt(receipt, 0));
     }
-    let Division { outline, count, owners, force } =
-        staging.record(DIVISION).ok_or_else(|| Fault::NothingToFinish.at(path))?;
+    let Division { mut outline, count, owners, force } =
+        staging.record(DIVISION)?.ok_or_else(|| Fault::NothingToFinish.at(path))?;
 
+    let progress = Progress::default();
     let mut finished = Vec::new();
     let mut missing = BTreeSet::new();
     for ((at, name), owner) in outline.shards.iter().enumerate().zip(owners) {
-        match Finished::find(&staging, at, name) {
+        match Finished::find(&staging, at, name, Executor::new(&progress))? {
             Some(file) => finished.push(file),
             None => {
                 missing.insert(owner);
             }
         }
     }
-    if staging.record::<()>(SIDE_FILES).is_none() {
-        missing.insert(0);
+    match SideFiles::find(&staging)? {
+        Some(side_files) => outline.set_side_files(side_files.checksums.into_keys()),
+        None => drop(missing.insert(0)),
     }
     if !missing.is_empty() {
         let parts = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         return Err(Error::rejected(MissingParts { path: path.into(), count, parts }));
     }
     let destination = Destination::unchecked(path, force, Manifest::files_in(path), &[])?;
-    // The destination is checked before the commit, because a refused commit discards the parts' work.
-    destination.check_is_free()?;
+    // The destination is checked before the commit, because on a disk a refused commit discards the parts' work.
+    if !staging.uploads() {
+        destination.check_is_free()?;
+    }
+    let last = outline.last_files();
     let written = outline.conclude(&staging, finished)?;
-    staging.bound_for(&destination).commit(&ledger::to_text(&written))?;
+    staging.bound_for(&destination).commit(&ledger::to_text(&written), &last)?;
     Ok(written)
 }
 

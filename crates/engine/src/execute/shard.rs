@@ -39,7 +39,7 @@ pub(super) fn likely_size(shard: &Shard) -> u64 {
 
 /// The room that the file needs in `staging`.
 pub(super) fn room_needed(shard: &Shard, staging: &Staging) -> Result<u64> {
-    if !shard.keeps_order {
+    if !shard.keeps_order || staging.uploads() {
         return Ok(likely_size(shard));
     }
     Ok(likely_size(shard) - Clones::of(&shard.tensors).saving(&staging.create(&shard.name)?))
@@ -60,8 +60,8 @@ pub(super) fn write<'a>(
     shard.tensors.extend(plain.flat_map(|packer| packer.inputs()));
     executor.progress.expect(cost(&shard));
     let own = |Record { name, bytes, checksum }| Record { name: name.into_owned().into(), bytes, checksum };
-    let Finished { size, cloned, tensors } = write(executor, plan, &shard, staging)?;
-    Ok(Finished { size, cloned, tensors: tensors.into_iter().map(own).collect() })
+    let Finished { size, cloned, stamp, tensors } = write(executor, plan, &shard, staging)?;
+    Ok(Finished { size, cloned, stamp, tensors: tensors.into_iter().map(own).collect() })
 }
 
 enum Attempt<'a> {
@@ -114,7 +114,12 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
     let record =
         |slot: Slot<'a>| Record { bytes: slot.spec.bytes(), checksum: slot.checksum(), name: slot.name };
     let cloned = body.cloned.iter().map(|range| range.end - range.start).sum();
-    Ok(Attempt::Written(Finished { size, cloned, tensors: slots.into_iter().map(record).collect() }))
+    Ok(Attempt::Written(Finished {
+        size,
+        cloned,
+        stamp: None,
+        tensors: slots.into_iter().map(record).collect(),
+    }))
 }
 
 /// The slots of the tensors whose size is known before any scan.

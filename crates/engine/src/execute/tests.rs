@@ -48,8 +48,9 @@ fn sixty_four_threads_all_have_work_on_one_tensor_on_many_and_on_many_files() {
         let plan =
             Plan::new(Contents { checkpoint, ..Contents::default() }, &destination, shard_bytes, ().into())
                 .unwrap();
-        let write =
-            || Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_| Ok(()));
+        let write = || {
+            Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_, _| Ok(()))
+        };
         assert_eq!(pool.install(write).unwrap().bytes, (tensors * blocks) as u64);
     }
 }

@@ -43,7 +43,7 @@ pub struct Unapplied {
 
 impl Unapplied {
     pub fn is_at(path: &Path) -> bool {
-        path.join(FILE).exists()
+        ckptforge_store::is_file(&path.join(FILE))
     }
 
     pub fn open(folder: &Path) -> Result<Unapplied> {
@@ -168,7 +168,7 @@ fn check_names(description: &Description, manifest: &Manifest) -> Result<(), Dam
     if let Some(name) = files.find(|name| !is_plain_name(name)).or_else(outside) {
         return Err(Damage::NotPlainName(name.clone()));
     }
-    let texts = description.texts.keys().filter(|name| !is_side_json(name));
+    let texts = description.texts.keys().filter(|name| !is_side_json(name) && *name != SideFile::CARD);
     let keys = description.metadata.keys().filter(|key| [Manifest::KEY, GROUPS_KEY].contains(&key.as_str()));
     match texts.chain(keys).next() {
         Some(name) => Err(Damage::Reserved(name.clone())),

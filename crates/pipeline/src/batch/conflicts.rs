@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ckptforge_formats::conventions::quanto;
 use ckptforge_store::{Destination, Guard};
 
 use super::error::Conflict;
@@ -49,7 +50,12 @@ impl Resolved<'_> {
                 Some(Conflict::NestedDestination { source_path: other_source(), dst: dst() })
             }
             _ => {
-                let input = destination.overlapped_input(&other.guard)?;
+                // A single file's quanto map is written beside it.
+                let map = destination
+                    .file_stem()
+                    .map(|stem| destination.path().with_file_name(quanto::map_beside(stem)));
+                let map = map.filter(|map| other.guard.inputs().any(|input| input == map));
+                let input = destination.overlapped_input(&other.guard).or(map.as_deref())?;
                 Some(Conflict::InputWritten { input: input.to_owned(), dst: dst() })
             }
         }

@@ -123,6 +123,7 @@ impl Entry {
                 .map_err(Error::new)?,
         };
         let mut recipe = recipe.with(settings.clone());
+        recipe.has_loader_gate = true;
         // A path from `set` or `config` has no base folder yet, and counts from the jobs file like all others.
         for (_, input) in recipe.inputs() {
             if input.path().as_deref() == input.name().map(Path::new) {

@@ -8,7 +8,9 @@ mod pending;
 mod receipt;
 mod report;
 mod run;
+mod selection;
 mod sources;
 
 pub use self::report::{Batch, JobReport, Status};
 pub use self::run::Jobs;
+pub use self::selection::Selection;

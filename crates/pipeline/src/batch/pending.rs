@@ -2,27 +2,20 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{self as engine, Checkpoint, Progress, digest};
-use ckptforge_store::{Fault, Guard, SmallFile};
+use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Progress, digest};
+use ckptforge_store::{Fault, Guard, SmallFile, exists};
 
 use super::job::Job;
 use super::receipt::Receipt;
 use crate::convert::{convert, convert_with};
 use crate::error::Error;
+use crate::inspect::inspect;
 use crate::options::Options;
 use crate::recipe::Recipe;
 use crate::report::{Report, Totals};
+use crate::verify::verify;
 
-pub(super) enum Planned<'a> {
-    /// The output is there, and nothing that it depends on has changed.
-    Unchanged {
-        input: Totals,
-        output: Totals,
-    },
-    Changed(Box<Pending<'a>>),
-}
-
-/// A job that has been planned, and has to run.
+/// A job that has been planned.
 pub(super) struct Pending<'a> {
     job: &'a Job,
     recipe: &'a Recipe,
@@ -30,14 +23,24 @@ pub(super) struct Pending<'a> {
     receipt_file: SmallFile,
     /// Only the summary of the dry run, so that memory and open files do not grow with the number of jobs.
     pub plan: Report,
+    pub need: Need,
 }
 
+pub(super) enum Need {
+    /// The job has to run, for this reason.
+    Run(&'static str),
+    /// The output is there, and nothing that it depends on has changed. It was made with these warnings.
+    Nothing { output: Totals, warnings: Vec<String> },
+}
+
+/// With `redoes`, the job runs even if nothing has changed.
 pub(super) fn plan<'a>(
     job: &'a Job,
     recipe: &'a Recipe,
     options: &'a Options,
+    redoes: bool,
     guard: &Guard,
-) -> Result<Planned<'a>, Error> {
+) -> Result<Pending<'a>, Error> {
     let destination = &job.destination;
     let receipt = Receipt::read(destination);
     let is_own = receipt.owns(destination);
@@ -48,19 +51,27 @@ pub(super) fn plan<'a>(
         let fingerprint = digest(&(&plan.fingerprint, donor_stamps(recipe).map_err(Error::new)?));
         Ok::<_, Error>(Report { fingerprint, tensors: None, stages: Vec::new(), ..plan })
     };
-    // Files that the user has added to an output matter only if it has to be replaced.
-    if is_own
-        && let Ok(plan) = dry_run(true)
-        && let Some(output) = receipt.unchanged_output(&plan, destination)
-    {
-        return Ok(Planned::Unchanged { input: plan.input, output });
-    }
+    let pending = |plan, need| {
+        let receipt_file = guard.private_file(&Receipt::path_beside(destination))?;
+        Ok(Pending { job, recipe, options, receipt_file, plan, need })
+    };
+    let reason = if !is_own {
+        if exists(destination) { "no batch wrote what is at its destination" } else { "it has no output yet" }
+    } else if redoes {
+        "--redo"
+    } else {
+        // Files that the user has added to an output matter only if it has to be replaced.
+        let plan = dry_run(true)?;
+        match receipt.unchanged_output(&plan, destination) {
+            Ok(output) => return pending(plan, Need::Nothing { output, warnings: receipt.warnings }),
+            Err(reason) => reason,
+        }
+    };
     let plan = dry_run(false)?;
     if !options.force {
         receipt.check_companions(&plan, destination)?;
     }
-    let receipt_file = guard.private_file(&Receipt::path_beside(destination))?;
-    Ok(Planned::Changed(Box::new(Pending { job, recipe, options, receipt_file, plan })))
+    pending(plan, Need::Run(reason))
 }
 
 /// The stamps of all files of each donor. A dry run does not know which experts will be kept, so its own
@@ -76,6 +87,27 @@ fn donor_stamps(recipe: &Recipe) -> engine::Result<Vec<String>> {
 }
 
 impl Pending<'_> {
+    pub fn verifies(&self) -> bool {
+        self.recipe.verifies(self.options)
+    }
+
+    /// Holds an output that is not made again to the gates that need no look at it.
+    pub fn check_gates(&self, output: Totals, warnings: &[String]) -> Result<(), Error> {
+        let gates = self.options.gates.or(self.recipe.settings.gates());
+        let tensors = || inspect(&self.job.destination).map(|found| found.tensors).unwrap_or_default();
+        let checked = gates.check_size(output.bytes, tensors).and(gates.check_warnings(warnings.iter()));
+        checked.map_err(|miss| Error::after(warnings.to_vec(), miss))
+    }
+
+    /// Verifies the output that is there. Returns whether it passed.
+    pub fn verify(&self, progress: &Progress) -> Result<bool, Error> {
+        let checks = self.recipe.checks(&self.job.source, self.options);
+        match verify(&self.job.destination, &checks, self.options, progress) {
+            Err(error) if error.kind() < ErrorKind::Io => Ok(false),
+            outcome => Ok(outcome?.problems.is_empty()),
+        }
+    }
+
     pub fn run(&self, progress: &Progress) -> Result<Report, Error> {
         let Job { source, destination, .. } = self.job;
         // The receipt is read again, because the jobs before this one may have taken hours.
@@ -83,14 +115,14 @@ impl Pending<'_> {
         let is_forced_by_receipt = !self.options.force && receipt.owns(destination);
         let options = Options { force: self.options.force || is_forced_by_receipt, ..self.options.clone() };
         let before_commit = |staged: &Path| {
-            if is_forced_by_receipt && destination.exists() && !receipt.owns(destination) {
+            if is_forced_by_receipt && exists(destination) && !receipt.owns(destination) {
                 return Err(Fault::Exists.at(destination).into());
             }
             // If the process is killed just after the commit, this is how the next batch knows its own output.
             Ok(receipt.before_commit(staged, &self.plan, destination).save(&self.receipt_file)?)
         };
         let report = convert_with(source, destination, self.recipe, &options, progress, &before_commit)?;
-        receipt.after_commit(&self.plan, report.output, destination).save(&self.receipt_file)?;
+        receipt.after_commit(&self.plan, &report, destination).save(&self.receipt_file)?;
         Ok(report)
     }
 }

@@ -4,11 +4,12 @@
 //! It outlives the output that it describes, so it counts only while that output's manifest is there.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{Checkpoint, Manifest, digest};
-use ckptforge_store::{self as store, Fault, SmallFile, Source, document};
+use ckptforge_store::{
+    self as store, Fault, SmallFile, Source, document, exists, file_size, is_file, safetensors_stem,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::report::{Report, Totals};
@@ -19,6 +20,10 @@ use crate::report::{Report, Totals};
 pub(super) struct Receipt {
     /// The digest of the source, the recipe and the maps.
     fingerprint: String,
+    /// The digest of the recipe and the maps alone, which tells what has changed.
+    recipe: Option<String>,
+    /// What the run warned of, for the batches that skip it to repeat.
+    pub warnings: Vec<String>,
     /// The digest of the output's manifest, which holds a checksum of every tensor and so identifies the model.
     manifest: Option<String>,
     /// The same for an output whose commit had begun, and may have finished.
@@ -39,7 +44,7 @@ impl Receipt {
 
     /// The receipt beside `destination`, or the default if it is absent or damaged.
     pub fn read(destination: &Path) -> Receipt {
-        let text = read_local(&Receipt::path_beside(destination)).unwrap_or_default();
+        let text = read_if_there(&Receipt::path_beside(destination)).unwrap_or_default();
         serde_json::from_str(&text).unwrap_or_default()
     }
 
@@ -64,15 +69,17 @@ impl Receipt {
     }
 
     /// The receipt of the output that is now at `destination`.
-    pub fn after_commit(&self, plan: &Report, written: Totals, destination: &Path) -> Receipt {
+    pub fn after_commit(&self, plan: &Report, run: &Report, destination: &Path) -> Receipt {
         Receipt {
+            recipe: Some(plan.recipe_digest.clone()),
+            warnings: run.warnings.clone(),
             fingerprint: plan.fingerprint.clone(),
             manifest: manifest_digest(destination),
             staged_manifest: None,
             output: output_digest(destination),
             companions: self.companions.iter().chain(companions(plan, destination)).cloned().collect(),
-            tensors: written.tensors,
-            bytes: written.bytes,
+            tensors: run.output.tensors,
+            bytes: run.output.bytes,
         }
     }
 
@@ -92,20 +99,30 @@ impl Receipt {
         self.output.is_some() && self.output == output_digest(destination)
     }
 
-    /// The totals of the output, if `plan` would write just what is at `destination`.
-    pub fn unchanged_output(&self, plan: &Report, destination: &Path) -> Option<Totals> {
+    /// The totals of the output, if `plan` would write just what is at `destination`, and otherwise why it would not.
+    pub fn unchanged_output(&self, plan: &Report, destination: &Path) -> Result<Totals, &'static str> {
         // A plan lists a companion only if that file is missing or wrong.
         let is_whole = companions(plan, destination).next().is_none();
-        if self.fingerprint != plan.fingerprint || !is_whole || !self.is_intact(destination) {
-            return None;
+        match &self.recipe {
+            Some(recipe) if *recipe != plan.recipe_digest => {
+                return Err("its recipe, or a file that it names, has changed");
+            }
+            Some(_) if self.fingerprint != plan.fingerprint => {
+                return Err("its source, or ckptforge, has changed");
+            }
+            None if self.fingerprint != plan.fingerprint => {
+                return Err("its source or its recipe may have changed");
+            }
+            _ if !is_whole || !self.is_intact(destination) => return Err("its output is damaged"),
+            _ => {}
         }
-        Some(Totals { tensors: self.tensors, bytes: self.bytes, estimate: false })
+        Ok(Totals { tensors: self.tensors, bytes: self.bytes, estimate: false })
     }
 
     /// Fails if `plan` would replace a file beside `destination` that no batch wrote.
     pub fn check_companions(&self, plan: &Report, destination: &Path) -> store::Result<()> {
         let foreign = companions(plan, destination).filter(|name| !self.companions.contains(*name));
-        match foreign.map(|name| destination.with_file_name(name)).find(|path| path.exists()) {
+        match foreign.map(|name| destination.with_file_name(name)).find(|path| exists(path)) {
             Some(path) => Err(Fault::Exists.at(&path)),
             None => Ok(()),
         }
@@ -114,19 +131,19 @@ impl Receipt {
 
 /// The files that `plan` writes beside a single-file `destination`. A folder has none.
 fn companions<'a>(plan: &'a Report, destination: &Path) -> impl Iterator<Item = &'a String> {
-    let is_single_file = destination.to_string_lossy().ends_with(".safetensors");
-    plan.files.iter().filter(move |name| is_single_file && !name.ends_with(".safetensors"))
+    let is_single_file = safetensors_stem(&destination.to_string_lossy()).is_some();
+    plan.files.iter().filter(move |name| is_single_file && safetensors_stem(name).is_none())
 }
 
-/// The text of a regular file on disk. A pipe would block, and a destination on the Hub is not to be fetched.
-fn read_local(path: &Path) -> Option<String> {
-    if path.is_file() { document::read_text(path).ok() } else { None }
+/// The text of a regular file. A pipe would block, and a destination on the Hub is not to be fetched.
+fn read_if_there(path: &Path) -> Option<String> {
+    if !store::is_on_hub(path) && is_file(path) { document::read_text(path).ok() } else { None }
 }
 
 /// The manifest as it is stored, with its checksums. `None` for what ckptforge did not write.
 fn manifest_text(output: &Path) -> Option<String> {
-    if !output.is_file() {
-        return read_local(&output.join(Manifest::FILE));
+    if safetensors_stem(&output.to_string_lossy()).is_none() {
+        return read_if_there(&output.join(Manifest::FILE));
     }
     let (_, mut metadata) = Source::open(output).ok()?.files.pop()?;
     metadata.remove(Manifest::KEY)
@@ -139,7 +156,7 @@ fn manifest_digest(output: &Path) -> Option<String> {
 /// The digest of the manifest and of the sizes of a folder's files. No tensor data is read.
 fn output_digest(output: &Path) -> Option<String> {
     let manifest = manifest_text(output)?;
-    let size = |name: &String| fs::metadata(output.join(name)).ok().map(|file| file.len());
+    let size = |name: &String| file_size(&output.join(name)).ok().flatten();
     let sizes: Vec<_> = Manifest::files_in(output).iter().map(size).collect();
     Some(digest(&(manifest, sizes)))
 }

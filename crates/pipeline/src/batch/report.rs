@@ -23,7 +23,7 @@ pub struct Batch {
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Done,
-    /// Its output is there, and nothing that it depends on has changed.
+    /// Its output is there and nothing that it depends on has changed, or `--only` has not picked it.
     Skipped,
     /// It would run, but this is a dry run.
     Planned,
@@ -38,6 +38,8 @@ pub struct JobReport {
     pub src: String,
     pub dst: String,
     pub status: Status,
+    /// Why it ran, would run, or did not.
+    pub reason: String,
     pub input: Option<Totals>,
     pub output: Option<Totals>,
     pub seconds: f64,
@@ -54,6 +56,7 @@ impl JobReport {
             src: job.source.display().to_string(),
             dst: job.destination.display().to_string(),
             status: Status::NotRun,
+            reason: "the batch stopped before it".into(),
             input: None,
             output: None,
             seconds: 0.0,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::limits;
-use ckptforge_store::{is_on_hub, relative_to, weights_stem};
+use ckptforge_store::{is_on_hub, is_remote, relative_to, weights_stem};
 
 use super::error::GlobFault;
 
@@ -12,7 +12,7 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 /// The paths that `pattern` matches in `folder`, in order. A pattern that is no glob stands for itself.
 pub(super) fn expand(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, GlobFault> {
     let literal = relative_to(folder, pattern);
-    if is_on_hub(&literal) || literal.exists() || !pattern.contains(WILDCARDS) {
+    if is_remote(&literal) || literal.exists() || !pattern.contains(WILDCARDS) {
         return Ok(vec![literal]);
     }
     // Each `*/..` would multiply the paths to look at.

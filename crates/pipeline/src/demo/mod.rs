@@ -96,7 +96,7 @@ fn write_model(model: Checkpoint, path: &Path, options: &Options) -> engine::Res
     let plan =
         Plan::new(Contents { checkpoint: model, ..Contents::default() }, &destination, u64::MAX, json!({}))?;
     options.on_threads(|| {
-        Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_| Ok(()))?;
+        Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_, _| Ok(()))?;
         Ok(())
     })
 }

@@ -15,10 +15,10 @@ use ckptforge_rename::Rename;
 pub use self::report::{ConfigDifference, Diff, StorageDifference, ValueDifference};
 use self::values::{Finding, Outcome};
 use crate::error::Error;
+use crate::gates::parse_max_error;
 use crate::options::Options;
 use crate::report::NotChecked;
 use crate::sides::{open_both, take_apart_opaque};
-use crate::verify::parse_max_error;
 
 /// What [`diff`] takes for equal.
 #[derive(Clone, Debug, Default, clap::Args)]

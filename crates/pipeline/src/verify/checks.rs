@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::gates::parse_max_error;
+
 /// Where [`verify`](crate::verify) decodes and compares.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
@@ -41,11 +43,4 @@ pub struct Checks {
     /// With --device cuda: also decode DF11 groups with this decode.ptx from dfloat11
     #[arg(long, value_name = "FILE")]
     pub official_ptx: Option<PathBuf>,
-}
-
-pub(crate) fn parse_max_error(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|error: &f64| error.is_finite() && *error >= 0.0)
-        .ok_or("expected a number such as 0.05")
 }

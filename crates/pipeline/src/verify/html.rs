@@ -8,6 +8,7 @@ use ckptforge_store::FileKind;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::findings::{Measured, Verification};
+use crate::escape::for_terminal;
 use crate::report::NotChecked;
 
 /// How many rows the table of the worst tensors has. `--json` has them all.
@@ -61,7 +62,7 @@ pub(super) fn page(title: &str, verification: &Verification) -> String {
             }
         }
     };
-    page.into_string()
+    page.into_string().lines().map(|line| for_terminal(line) + "\n").collect()
 }
 
 /// Unlike the text summary, the page has room for every name.

@@ -15,14 +15,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Applied, Checkpoint, Executor, Origin, PlanContext, Progress, Unapplied,
+    self as engine, Applied, Checkpoint, ErrorKind, Executor, Origin, PlanContext, Progress, Unapplied,
 };
 use ckptforge_formats::{Model, df11, lift};
 use ckptforge_rename::ranks;
 use ckptforge_store::{Fault, Guard};
 
 use self::against::Against;
-pub(crate) use self::checks::parse_max_error;
 pub use self::checks::{Checks, Device};
 use self::device::Cuda;
 pub use self::device::gpu_check;
@@ -64,33 +63,21 @@ pub fn verify(
     Ok(verification)
 }
 
-/// What `--verify` does with output that is not yet in place.
-pub(crate) fn before_commit(
-    output: &Path,
-    source: Option<&Path>,
-    base: Option<&Path>,
-    progress: &Progress,
-) -> engine::Result<Verification> {
-    let checks = Checks { against: source.map(Into::into), base: base.map(Into::into), ..Checks::default() };
-    run(output, &checks, progress)?.into_result()
-}
-
 /// As [`verify`], on the current pool.
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let mut verification = Verification::default();
     let executor = Executor::new(progress);
     let cuda = Cuda::open(checks)?;
-    // The output's recipe has the map that says how a source's ranks were merged.
+    // The output's recipe has the map that says how a source's ranks were merged, and drops what cannot be read of it.
     let open = |source| {
         let recorded = || {
             let manifest = Checkpoint::open_unmerged(path).ok()?.1.manifest?;
             Recipe::from_record(&manifest.recipe, &mut PlanContext::default()).ok()
         };
-        match Checkpoint::open_unmerged(source)? {
-            (_, origin) if !origin.ranks.is_empty() => {
-                ranks::open(source, &recorded().unwrap_or_default().renames())
-            }
-            opened => Ok(opened),
+        match Checkpoint::open_unmerged(source) {
+            Ok((checkpoint, origin)) if origin.ranks.is_empty() => Ok((checkpoint, origin)),
+            Err(error) if error.kind() >= ErrorKind::Io => Err(error),
+            _ => ranks::open(source, &recorded().unwrap_or_default().renames()),
         }
     };
     let has_other_source =

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Dtype, Error, Origin, PlanContext, Result, Spec, Tensor, names};
+use ckptforge_engine::{
+    Checkpoint, Dtype, Error, Origin, Patterns, PlanContext, Result, Spec, Tensor, names,
+};
 use ckptforge_formats::{Model, lift};
 
 use super::copies::agreed;
@@ -23,7 +25,10 @@ type Tensors = BTreeMap<String, Tensor>;
 /// How the ranks share their tensors is taken from the first map that says so: one of `renames`, the one that
 /// the folder was written by, or the built-in one that knows most of its names.
 pub fn open(path: &Path, renames: &[&Rename]) -> Result<(Checkpoint, Origin)> {
-    let (mut checkpoint, mut origin) = Checkpoint::open_unmerged(path)?;
+    // A bad pattern is reported by its stage.
+    let drop = renames.first().and_then(|rename| Patterns::new(&rename.drop).ok());
+    let is_dropped = |name: &str| drop.as_ref().is_some_and(|drop| drop.matches(name).unwrap_or(false));
+    let (mut checkpoint, mut origin) = Checkpoint::open_without(path, &is_dropped)?;
     let mut ranks: Vec<Tensors> = origin.ranks.iter().map(with_fp4_as_bytes).collect();
     if ranks.len() > 1 {
         let lifted =

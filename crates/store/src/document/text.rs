@@ -8,12 +8,12 @@ use crate::error::{Fault, Result, unreadable};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
 use crate::limits::{self, DOCUMENT_BYTES};
-use crate::paths::is_on_hub;
+use crate::paths::is_remote;
 
 /// Reads a file's text: UTF-8, or UTF-16 if it begins with a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let check_size = |size: u64| DOCUMENT_BYTES.check(size).map_err(|limit| Fault::from(limit).at(path));
-    if is_on_hub(path) {
+    if is_remote(path) {
         let file = InputFile::open(path)?;
         check_size(file.size())?;
         return file.view(0, file.size() as usize, decode)?.map_err(|fault| fault.at(path));

@@ -19,6 +19,9 @@ pub enum Error {
     /// The input or the destination cannot be used.
     #[error("{}: {fault}", path.display())]
     Refused { path: PathBuf, fault: Fault },
+    /// A wait for a server was cancelled.
+    #[error("interrupted")]
+    Interrupted,
 }
 
 /// Why a path cannot be used.
@@ -31,7 +34,7 @@ pub enum Fault {
     #[error("not a regular file")]
     NotAFile,
     #[error(
-        "is a link that leads out of its folder, and not into a Hugging Face cache; put the file itself, or a hard link, in its place"
+        "is a link that leads out of its folder, and not into a Hugging Face cache; if you trust the folder, pass --follow-links"
     )]
     LinkOutside,
     #[error("this is a Git LFS pointer, not the file itself; run `git lfs pull`, or download the file")]
@@ -56,6 +59,14 @@ pub enum Fault {
     Torch(TorchFault),
     #[error(transparent)]
     Hub(HubFault),
+    #[error("{fault} (the Hub says: {reason})")]
+    WithReason { fault: Box<Fault>, reason: String },
+    #[error("expected s3://bucket/path or gs://bucket/path, with no empty, `.` or `..` segment")]
+    BucketAddress,
+    #[error("the object store's settings are wrong: {0}")]
+    BucketSettings(String),
+    #[error("is a whole bucket; name a folder in it, so that the unfinished output can lie beside that")]
+    WholeBucket,
 
     #[error("holds no .safetensors file, and no PyTorch file")]
     NoWeights,
@@ -74,7 +85,7 @@ pub enum Fault {
     #[error("the shard `{0}` lies outside the index's folder")]
     ShardOutside(String),
     #[error(
-        "tensor `{tensor}` is not in {shard}, where the index says it is; the two are of different models"
+        "tensor `{tensor}` is not in {shard}, where the index says it is; download both again, or if the entry is stale, get past it with `rename --drop`"
     )]
     NotInShard { tensor: String, shard: String },
     #[error("tensor `{tensor}` is also in {other}; remove the file that does not belong")]
@@ -101,7 +112,7 @@ pub enum Fault {
     OtherKind(&'static str),
     #[error("ckptforge only reads from the Hub; write to a local path, and upload that")]
     HubIsReadOnly,
-    #[error("ckptforge does not write to {0}:// locations; write to a local path, and copy it there")]
+    #[error("ckptforge does not write to {0}:// locations here; write to a local path, and copy it there")]
     UnwritableScheme(String),
     #[error("ckptforge does not write {0} files; name a folder, or a file that ends in .safetensors")]
     UnwritableContainer(&'static str),
@@ -168,4 +179,8 @@ pub(crate) fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
         io::ErrorKind::InvalidFilename | io::ErrorKind::InvalidInput => Fault::UnusablePath.at(path),
         _ => failed("read", path)(source),
     }
+}
+
+pub(crate) fn changed(path: &Path) -> Error {
+    failed("read", path)(io::Error::other("it changed during the conversion"))
 }

@@ -15,8 +15,12 @@ pub enum HubFault {
         "the Hub has no such model or revision, or your token has expired or may not read it; check both"
     )]
     NoModelForToken,
+    #[error("the Hub does not let you read this model")]
+    Forbidden,
     #[error("the model has no such branch, tag or commit")]
     NoRevision,
-    #[error("HF_HUB_OFFLINE is set, and it is not in the cache; download it first, or unset that")]
+    #[error(
+        "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set, and it is not in the cache; download it first, or unset that"
+    )]
     NotCached,
 }

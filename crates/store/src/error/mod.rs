@@ -7,7 +7,7 @@ mod tensor;
 mod torch;
 
 pub use self::fault::{Error, Fault, Result};
-pub(crate) use self::fault::{failed, unreadable};
+pub(crate) use self::fault::{changed, failed, unreadable};
 pub use self::hub::HubFault;
 pub use self::names::{clipped, some_of};
 pub use self::tensor::TensorFault;

@@ -1,7 +1,6 @@
 //! Requests to the Hub: their URLs, the token, and redirects.
 
-use std::io::Read;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -11,6 +10,7 @@ use ureq::{Agent, Body};
 use url::Url;
 
 use super::failure::{Failure, TransportError};
+use super::proxy::proxy_for;
 use super::retry::{AttemptError, fatal, retry};
 use crate::error::{Fault, HubFault};
 
@@ -19,6 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(310);
 const TIMEOUT: Duration = Duration::from_secs(60);
 const REDIRECTS: usize = 8;
 const LISTING_BYTES: u64 = 32 << 20;
+const DISCARDED_BYTES: u64 = 64 << 10;
 
 pub(super) struct Client {
     agent: Agent,
@@ -31,14 +32,6 @@ pub(super) struct Client {
 pub(super) struct Page<T> {
     pub body: T,
     pub next: Option<Url>,
-}
-
-/// A file that is read by ranges.
-pub(super) struct RemoteFile<'a> {
-    pub url: Url,
-    pub size: u64,
-    /// Where the last redirects led. Going there directly spares the Hub's rate limit, which its CDN lacks.
-    pub redirected: &'a Mutex<Option<Url>>,
 }
 
 impl Client {
@@ -80,83 +73,86 @@ impl Client {
         })
     }
 
-    /// Fills `out` from `offset` of `file`.
-    pub fn range(&self, file: &RemoteFile, offset: u64, out: &mut [u8]) -> Result<(), Failure> {
-        if out.is_empty() {
-            return Ok(());
+    /// Follows redirects to a success, and returns its URL with the response.
+    pub fn get(&self, url: &Url, range: Option<&str>) -> Result<(Url, Response<Body>), AttemptError> {
+        match self.follow(url, range, true)? {
+            (url, Some(response)) => Ok((url, response)),
+            (_, None) => unreachable!("every redirect is followed"),
         }
-        let range = format!("{offset}-{}", offset + out.len() as u64 - 1);
-        let redirected = || file.redirected.lock().unwrap_or_else(PoisonError::into_inner);
-        retry(|| {
-            let known = redirected().clone();
-            let (final_url, mut response) = match known.map(|known| self.get(&known, Some(&range))) {
-                // The CDN's URLs are signed and expire, so after a refusal the Hub is asked for a new one.
-                None | Some(Err(AttemptError::Fatal(_))) => self.get(&file.url, Some(&range))?,
-                Some(answer) => answer.inspect_err(|_| *redirected() = None)?,
-            };
-            *redirected() = Some(final_url).filter(|final_url| *final_url != file.url);
-            let is_as_asked = match header(&response, "content-range") {
-                Some(sent) => sent == format!("bytes {range}/{}", file.size),
-                None => {
-                    out.len() as u64 == file.size
-                        && response.body().content_length().is_none_or(|sent| sent == file.size)
-                }
-            };
-            if !is_as_asked {
-                return Err(fatal(TransportError::WrongRange));
-            }
-            let mut body = response.body_mut().as_reader();
-            body.read_exact(out).map_err(ureq::Error::from)?;
-            // The connection is reused only if the body was read to its end.
-            let _surplus = body.read(&mut [0]).map_err(ureq::Error::from)?;
-            Ok(())
-        })
     }
 
-    /// Follows redirects to a success, and returns its URL with the response. Only the Hub gets the token.
-    fn get(&self, url: &Url, range: Option<&str>) -> Result<(Url, Response<Body>), AttemptError> {
-        let hub = self.url([]).map_err(fatal)?.origin();
+    /// As [`Client::get`]. Unless it `leaves_hub`, a redirect to another server gives only its URL.
+    /// Only the Hub gets the token.
+    pub fn follow(
+        &self,
+        url: &Url,
+        range: Option<&str>,
+        leaves_hub: bool,
+    ) -> Result<(Url, Option<Response<Body>>), AttemptError> {
         let mut url = url.clone();
         for _ in 0..REDIRECTS {
-            let is_hub = url.origin() == hub;
-            let mut request = self.agent.get(url.as_str()).header("accept-encoding", "identity");
+            let is_hub = self.is_hub(&url);
+            if !is_hub && !leaves_hub {
+                return Ok((url, None));
+            }
+            let request =
+                self.agent.get(url.as_str()).config().proxy(proxy_for(&url).map_err(fatal)?).build();
+            let mut request = request.header("accept-encoding", "identity");
             if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if let Some(range) = range {
                 request = request.header("range", format!("bytes={range}"));
             }
-            let response = request.call()?;
-            match (response.status().as_u16(), header(&response, "location")) {
-                (200 | 206, _) => return Ok((url, response)),
-                (300..400, Some(location)) => {
-                    url = url.join(location).map_err(|_| fatal(TransportError::NotTheHub))?;
-                }
-                _ => return Err(self.explain(&response, is_hub)),
+            let mut response = request.call()?;
+            if [200, 206].contains(&response.status().as_u16()) {
+                return Ok((url, Some(response)));
+            }
+            // The connection is used again only if the body is read to its end.
+            let _ = response.body_mut().with_config().limit(DISCARDED_BYTES).read_to_vec();
+            match header(&response, "location").filter(|_| response.status().is_redirection()) {
+                Some(location) => url = url.join(location).map_err(|_| fatal(TransportError::NotTheHub))?,
+                None => return Err(self.explain(&response, is_hub)),
             }
         }
         Err(fatal(TransportError::TooManyRedirects))
     }
 
+    pub fn is_hub(&self, url: &Url) -> bool {
+        self.url([]).is_ok_and(|hub| hub.origin() == url.origin())
+    }
+
     /// The error for a response that is neither a success nor a redirect.
     fn explain(&self, response: &Response<Body>, is_hub: bool) -> AttemptError {
-        let cause = TransportError::Status(response.status());
-        match (response.status().as_u16(), header(response, "x-error-code")) {
-            (408 | 429 | 500.., _) => AttemptError::Retryable { cause, pause: pause_asked(response) },
-            _ if !is_hub => fatal(cause),
-            (_, Some("GatedRepo")) => {
-                fatal(HubFault::Gated { page: format!("{}/{}", self.endpoint, self.model) })
+        let status = response.status();
+        let reason = header(response, "x-error-message").filter(|_| is_hub).map(|reason| match &self.token {
+            Some(token) => reason.replace(token, "***"),
+            None => reason.to_owned(),
+        });
+        let fault = match (status.as_u16(), header(response, "x-error-code")) {
+            (408 | 429 | 500.., _) => {
+                let cause = TransportError::Status { status, reason };
+                return AttemptError::Retryable { cause, pause: pause_asked(response) };
             }
-            (_, Some("RevisionNotFound")) => fatal(HubFault::NoRevision),
-            (_, Some("EntryNotFound")) => fatal(Failure::Refused(Fault::NotFound)),
-            (401 | 403 | 404, _) if self.token.is_some() => fatal(HubFault::NoModelForToken),
-            (401 | 403 | 404, _) => fatal(HubFault::NoModel),
-            _ => fatal(cause),
-        }
+            _ if !is_hub => return fatal(TransportError::Status { status, reason }),
+            (_, Some("GatedRepo")) => {
+                Fault::Hub(HubFault::Gated { page: format!("{}/{}", self.endpoint, self.model) })
+            }
+            (_, Some("RevisionNotFound")) => Fault::Hub(HubFault::NoRevision),
+            (_, Some("EntryNotFound")) => Fault::NotFound,
+            (403, None) if reason.is_some() => Fault::Hub(HubFault::Forbidden),
+            (401 | 403 | 404, _) if self.token.is_some() => Fault::Hub(HubFault::NoModelForToken),
+            (401 | 403 | 404, _) => Fault::Hub(HubFault::NoModel),
+            _ => return fatal(TransportError::Status { status, reason }),
+        };
+        fatal(Failure::Refused(match reason {
+            Some(reason) => Fault::WithReason { fault: fault.into(), reason },
+            None => fault,
+        }))
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 

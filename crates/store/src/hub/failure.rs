@@ -12,6 +12,7 @@ pub(super) enum Failure {
     /// The user asked for something that is not there, or not theirs.
     Refused(Fault),
     Transport(TransportError),
+    Interrupted,
 }
 
 /// A failure of the network or the server.
@@ -25,8 +26,10 @@ pub(super) enum TransportError {
     Certificate(io::Error),
     #[error(transparent)]
     Protocol(ureq::Error),
-    #[error("the server answered {0}")]
-    Status(StatusCode),
+    #[error("the proxy's address is not valid; check https_proxy, http_proxy and all_proxy")]
+    InvalidProxy,
+    #[error("the server answered {status}{}", reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})")))]
+    Status { status: StatusCode, reason: Option<String> },
     #[error("too many redirects")]
     TooManyRedirects,
     #[error("the answer is not the Hub's; check HF_ENDPOINT and any proxy")]
@@ -57,6 +60,7 @@ impl Failure {
     pub fn at(self, path: &Path) -> Error {
         match self {
             Failure::Refused(fault) => fault.at(path),
+            Failure::Interrupted => Error::Interrupted,
             Failure::Transport(error) => failed("fetch", path)(io::Error::other(error)),
         }
     }

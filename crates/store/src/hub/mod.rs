@@ -4,14 +4,14 @@
 //! opened and read. A model on the Hub is therefore found by the same rules as one in a folder.
 
 mod address;
-mod chunks;
 mod client;
 mod failure;
-mod file;
 mod path;
+mod proxy;
 mod repository;
+mod resolver;
 mod retry;
 mod settings;
 
-pub(crate) use self::file::HubFile;
+pub use self::address::hub_model;
 pub(crate) use self::path::HubPath;

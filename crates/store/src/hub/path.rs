@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::address::Address;
 use super::repository::Repository;
+use crate::boundary::Boundary;
+use crate::disk::DiskFile;
 use crate::error::{Fault, HubFault, Result};
 use crate::paths::HUB_PREFIX;
 
@@ -28,7 +30,26 @@ impl HubPath {
 
     /// The file's size, or `None` if the path is not a file.
     pub fn size(&self) -> Option<u64> {
-        self.repository.files.get(&self.name).copied()
+        self.repository.files.get(&self.name).map(|file| file.resolver.size)
+    }
+
+    /// The file's copy in the local cache, if that has a whole one.
+    pub fn cached(&self) -> Option<DiskFile> {
+        let copy = Boundary::file_in(&self.repository.snapshot, &self.name).ok()?;
+        DiskFile::open(&copy).ok().filter(|cached| Some(cached.size) == self.size())
+    }
+
+    /// The file's hash and name. They are the same on every machine, whether or not the file is in its cache.
+    pub fn stamp(&self) -> String {
+        format!("{} {}", self.repository.files[&self.name].oid, self.name)
+    }
+
+    /// Fills `out` from `offset` of the file, which errors call `path`.
+    pub fn read(&self, offset: u64, out: &mut [u8], path: &Path) -> Result<()> {
+        let Repository { connection, files, .. } = &*self.repository;
+        let url = self.repository.url(&self.name);
+        let read = url.and_then(|url| files[&self.name].resolver.read(connection, &url, offset, out));
+        read.map_err(|failure| failure.at(path))
     }
 
     pub fn is_folder(&self, path: &Path) -> Result<bool> {

@@ -9,9 +9,9 @@ use serde::Deserialize;
 use url::Url;
 
 use super::address::Address;
-use super::chunks::Chunks;
 use super::client::Client;
 use super::failure::{Failure, TransportError};
+use super::resolver::{Connection, Resolver};
 use super::settings::Settings;
 use crate::boundary::Boundary;
 use crate::disk::files_beneath;
@@ -22,17 +22,23 @@ use crate::paths::stays_inside;
 /// How many entries the Hub lists on one page.
 const PAGE_ENTRIES: usize = 1000;
 
-/// The repositories in use, by model and revision. Sharing them keeps a run on one commit if its branch moves.
-static PINNED: Mutex<BTreeMap<(String, String), Weak<Repository>>> = Mutex::new(BTreeMap::new());
+/// The repositories in use, by kind, name and revision. Sharing them keeps a run on one commit if its branch moves.
+static PINNED: Mutex<BTreeMap<[String; 3], Weak<Repository>>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Repository {
-    pub client: Client,
-    pub commit: String,
-    pub files: BTreeMap<String, u64>,
+    pub connection: Connection,
+    commit: String,
+    pub files: BTreeMap<String, File>,
     /// Where huggingface_hub keeps those files of this commit that it has downloaded.
     pub snapshot: PathBuf,
-    pub chunks: Chunks,
-    model: String,
+    /// The repository's path on the Hub's site, such as `org/model` or `datasets/org/name`.
+    page: String,
+}
+
+pub(super) struct File {
+    /// The hash of its contents. A commit that leaves the file alone leaves this alone too.
+    pub oid: String,
+    pub resolver: Resolver,
 }
 
 #[derive(Deserialize)]
@@ -46,11 +52,18 @@ struct Entry {
     path: String,
     #[serde(default)]
     size: u64,
+    oid: Option<String>,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: Option<String>,
 }
 
 impl Repository {
     pub fn open(address: &Address) -> Result<Arc<Repository>, Failure> {
-        let key = (address.model.clone(), address.revision.clone());
+        let key = [&address.kind, &address.model, &address.revision].map(String::clone);
         let mut pinned = PINNED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(repository) = pinned.get(&key).and_then(Weak::upgrade) {
             return Ok(repository);
@@ -60,40 +73,42 @@ impl Repository {
         Ok(repository)
     }
 
-    fn list(Address { model, revision, .. }: &Address) -> Result<Repository, Failure> {
+    fn list(Address { kind, model, revision, .. }: &Address) -> Result<Repository, Failure> {
         let Settings { endpoint, token, cache, is_offline } = Settings::from_environment();
-        let client = Client::new(&endpoint, model, token);
-        let cache = cache.join(format!("models--{}", model.replace('/', "--")));
+        let page = if kind == "models" { model.clone() } else { format!("{kind}/{model}") };
+        let client = Client::new(&endpoint, &page, token);
+        let cache = cache.join(format!("{kind}--{}", model.replace('/', "--")));
         let Listing { commit, files } = if is_offline {
             list_cached(&cache, revision).ok_or(HubFault::NotCached)?
         } else {
-            list_online(&client, model, revision)?
+            list_online(&client, kind, model, revision)?
         };
         Ok(Repository {
-            client,
+            connection: Connection { client, kept_bytes: 0.into() },
             files,
             snapshot: cache.join("snapshots").join(&commit),
-            chunks: Chunks::default(),
-            model: model.clone(),
+            page,
             commit,
         })
     }
 
     /// The URL of the file `name` at this commit.
     pub fn url(&self, name: &str) -> Result<Url, Failure> {
-        self.client.url(self.model.split('/').chain(["resolve", &self.commit]).chain(name.split('/')))
+        self.connection
+            .client
+            .url(self.page.split('/').chain(["resolve", &self.commit]).chain(name.split('/')))
     }
 }
 
 struct Listing {
     commit: String,
-    /// The size of each file, by its path in the repository.
-    files: BTreeMap<String, u64>,
+    /// By their paths in the repository.
+    files: BTreeMap<String, File>,
 }
 
-fn list_online(client: &Client, model: &str, revision: &str) -> Result<Listing, Failure> {
+fn list_online(client: &Client, kind: &str, model: &str, revision: &str) -> Result<Listing, Failure> {
     let api = |route: &str, name: &str| {
-        client.url(["api", "models"].into_iter().chain(model.split('/')).chain([route, name]))
+        client.url(["api", kind].into_iter().chain(model.split('/')).chain([route, name]))
     };
     let Revision { sha } = client.json(&api("revision", revision)?)?.body;
     if sha.is_empty() || !sha.bytes().all(|digit| digit.is_ascii_hexdigit()) {
@@ -113,7 +128,11 @@ fn list_online(client: &Client, model: &str, revision: &str) -> Result<Listing, 
         HUB_FILES.check(listed).map_err(|limit| Failure::Refused(limit.into()))?;
         let usable =
             page.body.into_iter().filter(|entry| entry.r#type == "file" && stays_inside(&entry.path));
-        files.extend(usable.map(|entry| (entry.path, entry.size)));
+        for Entry { path, size, oid, lfs, .. } in usable {
+            // This is the hash that the cache names a blob by. A mirror that lists none leaves only the commit.
+            let oid = lfs.and_then(|lfs| lfs.oid).or(oid).unwrap_or_else(|| sha.clone());
+            files.insert(path, File { oid, resolver: Resolver::new(size) });
+        }
     }
     Ok(Listing { commit: sha, files })
 }
@@ -125,6 +144,11 @@ fn list_cached(cache: &Path, revision: &str) -> Option<Listing> {
     let boundary = Boundary::of(&snapshot).ok()?;
     let mut files = files_beneath(&snapshot, |_| false).ok()?;
     files.retain(|_, path| boundary.check(path).is_ok());
-    let sizes = files.into_iter().filter_map(|(name, path)| Some((name, fs::metadata(path).ok()?.len())));
-    Some(Listing { commit, files: sizes.collect() })
+    let file = |(name, path): (String, PathBuf)| {
+        let blob = fs::read_link(&path).ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
+        let resolver = Resolver::new(fs::metadata(path).ok()?.len());
+        Some((name, File { oid: blob.unwrap_or_else(|| commit.clone()), resolver }))
+    };
+    let files = files.into_iter().filter_map(file).collect();
+    Some(Listing { commit, files })
 }

@@ -1,20 +1,21 @@
 //! Which failed requests are tried again, and when.
 
 use std::io;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use backon::{BackoffBuilder, BlockingRetryable, ExponentialBuilder};
+use backon::{BackoffBuilder, ExponentialBuilder};
 
 use super::failure::{Failure, TransportError};
+use crate::process;
 
 const ATTEMPTS: usize = 9;
 /// The pause doubles after each attempt. With jitter, all the pauses add up to about a minute.
 const FIRST_PAUSE: Duration = Duration::from_millis(170);
+const ANNOUNCED_PAUSE: Duration = Duration::from_secs(2);
 
 /// Why one attempt at a request failed.
 pub(super) enum AttemptError {
-    /// Another attempt may succeed. `pause` is how long the server asked us to wait, if it did.
+    /// Another attempt may succeed. `pause` takes the place of the planned one.
     Retryable {
         cause: TransportError,
         pause: Option<Duration>,
@@ -46,24 +47,29 @@ impl From<ureq::Error> for AttemptError {
 }
 
 /// Calls `attempt` until it succeeds, fails fatally, or has been tried [`ATTEMPTS`] times.
-pub(super) fn retry<T>(attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T, Failure> {
+pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T, Failure> {
     // The jitter keeps the threads, and the machines of a cluster, from all returning at once.
-    let backoff =
-        ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(ATTEMPTS - 1).with_jitter();
-    // A pause that the server asks for takes the place of the next planned one.
-    let asked = Mutex::new(None);
-    let asked = || asked.lock().unwrap_or_else(PoisonError::into_inner);
-    let pauses = backoff.build().map(|planned| asked().take().unwrap_or(planned));
-    let is_retryable = |error: &AttemptError| {
-        let AttemptError::Retryable { pause, .. } = error else { return false };
-        *asked() = *pause;
-        true
-    };
-    let outcome = attempt.retry(pauses).when(is_retryable).call();
-    outcome.map_err(|error| match error {
-        AttemptError::Fatal(failure) => failure,
-        AttemptError::Retryable { cause, .. } => {
-            TransportError::GaveUp { last: cause.into(), attempts: ATTEMPTS }.into()
+    let mut pauses = ExponentialBuilder::new()
+        .with_min_delay(FIRST_PAUSE)
+        .with_max_times(ATTEMPTS - 1)
+        .with_jitter()
+        .build();
+    while !process::is_cancelled() {
+        let (cause, asked) = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(AttemptError::Fatal(failure)) => return Err(failure),
+            Err(AttemptError::Retryable { cause, pause }) => (cause, pause),
+        };
+        let Some(planned) = pauses.next() else {
+            return Err(TransportError::GaveUp { last: cause.into(), attempts: ATTEMPTS }.into());
+        };
+        // At the end of its window the Hub asks for no pause at all, and trying at once would use up every attempt.
+        let is_rate_limit = matches!(cause, TransportError::Status { status, .. } if status == 429);
+        let pause = asked.map_or(planned, |asked| if is_rate_limit { asked.max(planned) } else { asked });
+        if pause >= ANNOUNCED_PAUSE {
+            process::announce(&format!("the Hub: {cause}; trying again in {} s", pause.as_secs()));
         }
-    })
+        process::pause(pause);
+    }
+    Err(Failure::Interrupted)
 }

@@ -11,7 +11,7 @@ pub(super) struct Settings {
     pub is_offline: bool,
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(super) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().and_then(trimmed)
 }
 
@@ -30,12 +30,16 @@ impl Settings {
             .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or(user.join(".cache")).join("huggingface"));
         let saved = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok();
         let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str());
+        let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
+        let token = token.or_else(|| saved().and_then(trimmed));
         Settings {
             endpoint: variable("HF_ENDPOINT")
                 .map_or("https://huggingface.co".into(), |endpoint| endpoint.trim_end_matches('/').into()),
-            token: variable("HF_TOKEN").or_else(|| saved().and_then(trimmed)),
-            cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
-            is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            token: token.filter(|_| !variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),
+            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or(home.join("hub")),
+            is_offline: variable("HF_HUB_OFFLINE")
+                .or_else(|| variable("TRANSFORMERS_OFFLINE"))
+                .is_some_and(is_on),
         }
     }
 }

@@ -12,9 +12,11 @@ use serde::de::DeserializeOwned;
 
 use super::commit::{move_files, replace_folder, sync_folder};
 use super::lock::Lock;
+use super::mode::{PreviousRun, StagingMode};
+use crate::bystanders::is_litter;
 use crate::destination::Destination;
+use crate::disk::version_of;
 use crate::error::{Fault, Result, failed};
-use crate::file::InputFile;
 use crate::format;
 use crate::output::{OutputFile, Stream};
 use crate::partial::{
@@ -22,41 +24,20 @@ use crate::partial::{
 };
 use crate::paths::stays_inside;
 
-const COPY_BYTES: u64 = 1 << 20;
-
-/// What a run does at `DST.partial`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum StagingMode<'a> {
-    /// Writes all that is missing of the output with this fingerprint, and commits.
-    Whole(&'a str),
-    /// Writes some files of it, beside other parts.
-    Part(&'a str),
-    /// Commits what parts wrote.
-    Finish,
-}
-
-/// What an earlier run had left.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum PreviousRun {
-    /// Nothing, or files of this same output.
-    Usable,
-    /// Files of another output, which are gone now.
-    Discarded,
-    /// This output, in place, with the note that was given to [`Staging::commit`]. Only tidying is left.
-    Committed(String),
-}
-
 /// A locked `DST.partial`. Dropping it leaves it on disk; nothing is committed implicitly.
-pub struct Staging<'a> {
+pub(super) struct FolderStaging<'a> {
     destination: &'a Destination,
-    partial: PathBuf,
+    pub partial: PathBuf,
     lock: Lock,
     fingerprint: String,
 }
 
-impl<'a> Staging<'a> {
+impl<'a> FolderStaging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
-    pub fn begin(destination: &'a Destination, mode: StagingMode) -> Result<(Staging<'a>, PreviousRun)> {
+    pub fn begin(
+        destination: &'a Destination,
+        mode: StagingMode,
+    ) -> Result<(FolderStaging<'a>, PreviousRun)> {
         let partial = destination.partial.clone();
         format::check_file(&partial, FORMAT)?;
         if is_foreign(&partial) {
@@ -73,7 +54,7 @@ impl<'a> Staging<'a> {
         }
         let is_part = matches!(mode, StagingMode::Part(_));
         let lock = Lock::open(partial.join(RUN_LOCK), is_part)?;
-        let mut staging = Staging { destination, partial, lock, fingerprint: String::new() };
+        let mut staging = FolderStaging { destination, partial, lock, fingerprint: String::new() };
         let previous = {
             let setup_lock = Lock::open(staging.partial.join(SETUP_LOCK), is_part)?;
             setup_lock.wait()?;
@@ -141,7 +122,7 @@ impl<'a> Staging<'a> {
     }
 
     /// The path of the output file `name`, which is checked because it may come from an edited record.
-    fn path_of(&self, name: &str) -> Result<PathBuf> {
+    pub fn path_of(&self, name: &str) -> Result<PathBuf> {
         if !stays_inside(name) {
             return Err(Fault::UnusableOutputName.at(name.as_ref()));
         }
@@ -159,41 +140,9 @@ impl<'a> Staging<'a> {
         OutputFile::create(self.prepare(name)?)
     }
 
-    pub fn write(&self, name: &str, text: &str) -> Result<()> {
-        let file = self.create(name)?;
-        file.write_at(0, text.as_bytes())?;
-        file.sync()
-    }
-
-    /// Streams `value` as indented JSON, so that the text is never whole in memory.
-    pub fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        let file = self.create(name)?;
-        file.stream(|stream| {
-            serde_json::to_writer_pretty(&mut *stream, value)?;
-            writeln!(stream)
-        })?;
-        file.sync()
-    }
-
-    /// Clones or copies the contents, and not the mode, since the files of a cache are read-only.
-    pub fn copy(&self, name: &str, from: &Path) -> Result<()> {
-        let input = InputFile::open(from)?;
-        let output = self.create(name)?;
-        if output.clone_from(&input, 0, 0, input.size()) {
-            return output.sync();
-        }
-        let mut bytes = Vec::new();
-        for offset in (0..input.size()).step_by(COPY_BYTES as usize) {
-            bytes.resize(COPY_BYTES.min(input.size() - offset) as usize, 0);
-            input.read_at(offset, &mut bytes)?;
-            output.write_at(offset, &bytes)?;
-        }
-        output.sync()
-    }
-
-    /// The size of the output file `name`, if it is there.
-    pub fn size_of(&self, name: &str) -> Option<u64> {
-        fs::metadata(self.path_of(name).ok()?).ok().map(|metadata| metadata.len())
+    /// Text that changes with the output file `name`, if that is there.
+    pub fn stamp_of(&self, name: &str) -> Option<String> {
+        fs::metadata(self.path_of(name).ok()?).ok().map(|metadata| version_of(&metadata))
     }
 
     /// The record under `key`, if there is one that parses as a `T`.
@@ -209,32 +158,18 @@ impl<'a> Staging<'a> {
         })
     }
 
-    /// Removes a record, and the output file that it is about.
-    pub fn forget(&self, key: &str, name: &str) -> Result<()> {
-        let file = self.path_of(name)?;
-        remove(&self.partial.join(RECORDS).join(key))?;
-        remove(&file)
+    pub fn remove_record(&self, key: &str) -> Result<()> {
+        remove(&self.partial.join(RECORDS).join(key))
+    }
+
+    pub fn remove_file(&self, name: &str) -> Result<()> {
+        remove(&self.path_of(name)?)
     }
 
     /// Locks `key`, so that only one part writes the file that it stands for. `None` while another has it.
     pub fn claim(&self, key: &str) -> Result<Option<Lock>> {
         let lock = Lock::open(self.partial.join(RECORDS).join(format!("{key}.lock")), true)?;
         Ok(lock.take()?.then_some(lock))
-    }
-
-    /// Fails unless there is room for `needed` more bytes.
-    pub fn check_room(&self, needed: u64) -> Result<()> {
-        // Some file systems, such as mounts of object stores, report no size at all.
-        let known = fs4::statvfs(&self.partial).ok().filter(|disk| disk.total_space() > 0);
-        let Some(free) = known.map(|disk| disk.available_space()).filter(|free| *free < needed) else {
-            return Ok(());
-        };
-        let needed = needed.div_ceil(1_000_000);
-        let free = free.div_ceil(1_000_000);
-        let why = format!(
-            "{needed} MB are needed and {free} MB are free; make room, and run the same command again"
-        );
-        Err(failed("write", &self.destination.path)(io::Error::new(io::ErrorKind::StorageFull, why)))
     }
 
     /// Puts the output in place. If this is cut short once it is there, the next run is given `note`.
@@ -246,12 +181,13 @@ impl<'a> Staging<'a> {
         self.lock.set_note(&format!("{}\n{note}", self.fingerprint))?;
         let new = self.partial.join(NEW);
         let target = &self.destination.path;
+        let kept = if target.is_dir() { self.destination.bystanders()? } else { Vec::new() };
         let move_into_place = || {
             if self.destination.file_stem().is_some() {
                 move_files(&new, target)?;
             } else {
                 sync_folder(&new)?;
-                replace_folder(&new, target, &self.partial.join(REPLACED))?;
+                replace_folder(&new, target, &self.partial.join(REPLACED), &kept)?;
             }
             target.parent().map_or(Ok(()), sync_folder)
         };
@@ -260,14 +196,19 @@ impl<'a> Staging<'a> {
     }
 
     /// Swaps in another `destination` at the same path, whose `--force` then governs the commit.
-    pub fn bound_for(self, destination: &Destination) -> Staging<'_> {
-        Staging { destination, partial: self.partial, lock: self.lock, fingerprint: self.fingerprint }
+    pub fn bound_for(self, destination: &Destination) -> FolderStaging<'_> {
+        FolderStaging { destination, partial: self.partial, lock: self.lock, fingerprint: self.fingerprint }
     }
 
     /// Removes `DST.partial`.
     pub fn discard(self) -> Result<()> {
         self.clear()?;
         remove(&self.partial.join(SETUP_LOCK))?;
+        for entry in fs::read_dir(&self.partial).into_iter().flatten().flatten() {
+            if is_litter(&entry.file_name().to_string_lossy()) && entry.path().is_file() {
+                remove(&entry.path())?;
+            }
+        }
         let lock = self.partial.join(RUN_LOCK);
         let note = note_beside(&self.partial);
         let is_moved = has_note(&lock) && fs::rename(&lock, &note).is_ok();
@@ -275,7 +216,7 @@ impl<'a> Staging<'a> {
         // The lock is closed before the folder is removed, since NFS keeps a placeholder for an open file.
         drop(self.lock);
         removed.and_then(|()| match fs::remove_dir(&self.partial) {
-            // Another run has just arrived, and the folder is its own now.
+            // Another run has just arrived, and the folder is its own now. Or somebody has put a file there.
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
             removed => removed.map_err(failed("remove", &self.partial)),
         })?;

@@ -4,10 +4,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use crate::disk::sync;
 use crate::error::{Fault, Result, failed};
 
 /// A file that can be locked, and can hold a note.
-pub struct Lock {
+pub(super) struct Lock {
     file: File,
     path: PathBuf,
     /// Some network file systems have no locks. Parts need them, but a lone run can go on without.
@@ -64,7 +65,7 @@ impl Lock {
             file.set_len(0)?;
             file.rewind()?;
             file.write_all(note.as_bytes())?;
-            file.sync_all()
+            sync(file)
         };
         write(&self.file).map_err(failed("write", &self.path))
     }

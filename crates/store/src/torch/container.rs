@@ -13,7 +13,9 @@ use crate::error::{Error, Fault, Result, TorchFault};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
 use crate::limits::Exceeded;
+use crate::remote::in_parallel;
 
+const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
 /// The number that an old file's first pickle holds.
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -40,8 +42,8 @@ enum Storages<'a> {
 pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
     let mut cursor = Cursor::new(file);
     let start = cursor.fill_buf().map_err(|error| explain(file, error))?;
-    let opened = if start.starts_with(b"PK\x03\x04") {
-        open_zip(cursor)
+    let opened = if start.starts_with(ZIP_ENTRY) {
+        open_zip(file, cursor)
     } else if start.windows(MAGIC.len()).take(16).any(|bytes| bytes == MAGIC) {
         open_pickles(cursor)
     } else if start.starts_with(LFS_SIGNATURE) {
@@ -54,22 +56,64 @@ pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
 }
 
 impl Container<'_> {
-    pub fn storage(&mut self, key: &str) -> Result<Extent> {
-        let found = match &mut self.storages {
-            Storages::Zip(archive, folder) => locate(archive, &format!("{folder}data/{key}")),
-            Storages::Listed(listed) => listed.get(key).copied().ok_or_else(|| missing(key)),
-        };
-        match found.map_err(|error| explain(self.file, error))? {
-            Extent { start, len } if start.saturating_add(len) > self.file.size() => {
-                let expected = start.saturating_add(len);
-                Err(Fault::Truncated { expected, found: self.file.size() }.at(self.file.path()))
+    /// Where the storage of each of `keys` lies.
+    pub fn storages<'k>(&self, keys: impl Iterator<Item = &'k str>) -> Result<Vec<Extent>> {
+        let file = self.file;
+        let extents = match &self.storages {
+            Storages::Zip(archive, folder) => {
+                let entries = keys.map(|key| entry(archive, &format!("{folder}data/{key}")));
+                let entries: Vec<Entry> =
+                    entries.collect::<io::Result<_>>().map_err(|error| explain(file, error))?;
+                // Each entry's own header says where its data starts, so on a server each takes a request.
+                if file.is_remote() {
+                    in_parallel(&entries, |entry| entry.extent(file))?
+                } else {
+                    entries.iter().map(|entry| entry.extent(file)).collect::<Result<_>>()?
+                }
             }
-            found => Ok(found),
-        }
+            Storages::Listed(listed) => {
+                let extents =
+                    keys.map(|key| listed.get(key).copied().ok_or_else(|| explain(file, missing(key))));
+                extents.collect::<Result<_>>()?
+            }
+        };
+        extents.iter().try_for_each(|extent| require(file, extent.start.saturating_add(extent.len)))?;
+        Ok(extents)
     }
 }
 
-fn open_zip(cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
+fn require(file: &InputFile, end: u64) -> Result<()> {
+    if end <= file.size() {
+        Ok(())
+    } else {
+        Err(Fault::Truncated { expected: end, found: file.size() }.at(file.path()))
+    }
+}
+
+/// What a zip directory says of one file in the archive.
+struct Entry {
+    header_start: u64,
+    len: u64,
+    /// PyTorch writes zero if it is told not to compute them.
+    crc32: u32,
+}
+
+impl Entry {
+    /// The header has 30 bytes, which end in the lengths of the name and the extra field that follow them.
+    fn extent(&self, file: &InputFile) -> Result<Extent> {
+        let mut header = [0; 30];
+        let end = self.header_start.saturating_add(header.len() as u64);
+        require(file, end)?;
+        file.read_without_prefetch(self.header_start, &mut header)?;
+        if !header.starts_with(ZIP_ENTRY) {
+            return Err(explain(file, io::Error::other("its zip directory points at no entry")));
+        }
+        let lengths = header[26..].as_chunks().0.iter().map(|bytes| u64::from(u16::from_le_bytes(*bytes)));
+        Ok(Extent { start: end + lengths.sum::<u64>(), len: self.len })
+    }
+}
+
+fn open_zip<'a>(file: &'a InputFile, cursor: Cursor<'a>) -> io::Result<(Pickle, Storages<'a>)> {
     let directory_bytes = cursor.directory_bytes.clone();
     directory_bytes.set(Some(0));
     let mut archive = ZipArchive::new(cursor).map_err(|error| match error {
@@ -81,24 +125,35 @@ fn open_zip(cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
     let folder = names.filter_map(|name| Some(name.strip_suffix("/data.pkl")?.to_owned() + "/")).next();
     let folder = folder.ok_or_else(|| missing("data.pkl"))?;
     let name = format!("{folder}data.pkl");
-    locate(&mut archive, &name)?;
+    let pickled = entry(&archive, &name)?;
 
-    if let Ok(entry) = archive.by_name(&format!("{folder}byteorder"))
-        && io::read_to_string(entry.take(16))? != "little"
+    if let Ok(order) = entry(&archive, &format!("{folder}byteorder"))
+        && io::read_to_string(contents(file, &order)?.take(16))? != "little"
     {
         return Err(io::Error::other(TorchFault::BigEndian));
     }
-    let pickle = pickle::read(&mut BufReader::new(archive.by_name(&name)?))?;
+    // The zip crate checks an entry's CRC, and takes a missing one for a wrong one.
+    let pickle = if pickled.crc32 == 0 {
+        pickle::read(&mut contents(file, &pickled)?)?
+    } else {
+        pickle::read(&mut BufReader::new(archive.by_name(&name)?))?
+    };
     Ok((pickle, Storages::Zip(archive, folder)))
 }
 
-fn locate(archive: &mut ZipArchive<Cursor>, name: &str) -> io::Result<Extent> {
-    let index = archive.index_for_name(name).ok_or_else(|| missing(name))?;
-    if archive.by_index_data(index)?.compression() != CompressionMethod::Stored {
+fn entry(archive: &ZipArchive<Cursor>, name: &str) -> io::Result<Entry> {
+    let entry = archive.by_index_data(archive.index_for_name(name).ok_or_else(|| missing(name))?)?;
+    if entry.compression() != CompressionMethod::Stored || entry.encrypted() {
         return Err(io::Error::other(TorchFault::Recompressed));
     }
-    let entry = archive.by_index(index)?;
-    Ok(Extent { start: entry.data_start().ok_or_else(|| missing(name))?, len: entry.size() })
+    Ok(Entry { header_start: entry.header_start(), len: entry.size(), crc32: entry.crc32() })
+}
+
+fn contents<'a>(file: &'a InputFile, entry: &Entry) -> io::Result<impl BufRead + use<'a>> {
+    let Extent { start, len } = entry.extent(file).map_err(io::Error::other)?;
+    let mut cursor = Cursor::new(file);
+    cursor.position = start;
+    Ok(cursor.take(len))
 }
 
 /// The older layout has five pickles: the magic number, a version, facts about the machine, the object, and

@@ -1,5 +1,7 @@
 //! What a pickle describes.
 
+use std::collections::HashSet;
+
 /// An object's number in its [`Pickle`]. Numbers let objects be shared, and contain themselves.
 pub(super) type Id = usize;
 
@@ -23,6 +25,8 @@ pub(super) enum Object {
 pub(super) struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
+    /// The objects that are instances of `nn.Module`.
+    pub modules: HashSet<Id>,
     /// Roughly how much memory reading the pickle took.
     pub bytes: usize,
 }

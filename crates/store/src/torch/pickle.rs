@@ -1,6 +1,6 @@
 //! Reads a pickle of protocol 2 to 5 into plain objects. A call is recorded, never made.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, Read};
 
 use super::objects::{Id, Object, Pickle};
@@ -26,12 +26,18 @@ pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
         stack: Vec::new(),
         marks: Vec::new(),
         memo: HashMap::new(),
+        modules: HashSet::new(),
         bytes: 0,
     };
     loop {
         match machine.number(1)? as u8 {
             b'.' => {
-                return Ok(Pickle { root: machine.pop()?, objects: machine.objects, bytes: machine.bytes });
+                return Ok(Pickle {
+                    root: machine.pop()?,
+                    objects: machine.objects,
+                    modules: machine.modules,
+                    bytes: machine.bytes,
+                });
             }
             opcode => machine.step(opcode)?,
         }
@@ -47,6 +53,7 @@ struct Machine<'a, R> {
     /// The stack's height at each MARK.
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
+    modules: HashSet<Id>,
     bytes: usize,
 }
 
@@ -56,7 +63,8 @@ impl<R: BufRead> Machine<'_, R> {
         let object = match opcode {
             0x80 => return self.number(1).map(drop),     // PROTO
             0x95 => return self.number(8).map(drop),     // FRAME
-            b'0' | b'b' => return self.pop().map(drop),  // POP; BUILD, whose state no tensor needs
+            b'0' => return self.pop().map(drop),         // POP
+            b'b' => return self.build(),                 // BUILD
             b'1' => return self.pop_to_mark().map(drop), // POP_MARK
             b'(' | b'2' | b'q' | b'r' | 0x94 | b'h' | b'j' => return self.refer(opcode),
             b'a' => return self.pop_many(1).and_then(|item| self.add(item)), // APPEND
@@ -91,6 +99,19 @@ impl<R: BufRead> Machine<'_, R> {
         self.bytes += object.bytes();
         self.stack.push(self.objects.len());
         self.objects.push(object);
+        Ok(())
+    }
+
+    /// No tensor needs an object's state. It only shows which objects are modules, whatever their class.
+    fn build(&mut self) -> io::Result<()> {
+        /// A module's state has `_parameters` near its start, and a shared state must not be searched at length each time.
+        const SEARCHED_ITEMS: usize = 64;
+        let state = self.pop()?;
+        let is_mark = |key: &Id| matches!(&self.objects[*key], Object::Text(key) if key == "_parameters");
+        if matches!(&self.objects[state], Object::Dict(items) if items.iter().take(SEARCHED_ITEMS).any(is_mark))
+        {
+            self.modules.insert(self.top()?);
+        }
         Ok(())
     }
 

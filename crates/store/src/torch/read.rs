@@ -2,22 +2,31 @@
 
 use std::sync::Arc;
 
+use safetensors::Dtype;
+
 use super::container::{self, Extent};
 use super::tensors::{self, View};
-use crate::error::{Fault, Result, TensorFault, some_of};
+use crate::error::{Error, Fault, Result, TensorFault, some_of};
 use crate::file::{InputFile, StoredTensor};
 use crate::header::{METADATA_KEY, data_size};
 use crate::limits;
 use crate::strided::{Axis, Strided};
 
-/// The largest strided tensor that is read from the Hub. Reordering reads all over a tensor, so the
+/// The largest strided tensor that is read from a server. Reordering reads all over a tensor, so the
 /// chunks that are kept in memory must be able to hold all of it.
 const REMOTE_REORDER_BYTES: u64 = 16 << 20;
 
 /// Every tensor in `file`. What else it holds is named in `warnings`.
-pub(crate) fn read(file: &Arc<InputFile>, warnings: &mut Vec<String>) -> Result<Vec<(String, StoredTensor)>> {
-    let mut container = container::open(file)?;
+pub(crate) fn read(
+    file: &Arc<InputFile>,
+    unreadable: &mut Vec<(String, Error)>,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<(String, StoredTensor)>> {
+    let container = container::open(file)?;
     let found = tensors::collect(&container.pickle).map_err(|fault| Fault::Torch(fault).at(file.path()))?;
+    unreadable.extend(
+        found.unreadable.into_iter().map(|(name, fault)| (name, Fault::Torch(fault).at(file.path()))),
+    );
     let shown = file.path().display();
     if !found.others.is_empty() {
         warnings.push(format!("{shown}: left out, not being tensors: {}", some_of(&found.others)));
@@ -27,17 +36,17 @@ pub(crate) fn read(file: &Arc<InputFile>, warnings: &mut Vec<String>) -> Result<
         warnings
             .push(format!("{shown}: the weights seem to be under `{key}`, beside other tensors; {advice}"));
     }
-    let place = |(name, view): (String, View)| {
+    let storages = container.storages(found.tensors.iter().map(|(_, view)| view.storage.as_str()))?;
+    let place = |((name, view), storage): ((String, View), Extent)| {
         let refuse = |problem| Fault::tensor(&name, problem).at(file.path());
         limits::check_tensor(&name, &view.shape).map_err(|limit| refuse(TensorFault::Limit(limit)))?;
-        let storage = container.storage(&view.storage)?;
         if name == METADATA_KEY {
             return Err(refuse(TensorFault::ReservedName));
         }
         let tensor = place(file, view, storage).map_err(refuse)?;
         Ok((name, tensor))
     };
-    let tensors: Vec<_> = found.tensors.into_iter().map(place).collect::<Result<_>>()?;
+    let tensors: Vec<_> = found.tensors.into_iter().zip(storages).map(place).collect::<Result<_>>()?;
     let sizes = tensors.iter().filter_map(|(_, tensor)| data_size(tensor.dtype, &tensor.shape));
     limits::check_expansion(sizes, file.size()).map_err(|limit| Fault::from(limit).at(file.path()))?;
     Ok(tensors)
@@ -45,6 +54,13 @@ pub(crate) fn read(file: &Arc<InputFile>, warnings: &mut Vec<String>) -> Result<
 
 /// Locates `view` in `storage`. A view that is not in row order gets a file that reorders it.
 fn place(file: &Arc<InputFile>, view: View, storage: Extent) -> Result<StoredTensor, TensorFault> {
+    if view.dtype == Dtype::F4 {
+        // PyTorch counts the pairs of values that fill a byte, and safetensors counts the values.
+        let mut tensor = place(file, View { dtype: Dtype::U8, ..view }, storage)?;
+        let pairs = tensor.shape.last_mut().ok_or(TensorFault::ImpossibleShape(Vec::new()))?;
+        *pairs *= 2;
+        return Ok(StoredTensor { dtype: Dtype::F4, ..tensor });
+    }
     let View { dtype, shape, strides, offset, .. } = view;
     let size = data_size(dtype, &shape).ok_or_else(|| TensorFault::ImpossibleShape(shape.clone()))?;
     if size == 0 {

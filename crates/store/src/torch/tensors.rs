@@ -1,5 +1,7 @@
 //! Finds the tensors among a pickle's objects, and names them.
 
+use std::collections::HashSet;
+
 use safetensors::Dtype;
 
 use super::objects::{Id, Object, Pickle};
@@ -14,7 +16,7 @@ const WRAPPERS: [&str; 4] = ["state_dict", "model", "module", "model_state_dict"
 const MAX_GROWTH: usize = 64;
 
 /// The names in `torch` of storage classes, and of the dtypes that have none.
-const DTYPES: [(&str, Dtype); 20] = [
+const DTYPES: [(&str, Dtype); 21] = [
     ("BFloat16Storage", Dtype::BF16),
     ("HalfStorage", Dtype::F16),
     ("FloatStorage", Dtype::F32),
@@ -35,6 +37,7 @@ const DTYPES: [(&str, Dtype); 20] = [
     ("float8_e4m3fnuz", Dtype::F8_E4M3FNUZ),
     ("float8_e5m2fnuz", Dtype::F8_E5M2FNUZ),
     ("float8_e8m0fnu", Dtype::F8_E8M0),
+    ("float4_e2m1fn_x2", Dtype::F4),
 ];
 
 /// A tensor as a view of a storage. The offset and the strides count values.
@@ -53,6 +56,8 @@ pub(super) struct Found {
     pub others: Vec<String>,
     /// The key that seems to hold the weights, where other keys hold tensors too.
     pub beside_others: Option<&'static str>,
+    /// The tensors, and the modules, that cannot be read.
+    pub unreadable: Vec<(String, TorchFault)>,
     bytes: usize,
 }
 
@@ -61,7 +66,12 @@ pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
     let mut found = Found::default();
     found.visit(pickle, pickle.root, String::new(), 0)?;
     if found.tensors.iter().all(|(name, _)| name.is_empty()) {
-        return Err(TorchFault::NoTensors);
+        let named = found.unreadable.into_iter().find(|(name, _)| !name.is_empty());
+        return Err(named.map_or(TorchFault::NoTensors, |(_, fault)| fault));
+    }
+    let mut names = HashSet::new();
+    if let Some((name, _)) = found.tensors.iter().find(|(name, _)| !names.insert(name)) {
+        return Err(TorchFault::SameName(clipped(name)));
     }
     // In a flat state dict, `model.` begins the tensors' own names, and must stay.
     let Object::Dict(top) = &pickle.objects[pickle.root] else { return Ok(found) };
@@ -76,7 +86,13 @@ pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
         match found.tensors.iter().filter(|(name, _)| name.starts_with(&prefix)).count() {
             0 => continue,
             count if count < found.tensors.len() => found.beside_others = Some(key),
-            _ => found.tensors.iter_mut().for_each(|(name, _)| name.replace_range(..prefix.len(), "")),
+            _ => {
+                let unreadable = found.unreadable.iter_mut().map(|(name, _)| name);
+                let names = found.tensors.iter_mut().map(|(name, _)| name).chain(unreadable);
+                names
+                    .filter(|name| name.starts_with(&prefix))
+                    .for_each(|name| name.replace_range(..prefix.len(), ""));
+            }
         }
         break;
     }
@@ -95,11 +111,11 @@ impl Found {
         let inner = |key: String| if name.is_empty() { key } else { format!("{name}.{key}") };
         match &pickle.objects[id] {
             Object::Dict(items) => {
-                for [key, value] in items.as_chunks().0 {
+                for (place, [key, value]) in items.as_chunks().0.iter().enumerate() {
                     let key = match &pickle.objects[*key] {
-                        Object::Text(text) => text.clone(),
+                        Object::Text(text) | Object::Global(text) => text.clone(),
                         Object::Int(number) => number.to_string(),
-                        _ => "?".into(),
+                        _ => place.to_string(),
                     };
                     self.visit(pickle, *value, inner(key), depth + 1)?;
                 }
@@ -109,13 +125,19 @@ impl Found {
                     self.visit(pickle, *item, inner(index.to_string()), depth + 1)?;
                 }
             }
-            Object::Call(function, arguments) => {
-                let unsupported = |kind| TorchFault::Tensor { tensor: clipped(&name), kind };
-                if let Some(view) = rebuild(pickle, *function, *arguments, 0).map_err(unsupported)? {
+            Object::Call(function, arguments) => match rebuild(pickle, *function, *arguments, 0) {
+                Ok(Some(view)) => {
                     self.bytes += view.storage.len() + 16 * view.shape.len();
                     self.tensors.push((name.clone(), view));
                 }
-            }
+                Ok(None) if pickle.modules.contains(&id) => {
+                    self.unreadable.push((name.clone(), TorchFault::WholeObject(clipped(&name))))
+                }
+                Ok(None) => {}
+                Err(kind) => {
+                    self.unreadable.push((name.clone(), TorchFault::Tensor { tensor: clipped(&name), kind }))
+                }
+            },
             _ => {}
         }
         if self.tensors.len() == tensors_before {
@@ -138,6 +160,12 @@ fn rebuild(
         return Ok(None);
     };
     let Some((_, kind)) = function.rsplit_once("._rebuild_") else { return Ok(None) };
+    if kind.starts_with("sparse") {
+        return Err(UnsupportedTensor::Sparse);
+    }
+    if kind.starts_with("meta") {
+        return Err(UnsupportedTensor::Meta);
+    }
     let unknown = || UnsupportedTensor::Constructor(function.into());
     let is_plain =
         |class: &Id| matches!(pickle.global(*class), Some("torch.Tensor" | "torch.nn.parameter.Parameter"));
