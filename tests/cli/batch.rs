@@ -74,13 +74,13 @@ fn a_batch_replaces_only_its_own_output() {
     assert_says(&sandbox.run("batch ci/jobs.toml", 2)["errors"], &["out/a", "already exists"]);
     sandbox.ok("batch ci/jobs.toml --force");
 
-    sandbox.write("ci/out/a/README.md", "mine");
+    sandbox.write("ci/out/a/notes.txt", "mine");
     assert_eq!(statuses(&sandbox.ok("batch ci/jobs.toml")), "skipped skipped skipped");
     sandbox.write("ci/models/a/tokenizer.json", "changed");
     sandbox.save("ci/out/fp8.safetensors", &llama());
     let report = sandbox.run("batch ci/jobs.toml --keep-going", 2);
     assert_eq!(statuses(&report), "failed skipped failed");
-    assert_says(&report["errors"], &["README.md", "fp8.safetensors: already exists"]);
+    assert_says(&report["errors"], &["notes.txt", "fp8.safetensors: already exists"]);
     assert_eq!(sandbox.load("ci/out/fp8.safetensors"), llama());
 }
 

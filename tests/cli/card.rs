@@ -14,6 +14,9 @@ fn card(sandbox: &Sandbox, folder: &str) -> String {
 fn with_card(text: impl AsRef<[u8]>) -> Sandbox {
     let sandbox = Sandbox::with(&llama());
     sandbox.write("src/README.md", text);
+    let config = r#"{"model_type": "llama", "tie_word_embeddings": false, "hidden_size": 64, "vocab_size": 100,
+        "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}"#;
+    sandbox.write("src/config.json", config);
     sandbox
 }
 
@@ -44,7 +47,7 @@ fn a_lossy_stage_makes_the_card_true_and_keeps_the_authors_text() {
     sandbox.ok("quantize src overlay --format mxfp8 --overlay");
     sandbox.ok("apply src overlay applied");
     assert_eq!(sandbox.contents("applied"), sandbox.contents("local"));
-    for line in ["rename src same", "compress src same --for storage", "cast src same --dtype f32"] {
+    for line in ["rename src same", "compress src same", "cast src same --dtype f32"] {
         sandbox.ok(&format!("{line} --force"));
         assert_eq!(card(&sandbox, "same"), card(&sandbox, "src"));
     }

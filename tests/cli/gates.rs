@@ -33,7 +33,7 @@ fn a_miss_exits_1_and_commits_nothing() {
     );
     sandbox.fails(1, &format!("{MXFP8} --max-size 100kB --dry-run"), &["max-size"]);
     sandbox.fails(1, &format!("{MXFP8} --exclude layres --strict"), &["strict", "layres"]);
-    sandbox.fails(1, "compress src out --for storage --max-size 100kB", &["max-size"]);
+    sandbox.fails(1, "compress src out --max-size 100kB", &["max-size"]);
     sandbox.fails(1, "cast src out --dtype f16 --max-error 0", &["--max-error"]);
     sandbox.refuses(&format!("{MXFP8} --max-error 0.1 --part 0/2"), &["--part"]);
 

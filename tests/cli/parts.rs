@@ -85,7 +85,7 @@ fn a_changed_source_recipe_or_map_starts_afresh() {
     type Change<'a> = &'a dyn Fn(&Sandbox);
     let changes: [(&str, Change); 4] = [
         (renaming, &|sandbox| sandbox.save("src/model.safetensors", &changed)),
-        (renaming, &|sandbox| sandbox.write("src/tokenizer.json", "other tokens")),
+        (renaming, &|sandbox| sandbox.write("src/config.json", r#"{"model_type": "mistral"}"#)),
         (renaming, &|sandbox| sandbox.write("map.json", r#"{"lm_head.weight": "b"}"#)),
         ("quantize", &|_| {}),
     ];

@@ -104,7 +104,7 @@ fn files_that_are_damaged_or_beyond_the_reader_are_refused() {
         (archive(&dict(&[("w", view(1, &[12], &[1]))])), &["`w` reaches beyond its storage"]),
         (archive(&dict(&[("w", view(0, &[i32::MAX; 3], &[0; 3]))])), &["`w` has more than"]),
         (archive(&dict(&[("w", view(0, &[2], &[-1]))])), &["`w` is described in an unknown way"]),
-        (archive(&dict(&[("w", sparse)])), &["`w` is made by torch._utils._rebuild_sparse_tensor"]),
+        (archive(&dict(&[("w", sparse)])), &["`w` is sparse"]),
         (archive(b"cmy\nModel\n)\x81"), &["state_dict()"]),
         (archive(b"]q\x00h\x00a"), &["nested without end"]),
         (archive(b"h\x07"), &["refers to something that is not there"]),

@@ -174,6 +174,6 @@ fn a_full_disk_or_ctrl_c_keeps_the_finished_files_and_verify_checks_them_too() {
     let mut bytes = sandbox.read(&kept);
     *bytes.last_mut().unwrap() ^= 1;
     sandbox.write(&kept, bytes);
-    sandbox.run(&verified, 1);
-    assert_eq!(sandbox.list(""), ["src"]);
+    sandbox.ok(SHARDED);
+    assert_eq!(sandbox.contents("out"), expected, "the damaged file is written again");
 }

@@ -88,6 +88,7 @@ impl Checkpoint {
     }
 
     fn read(path: &Path, is_dropped: &dyn Fn(&str) -> bool) -> Result<(Checkpoint, Origin)> {
+        let _pin = ckptforge_store::Pin::new(path)?;
         if is_file(&path.join(overlay::FILE)) {
             return Err(Error::rejected(OverlayError::NotAModel(path.into())));
         }

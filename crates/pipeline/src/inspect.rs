@@ -87,6 +87,7 @@ pub struct Folded {
 /// Describes a weights file, an index, a model folder or an overlay, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
     let path = source.as_ref();
+    let _pin = ckptforge_store::Pin::new(path).map_err(Error::new)?;
     if Unapplied::is_at(path) {
         return inspect_overlay(Unapplied::open(path).map_err(Error::new)?);
     }

@@ -33,6 +33,7 @@ pub(crate) fn base_for(
 
 /// Opens a checkpoint, or an overlay on the first of `bases` that it was made for.
 pub(crate) fn open_over(path: &Path, bases: &[&Path], executor: Executor) -> Result<(Checkpoint, Origin)> {
+    let _pin = ckptforge_store::Pin::new(path)?;
     if !Unapplied::is_at(path) {
         return ranks::open(path, &[]);
     }

@@ -48,7 +48,7 @@ pub use guard::{FileKind, Guard, SmallFile};
 pub use hub::hub_model;
 pub use imatrix::{ImatrixEntry, ImatrixFile};
 pub use index::Index;
-pub use location::{exists, file_size, is_file};
+pub use location::{Pin, exists, file_size, is_file};
 pub use naming::{Naming, safetensors_stem, weights_stem};
 pub use new_header::{HeaderEntry, NewHeader};
 pub use output::OutputFile;

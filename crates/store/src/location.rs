@@ -9,6 +9,17 @@ use crate::disk;
 use crate::error::{Fault, Result, unreadable};
 use crate::hub::HubPath;
 
+/// While this lives, a revision on the Hub stays at one commit and is not listed again.
+pub struct Pin {
+    _place: Option<HubPath>,
+}
+
+impl Pin {
+    pub fn new(path: &Path) -> Result<Pin> {
+        Ok(Pin { _place: HubPath::find(path)? })
+    }
+}
+
 /// Returns `None` unless `path` is a regular file. It fails only if a server cannot be asked.
 pub fn file_size(path: &Path) -> Result<Option<u64>> {
     if let Some(remote) = HubPath::find(path)? {

@@ -11,7 +11,6 @@ use crate::config::Config;
 use crate::error::{Error, Fault, Result, some_of};
 use crate::file::{InputFile, StoredTensor};
 use crate::header::Metadata;
-use crate::hub::HubPath;
 use crate::index::{Listing, read_index};
 use crate::location::is_file;
 use crate::naming::{Naming, ShardName, as_safetensors};
@@ -56,8 +55,8 @@ pub struct Unreadable {
 impl Source {
     /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on a server.
     pub fn open(path: &Path) -> Result<Source> {
-        // Holding this pins a Hub revision to one commit until the files are open. Each open file pins it too.
-        let _pin = HubPath::find(path)?;
+        // Once the files are open, each of them pins the revision too.
+        let _pin = location::Pin::new(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if location::is_folder(path)? {
             return Source::open_folder(path, None);
