@@ -24,7 +24,7 @@ def call(command: str, locations: Sequence[Location], progress: Progress | None,
             if value is not None and value is not False:
                 flags.append(flag if value is True else f"{flag}={plain(value)}")
     # After `--`, a name that starts with a dash is still a name.
-    return run([command, *flags, "--", *map(os.fspath, locations)], progress=progress)
+    return run([command, *flags, "--", *(os.fspath(place) for place in locations)], progress=progress)
 
 
 def plain(value: Any) -> Any:

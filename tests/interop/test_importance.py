@@ -84,6 +84,8 @@ def test_every_quantised_weight_finds_what_calibrate_wrote(name, tmp_path):
     assert max(map(len, entries(imatrix))) < 64
     report = forge("quantize", tmp_path / "source", tmp_path / "out", "--format=mxfp4", "--importance", imatrix)
     rules = steered(report)
+    # transformers does not build the MTP layer, which has 20 weights.
+    assert rules.pop("the plain rule, since the imatrix lacks them", 0) == 20 * spec.get("mtp", False)
     assert rules.pop("importance") > 0 and set(rules) <= {"the plain rule, since no token reached them"}, report
     forge("verify", tmp_path / "out", "--against", tmp_path / "source", "--importance", imatrix)
 

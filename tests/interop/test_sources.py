@@ -63,11 +63,11 @@ def test_a_training_checkpoint_keeps_its_nesting_and_says_where_the_weights_are(
     assert "under `model`" in " ".join(report["warnings"])
 
 
-def test_class_keys_missing_crcs_and_fp4_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
+def test_class_keys_missing_crcs_and_fp4_are_read(tmp_path):
     pairs = torch.arange(24, dtype=torch.uint8).view(4, 6).view(torch.float4_e2m1fn_x2)
     by_class = {torch.nn.ReLU: torch.ones(2), torch.nn.Tanh: torch.zeros(2)}
-    torch.save({"fp4": pairs, "by": by_class}, tmp_path / "model_best.pth.tar")
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"fp4": pairs, "by": by_class}, tmp_path / "model_best.pth.tar")
     forge("rename", tmp_path, tmp_path / "out")
     names = {f"by.torch.nn.modules.activation.{key.__name__}": value for key, value in by_class.items()}
     assert_same_bits(load(tmp_path / "out"), {"fp4": pairs} | names)
