@@ -6,9 +6,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body};
 use url::Url;
 
+use super::dns::CachedDns;
 use super::failure::{Failure, TransportError};
 use super::proxy::proxy_for;
 use super::retry::{AttemptError, fatal, retry};
@@ -52,7 +55,12 @@ impl Client {
             .max_idle_connections_per_host(64)
             .timeout_connect(Some(TIMEOUT))
             .timeout_per_read(Some(TIMEOUT));
-        Client { agent: config.build().into(), endpoint: endpoint.into(), model: model.into(), token }
+        let agent = Agent::with_parts(
+            config.build(),
+            DefaultConnector::default(),
+            CachedDns::<DefaultResolver>::default(),
+        );
+        Client { agent, endpoint: endpoint.into(), model: model.into(), token }
     }
 
     /// The endpoint with `segments` added to its path, each one escaped.

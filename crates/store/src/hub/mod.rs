@@ -5,6 +5,7 @@
 
 mod address;
 mod client;
+mod dns;
 mod failure;
 mod path;
 mod proxy;
