@@ -176,9 +176,11 @@ fn search<S: Simd, K: Searched>(
     }
     let gain = Floats::<S>::splat(simd, K::GAIN) / energy.max(1e-20);
 
-    // The cost to beat is that of storing zeros, so a group of zeros keeps its plain scale.
+    // Where the plain scale stores zeros, that is the cost to beat. Elsewhere even the best candidate may cost more
+    // than zeros would, since NF3 has no level at zero.
+    let stores_zeros = amax.simd_eq(0.0) | plain.units.simd_eq(0.0);
     let mut best = plain.bytes;
-    let mut least = energy * (1.0 + K::GAIN);
+    let mut least = stores_zeros.select(energy * (1.0 + K::GAIN), Floats::<S>::splat(simd, f32::INFINITY));
     for step in K::STEPS {
         let bytes = (plain.bytes.cast_signed() + step).max(*K::BYTES.start() as i32).cast_unsigned();
         let bytes = bytes.min(*K::BYTES.end());

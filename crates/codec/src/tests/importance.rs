@@ -109,6 +109,20 @@ fn the_chosen_scale_has_the_least_cost_at_any_width_and_start() {
     }
 }
 
+/// A few experts have one input that is a thousand times the rest, and the whole model depends on them.
+#[test]
+fn a_small_weight_in_a_column_that_outweighs_the_rest_gets_the_best_scale() {
+    let mut random = fastrand::Rng::with_seed(9);
+    let mut columns = [0.01; 32];
+    columns[14] = 300.0;
+    let size = |at: usize| if at % 32 == 14 { 0.03 } else { 1.0 };
+    let values: Vec<f32> = (0..3200).map(|at| (random.f32() - random.f32()) * size(at)).collect();
+    let nvfp4 = Grouped::Nvfp4(nvfp4_global_scale(amax(&values)));
+    for format in [nvfp4, Grouped::Nf3(Nf3Rule::Absmax), Grouped::Mxfp4(PowerRule::CompressedTensors)] {
+        check(format, Float::F32, &values, Importance { columns: &columns, first: 0 });
+    }
+}
+
 #[test]
 fn the_size_of_a_weight_does_not_change_its_fp4_codes() {
     let mut random = fastrand::Rng::with_seed(8);
