@@ -123,7 +123,7 @@ fn run(
         return Err(engine::Error::rejected(PartCannotMeasure));
     }
     // An overlay's size against another base is known only once their values are compared.
-    if !planned.estimate && !(options.dry_run && has_other_base) {
+    if !(planned.estimate || (options.dry_run && has_other_base)) {
         gates.check_size(planned.bytes, || tensors.clone())?;
     }
     gates.check_context(context)?;

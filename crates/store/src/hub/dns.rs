@@ -48,8 +48,6 @@ mod tests {
     use std::sync::atomic::AtomicU16;
     use std::sync::atomic::Ordering::Relaxed;
 
-    use ureq::unversioned::transport::time;
-
     use super::*;
 
     /// Answers each lookup with the next port.
@@ -68,8 +66,7 @@ mod tests {
     fn an_origin_is_looked_up_once_in_a_lifetime() {
         let dns = CachedDns::<Counter>::default();
         let port = |uri| {
-            let timeout = NextTimeout { after: time::Duration::NotHappening, reason: ureq::Timeout::Global };
-            dns.resolve(&Uri::from_static(uri), &Config::default(), timeout).unwrap()[0].port()
+            dns.resolve(&Uri::from_static(uri), &Config::default(), NextTimeout::default()).unwrap()[0].port()
         };
         let uris = ["https://hub/a", "https://cdn/a", "https://hub/b", "http://hub/a", "https://cdn/b"];
         assert_eq!(uris.map(port), [0, 1, 0, 2, 1]);
