@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ckptforge_pipeline::{Jobs, Progress, Recipe};
+use ckptforge_pipeline::{Jobs, Progress, Recipe, Selection};
 
 use crate::bundle::{self, file};
 use crate::models::{DENSE, STACKED, WIDE, converted, model};
@@ -54,8 +54,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
 pub fn run(input: &[u8]) -> Outcome {
     bundle::unpack(input);
     if Path::new("jobs.toml").exists() {
+        let selection = Selection { keep_going: true, ..Selection::default() };
         let report = Jobs::read("jobs.toml".as_ref())
-            .and_then(|jobs| jobs.run(&runs::options(), true, &Progress::default(), &|_| ()));
+            .and_then(|jobs| jobs.run(&runs::options(), &selection, &Progress::default(), &|_| ()));
         let errors = runs::blaming_input(report)?.jobs.into_iter().flat_map(|job| job.errors);
         return runs::fail_with_first(errors);
     }
