@@ -21,6 +21,11 @@ INLINE void load_codes(const u8* codes, u32 number, u64 vector, float (&out)[8])
         EACH_OF_EIGHT(i) out[i] = Mini<3, 1, 1>::decode(packed >> (4 * i) & 15);
         return;
     }
+    if (number == INT4) {
+        u32 packed = ((const u32*)codes)[vector];
+        EACH_OF_EIGHT(i) out[i] = (float)(packed >> (4 * i) & 15) - 8.0f;
+        return;
+    }
     if (number == NF3) {
         u32 packed = codes[3 * vector] | codes[3 * vector + 1] << 8 | codes[3 * vector + 2] << 16;
         EACH_OF_EIGHT(i) out[i] = decode_nf3(packed >> (3 * i) & 7);
@@ -41,9 +46,15 @@ INLINE void load_codes(const u8* codes, u32 number, u64 vector, float (&out)[8])
     }
 }
 
-// Writes `code * scale`, rounded once. `ceilings`, unless null, gets `largest_code * scale` in F32.
-KERNEL(THREADS) decode_scaled(const u8* __restrict__ codes, const void* __restrict__ scales, Scaling scaling,
-                              u64 count, void* __restrict__ out, u32 out_type, float* __restrict__ ceilings,
+INLINE float zero_point_at(const u8* zero_points, const Scaling& scaling, u64 tile) {
+    return (float)(signed char)zero_points[tile - scaling.first_scale];
+}
+
+// Writes `(code - zero point) * scale`, rounded once. `zero_points` may be null. `ceilings`, unless null, gets
+// `largest_code * scale` in F32.
+KERNEL(THREADS) decode_scaled(const u8* __restrict__ codes, const void* __restrict__ scales,
+                              const u8* __restrict__ zero_points, Scaling scaling, u64 count,
+                              void* __restrict__ out, u32 out_type, float* __restrict__ ceilings,
                               float largest_code) {
     u64 vector = thread_index();
     if (8 * vector >= count) return;
@@ -53,10 +64,15 @@ KERNEL(THREADS) decode_scaled(const u8* __restrict__ codes, const void* __restri
     if (place.left >= 8) {
         float shared = scale_at(scales, scaling, place.tile);
         EACH_OF_EIGHT(i) scale[i] = shared;
+        if (zero_points) {
+            float zero_point = zero_point_at(zero_points, scaling, place.tile);
+            EACH_OF_EIGHT(i) values[i] -= zero_point;
+        }
     } else {
         EACH_OF_EIGHT(i) {
-            u64 value = scaling.first_value + lesser(8 * vector + i, count - 1);
-            scale[i] = scale_at(scales, scaling, tile_of(scaling.tiles, value));
+            u64 tile = tile_of(scaling.tiles, scaling.first_value + lesser(8 * vector + i, count - 1));
+            scale[i] = scale_at(scales, scaling, tile);
+            if (zero_points) values[i] -= zero_point_at(zero_points, scaling, tile);
         }
     }
     EACH_OF_EIGHT(i) values[i] *= scale[i];

@@ -2,7 +2,7 @@
 // a recent GPU, and could not be tested without one.
 
 enum Type : u32 { BF16, F16, F32, SCALE_E4M3, SCALE_E8M0 };
-enum Number : u32 { E4M3, E5M2, E4M3_FNUZ, INT8, E2M1, NF3 };
+enum Number : u32 { E4M3, E5M2, E4M3_FNUZ, INT8, E2M1, NF3, INT4 };
 
 // What an encoder found that it cannot store.
 enum Refusal : u32 { NOT_FINITE = 1, TOO_LARGE = 2 };

@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::{Map, json};
 
 use crate::error::Result;
+use crate::published::Published;
 use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 
 // The names of the folders that the commands below use.
@@ -17,9 +18,14 @@ struct Job {
     name: &'static str,
     /// The most time that the job may take, as a multiple of `cp`'s.
     limit: f64,
-    /// A command that makes the job's source. It is not timed.
-    setup: Option<&'static str>,
+    setup: Option<Setup>,
     command: &'static str,
+}
+
+/// What makes a job's source. It is not timed.
+enum Setup {
+    Command(&'static str),
+    Generated(Published),
 }
 
 pub struct Row {
@@ -34,13 +40,18 @@ const fn job(name: &'static str, limit: f64, command: &'static str) -> Job {
 }
 
 const fn after(setup: &'static str, name: &'static str, limit: f64, command: &'static str) -> Job {
-    Job { name, limit, setup: Some(setup), command }
+    Job { name, limit, setup: Some(Setup::Command(setup)), command }
+}
+
+const fn on(source: Published, name: &'static str, limit: f64, command: &'static str) -> Job {
+    Job { name, limit, setup: Some(Setup::Generated(source)), command }
 }
 
 const QUANTO: &str = "quantize source prepared";
 const FP8_BLOCK: &str = "quantize source prepared --format fp8-block";
 const NVFP4: &str = "quantize source prepared --format nvfp4";
 const DF11: &str = "compress source prepared --patterns patterns.json";
+const DEQUANTIZE: &str = "dequantize prepared output";
 const VERIFY: &str = "verify prepared --against source";
 
 const JOBS: &[Job] = &[
@@ -88,6 +99,30 @@ const JOBS: &[Job] = &[
     after(QUANTO, "dequantize quanto", 1.0, "dequantize prepared output"),
     after(FP8_BLOCK, "dequantize fp8-block", 1.0, "dequantize prepared output"),
     after(NVFP4, "dequantize nvfp4", 1.0, "dequantize prepared output"),
+    job("write int4", 0.8, "quantize v4 output --format int4"),
+    job("write int4, asymmetric", 0.8, "quantize v4 output --format int4 --asymmetric"),
+    job("write int8", 0.8, "quantize v4 output --format int8"),
+    job("write int8-convrot", 1.2, "quantize v4 output --format int8-convrot"),
+    job("write nvfp4, comfy", 0.8, "quantize v4 output --format nvfp4 --layout comfy"),
+    job("write mxfp8, comfy", 0.8, "quantize v4 output --format mxfp8 --layout comfy"),
+    on(Published::GptOss, "write mxfp4, gpt-oss", 0.8, "quantize prepared output --format mxfp4"),
+    job("write unscaled e4m3", 0.8, "cast v4 output --dtype e4m3"),
+    after("quantize v4 prepared --format int4 --asymmetric", "read int4", 1.1, DEQUANTIZE),
+    after("quantize v4 prepared --format int8", "read int8", 1.1, DEQUANTIZE),
+    after("quantize v4 prepared --format int8-convrot", "read int8-convrot", 1.1, DEQUANTIZE),
+    after("quantize v4 prepared --format nvfp4 --layout comfy", "read nvfp4, comfy", 1.1, DEQUANTIZE),
+    after("quantize v4 prepared --format mxfp8 --layout comfy", "read mxfp8, comfy", 1.1, DEQUANTIZE),
+    after("cast v4 prepared --dtype e4m3", "read unscaled e4m3", 1.1, "cast prepared output --dtype bf16"),
+    on(Published::GptOssMxfp4, "read mxfp4, gpt-oss", 1.1, DEQUANTIZE),
+    on(Published::Gptq, "read GPTQ", 1.1, DEQUANTIZE),
+    on(Published::GptqDescAct, "read GPTQ, desc_act", 1.1, DEQUANTIZE),
+    on(Published::Awq, "read AWQ", 1.1, DEQUANTIZE),
+    on(Published::Nf4, "read bitsandbytes NF4", 1.1, DEQUANTIZE),
+    on(Published::Bitsandbytes8, "read bitsandbytes INT8", 1.1, DEQUANTIZE),
+    on(Published::Mlx, "read MLX", 1.1, DEQUANTIZE),
+    on(Published::TorchAo, "read torchao FP8", 1.1, DEQUANTIZE),
+    on(Published::ModelOptInt4, "read ModelOpt INT4 AWQ", 1.1, DEQUANTIZE),
+    on(Published::Quark, "read Quark INT4", 1.1, DEQUANTIZE),
     after("rename source prepared --map key_map.json", "verify a rename", 1.0, VERIFY),
     after(QUANTO, "verify quanto", 1.0, VERIFY),
     after(NVFP4, "verify nvfp4", 1.0, VERIFY),
@@ -117,8 +152,10 @@ pub fn table(bench: &Bench) -> Result<Vec<Row>> {
 
 fn measure(bench: &Bench, job: &Job) -> Result<Row> {
     const LARGER: &str = "larger";
-    if let Some(setup) = job.setup {
-        bench.forge(setup)?;
+    match job.setup {
+        Some(Setup::Command(command)) => drop(bench.forge(command)?),
+        Some(Setup::Generated(source)) => source.generate(&bench.path(PREPARED))?,
+        None => {}
     }
 
     // cp copies the largest of what the job reads and writes.

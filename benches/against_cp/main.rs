@@ -7,6 +7,7 @@ mod jobs;
 mod model;
 mod peers;
 mod plot;
+mod published;
 mod recipe;
 mod scaling;
 mod timing;

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// Options, the layout that they give, and the relative RMS error that is usual for it.
-pub const FORMATS: [(&str, &str, f64); 21] = [
+pub const FORMATS: [(&str, &str, f64); 25] = [
     ("--qtype qfloat8", "quanto", 0.026),
     ("--qtype e5m2", "quanto", 0.051),
     ("--qtype qfloat8_e4m3fnuz", "quanto", 0.026),
@@ -28,6 +28,10 @@ pub const FORMATS: [(&str, &str, f64); 21] = [
     ("--format nvfp4 --layout modelopt", "nvfp4/modelopt", 0.096),
     ("--format nf3", "nf3", 0.16),
     ("--format nf3 --scale-rule absmax", "nf3", 0.17),
+    ("--format int4 --group-size 32", "int-packed", 0.075),
+    ("--format int4 --group-size 32 --asymmetric", "int-packed", 0.065),
+    ("--format int8", "int8", 0.006),
+    ("--format int8-convrot --group-size 16", "int8-convrot", 0.007),
 ];
 
 /// With one weight that takes several blocks, and whose edges are ragged.
@@ -160,6 +164,9 @@ fn options_that_a_format_lacks_are_refused() {
     );
     sandbox.refuses("quantize src out --format nvfp4 --layout legacy", &["takes no --layout legacy"]);
     sandbox.refuses("quantize src out --format mxfp8 --qtype qint8", &["takes no --qtype"]);
+    sandbox.refuses("quantize src out --format int8 --asymmetric", &["takes no --asymmetric"]);
+    sandbox.refuses("quantize src out --format nvfp4 --group-size 32", &["takes no --group-size 32"]);
+    sandbox.refuses("quantize src out --format int4 --group-size 0", &["[32, 64, 128]"]);
     Sandbox::with(&[("m.weight".into(), Tensor::new(F32, &[1, 32], &[40.0; 32]))].into())
         .refuses("quantize src out --format nf3", &["m.weight", "32 or more"]);
 }

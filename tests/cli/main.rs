@@ -46,6 +46,7 @@ mod oddities;
 mod overlay;
 mod parts;
 mod properties;
+mod published;
 mod pytorch;
 mod quantize;
 mod ranks;

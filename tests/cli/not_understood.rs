@@ -1,6 +1,6 @@
 //! What ckptforge does not understand is copied bit for bit, and is never decoded, encoded or rounded.
 
-use safetensors::Dtype::{BF16, F8_E4M3, F32, I8, U8};
+use safetensors::Dtype::{BF16, F8_E4M3, F32, I32, U8};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -49,19 +49,20 @@ fn sources() -> Vec<(&'static str, Sandbox)> {
         fp8("weight_scale", &[]),
         vec![("comfy_quant", marker(json!({"format": "float8_e4m3fn", "convrot": true})))],
     ];
-    let int8 = vec![("weight", Tensor::noise("codes", I8, &[64, 64])), ("SCB", scale(&[64]))];
+    let words = |rows, columns| Tensor::noise("words", I32, &[rows, columns]);
+    let packed = vec![("qweight", words(8, 64)), ("qzeros", words(1, 8)), ("scales", scale(&[1, 64]))];
     let transforms = json!({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}});
     vec![
         ("comfy_quant", source(nvfp4(("comfy_quant", marker(json!({"format": "nvfp4"})))), Value::Null)),
         ("convrot", source(rotated.concat(), Value::Null)),
         (
-            "pre_quant_scale",
+            "svdquant_lora_a",
             source(
-                nvfp4(("pre_quant_scale", Tensor::random("pre", BF16, &[64]))),
+                nvfp4(("svdquant_lora_a", Tensor::random("low rank", BF16, &[4, 64]))),
                 json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}),
             ),
         ),
-        ("bitsandbytes", source(int8, json!({"quant_method": "bitsandbytes", "load_in_8bit": true}))),
+        ("gptq-or-awq", source(packed, Value::Null)),
         (
             "q_proj.scale",
             source(

@@ -48,8 +48,8 @@ fn codes<'a>(model: &'a mut Model, module: &str) -> &'a mut Tensor {
 #[test]
 fn exchanged_weights_a_zeroed_block_and_a_missing_tensor_are_caught_in_every_format() {
     let commands = FORMATS.map(|(options, ..)| format!("quantize src out {options}"));
-    let steered =
-        ["nf3", "nvfp4", "mxfp4"].map(|name| format!("quantize src out --format {name} --importance i.gguf"));
+    let steered = ["nf3", "nvfp4", "mxfp4", "int4 --group-size 32", "int4 --group-size 32 --asymmetric"]
+        .map(|name| format!("quantize src out --format {name} --importance i.gguf"));
     for command in commands
         .iter()
         .chain(&steered)
@@ -87,8 +87,14 @@ fn an_inverted_scale_is_caught() {
 
 #[test]
 fn exchanged_nibbles_are_caught() {
-    for options in ["--format nvfp4", "--format mxfp4", "--qtype qint4", "--format nvfp4 --importance i.gguf"]
-    {
+    for options in [
+        "--format nvfp4",
+        "--format mxfp4",
+        "--qtype qint4",
+        "--format nvfp4 --importance i.gguf",
+        "--format nvfp4 --layout comfy",
+        "--format int4 --group-size 32",
+    ] {
         let swap =
             |model: &mut Model| codes(model, UP).data.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
         assert_caught(&converted(&format!("quantize src out {options}")), &[UP, "beyond"], swap);

@@ -49,7 +49,10 @@ def forge(*arguments: object) -> Any:
 def variants(name: str, source: str) -> dict[str, Stage]:
     """The stage of each row. Granite's attention stays exact."""
     if name == "smollm":
-        return {format: {"kind": "quantize", "format": format} for format in ["nvfp4", "mxfp4", "nf3"]}
+        stages: dict[str, Stage] = {format: {"format": format} for format in ["nvfp4", "mxfp4", "nf3"]}
+        stages["int4"] = {"format": "int4", "group-size": 64}
+        stages["asymmetric int4"] = stages["int4"] | {"asymmetric": True}
+        return {row: {"kind": "quantize"} | stage for row, stage in stages.items()}
     hybrid = {"kind": "hybrid", "dense": "bf16"}
     quarter = forge("hybrid", source, "unwritten", "--dense=bf16", f"--keep-experts={KEPT}", "--dry-run")
     return {

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,19 @@ def conda_tool(name, spec):
     """The folder of the commands of a program from conda-forge."""
     done = subprocess.run([Path(__file__).with_name("conda-tool"), name, spec], stdout=subprocess.PIPE, check=True)
     return Path(done.stdout.decode().strip() or pytest.skip(f"installing {name} needs micromamba"))
+
+
+def in_writers(*arguments):
+    """Runs Python where it can import the libraries of `writers/requirements.txt`, and ComfyUI."""
+    here = Path(__file__).parent
+    folder = subprocess.run(
+        [here / "writers/environment"], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.strip()
+    environment = os.environ | {"PYTHONPATH": f"{folder}:{folder}/ComfyUI"}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=here, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
 
 
 def download(name):

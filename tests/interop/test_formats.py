@@ -55,6 +55,9 @@ def both(test):
         ("FP8_BLOCK", ["fp8-block", "--layout", "compressed-tensors"]),
         ("MXFP8A16", ["mxfp8", "--scale-rule", "compressed-tensors"]),
         ("MXFP4A16", ["mxfp4"]),
+        ("W8A8", ["int8"]),
+        ("W4A16", ["int4"]),
+        ("W4A16_ASYM", ["int4", "--asymmetric"]),
     ],
 )
 def test_equals_llm_compressor(real, extent, scheme, options, tmp_path):
@@ -168,11 +171,13 @@ def assert_loads_with_the_logits_of_dequantize(source, options, tmp_path, tokens
     return report
 
 
-@pytest.mark.parametrize("format", ["fp8-channel", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "format", ["fp8-channel", "mxfp8", "mxfp4", "nvfp4", "int4 --group-size 64", "int4 --group-size 32 --asymmetric"]
+)
 def test_smollm_loads_in_transformers(smollm, format, tmp_path):
-    assert assert_loads_with_the_logits_of_dequantize(smollm, ["--format", format], tmp_path)["loaders"].startswith(
-        "transformers"
-    )
+    assert assert_loads_with_the_logits_of_dequantize(smollm, ["--format", *format.split()], tmp_path)[
+        "loaders"
+    ].startswith("transformers")
 
 
 def test_a_tier_and_a_mix_load_in_transformers(smollm, tmp_path):

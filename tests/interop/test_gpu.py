@@ -107,6 +107,13 @@ def test_gpu_check_runs_every_kernel_and_reports_no_timings(driver: Driver, offi
         "quantize --format nvfp4",
         "quantize --format nvfp4 --layout modelopt",
         "quantize --format nf3",
+        "quantize --format int4 --group-size 32",
+        "quantize --format int4 --group-size 32 --asymmetric",
+        "quantize --format int8",
+        "quantize --format int8-convrot --group-size 16",
+        "quantize --format mxfp8 --layout comfy",
+        "quantize --format nvfp4 --layout comfy",
+        "cast --dtype e4m3",
         "cast --dtype f16",
     ],
 )

@@ -13,6 +13,7 @@ import vllm.triton_utils
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.models import registry
@@ -46,6 +47,8 @@ def _relax_the_platform() -> None:
     # The wheel has no kernels for a CPU, and these are looked up while a model is built.
     for kernel in ("gelu_new", "gelu_fast", "gelu_quick"):
         setattr(torch.ops._C, kernel, None)
+    # The CPU's kernel for INT4 wants sizes that are multiples of 32, where the GPU's pads them.
+    CPUWNA16LinearKernel.can_implement = classmethod(lambda *_: (True, None))
     # Otherwise each new architecture imports vLLM again, in a process of its own.
     registry._run_in_subprocess = lambda work: work()
 

@@ -62,6 +62,8 @@ pub enum Reason {
     TierWithoutHybrid,
     #[error("only the model's code tells whether a loader quantises them")]
     DependsOnModelCode,
+    #[error("only the values can tell")]
+    InTheValues,
     #[error("some loaders take a listed name for a part of these longer names, and others do not")]
     LoadersDiffer,
     #[error("its patterns are too costly to match, or in a syntax that ckptforge does not read")]

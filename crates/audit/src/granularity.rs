@@ -17,7 +17,26 @@ pub(crate) enum Granularity {
 
 impl Granularity {
     pub fn fits(self, weight: &Weight) -> bool {
-        self.fits_columns(weight, weight.columns())
+        self.fits_columns(weight, weight.columns()) || self.fits_transposed(weight)
+    }
+
+    /// ModelOpt keeps a stack that is [expert, in, out] so, and its scales then run down the columns.
+    fn fits_transposed(self, weight: &Weight) -> bool {
+        let (&[experts, pairs, rows], true) =
+            (weight.codes.shape, weight.scales_name.ends_with("_weight_scale"))
+        else {
+            return false;
+        };
+        match self {
+            // Its quantiser takes the first axis for the channels, which in a stack are the experts.
+            Granularity::Channel => {
+                weight.scales.shape == [experts, rows] || weight.scales.shape == [experts]
+            }
+            Granularity::Group(size) => {
+                size >= 2 && weight.scales.shape == [experts, pairs / (size / 2), rows]
+            }
+            _ => false,
+        }
     }
 
     /// As [`Granularity::fits`], for a weight whose row length only the config tells.

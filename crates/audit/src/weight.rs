@@ -116,6 +116,10 @@ impl<'a> Weight<'a> {
         if let Some(scales) = subject.tensor(name, "_scale") {
             return find(name, "_scale", unpacked_layout(codes, scales)?);
         }
+        // ModelOpt's stacks are not called `weight`, so the names of their scales say it.
+        if let Some(scales) = subject.tensor(name, "_weight_scale") {
+            return find(name, "_weight_scale", unpacked_layout(codes, scales)?);
+        }
         let fine_grained = if is_fp8(codes.dtype) { Layout::FineGrainedFp8 } else { Layout::FineGrainedFp4 };
         let module = name.strip_suffix(".weight");
         find(name, "_scale_inv", fine_grained)

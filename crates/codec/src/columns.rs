@@ -7,7 +7,7 @@ use fearless_simd::prelude::*;
 
 use crate::Float;
 use crate::float::{Bf16, F16, Half};
-use crate::isa::{Floats, Words};
+use crate::isa::{Floats, MAX_LANES, Words};
 
 /// Loads one row of `N` values into each lane, as `N` column vectors. `HALF` must be `N / 2`.
 #[inline(always)]
@@ -26,6 +26,25 @@ pub(crate) fn load<S: Simd, const N: usize, const HALF: usize>(
             }
         }
     }
+}
+
+/// As [`load`], for `rows` that may be too few to fill the lanes. The rest are zeros. `N` is at most 32.
+#[inline(always)]
+pub(crate) fn load_padded<S: Simd, const N: usize, const HALF: usize>(
+    simd: S,
+    float: Float,
+    rows: &[u8],
+    columns: &mut [Floats<S>; N],
+) {
+    let mut padded;
+    let whole = if rows.len() == Floats::<S>::LEN * N * float.size() {
+        rows
+    } else {
+        padded = [0; MAX_LANES * 32 * 4];
+        padded[..rows.len()].copy_from_slice(rows);
+        &padded
+    };
+    load::<S, N, HALF>(simd, float, whole, columns);
 }
 
 #[inline(always)]

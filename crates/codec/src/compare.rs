@@ -22,12 +22,31 @@ pub struct Budget {
 impl Budget {
     pub const QINT4: Budget = Budget { name: "qint4", relative_rms: 0.2, step: 0.07 };
     pub const QINT2: Budget = Budget { name: "qint2", relative_rms: 0.8, step: 0.3 };
+    /// For codes that were moved to another layout. Only the reciprocal of a global scale may round.
+    pub const MOVED: Budget = Budget { name: "moved codes", relative_rms: 1e-6, step: 1e-6 };
+
+    /// Returns the budget of integers of so many bits. Their ceiling is the scale times half the number of codes.
+    pub fn of_integers(bits: u32, is_symmetric: bool) -> Budget {
+        let (name, relative_rms, step) = match (bits, is_symmetric) {
+            (8, _) => ("int8", 0.06, 0.012),
+            (7, _) => ("int7", 0.08, 0.02),
+            (6, _) => ("int6", 0.1, 0.035),
+            (5, _) => ("int5", 0.16, 0.065),
+            (4, true) => ("int4", 0.25, 0.13),
+            (4, false) => ("asymmetric int4", 0.2, 0.13),
+            (3, _) => ("int3", 0.45, 0.26),
+            (2, _) => ("int2", 0.8, 0.52),
+            _ => ("int1", 1.5, 1.04),
+        };
+        Budget { name, relative_rms, step }
+    }
 
     pub fn of_number(number: Number) -> Budget {
         let (name, relative_rms, step) = match number {
             Number::E4m3 | Number::E4m3Fnuz => ("e4m3", 0.07, 0.075),
             Number::E5m2 => ("e5m2", 0.14, 0.15),
-            Number::Int8 => ("int8", 0.06, 0.012),
+            Number::Int8 => return Budget::of_integers(8, true),
+            Number::Int4 => return Budget::of_integers(4, true),
             Number::E2m1 => ("fp4", 0.2, 0.3),
             Number::Nf3 => ("nf3", 0.26, 0.3),
         };
@@ -43,6 +62,13 @@ impl Budget {
             _ if self == Budget::of_number(Number::Nf3) => {
                 Budget { name: "nf3 by importance", relative_rms: 0.32, ..self }
             }
+            _ if self == Budget::of_integers(4, true) => {
+                Budget { name: "int4 by importance", relative_rms: 0.3, ..self }
+            }
+            // With a zero point, a ceiling does not tell where values are clipped, so the step allows for that.
+            _ if self == Budget::of_integers(4, false) => {
+                Budget { name: "asymmetric int4 by importance", relative_rms: 0.25, step: 0.38 }
+            }
             _ => self,
         }
     }
@@ -55,6 +81,29 @@ impl Budget {
             Float::F32 => "f32",
         };
         Budget { name, relative_rms: f64::from(float.epsilon()), step: float.epsilon() }
+    }
+}
+
+/// What a cast to some type may cost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Precision {
+    pub budget: Budget,
+    /// The type's smallest positive value.
+    pub least: f32,
+}
+
+impl Precision {
+    pub fn of_float(float: Float) -> Precision {
+        Precision { budget: Budget::of_float(float), least: float.least() }
+    }
+
+    /// For FP8 with no scale.
+    pub fn of_fp8(number: Number) -> Precision {
+        let (name, step, least) = match number {
+            Number::E5m2 => ("unscaled e5m2", 0.25, 1.0 / 65536.0),
+            _ => ("unscaled e4m3", 0.125, 1.0 / 512.0),
+        };
+        Precision { budget: Budget { name, relative_rms: f64::from(step), step }, least }
     }
 }
 

@@ -90,6 +90,21 @@ pub fn cast(isa: Isa, from: Float, values: &[u8], to: Float, out: &mut [u8]) -> 
     })
 }
 
+/// Multiplies rows of F32 `values` by `factors`, one for each column, and rounds the products to the type `to`.
+pub fn scale_columns(isa: Isa, values: &[u8], factors: &[f32], to: Float, out: &mut [u8]) -> Findings {
+    vectorised!(isa, {
+        let mut row = vec![0.0; factors.len()];
+        let mut findings = Findings::default();
+        for (values, out) in values.chunks(4 * factors.len()).zip(out.chunks_mut(to.size() * factors.len())) {
+            for ((product, raw), factor) in row.iter_mut().zip(values.as_chunks().0).zip(factors) {
+                *product = f32::from_le_bytes(*raw) * factor;
+            }
+            store(&row, to, out, &mut findings);
+        }
+        findings
+    })
+}
+
 /// Decodes codes that have no scale.
 pub fn face_values(isa: Isa, number: Number, packed: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; packed.len() * 8 / number.bits()];
@@ -209,7 +224,7 @@ fn unpack<'a>(packed: &[u8], bits: usize, Strip(codes): &'a mut Strip<u8>) -> &'
 }
 
 #[inline(always)]
-fn store(values: &[f32], to: Float, out: &mut [u8], findings: &mut Findings) {
+pub(crate) fn store(values: &[f32], to: Float, out: &mut [u8], findings: &mut Findings) {
     let mut amax_bits = 0;
     with_float_type!(to, F => {
         for (raw, value) in bytemuck::cast_slice_mut(out).iter_mut().zip(values) {

@@ -16,14 +16,20 @@ pub mod df11;
 mod exact_sum;
 mod float;
 pub mod grouped;
+pub mod hadamard;
+pub mod integer;
 mod isa;
+pub mod levels;
 mod loss;
 mod number;
+pub mod packing;
 pub mod ruin;
 pub mod scaled;
 mod strip;
 #[cfg(test)]
 mod tests;
+pub mod transpose;
+pub mod unscaled;
 
 pub use float::{Float, NotFinite};
 pub use isa::Isa;

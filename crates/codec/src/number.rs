@@ -12,6 +12,8 @@ pub enum Number {
     E5m2,
     E4m3Fnuz,
     Int8,
+    /// An integer from -8 to 7, stored as itself plus 8. A byte holds two codes, the first in the low bits.
+    Int4,
     /// FP4. A byte holds two codes, the first in the low bits.
     E2m1,
     /// Three bytes hold eight codes, the first in the low bits.
@@ -21,7 +23,7 @@ pub enum Number {
 /// Runs `$body` with the type `$element` bound to the [`Element`] for `$number`.
 macro_rules! with_element {
     ($number:expr, $element:ident => $body:expr) => {
-        $crate::number::with_element!(@arms $number, $element, $body, E4m3 E5m2 E4m3Fnuz Int8 E2m1 Nf3)
+        $crate::number::with_element!(@arms $number, $element, $body, E4m3 E5m2 E4m3Fnuz Int8 Int4 E2m1 Nf3)
     };
     (@arms $number:expr, $element:ident, $body:expr, $($name:ident)*) => {
         match $number {
@@ -35,7 +37,7 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 impl Number {
-    /// Returns the largest finite value of this type, such as 448 for E4M3.
+    /// Returns the largest finite magnitude that a scale is chosen for, such as 448 for E4M3.
     pub fn max(self) -> f32 {
         with_element!(self, E => E::MAX)
     }
@@ -171,6 +173,24 @@ impl Element for Int8 {
     #[inline(always)]
     fn decode<S: Simd>(_: S, codes: Words<S>) -> Floats<S> {
         ((codes << 24).cast_signed() >> 24).to_float()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Int4;
+
+impl Element for Int4 {
+    const MAX: f32 = 8.0;
+    const BITS: usize = 4;
+
+    #[inline(always)]
+    fn encode<S: Simd>(_: S, values: Floats<S>) -> Words<S> {
+        (values.max(-8.0).min(7.0) + (INTEGER_ROUNDER + 8.0)).to_bits() & 0xf
+    }
+
+    #[inline(always)]
+    fn decode<S: Simd>(_: S, codes: Words<S>) -> Floats<S> {
+        (codes.cast_signed() - 8).to_float()
     }
 }
 

@@ -27,6 +27,7 @@ use crate::compare::Budget;
 use crate::decode::{self, Coded, Run};
 use crate::exact_sum::ExactSum;
 use crate::grouped::Grouped;
+use crate::integer::{GroupScales, Int4Rule};
 use crate::isa::vectorised;
 use crate::scaled::Rule;
 use crate::{Float, Isa, Loss, Number, power_of_two};
@@ -191,7 +192,7 @@ impl RuinCheck {
         let max_ceiling = max_trusted_ceiling(block.float);
         let min_byte = match format {
             Grouped::Mxfp8(_) | Grouped::Mxfp4(_) => 1,
-            Grouped::Nvfp4(_) | Grouped::Nf3(_) => MIN_E4M3_SCALE,
+            Grouped::Nvfp4(_) | Grouped::ComfyNvfp4(_) | Grouped::Nf3(_) => MIN_E4M3_SCALE,
         };
         // A byte of zero is suspect in every format, so it stands in where there is no fallback.
         let fallback = if let Grouped::Nvfp4(_) = format { E4M3_ONE } else { 0 };
@@ -220,6 +221,45 @@ impl RuinCheck {
             if trusted_groups > 0 {
                 check.trust(trusted_groups * group, ceiling(trusted_max));
             }
+        }
+        check
+    }
+
+    /// Checks what [`Int4Rule::encode`] made of `block.values`.
+    pub fn int4(isa: Isa, rule: Int4Rule, block: Encoded, found: &GroupScales) -> RuinCheck {
+        let float = block.float;
+        let mut check = RuinCheck::new(Budget::of_integers(4, rule.is_symmetric));
+        let min_scale = MIN_SCALE_STEPS * float.least();
+        let max_ceiling = max_trusted_ceiling(float);
+        let fallback = float.epsilon();
+        let group = rule.group;
+        for (index, (&scale, &zero_point)) in found.scales.iter().zip(&found.zero_points).enumerate() {
+            let ceiling = scale * (Number::Int4.max() + zero_point.abs());
+            if scale >= min_scale && scale != fallback && ceiling <= max_ceiling {
+                check.trust(group, ceiling);
+                continue;
+            }
+            let codes = &block.codes[index * group / 2..][..group / 2];
+            let mut results = decode::face_values(isa, Number::Int4, codes);
+            results.iter_mut().for_each(|value| *value = (*value - zero_point) * scale);
+            check.measure(
+                float,
+                &block.values[index * group * float.size()..][..group * float.size()],
+                &results,
+            );
+        }
+        check
+    }
+
+    /// Checks a block that [`unscaled::cast`](crate::unscaled::cast) wrote. It is suspect only if all its codes are
+    /// subnormal or zero.
+    pub fn unscaled(isa: Isa, number: Number, block: Encoded) -> RuinCheck {
+        let mut check = RuinCheck::new(Budget::of_number(number));
+        let least_normal = if number == Number::E5m2 { 4 } else { 8 };
+        if block.codes.iter().any(|code| code & 0x7f >= least_normal) {
+            check.trust(block.codes.len(), f32::INFINITY);
+        } else {
+            check.measure_run(isa, number, 1.0, block, 0..block.codes.len());
         }
         check
     }
@@ -349,7 +389,7 @@ fn decode_scale(format: Grouped, byte: u8) -> f32 {
     };
     match format {
         Grouped::Mxfp8(_) | Grouped::Mxfp4(_) => power_of_two(byte),
-        Grouped::Nvfp4(global) => e4m3() * global,
+        Grouped::Nvfp4(global) | Grouped::ComfyNvfp4(global) => e4m3() * global,
         Grouped::Nf3(_) => e4m3(),
     }
 }

@@ -23,6 +23,10 @@ pub enum Rule {
     PowerOfTwo,
     /// `code = round(value * round(1 / scale))`, with a scale in f32.
     Comfy,
+    /// [`Rule::CompressedTensors`] for INT8, with 127.5 as the largest code.
+    CompressedTensorsInt8,
+    /// Quanto's formula for INT8, with a scale of at least 1e-30.
+    ComfyInt8,
 }
 
 /// The scale to store, and the number that values are divided or multiplied by.
@@ -34,16 +38,24 @@ pub struct Scale {
 
 impl Rule {
     pub fn number(self) -> Number {
-        if let Rule::Quanto(number) = self { number } else { Number::E4m3 }
+        match self {
+            Rule::Quanto(number) => number,
+            Rule::CompressedTensorsInt8 | Rule::ComfyInt8 => Number::Int8,
+            _ => Number::E4m3,
+        }
     }
 
     /// Computes the scale for values of type `float` whose largest absolute value is `amax`.
     #[inline(always)]
     pub fn scale(self, float: Float, amax: f32) -> Scale {
-        let divisor = float.round(amax / self.number().max());
+        let largest_code = if self == Rule::CompressedTensorsInt8 { 127.5 } else { self.number().max() };
+        let divisor = float.round(amax / largest_code);
         let (stored, factor) = match self {
-            Rule::CompressedTensors if divisor == 0.0 => (float.epsilon(), float.epsilon()),
-            Rule::Quanto(_) | Rule::CompressedTensors => (divisor, divisor),
+            Rule::CompressedTensors | Rule::CompressedTensorsInt8 if divisor == 0.0 => {
+                (float.epsilon(), float.epsilon())
+            }
+            Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => (divisor, divisor),
+            Rule::ComfyInt8 => (divisor.max(1e-30), divisor.max(1e-30)),
             Rule::Transformers => (1.0 / (1.0 / amax * E4m3::MAX), 1.0 / amax * E4m3::MAX),
             Rule::PowerOfTwo => {
                 // The logarithm is rounded to f32 before the ceiling, as transformers' is.
@@ -141,7 +153,7 @@ fn encode_run<S: Simd, F: FloatType>(simd: S, rule: Rule, factor: f32, values: &
     match rule {
         Rule::Quanto(Number::E5m2) => divide!(E5m2),
         Rule::Quanto(Number::E4m3Fnuz) => divide!(E4m3Fnuz),
-        Rule::Quanto(Number::Int8) => divide!(Int8),
+        Rule::Quanto(Number::Int8) | Rule::CompressedTensorsInt8 | Rule::ComfyInt8 => divide!(Int8),
         Rule::Quanto(_) | Rule::CompressedTensors => divide!(E4m3),
         Rule::Transformers | Rule::PowerOfTwo => encode!(E4m3, values => values * factor),
         Rule::Comfy => encode!(E4m3, values => F::round_lanes::<S>(values * factor)),
@@ -150,7 +162,7 @@ fn encode_run<S: Simd, F: FloatType>(simd: S, rule: Rule, factor: f32, values: &
 
 /// Encodes four values in each lane, so that the lane's four codes fill one 32-bit word.
 #[inline(always)]
-fn in_fours<S: Simd, F: FloatType, E: Element>(
+pub(crate) fn in_fours<S: Simd, F: FloatType, E: Element>(
     simd: S,
     values: &[F::Raw],
     codes: &mut [u8],

@@ -2,8 +2,11 @@
 //!
 //! Every dtype here has whole bytes, and every range lies within its tensor.
 
+mod transpose;
+
 use std::ops::Range;
 
+pub use self::transpose::{transpose, transpose_each};
 use crate::blocks::Units;
 use crate::error::Result;
 use crate::spec::Spec;
@@ -116,92 +119,44 @@ impl Transform for Gather {
     }
 }
 
-/// `tensor` must be a matrix.
-pub fn transpose(tensor: &Tensor) -> Tensor {
-    let spec = Spec::new(tensor.spec.dtype, [tensor.spec.shape[1], tensor.spec.shape[0]]);
-    let size = element_bytes(&spec);
-    let [transposed] = Tensor::computed(
-        Transpose,
-        [tensor.clone()],
-        Units { count: spec.values(), cost: size },
-        [(spec, size)],
-    );
-    transposed
+/// A tensor of `spec` that `change` makes from `tensor`, unit by unit. A unit has `from` bytes there and `to` bytes
+/// here, and the last may have fewer. `change` gets any number of units, and fills all of its output.
+pub fn by_units(
+    tensor: &Tensor,
+    spec: Spec,
+    [from, to]: [u64; 2],
+    change: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static,
+) -> Tensor {
+    let units = Units { count: spec.bytes().div_ceil(to), cost: from.max(to) };
+    let [changed] = Tensor::computed(ByUnits { from, change }, [tensor.clone()], units, [(spec, to)]);
+    changed
 }
 
-/// Transposes each matrix of a 3-D tensor.
-pub fn transpose_each(stack: &Tensor) -> Tensor {
-    let &[count, rows, columns] = &stack.spec.shape[..] else { unreachable!("a stack has three axes") };
-    let matrix = Spec::new(stack.spec.dtype, [rows, columns]);
+struct ByUnits<F> {
+    from: u64,
+    change: F,
+}
+
+impl<F: Fn(&[u8], &mut [u8]) + Send + Sync> Transform for ByUnits<F> {
+    fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
+        let end = inputs[0].spec().bytes().min(units.end * self.from);
+        (self.change)(&inputs[0].read(units.start * self.from..end)?, outputs[0]);
+        Ok(())
+    }
+}
+
+/// Applies `change` to each matrix in the last two axes of `tensor`. It must give them all one dtype and shape.
+pub fn each_matrix(tensor: &Tensor, change: impl Fn(&Tensor) -> Tensor) -> Tensor {
+    let (stack, sides) = tensor.spec.shape.split_last_chunk::<2>().expect("a matrix, or a stack of them");
+    if stack.is_empty() {
+        return change(tensor);
+    }
+    let matrix = Spec::new(tensor.spec.dtype, *sides);
     let bytes = matrix.bytes();
-    let transposed =
-        |index: u64| transpose(&stack.bytes(index * bytes..(index + 1) * bytes).viewed_as(matrix.clone()));
-    Tensor::joined(Spec::new(stack.spec.dtype, [count, columns, rows]), (0..count as u64).map(transposed))
-}
-
-struct Transpose;
-
-impl Transpose {
-    /// Transposes the rectangle of `source` at `rows` and `columns` into `out`.
-    fn copy_rectangle(
-        source: &Prepared,
-        rows: Range<u64>,
-        columns: Range<u64>,
-        out: &mut [u8],
-    ) -> Result<()> {
-        /// Up to this size, reading through the gap between two rows costs less than another read.
-        const SKIP_BYTES: u64 = 4096;
-        let size = element_bytes(source.spec());
-        let stride = stride(source.spec(), 0);
-        let height = (rows.end - rows.start) as usize;
-        let width = (columns.end - columns.start) * size;
-        let together = if stride - width <= SKIP_BYTES { ((256 << 10) / stride).max(1) } else { 1 };
-        for first in rows.clone().step_by(together as usize) {
-            let last = rows.end.min(first + together) - 1;
-            let read =
-                source.read(first * stride + columns.start * size..last * stride + columns.end * size)?;
-            for (row, bytes) in ((first - rows.start) as usize..).zip(read.chunks(stride as usize)) {
-                let targets = out.chunks_exact_mut(size as usize).skip(row).step_by(height);
-                let values = bytes[..width as usize].chunks_exact(size as usize);
-                for (target, value) in targets.zip(values) {
-                    target.copy_from_slice(value);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Transform for Transpose {
-    /// A block takes a little of every row of the source, so larger blocks mean far fewer reads.
-    fn block_factor(&self) -> u64 {
-        32
-    }
-
-    fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
-        let source = &inputs[0];
-        let height = source.spec().shape[0] as u64;
-        let size = element_bytes(source.spec());
-        let mut at = values.start;
-        while at < values.end {
-            // Copy whole rows of the result where possible. A block may start or end inside a row.
-            let column = at / height;
-            let row = at % height;
-            let left = values.end - at;
-            let (rows, columns) = if row == 0 && left >= height {
-                (0..height, left / height)
-            } else {
-                (row..height.min(row + left), 1)
-            };
-            let count = (rows.end - rows.start) * columns;
-            Transpose::copy_rectangle(
-                source,
-                rows,
-                column..column + columns,
-                &mut outputs[0][((at - values.start) * size) as usize..][..(count * size) as usize],
-            )?;
-            at += count;
-        }
-        Ok(())
-    }
+    let changed =
+        |index: u64| change(&tensor.bytes(index * bytes..(index + 1) * bytes).viewed_as(matrix.clone()));
+    // An empty stack has no matrix to tell the result's shape, so one with no bytes stands in.
+    let Spec { dtype, shape } = change(&Tensor::inline(matrix.clone(), [])).spec;
+    let count = stack.iter().product::<usize>() as u64;
+    Tensor::joined(Spec::new(dtype, [stack, &shape].concat()), (0..count).map(changed))
 }

@@ -95,21 +95,27 @@ impl Tensor {
     }
 
     /// Whether the two tensors are equal. Planning must stay cheap, so this knows only of one output of
-    /// one computation, and of small stored tensors. It returns `false` for all others.
+    /// one computation, of small stored tensors, and of what is computed from stored scalars. It returns `false` for all others.
     pub fn is_known_to_equal(&self, other: &Tensor) -> bool {
         if let Data::Computed { computation, output } = &self.data
             && let Data::Computed { computation: theirs, output: their_output } = &other.data
+            && Arc::ptr_eq(computation, theirs)
         {
-            return Arc::ptr_eq(computation, theirs) && output == their_output && self.spec == other.spec;
+            return output == their_output && self.spec == other.spec;
         }
+        const MOST_BYTES: u64 = 4096;
         fn is_stored(tensor: &Tensor) -> bool {
             match &tensor.data {
                 Data::Slice { whole, .. } => is_stored(whole),
+                Data::Computed { computation, .. } => {
+                    let is_small = |input: &Prepared| input.spec().bytes() <= 4 && is_stored(&input.0);
+                    computation.transform.scans().is_empty() && computation.inputs.iter().all(is_small)
+                }
                 data => matches!(data, Data::Stored { .. } | Data::Inline(_)),
             }
         }
         let read_if_cheap = |tensor: &Tensor| {
-            let is_cheap = is_stored(tensor) && tensor.spec.bytes() <= 4096;
+            let is_cheap = is_stored(tensor) && tensor.spec.bytes() <= MOST_BYTES;
             if is_cheap { Prepared(tensor.clone()).to_vec().ok() } else { None }
         };
         self.spec == other.spec
@@ -128,9 +134,14 @@ impl Tensor {
             unit_bytes: *unit_bytes,
             total_bytes: spec.bytes(),
         };
+        let inputs: Box<[Prepared]> = inputs.into_iter().map(Prepared).collect();
         let computation = Arc::new(Computation {
+            block_factor: inputs
+                .iter()
+                .map(|input| input.0.block_factor())
+                .fold(transform.block_factor(), u64::max),
             transform: Box::new(transform),
-            inputs: inputs.into_iter().map(Prepared).collect(),
+            inputs,
             units,
             sizes: outputs.iter().map(size).collect(),
         });
@@ -139,6 +150,16 @@ impl Tensor {
             output += 1;
             Tensor::new(spec, Data::Computed { computation: computation.clone(), output: output - 1 })
         })
+    }
+
+    /// The [`Transform::block_factor`] that reading this tensor calls for.
+    pub(crate) fn block_factor(&self) -> u64 {
+        match &self.data {
+            Data::Stored { .. } | Data::Inline(_) => 1,
+            Data::Slice { whole, .. } => whole.block_factor(),
+            Data::Joined(pieces) => pieces.first().map_or(1, |(_, piece)| piece.block_factor()),
+            Data::Computed { computation, .. } => computation.block_factor,
+        }
     }
 
     fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -256,6 +277,8 @@ pub(crate) struct Computation {
     /// output prepares its inputs.
     pub inputs: Box<[Prepared]>,
     pub units: Units,
+    /// The largest [`Transform::block_factor`] of the transform and of those that compute its inputs.
+    pub block_factor: u64,
     sizes: Box<[OutputSize]>,
 }
 
@@ -292,9 +315,8 @@ impl Computation {
         let unit_bytes = self.sizes[output].unit_bytes;
         let end = offset + out.len() as u64;
         // A few bytes of scales can depend on much input, so even a small read is computed in blocks.
-        for units in
-            chunks(offset / unit_bytes..end.div_ceil(unit_bytes), self.units.per_block(4 * block_bytes()))
-        {
+        let per_block = self.units.per_block(self.block_factor.max(4) * block_bytes());
+        for units in chunks(offset / unit_bytes..end.div_ceil(unit_bytes), per_block) {
             let span = self.span(output, &units);
             let from = span.start.max(offset);
             let to = span.end.min(end);

@@ -8,6 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::block::{Block, EXCLUSION_KEYS, METHOD_KEY, Object, is_unset};
+use crate::clues::{Clues, Fit};
+use crate::decode::View;
 use crate::error::Unknown;
 use crate::layout::Layout;
 use crate::model::Model;
@@ -33,6 +35,22 @@ pub(crate) trait Convention: Sync {
         Ok(())
     }
 
+    /// Whether the convention's layouts are to be tried on this model at all.
+    fn applies(&self, _clues: &Clues) -> bool {
+        true
+    }
+
+    /// Settles the shape, scheme and unpacker of the weight `name`, whose tensors have the names and dtypes of one
+    /// of the convention's layouts. It may read small tensors, such as markers.
+    fn recognise(&self, _name: &str, weight: &mut Quantized, clues: &Clues) -> Result<Fit> {
+        Ok(clues.fit_plain_rows(weight))
+    }
+
+    /// Whether ckptforge cannot write the convention's block, so that its weights must keep the one that they came with.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
     /// Corrects weights, which were recognised by names and shapes, by what the model declares.
     fn refine(&self, _model: &mut Model) {}
 
@@ -46,8 +64,11 @@ pub(crate) trait Convention: Sync {
         Ok(Vec::new())
     }
 
-    /// Adds to a weight that was just encoded from `float` values whatever else its loader expects.
-    fn complete(&self, _weight: &mut Quantized, _float: Float) {}
+    /// Brings plain rows of codes and scales, which were moved from another layout, into the order of the weight's own.
+    fn pack(&self, _weight: &mut Quantized) {}
+
+    /// Adds to a weight that was just encoded or packed whatever else its loader expects, and its unpacker.
+    fn complete(&self, _weight: &mut Quantized, _made: Made) {}
 
     /// A new block for `model`, or `None` if the convention cannot describe all its quantised weights.
     /// `earlier` is the model's block so far, if that is this convention's.
@@ -75,6 +96,14 @@ pub(crate) trait Convention: Sync {
     fn lower(&self, _model: &mut Model, _stem: Option<&str>, _beside: &mut BTreeMap<String, String>) {}
 }
 
+/// What a new weight's pieces do not tell of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Made {
+    /// The type that its values had.
+    pub float: Float,
+    pub view: View,
+}
+
 /// What a block says.
 #[derive(Default)]
 pub(crate) struct Reading {
@@ -82,6 +111,8 @@ pub(crate) struct Reading {
     pub schemes: Vec<Scheme>,
     /// The keys and values that ckptforge does not understand.
     pub unknown: Vec<String>,
+    /// Whether it may name modules under keys that a rename does not follow.
+    pub has_other_names: bool,
 }
 
 impl Reading {

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use ckptforge_engine::{Error, PlanContext, Result, names, some_of};
 
 use crate::block::{Block, Home, KEY, Object, is_kv_cache_key};
+use crate::clues::MX_BLOCK;
 use crate::convention::Convention;
 use crate::conventions::{self, kv_cache, modelopt};
 use crate::error::FormatError;
-use crate::model::{Census, Model};
-use crate::recognise::MX_BLOCK;
+use crate::model::{Census, Format, Model};
 use crate::scheme::Granularity;
+use crate::weight::Quantized;
 use crate::{df11, unquantized};
 
 impl Model {
@@ -23,7 +24,7 @@ impl Model {
         let block = self.next_block(&census);
         match block {
             Some(_) => self.warn_of_split_stacks(context),
-            None => self.check_block_sizes_survive()?,
+            None => self.check_no_block_is_needed()?,
         }
         self.declare(block, context);
         Ok(())
@@ -85,6 +86,9 @@ impl Model {
         }
         let before = &self.declarations.described.formats;
         let declared = self.declared_convention();
+        if declared.is_some_and(|declared| declared.is_read_only()) && !census.formats.is_disjoint(before) {
+            return None;
+        }
         let earlier = self.declarations.blocks.first().map(|block| &block.object);
         let updated = || declared?.update(self, earlier?.clone());
         let describe = |convention: &'static dyn Convention| {
@@ -112,8 +116,20 @@ impl Model {
         conventions::read(self.declarations.blocks.first()?).map(|(convention, _)| convention)
     }
 
-    /// Without a block, the scales' shapes tell only the usual block sizes.
-    fn check_block_sizes_survive(&self) -> Result<()> {
+    /// Without a block, some formats cannot be told, and the scales' shapes tell only the usual block sizes.
+    fn check_no_block_is_needed(&self) -> Result<()> {
+        if let Some(declared) = self.declared_convention() {
+            let needs_it = |weight: &Quantized| {
+                let is_own = weight.layout.convention == declared.name() && weight.unpacker.is_some();
+                let was_there = self.declarations.described.formats.contains(&Format::of(weight));
+                was_there && (declared.is_read_only() || is_own)
+            };
+            let weights =
+                names::fold(self.quantized().filter(|(_, weight)| needs_it(weight)).map(|(name, _)| name));
+            if !weights.is_empty() {
+                return Err(Error::rejected(FormatError::BlockLost { method: declared.name(), weights }));
+            }
+        }
         let unusual =
             self.quantized().filter_map(|(name, weight)| Some((name, weight.scheme.granularity.block()?)));
         let unusual: Vec<_> =

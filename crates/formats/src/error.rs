@@ -22,8 +22,8 @@ pub enum Unknown {
         some_of(weights)
     )]
     Contradiction { home: String, layout: &'static str, weights: Vec<String> },
-    #[error("ckptforge does not read {layout}, which is how these are stored: {}", some_of(weights))]
-    Layout { layout: &'static str, weights: Vec<String> },
+    #[error("these are stored as {layout}, but {why}: {}", some_of(weights))]
+    Layout { layout: &'static str, why: String, weights: Vec<String> },
     #[error("ckptforge does not read what the marker {marker} says of {}", some_of(weights))]
     Marker { marker: String, weights: Vec<String> },
     #[error("ckptforge does not know what these tensors do to the weights beside them: {}", some_of(.0))]
@@ -42,6 +42,15 @@ pub enum FormatError {
         some_of(weights)
     )]
     BlockSizeLost { block: [usize; 2], weights: Vec<String> },
+    #[error(
+        "ckptforge can write no config block for the result, and these need that of {method}: {}; dequantize them all first",
+        some_of(weights)
+    )]
+    BlockLost { method: &'static str, weights: Vec<String> },
+    #[error("the codes of `{name}` cannot be moved, since {why}; chain dequantize and quantize in a recipe")]
+    Unmovable { name: String, why: &'static str },
+    #[error("the weight `{name}` cannot be decoded, since {why}")]
+    Damaged { name: String, why: &'static str },
     #[error(
         "two weights would each have a tensor called `{0}`; rename one of them, or leave it out with --exclude"
     )]

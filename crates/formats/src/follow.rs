@@ -13,7 +13,7 @@ use crate::weight::Weight;
 use crate::{conventions, df11};
 
 /// Keys that list modules by name or by pattern, besides [`EXCLUSION_KEYS`].
-const OTHER_LIST_KEYS: [&str; 3] = ["targets", "modules_to_convert", "llm_int8_skip_modules"];
+const OTHER_LIST_KEYS: [&str; 4] = ["targets", "modules_to_convert", "llm_int8_skip_modules", "exclude"];
 
 /// The key of an object that has an entry for each module.
 const TABLE_KEY: &str = "quantized_layers";
@@ -65,7 +65,7 @@ impl Renaming {
             *table = followed.collect();
         }
         model.weights = weights;
-        recognise::adopt(model, tensors, was_plain);
+        recognise::adopt(model, tensors, was_plain)?;
         let census = model.census();
         if census.quantized == 0
             && model.declarations.described.quantized > 0
@@ -149,14 +149,15 @@ fn follow_list(entries: &[Value], moves: &Moves) -> Result<Vec<Value>> {
 
 /// A warning of whatever in `block` may still name modules as they were. The keys in `followed` do not.
 fn unfollowed(block: &Block, followed: &[&str], moves: &Moves) -> Option<String> {
-    let is_understood = conventions::read(block).is_some_and(|(_, reading)| reading.unknown.is_empty());
+    let reading = conventions::read(block).map(|(_, reading)| reading);
+    let is_understood = reading.as_ref().is_some_and(|reading| reading.unknown.is_empty());
     let mut stale = Vec::new();
     if !followed.contains(&conventions::modelopt::hybrid::BIT_MAP_KEY)
         && conventions::modelopt::hybrid::is_hybrid(&block.object)
     {
         stale.push(conventions::modelopt::hybrid::BIT_MAP_KEY.to_owned());
     }
-    if !is_understood {
+    if !is_understood || reading.is_some_and(|reading| reading.has_other_names) {
         let mut texts = BTreeSet::new();
         collect_texts(&block.object, &mut texts);
         let (moved, others): (Vec<&str>, Vec<&str>) =

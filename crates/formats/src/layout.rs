@@ -41,14 +41,22 @@ pub enum Purpose {
     Codes,
     Scales,
     GlobalScale,
+    /// Floats that are added to the scaled codes.
     Shifts,
+    /// Integers that are subtracted from the codes.
+    ZeroPoints,
+    /// The group of each column, where a group's columns are no neighbours.
+    ColumnGroups,
+    /// A factor for each column. The loader applies it to the module's input.
+    ColumnScales,
     /// The calibrated scale of the module's input.
     InputScale,
+    InputZeroPoint,
     OutputScale,
     /// A tensor that names the format.
     Marker,
-    /// A tensor of a layout that ckptforge cannot decode.
-    Other,
+    /// A tensor that only its convention knows. The number tells several apart.
+    Other(u8),
 }
 
 /// The place of one tensor in a layout.
@@ -68,6 +76,10 @@ pub enum Spelling {
     Suffix(&'static str),
     /// Beside it: `P.weight` and `scale` give `P.scale`.
     Sibling(&'static str),
+    /// As a sibling of `P.weight`, and after an underscore for a stack: `P.up_proj` and `scale` give `P.up_proj_scale`.
+    Beside(&'static str),
+    /// With an underscore before the weight's last segment: `P.weight` and `_scale` give `P._weight_scale`.
+    Private(&'static str),
 }
 
 pub(crate) const FLOAT: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32];
@@ -76,8 +88,9 @@ pub(crate) const FP8: &[Dtype] = &[Dtype::F8_E4M3, Dtype::F8_E5M2];
 pub(crate) const EXPONENT: &[Dtype] = &[Dtype::U8, Dtype::F8_E8M0];
 
 impl Slot {
-    pub(crate) const INPUT_SCALE: Slot =
-        Slot::optional(Purpose::InputScale, Spelling::Sibling("input_scale"));
+    pub(crate) const INPUT_SCALE: Slot = Slot::optional(Purpose::InputScale, Spelling::Beside("input_scale"));
+    pub(crate) const PRE_QUANT_SCALE: Slot =
+        Slot::optional(Purpose::ColumnScales, Spelling::Sibling("pre_quant_scale"));
 
     pub(crate) const fn required(purpose: Purpose, spelling: Spelling, dtypes: &'static [Dtype]) -> Slot {
         Slot { purpose, spelling, dtypes, is_required: true }
@@ -124,6 +137,13 @@ impl Spelling {
         match self {
             Spelling::Suffix(suffix) => Some([weight, suffix].concat()),
             Spelling::Sibling(sibling) => Some([names::module_of_weight(weight)?, ".", sibling].concat()),
+            Spelling::Beside(name) => {
+                Spelling::Sibling(name).name_for(weight).or_else(|| Some([weight, "_", name].concat()))
+            }
+            Spelling::Private(suffix) => {
+                let (module, last) = names::split_last(weight);
+                Some([module, "_", last, suffix].concat())
+            }
         }
     }
 
@@ -133,6 +153,13 @@ impl Spelling {
             Spelling::Suffix(suffix) => tensor.strip_suffix(suffix).map(str::to_owned),
             Spelling::Sibling(sibling) => {
                 Some(names::weight_of(tensor.strip_suffix(sibling)?.strip_suffix('.')?))
+            }
+            Spelling::Beside(name) => Spelling::Sibling(name)
+                .weight_for(tensor)
+                .or_else(|| Some(tensor.strip_suffix(name)?.strip_suffix('_')?.into())),
+            Spelling::Private(suffix) => {
+                let (module, last) = names::split_last(tensor.strip_suffix(suffix)?);
+                Some([module, last.strip_prefix('_')?].concat())
             }
         }
     }

@@ -7,6 +7,7 @@
 
 mod architecture;
 mod block;
+mod clues;
 mod companions;
 pub mod config;
 mod convention;
@@ -28,6 +29,7 @@ mod model;
 mod modules;
 mod moves;
 mod recognise;
+mod repack;
 pub mod roles;
 mod scheme;
 pub mod shapes;
@@ -49,7 +51,7 @@ pub use lower::lower;
 pub use model::Model;
 pub use modules::{Modules, representative};
 pub use moves::Moves;
-pub use scheme::{Element, Granularity, Packing, Scheme};
+pub use scheme::{Element, Granularity, Packing, Scheme, is_one_for_each_matrix};
 pub use stage::Stage;
 pub use tied::TiedHead;
-pub use weight::{Cause, Opaque, Piece, Quantized, Weight};
+pub use weight::{Cause, Opaque, Piece, Quantized, Unpacker, Weight};

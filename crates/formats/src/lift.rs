@@ -9,7 +9,7 @@ use crate::conventions::{self, kv_cache};
 use crate::model::{Declarations, Model};
 use crate::{df11, homes, recognise};
 
-/// Recognises the weights of `checkpoint`, which was read from `origin`. It reads no tensor data, and
+/// Recognises the weights of `checkpoint`, which was read from `origin`. Of tensor data it reads only markers, and it
 /// refuses nothing for being unknown: see [`Model::unknowns`].
 pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
     let blocks = homes::take(&mut checkpoint)?;
@@ -34,7 +34,7 @@ pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
     for convention in conventions::ALL {
         convention.lift(&mut tensors, &mut model, origin)?;
     }
-    recognise::adopt(&mut model, tensors, &is_parameter);
+    recognise::adopt(&mut model, tensors, &is_parameter)?;
     conventions::modelopt::tier::lift(&mut model);
     model.declarations.described = model.census();
     model.declarations.lifted = model.declarations.described.clone();

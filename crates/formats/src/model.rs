@@ -138,6 +138,11 @@ impl Model {
         !self.declarations.blocks.is_empty()
     }
 
+    /// Whether another tool quantised the source, and so has chosen which weights stay plain.
+    pub fn was_quantized_elsewhere(&self) -> bool {
+        self.declarations.lifted.quantized > 0 && !self.declarations.is_own_output
+    }
+
     /// Stores weights in another form, and forgets what was recorded about the old one.
     pub fn replace(&mut self, weights: Vec<(String, Weight)>) {
         for table in self.declarations.tables.values_mut() {

@@ -1,119 +1,135 @@
 //! Tells quantised weights from other tensors, by names, dtypes and shapes together.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
-use ckptforge_engine::Tensor;
+use ckptforge_engine::{Result, Tensor};
 
+use crate::clues::{Clues, Declared, Fit, MX_BLOCK, Tensors};
 use crate::companions;
+use crate::convention::Convention;
 use crate::conventions;
-use crate::layout::{Layout, Purpose};
+use crate::layout::Layout;
 use crate::model::Model;
-use crate::scheme::{Element, Granularity, is_grid_of};
-use crate::weight::{Cause, Opaque, Piece, Quantized, Weight};
+use crate::scheme::Granularity;
+use crate::weight::{Piece, Quantized, Weight};
 
-/// The blocks of MX formats, which some files have under the names of other blocks.
-pub(crate) const MX_BLOCK: [usize; 2] = [1, 32];
+impl Declared<'_> {
+    fn of(model: &Model) -> Declared<'_> {
+        let mut declared = Declared::default();
+        for block in &model.declarations.blocks {
+            if let Some((convention, reading)) = conventions::read(block) {
+                declared.blocks.push((convention.name(), &block.object));
+                declared.schemes.extend(reading.schemes);
+            }
+        }
+        declared.block_sizes =
+            declared.schemes.iter().filter_map(|scheme| scheme.granularity.block()).collect();
+        if declared.block_sizes.is_empty() {
+            declared.block_sizes.push(Granularity::DEFAULT_BLOCK);
+        }
+        declared.block_sizes.push(MX_BLOCK);
+        declared.schemes.sort();
+        declared.schemes.dedup();
+        declared
+    }
+}
 
 /// Adds `tensors` to `model` as weights. `is_parameter` says which of them are known to be the model's
 /// own, so that they are not mistaken for an unknown part of the weight beside them.
 pub(crate) fn adopt(
     model: &mut Model,
-    mut tensors: BTreeMap<String, Tensor>,
+    mut tensors: Tensors,
     is_parameter: &dyn Fn(&str) -> bool,
-) {
-    let layouts: Vec<&'static Layout> = conventions::layouts().collect();
-    let block_sizes = block_sizes(model);
-    let candidates = tensors.iter().filter(|(_, tensor)| tensor.spec.float().is_none());
-    let candidates: Vec<String> = candidates.map(|(name, _)| name.clone()).collect();
-    let mut weights = Vec::new();
-    let mut taken = HashSet::new();
-    for codes in candidates {
-        let Some(found) = layouts.iter().find_map(|layout| Match::find(layout, &codes, &tensors)) else {
-            continue;
-        };
-        // Of two weights with one name, the second is left to be the first's companion.
-        if !model.weights.contains_key(&found.weight) && taken.insert(found.weight.clone()) {
-            weights.push(found.take(&mut tensors, &block_sizes));
-        }
-    }
-    drop(taken);
+) -> Result<()> {
+    let weights = take_weights(model, &mut tensors)?;
     model.weights.append(&mut weights.into_iter().collect());
 
     companions::attach(model, &mut tensors, is_parameter);
-    companions::gather_strays(model, &mut tensors, &layouts);
+    companions::gather_strays(model, &mut tensors, &Vec::from_iter(conventions::layouts()));
     model
         .weights
         .append(&mut tensors.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))).collect());
     for convention in conventions::ALL {
         convention.refine(model);
     }
+    Ok(())
 }
 
-/// The sizes that the model's scale blocks may have, the likeliest first. The scales' shape alone does
-/// not tell: 192 rows have two blocks of 128, or two of 96.
-fn block_sizes(model: &Model) -> Vec<[usize; 2]> {
-    let readings = model.declarations.blocks.iter().filter_map(conventions::read);
-    let schemes = readings.flat_map(|(_, reading)| reading.schemes);
-    let mut sizes: Vec<_> = schemes.filter_map(|scheme| scheme.granularity.block()).collect();
-    if sizes.is_empty() {
-        sizes.push(Granularity::DEFAULT_BLOCK);
-    }
-    sizes.push(MX_BLOCK);
-    sizes
-}
-
-/// Tensors that fit a layout.
-struct Match {
-    layout: &'static Layout,
-    weight: String,
-    shape: Vec<usize>,
-    tensors: Vec<(Purpose, String)>,
-}
-
-impl Match {
-    /// Matches if the tensor `codes` can be the layout's codes, and the other tensors are there and fit.
-    fn find(layout: &'static Layout, codes: &str, tensors: &BTreeMap<String, Tensor>) -> Option<Match> {
-        let stored = tensors.get(codes).filter(|tensor| layout.slots[0].admits(tensor))?;
-        let weight = layout.slots[0].spelling.weight_for(codes)?;
-        let shape = layout.scheme.element.weight_shape(&stored.spec.shape)?;
-        let mut found = vec![(Purpose::Codes, codes.to_owned())];
-        for slot in &layout.slots[1..] {
-            let name = slot.spelling.name_for(&weight);
-            let tensor =
-                name.as_ref().and_then(|name| tensors.get(name)).filter(|tensor| slot.admits(tensor));
-            let fits = |tensor: &Tensor| {
-                slot.purpose != Purpose::Scales
-                    || layout.scheme.granularity.admits(&shape, &tensor.spec.shape)
-            };
-            match name.filter(|_| tensor.is_some_and(fits)) {
-                Some(name) => found.push((slot.purpose, name)),
-                None if slot.is_required => return None,
-                None => {}
+/// Moves out of `tensors` those that fit a layout.
+fn take_weights(model: &Model, tensors: &mut Tensors) -> Result<Vec<(String, Weight)>> {
+    let declared = Declared::of(model);
+    let applies =
+        |convention: &&&dyn Convention| convention.applies(&Clues { model, tensors, declared: &declared });
+    let conventions: Vec<&dyn Convention> = conventions::ALL.iter().filter(applies).copied().collect();
+    let mut weights = Vec::new();
+    let mut taken = HashSet::new();
+    for codes in candidates(tensors) {
+        let clues = Clues { model, tensors, declared: &declared };
+        let Some((name, weight)) = first_fit(&conventions, &codes, &clues)? else { continue };
+        // Of two weights with one name, the second is left to be the first's companion.
+        if !model.weights.contains_key(&name) && taken.insert(name.clone()) {
+            for tensor in weight.tensor_names(&name) {
+                tensors.remove(&tensor);
             }
+            weights.push((name, weight));
         }
-        Some(Match { layout, weight, shape, tensors: found })
     }
+    Ok(weights)
+}
 
-    /// Moves the matched tensors out of `tensors` into a weight.
-    fn take(self, tensors: &mut BTreeMap<String, Tensor>, block_sizes: &[[usize; 2]]) -> (String, Weight) {
-        let Match { layout, weight: name, shape, tensors: found } = self;
-        if layout.scheme.element == Element::Foreign {
-            let tensors = found.iter().filter_map(|(_, name)| tensors.remove_entry(name)).collect();
-            let opaque = Opaque { layout: Some(layout), shape, tensors, cause: Cause::Foreign };
-            return (name, Weight::Opaque(opaque.into()));
+/// The tensors that may be codes. Where a layout's codes pass for floats, its scales give them away.
+fn candidates(tensors: &Tensors) -> Vec<String> {
+    let disguised: Vec<&Layout> =
+        conventions::layouts().filter(|layout| layout.slots[0].dtypes.is_empty()).collect();
+    let mut candidates = Vec::new();
+    for (name, tensor) in tensors {
+        if tensor.spec.float().is_none() {
+            candidates.push(name.clone());
         }
-        let mut pieces = Vec::with_capacity(found.len());
-        for (purpose, name) in found {
-            pieces.extend(tensors.remove(&name).map(|tensor| Piece { purpose, tensor }));
-        }
-        let mut weight = Quantized { layout, scheme: layout.scheme, shape, unpacked_shape: None, pieces };
-        if let Granularity::Block(size) = &mut weight.scheme.granularity {
-            let scales = &weight.pieces[1].tensor.spec.shape;
-            *size = *block_sizes
-                .iter()
-                .find(|size| is_grid_of(**size, &weight.shape, scales))
-                .unwrap_or(&block_sizes[0]);
-        }
-        (name, Weight::Quantized(weight))
+        candidates.extend(disguised.iter().filter_map(|layout| layout.slots[1].spelling.weight_for(name)));
     }
+    candidates
+}
+
+fn first_fit(
+    conventions: &[&dyn Convention],
+    codes: &str,
+    clues: &Clues,
+) -> Result<Option<(String, Weight)>> {
+    let Some(stored) = clues.tensors.get(codes) else { return Ok(None) };
+    for convention in conventions {
+        for layout in convention.layouts().iter().filter(|layout| layout.slots[0].admits(stored)) {
+            let Some(name) = layout.slots[0].spelling.weight_for(codes) else { continue };
+            let Some(pieces) = pieces(layout, &name, stored, clues.tensors) else { continue };
+            let mut weight = Quantized::new(layout, stored.spec.shape.clone(), pieces);
+            let weight = match convention.recognise(&name, &mut weight, clues)? {
+                Fit::No => continue,
+                Fit::Yes => Weight::Quantized(weight),
+                Fit::Opaque(cause) => {
+                    Weight::Opaque(companions::opaque(&name, &Weight::Quantized(weight), cause))
+                }
+            };
+            return Ok(Some((name, weight)));
+        }
+    }
+    Ok(None)
+}
+
+/// The tensors that the weight `name` has in `layout`, if all that it needs are there.
+fn pieces(layout: &Layout, name: &str, codes: &Tensor, tensors: &Tensors) -> Option<Vec<Piece>> {
+    let mut found = Vec::new();
+    for slot in &layout.slots[1..] {
+        match slot
+            .spelling
+            .name_for(name)
+            .and_then(|name| tensors.get(&name))
+            .filter(|tensor| slot.admits(tensor))
+        {
+            Some(tensor) => found.push((slot.purpose, tensor)),
+            None if slot.is_required => return None,
+            None => {}
+        }
+    }
+    let all = [(layout.slots[0].purpose, codes)].into_iter().chain(found);
+    Some(all.map(|(purpose, tensor)| Piece { purpose, tensor: tensor.clone() }).collect())
 }

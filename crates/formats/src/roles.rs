@@ -8,7 +8,7 @@ use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::architecture::Architecture;
+use crate::architecture::{self, Architecture};
 
 /// The key in a config that says whether the head shares the embedding.
 pub const TIE_KEY: &str = "tie_word_embeddings";
@@ -37,6 +37,7 @@ struct Table {
     tied: Tied,
     experts: Experts,
     mtp: Mtp,
+    slabs: Vec<Slabs>,
     tier: TierSegments,
     fused: BTreeMap<String, Vec<Vec<String>>>,
 }
@@ -77,6 +78,14 @@ pub(crate) struct StackKind {
 pub(crate) const DOWN: usize = 2;
 
 #[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Slabs {
+    model_types: Vec<String>,
+    ending: String,
+    count: String,
+}
+
+#[derive(Deserialize)]
 struct Mtp {
     marks: Vec<String>,
     head: [String; 2],
@@ -109,6 +118,17 @@ static ENDINGS: LazyLock<RegexSet> = LazyLock::new(|| {
     let regexes = lists.map(|endings| format!(r"(?:^|\.)(?:{})$", endings.join("|")));
     RegexSetBuilder::new(regexes).unicode(false).build().expect("valid built-in regexes")
 });
+
+/// How many runs of rows the weight `name` was quantised in, if its makers did so rank by rank.
+pub(crate) fn slabs(name: &str, config: &Config) -> Option<usize> {
+    let is_for_model =
+        |slabs: &&Slabs| slabs.model_types.iter().any(|own| architecture::model_type(config) == Some(own));
+    let slabs = TABLE.slabs.iter().filter(|slabs| name.ends_with(&slabs.ending)).find(is_for_model)?;
+    crate::config::stated(config, &slabs.count)?
+        .as_u64()
+        .filter(|count| *count > 1)
+        .map(|count| count as usize)
+}
 
 impl Role {
     const NAMED: [Role; 7] =

@@ -21,13 +21,19 @@ pub enum Element {
     Unsigned {
         bits: u32,
     },
-    /// Something that ckptforge recognises but cannot decode.
-    Foreign,
+    /// An integer of at most eight bits, packed as its convention has it. An asymmetric one has zero points.
+    Integer {
+        bits: u32,
+        is_symmetric: bool,
+    },
+    /// Four bits that index a table of levels.
+    Level,
 }
 
 /// Which values share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Granularity {
+    /// All of a matrix. In a stack, each matrix may have its own.
     Tensor,
     Row,
     /// So many neighbours in a row.
@@ -100,7 +106,7 @@ impl Granularity {
         let same_rank = weight.len() == scales.len();
         let is_single = scales.iter().all(|size| *size == 1);
         match self {
-            Granularity::Tensor => is_single,
+            Granularity::Tensor => is_single || is_one_for_each_matrix(weight, scales),
             Granularity::Row => {
                 let kept = pairs().take_while(|(weight, scales)| weight == scales).count();
                 let keeps_rows = kept > usize::from(weight.len() == 3);
@@ -127,4 +133,9 @@ impl Granularity {
 pub(crate) fn is_grid_of(block: [usize; 2], weight: &[usize], scales: &[usize]) -> bool {
     let Some((stack, &[rows, width])) = weight.split_last_chunk() else { return false };
     scales.split_last_chunk() == Some((stack, &[rows.div_ceil(block[0]), width.div_ceil(block[1])]))
+}
+
+/// Whether `weight` is a stack, and `scales` has one value for each of its matrices.
+pub fn is_one_for_each_matrix(weight: &[usize], scales: &[usize]) -> bool {
+    matches!((weight, scales), ([count, _, _], [first, rest @ ..]) if first == count && rest.iter().all(|size| *size == 1))
 }

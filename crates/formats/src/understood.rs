@@ -6,9 +6,10 @@ use ckptforge_engine::{Error, Result, clipped, names};
 
 use crate::block::{Block, METHOD_KEY};
 use crate::conventions;
+use crate::conventions::compressed_tensors::integers;
 use crate::error::{FormatError, Unknown};
 use crate::model::Model;
-use crate::scheme::Scheme;
+use crate::scheme::{Element, Scheme};
 use crate::weight::{Cause, Quantized, Weight};
 
 impl Model {
@@ -35,17 +36,13 @@ impl Model {
         refuse(verb, self.unknowns()?)
     }
 
-    /// Fails unless the plain tensors are known to be no parts of quantised weights. They are also known
-    /// in a foreign format, such as GPTQ, if its weights were recognised.
+    /// Fails unless the plain tensors are known to be no parts of quantised weights. Where weights were
+    /// recognised as integers, such as GPTQ's, no setting can make them so.
     pub fn require_plain_is_plain(&self, verb: &'static str) -> Result<()> {
         let mut unknowns = self.unknowns()?;
-        if unknowns.iter().any(|unknown| matches!(unknown, Unknown::Layout { .. })) {
-            let is_explained = |unknown: &Unknown| match unknown {
-                Unknown::Method { method, .. } => conventions::foreign::METHODS.contains(&method.as_str()),
-                Unknown::Layout { .. } | Unknown::Settings { .. } => true,
-                _ => false,
-            };
-            unknowns.retain(|unknown| !is_explained(unknown));
+        let is_unread = |unknown: &Unknown| matches!(unknown, Unknown::Layout { .. });
+        if unknowns.iter().any(is_unread) || self.quantized().any(|(_, weight)| has_integers(weight)) {
+            unknowns.retain(|unknown| !is_unread(unknown) && !matches!(unknown, Unknown::Settings { .. }));
         }
         refuse(verb, unknowns)
     }
@@ -85,7 +82,11 @@ impl Model {
         let is_declared = |weight: &Quantized| {
             let scales = &weight.scales().spec;
             let fits = |scheme: &Scheme| {
-                scales.values() == 1 || scheme.granularity.admits(&weight.shape, &scales.shape)
+                let is_packed_so =
+                    weight.unpacker.is_some() && scheme.granularity == weight.scheme.granularity;
+                scales.values() == 1
+                    || is_packed_so
+                    || scheme.granularity.admits(&weight.shape, &scales.shape)
             };
             declared.iter().any(|scheme| scheme.element == weight.scheme.element && fits(scheme))
         };
@@ -107,15 +108,15 @@ impl Model {
 
     /// The opaque weights, by cause. It reads no tensor data.
     pub fn unknown_weights(&self) -> Vec<Unknown> {
-        let mut foreign: BTreeMap<&str, Vec<&String>> = BTreeMap::new();
+        let mut unread: BTreeMap<(&str, &String), Vec<&String>> = BTreeMap::new();
         let mut marked: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
         let mut companions = Vec::new();
         let mut incomplete = Vec::new();
         for (name, weight) in &self.weights {
             let Weight::Opaque(opaque) = weight else { continue };
             match &opaque.cause {
-                Cause::Foreign => {
-                    foreign.entry(weight.layout_name().unwrap_or_default()).or_default().push(name)
+                Cause::Unread(why) => {
+                    unread.entry((weight.layout_name().unwrap_or_default(), why)).or_default().push(name)
                 }
                 Cause::Marker(marker) => marked.entry(marker).or_default().push(name),
                 Cause::Companions(names) => companions.extend(names),
@@ -123,8 +124,8 @@ impl Model {
             }
         }
         let mut unknowns = Vec::new();
-        for (layout, weights) in foreign {
-            unknowns.push(Unknown::Layout { layout, weights: names::fold(weights) });
+        for ((layout, why), weights) in unread {
+            unknowns.push(Unknown::Layout { layout, why: why.clone(), weights: names::fold(weights) });
         }
         for (marker, weights) in marked {
             unknowns.push(Unknown::Marker { marker: marker.clone(), weights: names::fold(weights) });
@@ -137,6 +138,12 @@ impl Model {
         }
         unknowns
     }
+}
+
+/// Whether the codes are integers or levels, in a layout that is not quanto's.
+fn has_integers(weight: &Quantized) -> bool {
+    matches!(weight.scheme.element, Element::Integer { .. } | Element::Level)
+        || *weight.layout == integers::INT8
 }
 
 fn unknown_block(block: &Block) -> Unknown {

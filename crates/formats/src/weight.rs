@@ -1,7 +1,10 @@
 //! A weight is one value, however many tensors store it.
 
+use std::sync::Arc;
+
 use ckptforge_engine::Tensor;
 
+use crate::decode::{Canonical, Undecodable};
 use crate::layout::{Layout, Purpose};
 use crate::scheme::Scheme;
 
@@ -27,6 +30,21 @@ pub struct Quantized {
     pub unpacked_shape: Option<Box<[usize]>>,
     /// The codes, their scales, then any others. The layout has a name for each.
     pub pieces: Vec<Piece>,
+    /// Absent if the pieces hold plain rows of codes and scales, as the scheme describes them.
+    pub unpacker: Option<Unpacker>,
+}
+
+/// Brings the pieces of a weight into plain order. A convention makes it, with whatever the file said of the weight.
+#[derive(Clone)]
+pub struct Unpacker(pub(crate) Arc<Unpack>);
+
+/// It takes the weight's name, for errors.
+pub(crate) type Unpack = dyn Fn(&str, &Quantized) -> Result<Canonical, Undecodable> + Send + Sync;
+
+impl PartialEq for Unpacker {
+    fn eq(&self, other: &Unpacker) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 /// One tensor of a quantised weight.
@@ -49,8 +67,8 @@ pub struct Opaque {
 /// Why a weight is opaque.
 #[derive(Clone)]
 pub enum Cause {
-    /// Its layout is one that ckptforge recognises and cannot decode.
-    Foreign,
+    /// It has a known layout's tensors, and cannot be decoded for this reason.
+    Unread(String),
     /// These tensors lie beside it, and no layout accounts for them.
     Companions(Vec<String>),
     /// These tensors are named like parts of a layout, but the other parts are missing or do not fit.
@@ -89,7 +107,7 @@ impl Weight {
             Weight::Plain(_) | Weight::Auxiliary(_) => None,
             Weight::Quantized(weight) => Some(weight.layout.name),
             Weight::Opaque(weight) => match (&weight.cause, weight.layout) {
-                (Cause::Foreign, Some(layout)) => Some(layout.name),
+                (Cause::Unread(_), Some(layout)) => Some(layout.name),
                 _ => Some("unknown"),
             },
         }
@@ -133,14 +151,38 @@ impl Weight {
 }
 
 impl Quantized {
+    pub(crate) fn new(layout: &'static Layout, shape: Vec<usize>, pieces: Vec<Piece>) -> Quantized {
+        Quantized { layout, scheme: layout.scheme, shape, unpacked_shape: None, pieces, unpacker: None }
+    }
+
+    pub(crate) fn unpack_by(
+        &mut self,
+        unpack: impl Fn(&str, &Quantized) -> Result<Canonical, Undecodable> + Send + Sync + 'static,
+    ) {
+        self.unpacker = Some(Unpacker(Arc::new(unpack)));
+    }
+
+    pub(crate) fn tensors_are_empty(&self) -> bool {
+        self.codes().spec.values() == 0 || self.scales().spec.values() == 0
+    }
+
     /// The shape that the weight has unquantised, as far as that is known.
     pub fn full_shape(&self) -> &[usize] {
         self.unpacked_shape.as_deref().unwrap_or(&self.shape)
     }
 
+    /// The first bytes of a small piece, such as a marker.
+    pub(crate) fn read_small(&self, purpose: Purpose) -> ckptforge_engine::Result<Option<Vec<u8>>> {
+        /// Such a piece holds a shape or a small JSON object, so no more than this is read.
+        const MAX_BYTES: u64 = 4096;
+        let read =
+            |piece: &Tensor| Ok(piece.prepared()?.read(0..piece.spec.bytes().min(MAX_BYTES))?.to_vec());
+        self.piece(purpose).map(read).transpose()
+    }
+
     /// Whether it is stored as `layout` says, with that layout's usual size of block or group.
     pub fn is_in(&self, layout: &Layout) -> bool {
-        self.layout == layout && self.scheme == layout.scheme
+        self.layout == layout && self.scheme == layout.scheme && self.piece(Purpose::ColumnScales).is_none()
     }
 
     pub fn codes(&self) -> &Tensor {

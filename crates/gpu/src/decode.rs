@@ -16,6 +16,8 @@ pub struct Coded {
     pub number: Number,
     pub codes: Prepared,
     pub scales: Prepared,
+    /// One I8 for each scale, which is subtracted from its codes.
+    pub zero_points: Option<Prepared>,
     pub tiles: Tiles,
     pub global: Global,
 }
@@ -54,12 +56,20 @@ impl Lane {
         let bits = coded.number.bits() as u64;
         let tiles = coded.tiles.around(values);
         let scale_bytes = coded.scales.spec().dtype.bitsize() as u64 / 8;
-        if scale_bytes == 0 || tiles.end > coded.scales.spec().values() {
+        let lacks_zero_points =
+            coded.zero_points.as_ref().is_some_and(|points| tiles.end > points.spec().bytes());
+        if scale_bytes == 0 || tiles.end > coded.scales.spec().values() || lacks_zero_points {
             return Err(GpuError::Unsuitable("scales that do not cover their codes").into());
         }
         let codes = self.read(&coded.codes, values.start * bits / 8, (count.div_ceil(8) * bits) as usize)?;
         let scales_len = ((tiles.end - tiles.start) * scale_bytes) as usize;
         let scales = self.read(&coded.scales, tiles.start * scale_bytes, scales_len)?;
+        let tile_count = (tiles.end - tiles.start) as usize;
+        let zero_points = coded
+            .zero_points
+            .as_ref()
+            .map(|points| self.read(points, tiles.start, tile_count))
+            .transpose()?;
         let out = self.scratch(count as usize * float.size())?;
         let ceilings = with_ceilings.then(|| self.scratch(count as usize * 4)).transpose()?;
         let (global, global_divides) = match coded.global {
@@ -78,6 +88,7 @@ impl Lane {
         let arguments = [
             pointer(codes),
             pointer(scales),
+            pointer(zero_points),
             value(scaling),
             value(count),
             pointer(out),
@@ -85,7 +96,7 @@ impl Lane {
             pointer(ceilings),
             value(coded.number.max()),
         ];
-        // SAFETY: the codes and the outputs hold `count` values, and the scales every tile of those.
+        // SAFETY: the codes and the outputs hold `count` values, and the scales and zero points every tile of those.
         unsafe { self.launch(c"decode_scaled", Grid::covering(count, 8), arguments) }?;
         Ok((Floats { float, buffer: out }, ceilings))
     }

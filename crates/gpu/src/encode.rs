@@ -27,7 +27,9 @@ impl Lane {
     pub fn encode_scaled(&mut self, values: Floats, rule: Rule, tiles: Tiles) -> Result<Encoding> {
         let rule: u32 = match rule {
             Rule::Quanto(Number::E4m3) => 0,
-            Rule::Quanto(_) => return Err(GpuError::Unsuitable("eight-bit codes other than E4M3").into()),
+            Rule::Quanto(_) | Rule::CompressedTensorsInt8 | Rule::ComfyInt8 => {
+                return Err(GpuError::Unsuitable("eight-bit codes other than E4M3").into());
+            }
             Rule::CompressedTensors => 1,
             Rule::Transformers => 2,
             Rule::PowerOfTwo => 3,
@@ -89,6 +91,7 @@ impl Lane {
                 (c"encode_mx", vec![value(number_id(number)), value(carry)])
             }
             Grouped::Nvfp4(global) => (c"encode_nvfp4", vec![value(global)]),
+            Grouped::ComfyNvfp4(_) => return Err(GpuError::Unsuitable("NVFP4 by ComfyUI's formula").into()),
             Grouped::Nf3(rule) => (c"encode_nf3_groups", vec![value(u32::from(rule == Nf3Rule::Weighted))]),
         };
         let mut arguments = vec![pointer(values.buffer), value(float_id(values.float)), value(count as u64)];

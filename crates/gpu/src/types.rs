@@ -29,6 +29,7 @@ pub(crate) fn number_id(number: Number) -> u32 {
         Number::Int8 => 3,
         Number::E2m1 => 4,
         Number::Nf3 => 5,
+        Number::Int4 => 6,
     }
 }
 

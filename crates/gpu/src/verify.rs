@@ -37,6 +37,8 @@ pub struct Gpu {
 pub enum Operand<'a> {
     /// Codes and scales, which the device decodes.
     Coded(Coded),
+    /// FP8 with a scale of 1, which the device decodes too. It has no ceilings.
+    Unscaled(Coded),
     /// Floats, which the CPU reads or decodes.
     Floats { values: &'a Prepared, ceilings: Option<&'a Prepared> },
 }
@@ -146,6 +148,7 @@ impl Operand<'_> {
     ) -> Result<(Floats, Option<Buffer>)> {
         match self {
             Operand::Coded(coded) => lane.decode(coded, range, Float::F32, with_ceilings),
+            Operand::Unscaled(coded) => lane.decode(coded, range, Float::F32, false),
             Operand::Floats { values, ceilings } => {
                 let float =
                     values.spec().float().ok_or(GpuError::Unsuitable("values that are not floats"))?;

@@ -85,7 +85,7 @@ impl Donor {
     }
 
     fn nvfp4(&self, name: &str) -> Option<&Quantized> {
-        self.model.weights.get(name)?.quantized().filter(|weight| *weight.layout == modelopt::NVFP4)
+        self.model.weights.get(name)?.quantized().filter(|weight| weight.is_in(&modelopt::NVFP4))
     }
 
     /// The weight `name`, which must have `shape`.

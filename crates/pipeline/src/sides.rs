@@ -79,9 +79,9 @@ pub(crate) struct Side<'a> {
 }
 
 /// A weight as floats.
-pub(crate) struct Values<'a> {
+pub(crate) struct Values {
     /// Its first tensor on disk.
-    pub stored: &'a Tensor,
+    pub stored: Tensor,
     pub floats: Tensor,
     /// What to judge a quantised weight by.
     pub decoded: Option<Decoded>,
@@ -108,11 +108,11 @@ impl<'a> Side<'a> {
         Ok(Side { model, decoder, unknown })
     }
 
-    pub fn values(&self, name: &str) -> Result<Values<'a>, Incomparable<'_>> {
+    pub fn values(&self, name: &str) -> Result<Values, Incomparable<'_>> {
         let weight = &self.model.weights[name];
-        let stored = weight.tensors()[0];
+        let stored = weight.tensors()[0].clone();
         let Weight::Quantized(weight) = weight else {
-            let floats = ckptforge_quant::as_floats(name, stored).ok_or(Incomparable::Dtype)?;
+            let floats = ckptforge_quant::as_floats(name, &stored).ok_or(Incomparable::Dtype)?;
             return Ok(Values { stored, floats, decoded: None });
         };
         if let Some(unknown) = &self.unknown {
@@ -123,7 +123,19 @@ impl<'a> Side<'a> {
     }
 }
 
-impl Values<'_> {
+impl Values {
+    /// Both sides as the codes of this one hold them, if those are rotated or transposed. That is where they were rounded.
+    pub fn unviewed(&self, original: &Values) -> Option<(Values, Values)> {
+        let (view, decoded) = self.decoded.as_ref()?.unviewed.as_ref()?;
+        let own = Values {
+            stored: self.stored.clone(),
+            floats: decoded.values.clone(),
+            decoded: Some(Decoded::clone(decoded)),
+        };
+        let floats = view.apply(&original.floats);
+        Some((own, Values { stored: floats.clone(), floats, decoded: None }))
+    }
+
     /// The difference in each block of values, on the CPU.
     pub fn differences_from(
         &self,
@@ -138,7 +150,9 @@ impl Values<'_> {
         let found_floats = executor.prepare(&self.floats)?;
         let original_floats = executor.prepare(&original.floats)?;
         let ceilings = decoded.map(|decoded| executor.prepare(&decoded.ceilings)).transpose()?;
-        if let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) {
+        if let Some(coded) =
+            decoded.and_then(|decoded| decoded.coded.as_ref()).filter(|coded| coded.zero_points.is_none())
+        {
             let tensors = coded.prepare(executor)?;
             let reader = coded.arithmetic.reader(&tensors);
             return executor.survey(count, value_bytes, |values| {

@@ -1,20 +1,18 @@
 //! The cast stage.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 
-use ckptforge_codec::decode::{Findings, cast};
-use ckptforge_codec::ruin::RuinCheck;
-use ckptforge_codec::{Float, Isa};
+use ckptforge_codec::compare::Precision;
+use ckptforge_codec::{Float, Number};
 use ckptforge_engine::{
-    Dtype, Error, HasInputs, Input, Patterns, PlanContext, Prepared, Result, Tensor, Transform, dtype_of,
-    one_or_many,
+    Dtype, Error, HasInputs, Input, Patterns, PlanContext, Result, Spec, Tensor, one_or_many,
 };
 use ckptforge_formats::decode::{Output, unscaled};
 use ckptforge_formats::{Model, Stage, Weight, config};
 use serde::{Deserialize, Serialize};
 
 use crate::error::QuantError;
-use crate::options::FloatName;
+use crate::options::CastType;
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -22,7 +20,7 @@ use crate::options::FloatName;
 pub struct Cast {
     /// The type to write
     #[arg(long, value_enum, required = true)]
-    dtype: Option<FloatName>,
+    dtype: Option<CastType>,
 
     /// Take only the tensors that match
     #[arg(long, value_name = "PAT")]
@@ -36,8 +34,17 @@ pub struct Cast {
 }
 
 impl Cast {
-    pub fn float(&self) -> Option<Float> {
-        self.dtype.map(|dtype| dtype.float())
+    pub fn precision(&self) -> Option<Precision> {
+        precision_of(self.dtype?.dtype())
+    }
+}
+
+/// What a cast to `dtype` may cost.
+pub fn precision_of(dtype: Dtype) -> Option<Precision> {
+    match dtype {
+        Dtype::F8_E4M3 | Dtype::F8_E4M3FNUZ => Some(Precision::of_fp8(Number::E4m3)),
+        Dtype::F8_E5M2 => Some(Precision::of_fp8(Number::E5m2)),
+        _ => Spec::new(dtype, []).float().map(Precision::of_float),
     }
 }
 
@@ -53,8 +60,11 @@ impl Stage for Cast {
         let exclude = Patterns::new(&self.exclude)?;
         let wanted = self.dtype.ok_or_else(|| Error::rejected(QuantError::NoDtype))?;
         model.require_plain_is_plain("cast")?;
-        let float = wanted.float();
-        let dtype = dtype_of(float);
+        let dtype = wanted.dtype();
+        let is_to_fp8 = Spec::new(dtype, []).is_fp8();
+        // Under a config block, FP8 without a scale has lost it.
+        let unscaled: BTreeSet<String> =
+            model.unscaled().into_iter().filter(|_| !model.has_block()).cloned().collect();
         for (name, _) in model.weights.iter().filter(|(_, weight)| weight.plain().is_none()) {
             include.admits(&exclude, name)?;
             context.left_alone("quantised", name);
@@ -65,7 +75,7 @@ impl Stage for Cast {
         for (name, weight) in &mut model.weights {
             let Weight::Plain(tensor) = weight else { continue };
             let is_chosen = include.admits(&exclude, name)?;
-            if tensor.spec.float().is_none() && tensor.spec.dtype != Dtype::F64 {
+            if tensor.spec.float().is_none() && tensor.spec.dtype != Dtype::F64 && !unscaled.contains(name) {
                 context.left_alone("not BF16, F16, F32 or F64", name);
                 continue;
             }
@@ -73,10 +83,21 @@ impl Stage for Cast {
                 context.left_alone("not chosen", name);
             } else if tensor.spec.dtype == dtype {
                 context.left_alone(&format!("{dtype} already"), name);
+            } else if is_to_fp8 && tensor.spec.shape.len() < 2 && include.0.is_empty() {
+                context.left_alone("no weight matrix", name);
             } else {
-                let output =
-                    Output { name: name.as_str().into(), float, diagnostics: context.diagnostics.clone() };
-                *tensor = casting(tensor, output);
+                let output = |float| Output {
+                    name: name.as_str().into(),
+                    float,
+                    diagnostics: context.diagnostics.clone(),
+                };
+                *tensor = match Spec::new(dtype, []).float() {
+                    Some(float) => in_float(tensor, output(float)),
+                    None => {
+                        let output = output(tensor.spec.float().unwrap_or(Float::F32));
+                        output.clone().cast_to_fp8(&in_float(tensor, output), dtype)
+                    }
+                };
                 context.changed(&format!("cast to {dtype}"), name);
             }
             if tensor.spec.dtype == dtype {
@@ -88,7 +109,7 @@ impl Stage for Cast {
         context.dead_patterns(&include, &exclude, &model.weights.keys().collect::<Vec<_>>());
 
         // A loader gives the whole model the config's dtype, so that must be what most of it has.
-        if values_in_dtype > other_values {
+        if values_in_dtype > other_values && !is_to_fp8 {
             config::set_dtype(&mut model.config, dtype);
         }
         Ok(())
@@ -99,36 +120,17 @@ impl Stage for Cast {
 pub fn as_floats(name: &str, tensor: &Tensor) -> Option<Tensor> {
     let output = Output { name: name.into(), float: Float::F32, diagnostics: Default::default() };
     match tensor.spec.dtype {
-        Dtype::F64 => Some(casting(tensor, output)),
+        Dtype::F64 => Some(output.cast(tensor)),
         _ if tensor.spec.is_fp8() => unscaled(tensor, output).ok(),
         _ => tensor.spec.float().map(|_| tensor.clone()),
     }
 }
 
-fn casting(input: &Tensor, output: Output) -> Tensor {
-    output.tensor(Casting(output.clone()), vec![input.clone()], &input.spec.shape, 1)
-}
-
-struct Casting(Output);
-
-impl Transform for Casting {
-    fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
-        let Casting(output) = self;
-        let isa = Isa::current();
-        let total = inputs[0].spec().values();
-        let bytes = inputs[0].read_values(values)?;
-        if let Some(from) = inputs[0].spec().float() {
-            output.check(cast(isa, from, &bytes, output.float, outputs[0]))?;
-            output.report(total, RuinCheck::cast(isa, from, &bytes, output.float, outputs[0]));
-            return Ok(());
-        }
-        // F64 goes by way of F32, as it does in PyTorch.
-        let wide = || bytes.as_chunks().0.iter().map(|raw| f64::from_le_bytes(*raw));
-        let overflow = wide().any(|value| value.is_finite() && (value as f32).is_infinite());
-        output.check(Findings { not_finite: false, overflow })?;
-        let narrowed: Vec<u8> = wide().flat_map(|value| (value as f32).to_le_bytes()).collect();
-        output.check(cast(isa, Float::F32, &narrowed, output.float, outputs[0]))?;
-        output.report(total, RuinCheck::cast_f64(isa, &bytes, output.float, outputs[0]));
-        Ok(())
+/// A tensor of floats or of unscaled FP8, in the type of `output`.
+fn in_float(tensor: &Tensor, output: Output) -> Tensor {
+    match unscaled(tensor, output.clone()) {
+        Ok(values) => values,
+        Err(_) if tensor.spec.float() == Some(output.float) => tensor.clone(),
+        Err(_) => output.cast(tensor),
     }
 }

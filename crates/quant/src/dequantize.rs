@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use ckptforge_codec::Float;
 use ckptforge_engine::{HasInputs, Input, Patterns, PlanContext, Result, Spec, dtype_of, names, one_or_many};
+use ckptforge_formats::conventions::quanto;
 use ckptforge_formats::decode::{self, Decoder, Output};
-use ckptforge_formats::{Model, Stage, Weight, config, shapes};
+use ckptforge_formats::{Model, Quantized, Stage, Weight, config, shapes};
 use serde::{Deserialize, Serialize};
 
 use crate::error::QuantError;
 use crate::options::FloatName;
+
+pub(crate) const SCALES_REMOVED: &str = "activation scales removed";
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -112,6 +115,13 @@ impl Stage for Dequantize {
             match values {
                 Ok(tensor) => {
                     context.changed(&format!("from {format} to {}", dtype_of(float)), &name);
+                    // Every quanto weight has such scales, and they are 1 unless it was calibrated.
+                    let has_scales = |weight: &Quantized| {
+                        weight.is_calibrated() && weight.layout.convention != quanto::NAME
+                    };
+                    if model.weights[&name].quantized().is_some_and(has_scales) {
+                        context.changed(SCALES_REMOVED, names::module_of(&name));
+                    }
                     decoded.push((name, Weight::Plain(tensor)));
                 }
                 Err(why) => unfit.entry(why.to_string()).or_default().push(name),

@@ -1,8 +1,10 @@
 //! From the options of `quantize` to an encoding: a codec, and the layout that stores its output.
 
-use ckptforge_codec::Number;
 use ckptforge_codec::grouped::{Grouped, Nf3Rule, PowerRule};
+use ckptforge_codec::integer::Int4Rule;
 use ckptforge_codec::scaled::Rule;
+use ckptforge_codec::{Number, hadamard};
+use ckptforge_formats::conventions::compressed_tensors::integers;
 use ckptforge_formats::conventions::{
     comfy, compressed_tensors, deepseek, fine_grained, gpt_oss, modelopt, quanto,
 };
@@ -74,6 +76,21 @@ pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding
     if options.qtype.is_some() && format != Format::Quanto {
         return Err(unwanted("--qtype", options.qtype.as_ref().map(spelling)));
     }
+    if options.asymmetric && format != Format::Int4 {
+        return Err(unwanted("--asymmetric", None));
+    }
+    let sizes: &[usize] = match format {
+        Format::Int4 => &Int4Rule::GROUPS,
+        Format::Int8Convrot => &hadamard::SIZES,
+        _ => &[],
+    };
+    match options.group_size {
+        Some(size) if sizes.is_empty() => return Err(unwanted("--group-size", Some(size.to_string()))),
+        Some(size) if !sizes.contains(&size) => {
+            return Err(QuantError::GroupSize { format: spelling(&format), size, sizes });
+        }
+        _ => {}
+    }
     let without_rule = |encoding| rule.is_none().then_some(encoding);
     let scaled = |rule, layout, name| without_rule(Encoding { codec: Codec::Scaled(rule), layout, name });
     let encoding = match (format, options.layout) {
@@ -90,7 +107,9 @@ pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding
         (Format::Fp8Block, Some(DeepseekV4)) => {
             scaled(Rule::PowerOfTwo, &deepseek::FP8_BLOCK, "FP8 by block")
         }
-        (Format::Fp8Comfy, None | Some(Current)) => scaled(Rule::Comfy, &comfy::FP8_CURRENT, "FP8 by tensor"),
+        (Format::Fp8Comfy, None | Some(Current | Comfy)) => {
+            scaled(Rule::Comfy, &comfy::FP8_CURRENT, "FP8 by tensor")
+        }
         (Format::Fp8Comfy, Some(Legacy)) => scaled(Rule::Comfy, &comfy::FP8_LEGACY, "FP8 by tensor"),
         (Format::Mxfp8, None) => mxfp8(rule, modelopt::mxfp8_layout(model)),
         (Format::Mxfp8, Some(CompressedTensors)) => mxfp8(rule, &compressed_tensors::MXFP8),
@@ -101,7 +120,22 @@ pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding
         (Format::Mxfp4, Some(GptOss)) => mxfp4(rule, &gpt_oss::MXFP4),
         (Format::Nvfp4, None | Some(CompressedTensors)) => without_rule(nvfp4(&compressed_tensors::NVFP4)),
         (Format::Nvfp4, Some(Modelopt)) => without_rule(nvfp4(&modelopt::NVFP4)),
+        (Format::Mxfp8, Some(Comfy)) => mxfp8(rule, &comfy::MXFP8),
+        (Format::Nvfp4, Some(Comfy)) => without_rule(nvfp4(&comfy::NVFP4)),
         (Format::Nf3, None) => nf3(rule),
+        (Format::Int4, None | Some(CompressedTensors)) => {
+            let rule =
+                Int4Rule { group: options.group_size.unwrap_or(128), is_symmetric: !options.asymmetric };
+            let layout = if rule.is_symmetric { &integers::PACKED } else { &integers::PACKED_ASYMMETRIC };
+            without_rule(Encoding { codec: Codec::Int4(rule), layout, name: "INT4" })
+        }
+        (Format::Int8, None | Some(CompressedTensors)) => {
+            scaled(Rule::CompressedTensorsInt8, &integers::INT8, "INT8")
+        }
+        (Format::Int8Convrot, None | Some(Comfy)) => {
+            let codec = Codec::RotatedInt8(options.group_size.unwrap_or(256));
+            without_rule(Encoding { codec, layout: &comfy::INT8_CONVROT, name: "INT8 ConvRot" })
+        }
         (_, layout) => return Err(unwanted("--layout", layout.as_ref().map(spelling))),
     };
     encoding.ok_or_else(|| unwanted("--scale-rule", rule.as_ref().map(spelling)))

@@ -10,9 +10,13 @@ pub enum QuantError {
         "--map takes a quanto map, which names its own format; select modules for other formats with --tier or --include"
     )]
     MapNeedsQuanto,
-    #[error("--importance chooses the scales of --format nf3, nvfp4 and mxfp4, and would do nothing for {0}")]
+    #[error(
+        "--importance chooses the scales of --format nf3, nvfp4, mxfp4 and int4, and would do nothing for {0}"
+    )]
     NoUseForImportance(&'static str),
-    #[error("--format {format} takes no {option} {value}")]
+    #[error("--format {format} takes a --group-size among {sizes:?}, and not {size}")]
+    GroupSize { format: String, size: usize, sizes: &'static [usize] },
+    #[error("--format {format} takes no {}", format!("{option} {value}").trim_end())]
     NotForFormat { format: String, option: &'static str, value: String },
     #[error(
         "the quanto map asks for `{qtype}` weights in {}, which is no qtype of quanto's",

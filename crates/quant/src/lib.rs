@@ -7,6 +7,7 @@ mod defaults;
 mod dequantize;
 pub mod encodings;
 mod error;
+mod moves;
 mod options;
 mod quantize;
 mod select;
@@ -14,7 +15,7 @@ mod stacks;
 mod target;
 mod weights;
 
-pub use cast::{Cast, as_floats};
+pub use cast::{Cast, as_floats, precision_of};
 pub use dequantize::Dequantize;
 pub use options::{Quantize, ScaleRule};
 pub use stacks::mirror;

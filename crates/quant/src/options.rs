@@ -1,7 +1,7 @@
 //! The options of `quantize`, as flags and as recipe keys.
 
 use ckptforge_codec::Float;
-use ckptforge_engine::{Input, one_or_many};
+use ckptforge_engine::{Dtype, Input, one_or_many};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +43,17 @@ pub struct Quantize {
     #[arg(long, value_enum, value_name = "R")]
     pub(crate) scale_rule: Option<ScaleRule>,
 
-    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4 and mxfp4 by its activation statistics
+    /// For int4: how many values share a scale, 32, 64 or 128 [default: 128]. For int8-convrot: how many are rotated together [default: 256]
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) group_size: Option<usize>,
+
+    /// For int4: give each group a zero point
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) asymmetric: bool,
+
+    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4, mxfp4 and int4 by its activation statistics
     #[arg(long, value_name = "FILE")]
     pub importance: Option<Input>,
 }
@@ -68,6 +78,12 @@ pub(crate) enum Format {
     Nvfp4,
     /// Three bits with an FP8 scale for every 32 values
     Nf3,
+    /// INT4 with a scale for each group: compressed-tensors' W4A16
+    Int4,
+    /// INT8 with a scale for each row: compressed-tensors' W8A8
+    Int8,
+    /// INT8 with a scale for each row, after a rotation, for ComfyUI
+    Int8Convrot,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -108,6 +124,8 @@ pub(crate) enum LayoutName {
     Current,
     /// For fp8-comfy: scale_weight and scaled_fp8
     Legacy,
+    /// For mxfp8 and nvfp4, as ComfyUI reads them
+    Comfy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -146,6 +164,39 @@ impl FloatName {
             FloatName::Bf16 => Float::Bf16,
             FloatName::F16 => Float::F16,
             FloatName::F32 => Float::F32,
+        }
+    }
+}
+
+/// The `--dtype` of a cast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum CastType {
+    #[serde(alias = "bfloat16")]
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[serde(alias = "float16", alias = "fp16")]
+    #[value(aliases = ["float16", "fp16"])]
+    F16,
+    #[serde(alias = "float32", alias = "fp32")]
+    #[value(aliases = ["float32", "fp32"])]
+    F32,
+    #[serde(alias = "float8_e4m3fn", alias = "fp8_e4m3fn", alias = "e4m3fn")]
+    #[value(aliases = ["float8_e4m3fn", "fp8_e4m3fn", "e4m3fn"])]
+    E4m3,
+    #[serde(alias = "float8_e5m2", alias = "fp8_e5m2")]
+    #[value(aliases = ["float8_e5m2", "fp8_e5m2"])]
+    E5m2,
+}
+
+impl CastType {
+    pub fn dtype(self) -> Dtype {
+        match self {
+            CastType::Bf16 => Dtype::BF16,
+            CastType::F16 => Dtype::F16,
+            CastType::F32 => Dtype::F32,
+            CastType::E4m3 => Dtype::F8_E4M3,
+            CastType::E5m2 => Dtype::F8_E5M2,
         }
     }
 }

@@ -32,11 +32,14 @@ impl Stage for Quantize {
             return Err(Error::rejected(QuantError::BesideHybrid));
         }
         let mut choices = select(self, encoding, model, context)?;
+        let moved = self.move_codes(encoding, &mut choices, model, context)?;
         // quanto's one layout holds several formats.
         let is_done = |choice: &mut Choice| {
             let stored = model.weights.get(&choice.name).and_then(Weight::quantized);
             choice.encoding.layout.convention != quanto::NAME
-                && stored.is_some_and(|weight| weight.is_in(choice.encoding.layout))
+                && stored.is_some_and(|weight| {
+                    weight.layout == choice.encoding.layout && weight.scheme == choice.encoding.scheme()
+                })
         };
         let kept: Vec<Choice> = choices.extract_if(.., is_done).collect();
         for choice in &kept {
@@ -48,10 +51,14 @@ impl Stage for Quantize {
         let statistics = self.statistics(encoding, model, context)?;
         let done = quantize_weights(model, choices, statistics.as_ref(), context);
         context.check()?;
-        if done.is_empty() && kept.is_empty() {
+        if done.is_empty() && kept.is_empty() && moved == 0 {
             let message =
                 "there is no weight to quantise: none that was chosen is a float matrix that fits the format";
-            context.mismatch(Some(message.into()));
+            let hint = match model.quantized().next() {
+                Some(_) => "; to round quantised weights again, chain dequantize and quantize in a recipe",
+                None => "",
+            };
+            context.mismatch(Some(format!("{message}{hint}")));
         } else if *encoding.layout == modelopt::MXFP8 {
             // One config block describes all MXFP8 weights, so earlier ones join the new ones' convention.
             modelopt::set_mxfp8_layout(model, encoding.layout);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ckptforge_engine::{Result, Tensor, names};
-use ckptforge_formats::{self as formats, Layout, Purpose, Quantized, Scheme, Weight};
+use ckptforge_formats::{self as formats, Layout, Purpose, Quantized, Scheme, Unpacker, Weight};
 
 use crate::obstacle::Obstacle;
 use crate::operation::Operations;
@@ -32,6 +32,7 @@ pub enum Storage {
         layout: &'static Layout,
         scheme: Scheme,
         unpacked_shape: Option<Box<[usize]>>,
+        unpacker: Option<Unpacker>,
     },
     /// A weight that is not understood, with the name that reports give its layout.
     Opaque(&'static str),
@@ -69,8 +70,13 @@ impl Item {
         let (storage, layout) = match &weight {
             Weight::Plain(_) => (Storage::Plain, None),
             Weight::Auxiliary(_) => (Storage::Auxiliary, None),
-            Weight::Quantized(Quantized { layout, scheme, unpacked_shape, .. }) => (
-                Storage::Quantized { layout, scheme: *scheme, unpacked_shape: unpacked_shape.clone() },
+            Weight::Quantized(Quantized { layout, scheme, unpacked_shape, unpacker, .. }) => (
+                Storage::Quantized {
+                    layout,
+                    scheme: *scheme,
+                    unpacked_shape: unpacked_shape.clone(),
+                    unpacker: unpacker.clone(),
+                },
                 Some(*layout),
             ),
             Weight::Opaque(opaque) => {
@@ -84,7 +90,7 @@ impl Item {
                 match slots.find(|slot| slot.spelling.name_for(&name).as_ref() == Some(&own)) {
                     Some(slot) => (slot.purpose, slot.is_required),
                     None if is_lone => (Purpose::Codes, true),
-                    None => (Purpose::Other, false),
+                    None => (Purpose::Other(u8::MAX), false),
                 };
             Piece { name: own, tensor, purpose, is_required, place }
         };
@@ -107,13 +113,19 @@ impl Item {
 
     /// Converts an item that [keeps its spelling](Item::keeps_its_spelling) back to a name and a weight.
     pub fn into_weight(mut self) -> (String, Weight) {
-        let Storage::Quantized { layout, scheme, unpacked_shape } = self.storage else {
+        let Storage::Quantized { layout, scheme, unpacked_shape, unpacker } = self.storage else {
             return (self.name, Weight::Auxiliary(self.pieces.remove(0).tensor));
         };
         let pieces =
             self.pieces.into_iter().map(|Piece { purpose, tensor, .. }| formats::Piece { purpose, tensor });
-        let weight =
-            Quantized { layout, scheme, shape: self.shape, unpacked_shape, pieces: pieces.collect() };
+        let weight = Quantized {
+            layout,
+            scheme,
+            shape: self.shape,
+            unpacked_shape,
+            unpacker,
+            pieces: pieces.collect(),
+        };
         (self.name, Weight::Quantized(weight))
     }
 

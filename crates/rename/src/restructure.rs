@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ckptforge_engine::{Result as EngineResult, Spec, Tensor, limits, rearrange};
-use ckptforge_formats::{Granularity, Model, Packing, Purpose};
+use ckptforge_formats::{Granularity, Model, Packing, Purpose, is_one_for_each_matrix};
 
 use crate::item::{Item, Piece, Storage};
 use crate::obstacle::Obstacle;
@@ -80,19 +80,24 @@ impl Restructure {
         if !stored.dtype.bitsize().is_multiple_of(8) {
             return Err(Obstacle::PackedDtype(stored.dtype.to_string()));
         }
-        let (layout, scheme) = match item.storage {
+        let (layout, scheme, is_in_rows) = match &item.storage {
             Storage::Plain | Storage::Auxiliary if self.is_understood || stored.float().is_some() => {
                 return Ok(Grain::Each { values: 1, elements: 1 });
             }
-            Storage::Quantized { layout, scheme, .. } if self.is_understood => (layout, scheme),
+            Storage::Quantized { layout, scheme, unpacker, .. } if self.is_understood => {
+                (layout, scheme, unpacker.is_none())
+            }
             _ => return Err(Obstacle::NotUnderstood),
         };
-        if !scheme.element.keeps_rows() {
+        if !scheme.element.keeps_rows() || !is_in_rows {
             return Err(Obstacle::PackedRows(layout.name));
         }
         let is_last = axis + 1 == rank;
         let one_for = |values| Packing { values, elements: 1 };
-        let Packing { values, elements } = match (piece.purpose, scheme.granularity) {
+        // Zero points lie as their scales do.
+        let purpose = if piece.purpose == Purpose::ZeroPoints { Purpose::Scales } else { piece.purpose };
+        let is_for_each_matrix = stored.values() > 1 && is_one_for_each_matrix(&item.shape, &stored.shape);
+        let Packing { values, elements } = match (purpose, scheme.granularity) {
             (Purpose::Codes, _) if is_last => scheme.element.packing(),
             (Purpose::Codes, _) => one_for(1),
             (Purpose::Scales, Granularity::Row)
@@ -104,6 +109,11 @@ impl Restructure {
             (Purpose::Scales, Granularity::Block(block)) => {
                 one_for((axis + 2).checked_sub(rank).map_or(1, |side| block[side]))
             }
+            (Purpose::ColumnScales, _) if is_last => return Err(Obstacle::UnknownScales),
+            (Purpose::Marker | Purpose::ColumnScales, _) => return Ok(Grain::Shared),
+            _ if is_for_each_matrix && axis == 0 => one_for(1),
+            (Purpose::Scales, _) => return Ok(Grain::Shared),
+            _ if stored.values() > 1 && !is_for_each_matrix => return Err(Obstacle::UnknownScales),
             _ => return Ok(Grain::Shared),
         };
         if stored.shape.get(axis) != Some(&(item.shape[axis].div_ceil(values) * elements)) {
@@ -309,6 +319,9 @@ impl Restructure {
             && scheme.granularity != Granularity::Tensor
             && scheme.granularity.block().is_none_or(|[rows, columns]| rows != columns)
         {
+            return Err(Obstacle::TransposeCutsScales);
+        }
+        if item.pieces.iter().any(|piece| piece.purpose == Purpose::ColumnScales) {
             return Err(Obstacle::TransposeCutsScales);
         }
         self.rebuild(item, shape, 0, |_, tensor, grain| {

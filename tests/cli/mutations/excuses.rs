@@ -40,6 +40,7 @@ const HARMLESS: &[Excuse] = &[
     // The loader's default is the value that was removed.
     Excuse { old: "null", ..excuse("*", "removed") },
     Excuse { old: "8", ..excuse("*/num_bits", "removed") },
+    Excuse { old: "\"int\"", ..excuse("*/type", "removed") },
     excuse("*/symmetric|*/weights/dynamic|*/fmt", "removed"),
     Excuse { old: "false", ..excuse("config.json/tie_word_embeddings", "removed") },
     // compressed-tensors infers these from the group's other keys, and only MXFP8 needs `scale_dtype`.
@@ -51,6 +52,8 @@ const HARMLESS: &[Excuse] = &[
     // The same weights run with plain activations, or with one dynamic scale for all tokens.
     excuse("*/input_activations", "removed"),
     excuse("*/input_activations/strategy", "removed|set to \"tensor\""),
+    // INT8 runs as well with a zero point for each token.
+    Excuse { output: "*int8*", ..excuse("*/input_activations/symmetric", "set to false") },
     // No loader reads these.
     excuse("*dfloat11_config/version|*.index.json/metadata/total_size", "*"),
     excuse("*.index.json/metadata", "set to {}"),
@@ -62,6 +65,14 @@ const HARMLESS: &[Excuse] = &[
 const UNDECIDABLE: &[Excuse] = &[
     // The key may be one that a later release of the library reads.
     Excuse { not_checked: "*xinput_activations*", ..excuse("*/input_activations", "renamed") },
+    // An I8 may hold fewer bits, rotated values, or a format of a later ComfyUI.
+    Excuse { not_checked: "*fit their num_bits*", ..excuse("*/weights/num_bits", "set to *") },
+    Excuse { not_checked: "*rotated as marked*", ..excuse("comfy_quant/convrot", "removed|set to false") },
+    Excuse {
+        output: "*convrot*",
+        not_checked: "*ComfyUI's format*",
+        ..excuse("comfy_quant/format", "set to *")
+    },
     // Most model classes keep these modules plain whatever the list says.
     Excuse { old: "*eh_proj\"", not_checked: "*eh_proj*", ..excuse("*/ignore/*", "*") },
     Excuse { old: "*mlp.gate\"", not_checked: "*mlp.gate*", ..excuse("*/ignore/*", "*") },

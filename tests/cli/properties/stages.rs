@@ -55,8 +55,8 @@ fn quantize() -> impl Strategy<Value = Value> {
 fn quantize_by(flags: &str, mut stage: Value) -> Value {
     stage["kind"] = "quantize".into();
     for flag in flags.split("--").skip(1) {
-        let (key, value) = flag.trim().split_once(' ').unwrap();
-        stage[key] = value.into();
+        let (key, value) = flag.trim().split_once(' ').unwrap_or((flag.trim(), "true"));
+        stage[key] = value.parse().unwrap_or(value.into());
     }
     stage
 }

@@ -38,13 +38,25 @@ def load(folder, is_mtp):
     return model
 
 
+def nibbles(words):
+    return ((words[..., None] >> torch.arange(0, 32, 4)) & 15).flatten(-2) - 8
+
+
 def decode(parameters, stem, layer):
     """The weight's values, by what the parameters that vLLM made imply."""
     codes = parameters.get(f"{stem}_packed", parameters.get(stem))
     scales = parameters.get(f"{stem}_scale_inv", parameters.get(f"{stem}_scale"))
     if scales is None:
         return codes.float()
-    if codes.dtype == torch.uint8:
+    if codes.dtype == torch.int32:
+        codes = nibbles(codes)
+        if (zero_points := parameters.get(f"{stem}_zero_point")) is not None:
+            codes -= (
+                nibbles(zero_points.mT)
+                .mT[..., : codes.shape[-2], :]
+                .repeat_interleave(codes.shape[-1] // scales.shape[-1], -1)
+            )
+    elif codes.dtype == torch.uint8:
         codes = torch.stack([E2M1[(codes & 15).long()], E2M1[(codes >> 4).long()]], -1).flatten(-2)
     scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
     rows, columns = codes.shape[-2:]

@@ -39,7 +39,7 @@ def summary(table):
             if "format" in takes:
                 option = f" --layout {takes['layout']}" if "layout" in takes else ""
                 commands.setdefault(layout, f"`--format {takes['format']}{option}`")
-    lines = [f"| output | {' | '.join(LOADERS)} | meant for, but not run in |", "|---" * (len(LOADERS) + 2) + "|"]
+    lines = [f"| output | {' | '.join(LOADERS)} | meant for, outside the matrix |", "|---" * (len(LOADERS) + 2) + "|"]
     for layout, command in sorted(commands.items(), key=lambda item: (item[0] != "plain", item[0] == "df11", item[0])):
         counts = [sum(layout in layouts for layouts in table[loader].values()) or "" for loader in LOADERS]
         others = [

@@ -15,7 +15,8 @@ const HEADER: &str = "the header's `_quantization_metadata`";
 const MARKER_SUFFIX: &str = ".comfy_quant";
 const MARKER: &str = "the `comfy_quant` marker";
 const LEGACY_MARKER: &str = "scaled_fp8";
-const KEYS: [&str; 3] = ["format", "full_precision_matrix_mult", "orig_dtype"];
+const KEYS: [&str; 5] =
+    ["format", "full_precision_matrix_mult", "orig_dtype", "convrot", "convrot_groupsize"];
 
 /// ComfyUI may strip these from the tensors' names before it reads the header's table.
 const PREFIXES: [&str; 3] = ["", "model.diffusion_model.", "net."];
@@ -80,6 +81,17 @@ fn check_entry(place: &str, module: &str, entry: &Value, model: &Model, findings
         (_, None, Some(codes)) if codes.is_wide_float() => Fault::NotQuantized,
         (Some(format), weight, _) => {
             match weight.and_then(|weight| Some((weight, has_format(weight, format)?))) {
+                Some((weight, true)) if weight.layout == Layout::Int8 => {
+                    findings.skip_name(
+                        "whether ComfyUI's integers are rotated as marked",
+                        Reason::InTheValues,
+                        module,
+                    );
+                    match check_rotation(format, entry, weight) {
+                        Ok(()) => return,
+                        Err(fault) => fault,
+                    }
+                }
                 Some((_, true)) => return,
                 Some((weight, false)) => weight.mismatch("format", format),
                 None => {
@@ -90,6 +102,19 @@ fn check_entry(place: &str, module: &str, entry: &Value, model: &Model, findings
         }
     };
     findings.fault_in(place, fault, &clipped(module));
+}
+
+/// ComfyUI builds a rotation only for a power of four that divides a row.
+fn check_rotation(format: &str, entry: &Value, weight: &Weight) -> Result<(), Fault> {
+    let get = |key: &str| entry.get(key).unwrap_or(&entry["params"][key]);
+    let is_packed = format == "convrot_w4a4";
+    if !is_packed && get("convrot") != true {
+        return Ok(());
+    }
+    let size = get("convrot_groupsize").as_u64().unwrap_or(256);
+    let columns = (weight.columns() as u64) << u32::from(is_packed);
+    let is_power_of_four = size >= 4 && size.is_power_of_two() && size.ilog2().is_multiple_of(2);
+    weight.require(is_power_of_four && columns.is_multiple_of(size), "convrot_groupsize", size)
 }
 
 /// `None` if the format is unknown, and the weight is not in the one layout that needs no other name.

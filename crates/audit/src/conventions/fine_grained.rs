@@ -123,7 +123,7 @@ impl Config<'_> {
             Some([rows, columns]) => Granularity::Block { rows, columns },
             None => Granularity::Tensor,
         };
-        if !granularity.fits(weight) {
+        if !granularity.fits(weight) && !restarts_in_each_rank(granularity, weight, subject) {
             return Err(weight.mismatch("weight_block_size", json!(self.weight_block_size)));
         }
         if self.is_static() && !weight.has("activation_scale", subject) && !weight.has("input_scale", subject)
@@ -135,6 +135,22 @@ impl Config<'_> {
         }
         Ok(())
     }
+}
+
+/// A fused attention projection may have a grid of blocks for each of its key and value heads.
+fn restarts_in_each_rank(granularity: Granularity, weight: &Weight, subject: &Subject) -> bool {
+    let heads =
+        subject.config_value("num_key_value_heads").and_then(Value::as_u64).filter(|heads| *heads > 1);
+    let (Granularity::Block { rows: down, columns: across }, &[rows, width], Some(heads)) =
+        (granularity, weight.codes.shape, heads)
+    else {
+        return false;
+    };
+    let heads = heads as usize;
+    let is_sized = down > 0 && across > 0 && rows.is_multiple_of(heads);
+    is_sized
+        && roles::has_segment(weight.module, &["qkv_proj"])
+        && weight.scales.shape == [heads * (rows / heads).div_ceil(down), width.div_ceil(across)]
 }
 
 /// Under `ue8m0`, loaders keep only the exponent of each scale, so a mantissa would be lost.

@@ -38,13 +38,18 @@ const fn algorithm(name: &'static str, layout: Layout, granularity: Granularity)
     Algorithm { name, layout, granularity, has_input_scale: false }
 }
 
-const ALGORITHMS: [Algorithm; 7] = [
+const ALGORITHMS: [Algorithm; 9] = [
     Algorithm { has_input_scale: true, ..algorithm("NVFP4", Layout::ModelOptNvfp4, Granularity::Group(16)) },
     algorithm("W4A16_NVFP4", Layout::ModelOptNvfp4, Granularity::Group(16)),
     algorithm("MXFP8", Layout::Mxfp8, Granularity::Group(32)),
     algorithm("MXFP4", Layout::ModelOptMxfp4, Granularity::Group(32)),
     Algorithm { has_input_scale: true, ..algorithm("FP8", Layout::Fp8, Granularity::Tensor) },
     algorithm("FP8_PER_CHANNEL_PER_TOKEN", Layout::Fp8, Granularity::Channel),
+    algorithm("W8A16", Layout::Int8, Granularity::Channel),
+    Algorithm {
+        has_input_scale: true,
+        ..algorithm("W8A8_SQ_PER_CHANNEL", Layout::Int8, Granularity::Channel)
+    },
     algorithm("FP8_PB_WO", Layout::Fp8, Granularity::Block { rows: 128, columns: 128 }),
 ];
 

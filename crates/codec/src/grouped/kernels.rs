@@ -109,3 +109,23 @@ impl Searched for Nvfp4 {
         E2m1::nearest::<S>(magnitudes)
     }
 }
+
+/// NVFP4 by ComfyUI's formula. The field is the tensor's global scale.
+#[derive(Clone, Copy)]
+pub(super) struct ComfyNvfp4(pub f32);
+
+impl Kernel for ComfyNvfp4 {
+    type Element = E2m1;
+    const GROUP: usize = 16;
+
+    #[inline(always)]
+    fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
+        Nvfp4(self.0).scales_of(simd, E4m3::encode(simd, amax / E2m1::MAX / self.0))
+    }
+
+    /// A group whose scale is zero gets codes of zero.
+    #[inline(always)]
+    fn scaled<S: Simd>(values: Floats<S>, factors: Floats<S>) -> Floats<S> {
+        factors.simd_eq(0.0).select(factors, values / factors)
+    }
+}

@@ -9,7 +9,7 @@ mod rows;
 pub use self::error::Unencodable;
 pub use self::importance::Importance;
 pub use self::kernels::PowerRule;
-use self::kernels::{Mx, Nvfp4};
+use self::kernels::{ComfyNvfp4, Mx, Nvfp4};
 pub use self::nf3::{Nf3Rule, nf3_loss};
 use self::rows::{Sums, encode_rows};
 use crate::isa::vectorised;
@@ -23,6 +23,8 @@ pub enum Grouped {
     Mxfp4(PowerRule),
     /// The field is the tensor's global scale, from [`nvfp4_global_scale`].
     Nvfp4(f32),
+    /// The same by ComfyUI's formula, which rounds a few scales otherwise and lets a scale be zero.
+    ComfyNvfp4(f32),
     Nf3(Nf3Rule),
 }
 
@@ -36,13 +38,13 @@ pub fn nvfp4_global_scale(amax: f32) -> f32 {
 impl Grouped {
     /// Returns the number of values that share a scale.
     pub fn group(self) -> usize {
-        if let Grouped::Nvfp4(_) = self { 16 } else { 32 }
+        if let Grouped::Nvfp4(_) | Grouped::ComfyNvfp4(_) = self { 16 } else { 32 }
     }
 
     pub fn number(self) -> Number {
         match self {
             Grouped::Mxfp8(_) => Number::E4m3,
-            Grouped::Mxfp4(_) | Grouped::Nvfp4(_) => Number::E2m1,
+            Grouped::Mxfp4(_) | Grouped::Nvfp4(_) | Grouped::ComfyNvfp4(_) => Number::E2m1,
             Grouped::Nf3(_) => Number::Nf3,
         }
     }
@@ -93,7 +95,7 @@ impl Grouped {
         match self {
             Grouped::Mxfp8(_) => self.encode_measured(isa, float, values, codes, scales).map(Losses::from),
             Grouped::Mxfp4(rule) => with!(Mx::<E2m1>::new(rule)),
-            Grouped::Nvfp4(global) => with!(Nvfp4(global)),
+            Grouped::Nvfp4(global) | Grouped::ComfyNvfp4(global) => with!(Nvfp4(global)),
             Grouped::Nf3(_) => with!(Nf3Rule::Absmax),
         }
     }
@@ -116,6 +118,7 @@ impl Grouped {
             Grouped::Mxfp8(rule) => with!(Mx::<E4m3>::new(rule)),
             Grouped::Mxfp4(rule) => with!(Mx::<E2m1>::new(rule)),
             Grouped::Nvfp4(global) => with!(Nvfp4(global)),
+            Grouped::ComfyNvfp4(global) => with!(ComfyNvfp4(global)),
             Grouped::Nf3(rule) => with!(rule),
         }
     }

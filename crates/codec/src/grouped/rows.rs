@@ -100,15 +100,7 @@ pub(super) fn load_and_scale<S: Simd, K: Kernel>(
     bytes: &[u8],
     row: &mut [Floats<S>; ROW],
 ) -> Result<[Scales<S>; 2], Unencodable> {
-    let mut padded;
-    let whole = if bytes.len() == Floats::<S>::LEN * ROW * float.size() {
-        bytes
-    } else {
-        padded = [0; MAX_LANES * ROW * 4];
-        padded[..bytes.len()].copy_from_slice(bytes);
-        &padded
-    };
-    columns::load::<S, ROW, { ROW / 2 }>(simd, float, whole, row);
+    columns::load_padded::<S, ROW, { ROW / 2 }>(simd, float, bytes, row);
     let first = kernel.scales(simd, amax::<S, K>(simd, &row[..K::GROUP])?, row);
     if K::GROUP == ROW {
         return Ok([first; 2]);

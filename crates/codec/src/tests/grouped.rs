@@ -37,6 +37,10 @@ pub(super) fn plain_scale(format: Grouped, group: &[f32]) -> (u8, f64) {
             let byte = if wanted == 0.0 { 0x38 } else { plain_encode(Number::E4m3, wanted).max(1) };
             (byte, f64::from(e4m3(byte) * global))
         }
+        Grouped::ComfyNvfp4(global) => {
+            let byte = plain_encode(Number::E4m3, amax / 6.0 / global);
+            (byte, f64::from(e4m3(byte) * global))
+        }
         Grouped::Nf3(Nf3Rule::Absmax) => nf3(absmax),
         Grouped::Nf3(Nf3Rule::Weighted) => {
             let cost = |byte: &u8| {
@@ -64,9 +68,8 @@ fn assert_grouped_equals_the_twin(format: Grouped, float: Float, bytes: &[u8]) {
     for group in float.load(bytes).chunks(format.group()) {
         let (scale, divisor) = plain_scale(format, group);
         scales.push(scale);
-        codes.extend(
-            group.iter().map(|value| plain_encode(format.number(), (f64::from(*value) / divisor) as f32)),
-        );
+        let scaled = |value: &f32| if divisor == 0.0 { 0.0 } else { (f64::from(*value) / divisor) as f32 };
+        codes.extend(group.iter().map(|value| plain_encode(format.number(), scaled(value))));
     }
     let expected = Ok((plain_pack(&codes, format.number().bits()), scales));
     for isa in Isa::available() {
@@ -93,8 +96,12 @@ fn groups_equal_the_plain_twin() {
             &(0..32 * groups).map(|at| (random.f32() - random.f32()) * sizes[at / 32]).collect::<Vec<_>>(),
         );
         let global = nvfp4_global_scale(amax(&float.load(&tame)));
-        for format in [Grouped::Nvfp4(global), Grouped::Nf3(Nf3Rule::Absmax), Grouped::Nf3(Nf3Rule::Weighted)]
-        {
+        for format in [
+            Grouped::Nvfp4(global),
+            Grouped::ComfyNvfp4(global),
+            Grouped::Nf3(Nf3Rule::Absmax),
+            Grouped::Nf3(Nf3Rule::Weighted),
+        ] {
             assert_grouped_equals_the_twin(format, float, &tame);
         }
     }

@@ -4,6 +4,7 @@
 mod decoding;
 mod grouped;
 mod importance;
+mod integer;
 mod ruin;
 mod scaled;
 
@@ -25,6 +26,7 @@ fn plain_decode(number: Number, code: u8) -> f32 {
         Number::E4m3Fnuz if code & 0x7f == 0x7f => 240f32.copysign(f32::from(code as i8)),
         Number::E4m3Fnuz => F8E4M3::from_bits(code).to_f32() / 2.0,
         Number::Int8 => f32::from(code as i8),
+        Number::Int4 => f32::from(code) - 8.0,
         Number::E2m1 => {
             [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)]
                 * if code < 8 { 1.0 } else { -1.0 }
@@ -51,6 +53,7 @@ fn plain_encode(number: Number, value: f32) -> u8 {
         Number::E5m2 => F8E5M2::from_f32(value.clamp(-57344.0, 57344.0)).to_bits(),
         Number::E4m3Fnuz => Some(nearest(0x80)).filter(|code| *code != 0x80).unwrap_or(0),
         Number::Int8 => value.round_ties_even() as i8 as u8,
+        Number::Int4 => (value.round_ties_even().clamp(-8.0, 7.0) + 8.0) as u8,
         Number::E2m1 => nearest(8),
         Number::Nf3 => [-0.80235, -0.4805, -0.2419, 0.0, 0.2419, 0.4805, 0.80235]
             .partition_point(|midpoint| *midpoint <= value) as u8,
@@ -99,8 +102,8 @@ fn assert_encodes_as_the_twin(number: Number, bits: impl Iterator<Item = u32>) {
     }
 }
 
-const NUMBERS: [Number; 6] =
-    [Number::E4m3, Number::E5m2, Number::E4m3Fnuz, Number::Int8, Number::E2m1, Number::Nf3];
+const NUMBERS: [Number; 7] =
+    [Number::E4m3, Number::E5m2, Number::E4m3Fnuz, Number::Int8, Number::Int4, Number::E2m1, Number::Nf3];
 
 #[test]
 fn codes_equal_the_float8_crate_or_a_search_on_and_beside_every_tie() {

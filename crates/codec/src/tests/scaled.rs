@@ -25,6 +25,8 @@ fn scaled_blocks_equal_the_plain_twin() {
         Rule::Transformers,
         Rule::PowerOfTwo,
         Rule::Comfy,
+        Rule::CompressedTensorsInt8,
+        Rule::ComfyInt8,
     ]);
     for (rule, float) in rules.flat_map(|rule| Float::ALL.map(|float| (rule, float))) {
         for width in (1..300).step_by(7) {
@@ -48,7 +50,10 @@ fn scaled_blocks_equal_the_plain_twin() {
                 let scale = scales[block_of(at)];
                 let amax = maxima[block_of(at)];
                 let scaled = match rule {
-                    Rule::Quanto(_) | Rule::CompressedTensors => round(float, value / scale),
+                    Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => {
+                        round(float, value / scale)
+                    }
+                    Rule::ComfyInt8 => round(float, value / scale),
                     Rule::Transformers if scale != 1.0 => value * (1.0 / amax * 448.0),
                     Rule::Transformers | Rule::PowerOfTwo => value / scale,
                     Rule::Comfy => round(float, value * round(float, 1.0 / scale)),

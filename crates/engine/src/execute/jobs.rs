@@ -70,7 +70,7 @@ impl Job<'_, &Slot<'_>> {
             let copy = |bytes: Range<u64>| target.write(body, offset + bytes.start, &prepared.read(bytes)?);
             return executor.in_blocks(units.count, executor.block_bytes, 1, copy);
         };
-        let per_block = units.per_block(computation.transform.block_factor() * executor.block_bytes);
+        let per_block = units.per_block(computation.block_factor * executor.block_bytes);
         executor.in_blocks(units.count, per_block, units.cost, |block| {
             let outputs = computation.run(&block)?;
             for Delivery { source, target, offset, .. } in self.0 {

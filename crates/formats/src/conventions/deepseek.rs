@@ -1,6 +1,5 @@
 //! DeepSeek-V4's release: fine-grained FP8 and FP4, with the scales called `scale`.
 
-use ckptforge_codec::Float;
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E8M0, F32, I8, U8};
 use ckptforge_engine::SideFile;
 use serde_json::{Value, json};
@@ -9,7 +8,7 @@ use super::fine_grained::{self, SCALE_DTYPES};
 use crate::architecture::Architecture;
 pub(crate) use crate::block::EXPERT_KEY;
 use crate::block::Object;
-use crate::convention::Convention;
+use crate::convention::{Convention, Made};
 use crate::layout::Spelling::Sibling;
 use crate::layout::{Layout, Purpose, Slot};
 use crate::model::Model;
@@ -113,7 +112,7 @@ impl Convention for DeepSeek {
     }
 
     /// The release calls its FP4 codes I8, and gives their scales the dtype that they have.
-    fn complete(&self, weight: &mut Quantized, _: Float) {
+    fn complete(&self, weight: &mut Quantized, _: Made) {
         if *weight.layout == FP4 {
             weight.pieces[0].tensor.spec.dtype = I8;
             weight.pieces[1].tensor.spec.dtype = F8_E8M0;

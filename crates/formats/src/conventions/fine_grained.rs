@@ -3,15 +3,20 @@
 use std::collections::BTreeSet;
 
 use ckptforge_engine::Dtype::{self, BF16, F8_E4M3, F8_E8M0, F16, F32, I8, U8};
+use ckptforge_engine::Result;
 use serde_json::json;
 
 use crate::block::{Block, Object, object};
+use crate::clues::{Clues, Fit};
 use crate::convention::{Convention, Reading};
-use crate::layout::Spelling::Sibling;
+use crate::decode::Canonical;
+use crate::layout::Spelling::Beside;
 use crate::layout::{Layout, Purpose, ScaleUse, Slot};
 use crate::model::Model;
-use crate::scheme::{Element, Granularity, Scheme};
+use crate::scheme::{Element, Granularity, Scheme, is_grid_of};
 use crate::unquantized::{self, Matching};
+use crate::weight::Quantized;
+use crate::{repack, roles};
 
 pub const NAME: &str = "fp8";
 
@@ -25,7 +30,7 @@ pub static FP8_BLOCK: Layout = Layout {
     slots: &[
         Slot::codes("", &[F8_E4M3]),
         Slot::scales("_scale_inv", SCALE_DTYPES),
-        Slot::optional(Purpose::InputScale, Sibling("activation_scale")),
+        Slot::optional(Purpose::InputScale, Beside("activation_scale")),
     ],
 };
 
@@ -36,7 +41,14 @@ pub static FP4: Layout = Layout {
     ..FP8_BLOCK
 };
 
-static LAYOUTS: [&Layout; 2] = [&FP8_BLOCK, &FP4];
+/// With no `weight_block_size`, one scale serves a whole matrix.
+static FP8_TENSOR: Layout = Layout {
+    name: "fp8-tensor/scale_inv",
+    scheme: Scheme::new(Element::Byte, Granularity::Tensor),
+    ..FP8_BLOCK
+};
+
+static LAYOUTS: [&Layout; 3] = [&FP8_BLOCK, &FP4, &FP8_TENSOR];
 
 /// The methods whose weights are FP8 codes times scales, under these names or those of compressed-tensors.
 const METHODS: [&str; 3] = [NAME, "fbgemm_fp8", "mxfp8"];
@@ -54,6 +66,14 @@ impl Convention for FineGrained {
 
     fn layouts(&self) -> &'static [&'static Layout] {
         &LAYOUTS
+    }
+
+    fn recognise(&self, name: &str, weight: &mut Quantized, clues: &Clues) -> Result<Fit> {
+        let fit = clues.fit_plain_rows(weight);
+        Ok(match (&fit, roles::slabs(name, &clues.model.config)) {
+            (Fit::Yes, Some(count)) => fit_slabs(weight, count),
+            _ => fit,
+        })
     }
 
     fn read_block(&self, block: &Block) -> Option<Reading> {
@@ -74,7 +94,7 @@ impl Convention for FineGrained {
     }
 
     fn describe(&self, model: &Model, _: Option<&Object>) -> Option<Object> {
-        describe(model, &LAYOUTS)
+        describe(model, &[&FP8_BLOCK, &FP4])
     }
 
     fn update(&self, model: &Model, mut block: Object) -> Option<Object> {
@@ -85,6 +105,29 @@ impl Convention for FineGrained {
         }
         Some(unquantized::relist(block, EXCLUSION_KEY, model, Matching::Partial))
     }
+}
+
+/// Fits a weight that may be `count` runs of rows, each with a grid of blocks of its own.
+fn fit_slabs(weight: &mut Quantized, count: usize) -> Fit {
+    let (Some(block), &[rows, width]) = (weight.scheme.granularity.block(), &weight.shape[..]) else {
+        return Fit::Yes;
+    };
+    let scales = weight.scales().spec.shape.clone();
+    let slabs = [count, rows / count, width];
+    let grids = [count, scales[0] / count, scales[1]];
+    let divides = rows.is_multiple_of(count) && scales[0].is_multiple_of(count);
+    if !divides || slabs[1].is_multiple_of(block[0]) || !is_grid_of(block, &slabs, &grids) {
+        return Fit::Yes;
+    }
+    if is_grid_of(block, &weight.shape, &scales) {
+        return Fit::unread("their scales fit both one grid of blocks, and one for each rank");
+    }
+    weight.unpack_by(move |_, weight| {
+        let scales = repack::reshaped(weight.scales(), grids);
+        let canonical = Canonical::of_rows(weight, &slabs, weight.codes().clone(), scales)?;
+        Ok(Canonical { shape: weight.shape.clone(), ..canonical })
+    });
+    Fit::Yes
 }
 
 /// The block for a model whose quantised weights all have one of `layouts`.

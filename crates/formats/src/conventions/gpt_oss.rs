@@ -3,14 +3,18 @@
 //! A plain stack is [expert, in, out]. Its codes are [expert, out, in / 32, 16], so each matrix is transposed.
 
 use ckptforge_engine::Dtype::U8;
+use ckptforge_engine::Result;
 use serde_json::json;
 
 use crate::block::{Block, METHOD_KEY, Object, object};
-use crate::convention::{Convention, Reading};
+use crate::clues::{Clues, Fit};
+use crate::convention::{Convention, Made, Reading};
+use crate::decode::{Canonical, Undecodable, View};
 use crate::layout::{Layout, ScaleUse, Slot};
 use crate::model::Model;
 use crate::scheme::{Element, Granularity, Scheme};
 use crate::unquantized::{self, Matching};
+use crate::weight::Quantized;
 
 pub const NAME: &str = "mxfp4";
 
@@ -35,6 +39,15 @@ impl Convention for GptOss {
         &LAYOUTS
     }
 
+    fn recognise(&self, _: &str, weight: &mut Quantized, clues: &Clues) -> Result<Fit> {
+        weight.unpack_by(unpack);
+        Ok(clues.fit_plain_rows(weight))
+    }
+
+    fn complete(&self, weight: &mut Quantized, _: Made) {
+        weight.unpack_by(unpack);
+    }
+
     fn read_block(&self, block: &Block) -> Option<Reading> {
         if block.method() != Some(NAME) {
             return None;
@@ -49,4 +62,10 @@ impl Convention for GptOss {
         let is_uniform = model.quantized().all(|(_, weight)| *weight.layout == MXFP4);
         is_uniform.then(|| unquantized::relist(block, "modules_to_not_convert", model, Matching::Partial))
     }
+}
+
+fn unpack(_: &str, weight: &Quantized) -> Result<Canonical, Undecodable> {
+    let shape = [weight.shape[0], weight.shape[2], weight.shape[1]];
+    Ok(Canonical::of_rows(weight, &shape, weight.codes().clone(), weight.scales().clone())?
+        .seen(View::Transposed))
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::{PlanContext, Tensor, names};
 
+use super::quark;
 use crate::block::{is_kv_cache_key, is_unset};
 use crate::model::Model;
 use crate::weight::Weight;
 
-const NAMES: [&str; 8] = [
+const NAMES: [&str; 9] = [
     "k_scale",
     "v_scale",
     "kv_scale",
@@ -18,10 +19,17 @@ const NAMES: [&str; 8] = [
     "k_zero_point",
     "v_zero_point",
     "q_zero_point",
+    "prob_output_scale",
 ];
 
+/// Mistral's scales, which are the state of a module, and the shifts of ModelOpt's affine cache.
+const ENDINGS: [&str; 4] = ["_fake_quantizer.qscale_act", ".k_proj.k_bias", ".v_proj.v_bias", OUTPUT_SCALE];
+
+/// Quark stores the cache's scales as those of the projections' outputs. Under quanto, this is a piece of a weight.
+const OUTPUT_SCALE: &str = "_proj.output_scale";
+
 fn is_named_so(name: &str) -> bool {
-    NAMES.contains(&names::split_last(name).1)
+    NAMES.contains(&names::split_last(name).1) || ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 /// Moves the scales from `tensors` into `model`. Some models have parameters of these names, so unless
@@ -36,8 +44,10 @@ pub(crate) fn lift(
     }
     let mut settings = model.declarations.blocks.iter().flat_map(|block| &block.object);
     let is_declared = settings.any(|(key, value)| is_kv_cache_key(key) && !is_unset(value));
+    let is_quark = model.quant_method() == Some(quark::NAME);
     let scales = tensors.extract_if(.., |name, tensor| {
-        is_named_so(name) && (is_declared || (tensor.spec.values() == 1 && !is_parameter(name)))
+        let is_scale = is_named_so(name) && (is_quark || !name.ends_with(OUTPUT_SCALE));
+        is_scale && (is_declared || (tensor.spec.values() == 1 && !is_parameter(name)))
     });
     model.weights.extend(scales.map(|(name, tensor)| (name, Weight::Auxiliary(tensor))));
 }

@@ -1,14 +1,21 @@
 //! The conventions that ckptforge knows. Each owns its tensor names, its config block and its side files.
 
+mod awq;
+mod bitsandbytes;
 pub mod comfy;
 pub mod compressed_tensors;
 pub mod deepseek;
 pub mod fine_grained;
 pub mod foreign;
 pub mod gpt_oss;
+mod gptq;
 pub mod kv_cache;
+mod mistral;
+mod mlx;
 pub mod modelopt;
 pub mod quanto;
+mod quark;
+mod torchao;
 
 use crate::block::Block;
 use crate::convention::{Convention, Reading};
@@ -18,11 +25,18 @@ use crate::layout::Layout;
 pub(crate) static ALL: &[&dyn Convention] = &[
     &quanto::Quanto,
     &comfy::Comfy,
+    &quark::Quark,
     &compressed_tensors::CompressedTensors,
     &fine_grained::FineGrained,
     &deepseek::DeepSeek,
     &modelopt::ModelOpt,
     &gpt_oss::GptOss,
+    &awq::Awq,
+    &gptq::Gptq,
+    &bitsandbytes::Bitsandbytes,
+    &mlx::Mlx,
+    &torchao::TorchAo,
+    &mistral::Mistral,
     &foreign::Foreign,
 ];
 

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use ckptforge_codec::Float;
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8, U8};
 use ckptforge_engine::{Input, Origin, Result, SideFile, Spec, Tensor, document, dtype_of, is_file, names};
 use indexmap::IndexMap;
@@ -13,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::block::{Block, Object};
-use crate::convention::{Convention, Reading};
+use crate::convention::{Convention, Made, Reading};
 use crate::error::Unknown;
 use crate::layout::Spelling::{Sibling, Suffix};
 use crate::layout::{FLOAT, Layout, Purpose, ScaleUse, Slot};
@@ -178,7 +177,7 @@ impl Convention for Quanto {
     }
 
     /// quanto keeps a scale of 1 for the activations that it does not quantise.
-    fn complete(&self, weight: &mut Quantized, float: Float) {
+    fn complete(&self, weight: &mut Quantized, Made { float, .. }: Made) {
         let one = Tensor::inline(Spec::new(dtype_of(float), []), float.store(&[1.0]));
         weight.push(Purpose::InputScale, one.clone());
         weight.push(Purpose::OutputScale, one);

@@ -10,7 +10,8 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Buffer, Dtype, Prepared, Result, Spec, Transform, limits};
 
 use super::coded::read_scales;
-use super::decoded::{Decoded, Undecodable};
+use super::decoded::Decoded;
+use super::error::Undecodable;
 use super::output::Output;
 use crate::encode::{GROUP_SIZES, group_size};
 use crate::layout::Purpose;
@@ -59,7 +60,15 @@ pub(super) fn decode(
         group,
     );
     let budget = if bits == 4 { Budget::QINT4 } else { Budget::QINT2 };
-    Ok(Decoded { values, ceilings, budget, floor: float.least() * 16.0, clips: false, coded: None })
+    Ok(Decoded {
+        values,
+        ceilings,
+        budget,
+        floor: float.least() * 16.0,
+        clips: false,
+        coded: None,
+        unviewed: None,
+    })
 }
 
 /// Whether `shape` has so many values, and quanto would cut its rows into groups of that size.

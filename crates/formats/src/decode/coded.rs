@@ -10,7 +10,7 @@ use crate::layout::ScaleUse;
 use crate::spans::split_at_spans;
 
 /// Which scale each value has.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Grid {
     /// One scale for each run of so many values.
     Span(u64),
@@ -27,6 +27,8 @@ pub struct Coded {
     pub arithmetic: Arithmetic,
     /// The codes, the scales, and the global scale if there is one.
     pub(super) tensors: Vec<Tensor>,
+    /// One I8 for each scale, which is subtracted from its codes. A [`Reader`] knows nothing of them.
+    pub zero_points: Option<Tensor>,
 }
 
 /// How the tensors of a [`Coded`] combine.
@@ -112,12 +114,13 @@ fn add_runs(runs: &mut Vec<Run>, values: Range<u64>, span: u64, scales: &[f32]) 
     runs[first].values = (span - values.start % span).min(all) as u32;
 }
 
-/// The values of `scales` at `range`. A scale stored as U8 or E8M0 is a power of two.
-pub(super) fn read_scales(scales: &Prepared, range: Range<u64>) -> Result<Vec<f32>> {
+/// The values of `scales` at `range`. A scale stored as U8 or E8M0 is a power of two, and I8 is an integer.
+pub(crate) fn read_scales(scales: &Prepared, range: Range<u64>) -> Result<Vec<f32>> {
     let bytes = scales.read_values(range)?;
     Ok(match (scales.spec().float(), scales.spec().dtype) {
         (Some(float), _) => float.load(&bytes),
         (None, Dtype::F8_E4M3) => face_values(Isa::current(), Number::E4m3, &bytes),
+        (None, Dtype::I8) => bytes.iter().map(|byte| f32::from(byte.cast_signed())).collect(),
         _ => bytes.iter().map(|byte| power_of_two(*byte)).collect(),
     })
 }

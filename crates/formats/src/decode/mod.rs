@@ -1,28 +1,39 @@
 //! Any quantised weight as lazy floats.
 
 mod affine;
+mod canonical;
+mod cast;
 mod coded;
 mod decoded;
+mod error;
+mod integer;
+mod levels;
 mod output;
+mod rows;
 mod scaled;
+mod transposed;
+mod view;
 
-use ckptforge_codec::compare::Budget;
-use ckptforge_codec::{Float, Number};
-use ckptforge_engine::{Dtype, RunDiagnostics, Spec, Tensor, limits, rearrange};
+use ckptforge_codec::Float;
+use ckptforge_engine::{Dtype, RunDiagnostics, Spec, Tensor, limits};
 
+pub use self::canonical::{Canonical, Form, Integers};
+pub(crate) use self::coded::read_scales;
 pub use self::coded::{Arithmetic, Coded, Grid, Reader};
-pub use self::decoded::{Decoded, Undecodable};
+pub use self::decoded::Decoded;
+pub use self::error::Undecodable;
 pub use self::output::Output;
-use self::scaled::{Ceilings, Values};
-use crate::encode::BYTE_CODES;
-use crate::layout::{Purpose, ScaleUse};
+use self::rows::number_of;
+use self::scaled::Values;
+pub(crate) use self::transposed::MAX_MATRIX_VALUES;
+pub use self::view::View;
+use self::view::times_columns;
+use crate::layout::ScaleUse;
 use crate::model::Model;
-use crate::scheme::{Element, Granularity, Scheme, is_grid_of};
+use crate::repack;
+use crate::scheme::Element;
 use crate::shapes::{Deducer, Shapes};
 use crate::weight::Quantized;
-
-/// The least E4M3 above zero.
-const LEAST_NF3_SCALE: f32 = 1.0 / 512.0;
 
 /// Decodes the weights of one model. The values are right only if the model is understood, which
 /// [`Model::require_understood`] tells.
@@ -49,70 +60,13 @@ impl<'a> Decoder<'a> {
     /// The values of the weight `name`, in `float`.
     pub fn decode(&self, name: &str, weight: &Quantized, float: Float) -> Result<Decoded, Undecodable> {
         let output = Output { name: name.into(), float, diagnostics: self.diagnostics.clone() };
-        if weight.codes().spec.values() == 0 || weight.scales().spec.values() == 0 {
-            return Err(Undecodable::Empty);
-        }
-        let number = match weight.scheme.element {
+        match weight.scheme.element {
+            Element::Unsigned { .. } if weight.tensors_are_empty() => Err(Undecodable::Empty),
             Element::Unsigned { bits } => {
-                let shape = |values| self.shape_of(name, weight, values);
-                return affine::decode(weight, bits, output, shape);
+                affine::decode(weight, bits, output, |values| self.shape_of(name, weight, values))
             }
-            Element::Fp4Transposed => return self.decode_transposed(name, weight, float),
-            Element::Fp4 => Number::E2m1,
-            Element::Nf3 => Number::Nf3,
-            Element::Byte | Element::Foreign => number_of(weight.codes().spec.dtype)?,
-        };
-        let global = weight.piece(Purpose::GlobalScale);
-        if global.is_some_and(|global| global.spec.values() != 1) {
-            return Err(Undecodable::GlobalScale);
+            _ => weight.canonical(name)?.decode(output),
         }
-        let arithmetic = Arithmetic { number, grid: grid(weight)?, scale_use: weight.layout.scale_use };
-        let tensors: Vec<Tensor> =
-            [weight.codes(), weight.scales()].into_iter().chain(global).cloned().collect();
-        let unit = weight.scheme.element.packing().values;
-        let least_scale = match weight.scales().spec.float() {
-            Some(float) => float.least(),
-            None if number == Number::Nf3 => LEAST_NF3_SCALE,
-            None => 0.0,
-        };
-        Ok(Decoded {
-            values: output.tensor(
-                Values { output: output.clone(), arithmetic },
-                tensors.clone(),
-                &weight.shape,
-                unit,
-            ),
-            ceilings: Output { float: Float::F32, ..output }.tensor(
-                Ceilings(arithmetic),
-                tensors.clone(),
-                &weight.shape,
-                unit,
-            ),
-            budget: Budget::of_number(number),
-            floor: least_scale * number.max(),
-            clips: true,
-            coded: Some(Coded { arithmetic, tensors }),
-        })
-    }
-
-    /// The codes hold the stack with each matrix transposed, and are ordinary FP4 of that.
-    fn decode_transposed(
-        &self,
-        name: &str,
-        weight: &Quantized,
-        float: Float,
-    ) -> Result<Decoded, Undecodable> {
-        let &[experts, rows, columns] = &weight.shape[..] else { return Err(Undecodable::Mismatch) };
-        limits::EXPERTS.check(experts).map_err(Undecodable::TooWide)?;
-        let scheme = Scheme::new(Element::Fp4, Granularity::Any);
-        let upright = Quantized { scheme, shape: vec![experts, columns, rows], ..weight.clone() };
-        let decoded = self.decode(name, &upright, float)?;
-        Ok(Decoded {
-            values: rearrange::transpose_each(&decoded.values),
-            ceilings: rearrange::transpose_each(&decoded.ceilings),
-            coded: None,
-            ..decoded
-        })
     }
 
     /// The shape of a packed weight of so many values: as recorded, as given, or as its name implies.
@@ -126,18 +80,67 @@ impl<'a> Decoder<'a> {
     }
 }
 
-fn grid(weight: &Quantized) -> Result<Grid, Undecodable> {
-    let scales = &weight.scales().spec;
-    let (Granularity::Block(block), 2.., Some(&[rows, width])) =
-        (weight.scheme.granularity, scales.values(), weight.shape.last_chunk())
-    else {
-        return Ok(Grid::Span(Spec::new(Dtype::U8, weight.shape.clone()).values() / scales.values()));
-    };
-    if !is_grid_of(block, &weight.shape, &scales.shape) {
-        return Err(Undecodable::BlockSize(block));
+impl Canonical {
+    /// Whether the tensors fit each other, so that every value can be decoded.
+    pub(crate) fn is_sound(&self) -> bool {
+        self.decode(Output { name: "".into(), float: Float::F32, diagnostics: RunDiagnostics::default() })
+            .is_ok()
     }
-    limits::ROW_VALUES.check(width.div_ceil(block[1])).map_err(Undecodable::TooWide)?;
-    Ok(Grid::Blocks { rows: rows as u64, width: width as u64, block: block.map(|size| size as u64) })
+
+    fn decode(&self, output: Output) -> Result<Decoded, Undecodable> {
+        if self.view == View::Transposed {
+            repack::check_stack(&self.shape)?;
+        }
+        // Only a cast looks for the harm that F16's narrow range can do to integers and levels.
+        let may_underflow = output.float == Float::F16
+            && self.scales.spec.dtype != Dtype::F16
+            && !matches!(self.form, Form::Scaled { .. });
+        let is_staged =
+            may_underflow || self.column_scales.is_some() || matches!(self.view, View::Rotated(_));
+        let staged = Output { float: if is_staged { Float::F32 } else { output.float }, ..output.clone() };
+        let mut decoded = match &self.form {
+            Form::Scaled { arithmetic, global } => {
+                scaled::decode(self, *arithmetic, global.as_ref(), staged.clone())
+            }
+            Form::Integer(integers) => integer::decode(self, integers, staged.clone())?,
+            Form::Levels { levels, group, ceilings } => {
+                levels::decode(self, levels, ceilings, *group, staged.clone())
+            }
+        };
+        if self.view != View::Plain {
+            // A rotation stays within a row, and rotated weights have no finer scales than a row's.
+            let turn = if self.view == View::Transposed { self.view } else { View::Plain };
+            let direct = transposed::decode(self, staged.clone()).filter(|_| self.view == View::Transposed);
+            decoded = Decoded {
+                values: direct.unwrap_or_else(|| self.view.apply(&decoded.values)),
+                ceilings: turn.apply(&decoded.ceilings),
+                coded: None,
+                unviewed: Some((self.view, decoded.clone().into())),
+                ..decoded
+            };
+        }
+        if let Some(factors) = &self.column_scales {
+            let width = self.shape.last().copied().unwrap_or(1);
+            limits::ROW_VALUES.check(width).map_err(Undecodable::TooWide)?;
+            if self.view == View::Transposed
+                || factors.spec.shape != [width]
+                || factors.spec.float().is_none()
+            {
+                return Err(Undecodable::ColumnScales);
+            }
+            decoded = Decoded {
+                values: times_columns(decoded.values, factors, staged.clone()),
+                ceilings: times_columns(decoded.ceilings, factors, staged.clone()),
+                coded: None,
+                unviewed: None,
+                ..decoded
+            };
+        }
+        if staged.float != output.float {
+            decoded.values = output.cast(&decoded.values);
+        }
+        Ok(decoded)
+    }
 }
 
 /// The face values of FP8 that was cast with no scale.
@@ -152,9 +155,4 @@ pub fn unscaled(codes: &Tensor, output: Output) -> Result<Tensor, Undecodable> {
         &codes.spec.shape,
         1,
     ))
-}
-
-fn number_of(dtype: Dtype) -> Result<Number, Undecodable> {
-    let known = BYTE_CODES.iter().find(|(known, _)| *known == dtype);
-    known.map(|(_, number)| *number).ok_or(Undecodable::Dtype(dtype))
 }

@@ -6,7 +6,7 @@ use ckptforge_codec::Float;
 use ckptforge_codec::ruin::RuinCheck;
 
 use ckptforge_codec::decode::Findings;
-use ckptforge_engine::{Error, Result, RunDiagnostics, Spec, Tensor, Transform, Units, dtype_of};
+use ckptforge_engine::{Dtype, Error, Result, RunDiagnostics, Spec, Tensor, Transform, Units, dtype_of};
 
 use crate::error::FormatError;
 
@@ -21,14 +21,15 @@ pub struct Output {
 impl Output {
     /// Warns of values that were not finite, and fails if a finite one has become infinite.
     pub fn check(&self, findings: Findings) -> Result<()> {
+        self.check_as(dtype_of(self.float), findings)
+    }
+
+    pub(super) fn check_as(&self, dtype: Dtype, findings: Findings) -> Result<()> {
         if findings.not_finite {
             self.diagnostics.add("NaN or infinity in the source is still there in", &self.name);
         }
         if findings.overflow {
-            Err(Error::rejected(FormatError::Overflow {
-                name: self.name.to_string(),
-                dtype: dtype_of(self.float),
-            }))
+            Err(Error::rejected(FormatError::Overflow { name: self.name.to_string(), dtype }))
         } else {
             Ok(())
         }

@@ -2,14 +2,52 @@
 
 use std::ops::Range;
 
+use ckptforge_codec::compare::Budget;
 use ckptforge_codec::decode::{self, Coded};
 use ckptforge_codec::ruin::RuinCheck;
-use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::{Prepared, Result, Transform};
+use ckptforge_codec::{Float, Isa, Number};
+use ckptforge_engine::{Prepared, Result, Tensor, Transform};
 
-use super::coded::Arithmetic;
+use super::canonical::Canonical;
+use super::coded::{self, Arithmetic};
+use super::decoded::Decoded;
 use super::output::Output;
 use crate::layout::ScaleUse;
+
+/// The least E4M3 above zero.
+const LEAST_NF3_SCALE: f32 = 1.0 / 512.0;
+
+pub(super) fn decode(
+    weight: &Canonical,
+    arithmetic: Arithmetic,
+    global: Option<&Tensor>,
+    output: Output,
+) -> Decoded {
+    let number = arithmetic.number;
+    let tensors: Vec<Tensor> = [&weight.codes, &weight.scales].into_iter().chain(global).cloned().collect();
+    // The fewest values that end with a byte.
+    let unit = 8 >> number.bits().trailing_zeros();
+    let least_scale = match weight.scales.spec.float() {
+        Some(float) => float.least(),
+        None if number == Number::Nf3 => LEAST_NF3_SCALE,
+        None => 0.0,
+    };
+    let in_f32 = Output { float: Float::F32, ..output.clone() };
+    Decoded {
+        values: output.tensor(
+            Values { output: output.clone(), arithmetic },
+            tensors.clone(),
+            &weight.shape,
+            unit,
+        ),
+        ceilings: in_f32.tensor(Ceilings(arithmetic), tensors.clone(), &weight.shape, unit),
+        budget: Budget::of_number(number),
+        floor: least_scale * number.max(),
+        clips: true,
+        coded: Some(coded::Coded { arithmetic, tensors, zero_points: None }),
+        unviewed: None,
+    }
+}
 
 pub(super) struct Values {
     pub output: Output,
@@ -26,19 +64,26 @@ impl Transform for Values {
             runs.iter_mut().for_each(|run| run.scale = output.float.round(run.scale));
         }
         let coded = Coded { number: arithmetic.number, packed: &reader.read_codes(values)?, runs: &runs };
-        output.check(decode::decode(Isa::current(), coded, output.float, outputs[0]))?;
-        if output.float != Float::F32 {
-            output.report(
-                reader.codes.spec().bytes() * 8 / arithmetic.number.bits() as u64,
-                RuinCheck::decoded(Isa::current(), coded, output.float, outputs[0]),
-            );
-        }
-        Ok(())
+        decode_block(
+            output,
+            coded,
+            reader.codes.spec().bytes() * 8 / arithmetic.number.bits() as u64,
+            outputs[0],
+        )
     }
 }
 
+/// Decodes a block of a weight that has `total` values, and reports what that shows of harm to it.
+pub(super) fn decode_block(output: &Output, coded: Coded, total: u64, out: &mut [u8]) -> Result<()> {
+    output.check(decode::decode(Isa::current(), coded, output.float, out))?;
+    if output.float != Float::F32 {
+        output.report(total, RuinCheck::decoded(Isa::current(), coded, output.float, out));
+    }
+    Ok(())
+}
+
 /// For each value, the largest value that its scale can reach, in F32.
-pub(super) struct Ceilings(pub Arithmetic);
+struct Ceilings(Arithmetic);
 
 impl Transform for Ceilings {
     fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {

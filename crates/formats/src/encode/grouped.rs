@@ -4,13 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
+use ckptforge_codec::packing::{self, TILE_ROWS};
 use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::{Isa, Losses};
 use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
 
 use super::amax::Amax;
 use super::source::{Source, Unencoded, dtype_of_codes, read_units};
-use crate::layout::ScaleUse;
+use crate::conventions::comfy::is_tiled;
+use crate::layout::{Layout, ScaleUse};
+use crate::repack;
 
 /// The scans of the weights that share one global scale.
 #[derive(Clone, Default)]
@@ -27,14 +30,16 @@ impl Siblings {
 }
 
 /// Returns the codes and the scales.
-pub(super) fn encode(weight: Unencoded, format: Grouped) -> Vec<Tensor> {
-    Groups { source: weight.source, format, siblings: Siblings::default() }.tensors(weight.tensor).into()
+pub(super) fn encode(weight: Unencoded, format: Grouped, layout: &Layout) -> Vec<Tensor> {
+    Groups { source: weight.source, format, siblings: Siblings::default(), is_tiled: is_tiled(layout) }
+        .tensors(weight.tensor)
+        .into()
 }
 
 /// The same for a stack whose matrices are first transposed. Each group's codes get an axis of their own.
-pub(super) fn encode_transposed(weight: Unencoded, format: Grouped) -> Vec<Tensor> {
+pub(super) fn encode_transposed(weight: Unencoded, format: Grouped, layout: &Layout) -> Vec<Tensor> {
     let mut tensors =
-        encode(Unencoded { tensor: rearrange::transpose_each(&weight.tensor), ..weight }, format);
+        encode(Unencoded { tensor: rearrange::transpose_each(&weight.tensor), ..weight }, format, layout);
     let group_bytes = format.group() * format.number().bits() / 8;
     let spec = Spec::new(tensors[0].spec.dtype, [&tensors[1].spec.shape[..], &[group_bytes]].concat());
     tensors[0] = tensors[0].clone().viewed_as(spec);
@@ -61,8 +66,10 @@ impl SharedScale {
 }
 
 /// Returns the codes, the scales and the global scale.
-pub(super) fn encode_nvfp4(weight: Unencoded, global: SharedScale) -> Vec<Tensor> {
-    let groups = Groups { source: weight.source, format: Grouped::Nvfp4(1.0), siblings: global.siblings };
+pub(super) fn encode_nvfp4(weight: Unencoded, global: SharedScale, layout: &Layout) -> Vec<Tensor> {
+    let is_tiled = is_tiled(layout);
+    let format = if is_tiled { Grouped::ComfyNvfp4(1.0) } else { Grouped::Nvfp4(1.0) };
+    let groups = Groups { source: weight.source, format, siblings: global.siblings, is_tiled };
     let [codes, scales] = groups.tensors(weight.tensor);
     vec![codes, scales, global.tensor]
 }
@@ -71,6 +78,8 @@ struct Groups {
     source: Source,
     format: Grouped,
     siblings: Siblings,
+    /// Whether to write ComfyUI's order. A unit is then a band of tiles, and otherwise one group.
+    is_tiled: bool,
 }
 
 impl Groups {
@@ -85,6 +94,21 @@ impl Groups {
         };
         let codes = Spec::new(dtype_of_codes(number), [rows, &[width * number.bits() / 8]].concat());
         let scales = Spec::new(scale_dtype, [rows, &[width / group]].concat());
+        if self.is_tiled {
+            let band = TILE_ROWS * width;
+            let tiled = repack::tiled_shape([rows[0], width / group]);
+            let units = Units {
+                count: (tiled[0] / TILE_ROWS) as u64,
+                cost: (band * self.source.float.size()) as u64,
+            };
+            let scales = (Spec::new(scale_dtype, tiled), (TILE_ROWS * tiled[1]) as u64);
+            return Tensor::computed(
+                self,
+                [values],
+                units,
+                [(codes, (band * number.bits() / 8) as u64), scales],
+            );
+        }
         let units = Units { count: scales.values(), cost: (group * self.source.float.size()) as u64 };
         Tensor::computed(self, [values], units, [(codes, (group * number.bits() / 8) as u64), (scales, 1)])
     }
@@ -95,16 +119,40 @@ impl Transform for Groups {
         self.siblings.scans()
     }
 
-    fn run(&self, inputs: &[Prepared], groups: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
-        let source = &self.source;
+    fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let [codes, scales] = outputs else { unreachable!("two outputs") };
-        let format = if let Grouped::Nvfp4(_) = self.format {
-            Grouped::Nvfp4(self.siblings.global_scale())
-        } else {
-            self.format
+        if !self.is_tiled {
+            return self.encode(&inputs[0], units, codes, scales);
+        }
+        let number = self.format.number();
+        let across = inputs[0].spec().shape[1] / self.format.group();
+        let first = units.start * (TILE_ROWS * across) as u64;
+        let mut plain = vec![0; codes.len() * 8 / number.bits() / self.format.group()];
+        self.encode(&inputs[0], first..first + plain.len() as u64, codes, &mut plain)?;
+        packing::tile(&plain, across, scales);
+        if number.bits() == 4 {
+            packing::swap_nibbles(Isa::current(), codes);
+        }
+        Ok(())
+    }
+}
+
+impl Groups {
+    fn encode(
+        &self,
+        values: &Prepared,
+        groups: Range<u64>,
+        codes: &mut [u8],
+        scales: &mut [u8],
+    ) -> Result<()> {
+        let source = &self.source;
+        let format = match self.format {
+            Grouped::Nvfp4(_) => Grouped::Nvfp4(self.siblings.global_scale()),
+            Grouped::ComfyNvfp4(_) => Grouped::ComfyNvfp4(self.siblings.global_scale()),
+            format => format,
         };
         let group = format.group();
-        let values = read_units(&inputs[0], groups.clone(), group)?;
+        let values = read_units(values, groups.clone(), group)?;
         let isa = Isa::current();
         if let Some(columns) = &source.importance {
             let bits = format.number().bits();

@@ -3,25 +3,32 @@
 mod affine;
 mod amax;
 mod grouped;
+mod int4;
+mod moved;
 mod scaled;
 mod source;
+mod transposed;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use ckptforge_codec::Float;
 use ckptforge_codec::grouped::Grouped;
+use ckptforge_codec::integer::Int4Rule;
 use ckptforge_codec::scaled::Rule;
 use ckptforge_engine::Spec;
 
 pub(crate) use self::affine::{GROUP_SIZES, group_size};
 use self::amax::Amax;
 use self::grouped::SharedScale;
-pub(crate) use self::source::BYTE_CODES;
-pub use self::source::{Source, Unencoded, refuse_to_encode};
-use crate::conventions;
+pub use self::moved::move_codes;
+pub use self::source::{BYTE_CODES, Source, Unencoded, refuse_to_encode};
+use crate::convention::Made;
+use crate::conventions::{self, comfy};
+use crate::decode::View;
 use crate::layout::{Layout, ScaleUse};
 use crate::modules::Modules;
-use crate::scheme::{Element, Granularity};
+use crate::scheme::{Element, Granularity, Scheme};
 use crate::stacks::Stack;
 use crate::weight::{Piece, Quantized, Weight};
 
@@ -45,22 +52,41 @@ pub enum Codec {
     Grouped(Grouped),
     /// Grouped, with a global scale that a scan finds.
     Nvfp4,
+    Int4(Int4Rule),
+    /// INT8 with a scale for each row, after each run of so many values is rotated.
+    RotatedInt8(usize),
 }
 
 impl Encoding {
     /// Whether importance can choose better scales for it.
     pub fn takes_importance(self) -> bool {
-        matches!(self.codec, Codec::Nvfp4 | Codec::Grouped(Grouped::Mxfp4(_) | Grouped::Nf3(_)))
+        matches!(
+            self.codec,
+            Codec::Nvfp4 | Codec::Int4(_) | Codec::Grouped(Grouped::Mxfp4(_) | Grouped::Nf3(_))
+        )
+    }
+
+    pub fn scheme(self) -> Scheme {
+        match self.codec {
+            Codec::Int4(Int4Rule { group, is_symmetric }) => {
+                Scheme::new(Element::Integer { bits: 4, is_symmetric }, Granularity::Group(group))
+            }
+            Codec::Affine { bits } => Scheme { element: Element::Unsigned { bits }, ..self.layout.scheme },
+            _ => self.layout.scheme,
+        }
     }
 
     /// Why a tensor cannot be stored in this way, if it cannot. `stack` is set for a stack of experts.
     pub fn objection(self, spec: &Spec, stack: Option<&Stack>) -> Option<&'static str> {
-        /// A band of blocks is held in memory whole.
+        /// A band of rows is held in memory whole.
         const MAX_BAND_WIDTH: usize = 1 << 16;
         let is_interleaved = matches!(stack, Some(Stack::Interleaved));
         let is_transposed = matches!(stack, Some(Stack::Divisible(division)) if division.is_transposed);
         let width = spec.shape.iter().rev().nth(usize::from(is_transposed)).copied().unwrap_or(0);
-        let granularity = self.layout.scheme.granularity;
+        let granularity = self.scheme().granularity;
+        let is_int4 = matches!(self.codec, Codec::Int4(_));
+        let is_tiled = comfy::is_tiled(self.layout);
+        let is_comfy = self.layout.convention == comfy::NAME;
         let is_quanto = matches!(self.codec, Codec::Affine { .. } | Codec::Scaled(Rule::Quanto(_)));
         match (self.codec, granularity) {
             _ if spec.values() == 0 => Some("it is empty"),
@@ -75,8 +101,19 @@ impl Encoding {
             (_, Granularity::ColumnGroup(size)) if spec.shape[1].is_multiple_of(size) => None,
             (_, Granularity::ColumnGroup(_)) => Some("this format needs a width that is a multiple of 32"),
             _ if is_interleaved => Some("loaders read these experts quantised only from --format mxfp4"),
-            _ if spec.shape.len() != 2 && (stack.is_none() || granularity == Granularity::Tensor) => {
+            _ if spec.shape.len() != 2
+                && (stack.is_none() || is_comfy || (is_int4 && matches!(stack, Some(Stack::Whole)))) =>
+            {
                 Some("this format takes only the matrix of a Linear")
+            }
+            (Codec::Int4(rule), _) if width % rule.group != 0 => {
+                Some("its width is no multiple of the --group-size")
+            }
+            (Codec::RotatedInt8(size), _) if width % size != 0 => {
+                Some("its width is no multiple of the --group-size")
+            }
+            (_, Granularity::Group(size)) if is_tiled && !spec.shape[0].is_multiple_of(size) => {
+                Some("ComfyUI would pad its rows, and the file could not say how many it had")
             }
             (_, Granularity::Group(16)) if width % 16 != 0 => {
                 Some("this format needs a width that is a multiple of 16")
@@ -84,7 +121,9 @@ impl Encoding {
             (_, Granularity::Group(32)) if width % 32 != 0 => {
                 Some("this format needs a width that is a multiple of 32")
             }
-            (_, Granularity::Block(_)) if width > MAX_BAND_WIDTH => Some("it is wider than 65,536"),
+            _ if width > MAX_BAND_WIDTH && (granularity.block().is_some() || is_int4 || is_tiled) => {
+                Some("it is wider than 65,536")
+            }
             _ => None,
         }
     }
@@ -94,7 +133,11 @@ impl Encoding {
 /// that fuses siblings keeps one global scale for them all.
 pub fn encode(weights: Vec<(Unencoded, Encoding)>, modules: &Modules) -> Vec<(String, Weight)> {
     let group_of = |(weight, encoding): &(Unencoded, Encoding)| {
-        (encoding.codec == Codec::Nvfp4).then(|| modules.scale_group(&weight.source.name))
+        let name = &weight.source.name;
+        // ComfyUI fuses nothing.
+        let group =
+            || if *encoding.layout == comfy::NVFP4 { name.to_string() } else { modules.scale_group(name) };
+        (encoding.codec == Codec::Nvfp4).then(group)
     };
     let groups: Vec<Option<String>> = weights.iter().map(group_of).collect();
     let mut siblings: BTreeMap<&String, (Vec<Arc<Amax>>, ScaleUse)> = BTreeMap::new();
@@ -117,26 +160,39 @@ pub fn encode(weights: Vec<(Unencoded, Encoding)>, modules: &Modules) -> Vec<(St
 
 fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<SharedScale>) -> Quantized {
     let layout = encoding.layout;
-    let float = weight.source.float;
+    let mut made = Made { float: weight.source.float, view: View::Plain };
     let shape = weight.tensor.spec.shape.clone();
     let tensors = match encoding.codec {
         Codec::Scaled(rule) => scaled::encode(weight, rule, layout).into(),
         Codec::Grouped(format) if layout.scheme.element == Element::Fp4Transposed => {
-            grouped::encode_transposed(weight, format)
+            transposed::encode(&weight, format)
+                .unwrap_or_else(|| grouped::encode_transposed(weight, format, layout))
         }
-        Codec::Grouped(format) => grouped::encode(weight, format),
+        Codec::Grouped(format) => grouped::encode(weight, format, layout),
         Codec::Affine { bits } => affine::encode(weight, bits),
-        Codec::Nvfp4 => grouped::encode_nvfp4(weight, global_scale.expect("one for each NVFP4 weight")),
+        Codec::Nvfp4 => {
+            grouped::encode_nvfp4(weight, global_scale.expect("one for each NVFP4 weight"), layout)
+        }
+        Codec::Int4(rule) => int4::encode(weight, rule),
+        Codec::RotatedInt8(size) => {
+            made.view = View::Rotated(size);
+            let source = Source { float: Float::F32, ..weight.source };
+            scaled::encode(
+                Unencoded { source, tensor: made.view.apply(&weight.tensor) },
+                Rule::ComfyInt8,
+                layout,
+            )
+            .into()
+        }
     };
     let pieces =
         layout.slots.iter().zip(tensors).map(|(slot, tensor)| Piece { purpose: slot.purpose, tensor });
     let mut quantized =
-        Quantized { layout, scheme: layout.scheme, shape, unpacked_shape: None, pieces: pieces.collect() };
-    if let Codec::Affine { bits } = encoding.codec {
+        Quantized { scheme: encoding.scheme(), ..Quantized::new(layout, shape, pieces.collect()) };
+    if let Codec::Affine { .. } = encoding.codec {
         let packed_shape = quantized.codes().spec.shape.clone();
-        quantized.scheme.element = Element::Unsigned { bits };
         quantized.unpacked_shape = Some(std::mem::replace(&mut quantized.shape, packed_shape).into());
     }
-    conventions::of(layout).complete(&mut quantized, float);
+    conventions::of(layout).complete(&mut quantized, made);
     quantized
 }

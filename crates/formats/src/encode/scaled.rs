@@ -30,8 +30,8 @@ struct Encoder {
 pub(super) fn encode(weight: Unencoded, rule: Rule, layout: &Layout) -> [Tensor; 2] {
     let Spec { dtype, shape } = weight.tensor.spec.clone();
     let scale_dtype = match rule {
-        Rule::Quanto(_) | Rule::CompressedTensors => dtype,
-        Rule::Transformers | Rule::Comfy => Dtype::F32,
+        Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => dtype,
+        Rule::Transformers | Rule::Comfy | Rule::ComfyInt8 => Dtype::F32,
         Rule::PowerOfTwo if layout.slots[1].dtypes == [Dtype::F32] => Dtype::F32,
         Rule::PowerOfTwo => Dtype::F8_E8M0,
     };

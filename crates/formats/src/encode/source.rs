@@ -12,7 +12,7 @@ use crate::error::FormatError;
 use crate::imatrix::Columns;
 
 /// The dtypes whose elements are one code each.
-pub(crate) const BYTE_CODES: [(Dtype, Number); 4] = [
+pub const BYTE_CODES: [(Dtype, Number); 4] = [
     (Dtype::F8_E4M3, Number::E4m3),
     (Dtype::F8_E5M2, Number::E5m2),
     (Dtype::F8_E4M3FNUZ, Number::E4m3Fnuz),

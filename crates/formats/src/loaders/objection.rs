@@ -7,11 +7,12 @@ use crate::architecture::entry::{Entry, Method};
 use crate::architecture::renames::Operation;
 use crate::architecture::{Architecture, Located};
 use crate::conventions;
+use crate::conventions::compressed_tensors::integers;
 use crate::layout::{Layout, Purpose};
 use crate::model::Model;
 use crate::modules::{Modules, known_role};
 use crate::roles::{self, Role};
-use crate::scheme::Scheme;
+use crate::scheme::{Element, Scheme};
 
 /// One loader, before one model.
 pub struct Judge<'a> {
@@ -57,6 +58,11 @@ impl Candidate<'_> {
 
     fn has_ragged_rows(&self) -> bool {
         self.scheme.granularity.block().is_some_and(|block| !self.shape[0].is_multiple_of(block[0]))
+    }
+
+    fn has_packed_zero_points(&self) -> bool {
+        *self.layout == integers::PACKED
+            && matches!(self.scheme.element, Element::Integer { is_symmetric: false, .. })
     }
 
     pub fn is_expert(&self) -> bool {
@@ -181,6 +187,8 @@ impl<'a> Judge<'a> {
             );
         } else if is_stacked_at_load && takes.no_experts {
             return here("cannot read routed experts in this layout");
+        } else if is_stacked_at_load && weight.has_packed_zero_points() {
+            return here("cannot read routed experts with zero points");
         } else if let Some(entry) = stacks.filter(|_| weight.is_expert() && !is_stacked_at_load) {
             if entry.transformers.unstacks_for.is_empty() {
                 return always("holds this architecture's experts in stacks, and reads no quantised ones");
@@ -195,6 +203,8 @@ impl<'a> Judge<'a> {
             always("keeps some modules in F32")
         } else if takes.packed && has(|entry| &entry.transformers.unpacked) {
             here("needs a tensor called `weight` in each Linear as it initialises the model")
+        } else if weight.has_packed_zero_points() && weight.shape[0] <= 8 {
+            here("raises on the zero points of a matrix of eight rows or fewer")
         } else if takes.exact_class && has(|entry| &entry.transformers.subclassed) {
             here("does not take this architecture's own Linear class for one on a GPU")
         } else if takes.whole_blocks && weight.has_ragged_side() {
@@ -240,8 +250,9 @@ impl<'a> Judge<'a> {
         {
             return always("reads this architecture's experts only in stacks");
         }
-        let has_shared_scales =
-            weight.scheme.granularity.block().is_some() || weight.layout.slot(Purpose::GlobalScale).is_some();
+        let has_shared_scales = weight.scheme.granularity.block().is_some()
+            || weight.has_packed_zero_points()
+            || weight.layout.slot(Purpose::GlobalScale).is_some();
         if has_shared_scales && located.is_some_and(|located| located.is_in(|entry| &entry.vllm.reordered)) {
             return here(
                 "reorders the rows of some weights as it loads them, which scales for several rows cannot follow",

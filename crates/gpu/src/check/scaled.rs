@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ckptforge_codec::decode::{self, Run};
 use ckptforge_codec::grouped::{Grouped, Nf3Rule, PowerRule, nvfp4_global_scale};
+use ckptforge_codec::integer::{Rows, Storage};
 use ckptforge_codec::scaled::{self, Rule};
 use ckptforge_codec::{Float, Isa, Number, power_of_two};
 use ckptforge_engine::{Dtype, Result};
@@ -62,12 +63,13 @@ pub(super) struct Stored {
     pub number: Number,
     pub scales: Dtype,
     pub global: Global,
+    pub has_zero_points: bool,
     pub shape: Shape,
 }
 
 impl Stored {
     pub const fn new(number: Number, scales: Dtype, shape: Shape) -> Stored {
-        Stored { number, scales, global: Global::Times(1.0), shape }
+        Stored { number, scales, global: Global::Times(1.0), has_zero_points: false, shape }
     }
 
     pub fn count(self) -> usize {
@@ -165,6 +167,11 @@ impl Suite<'_> {
                 ("e5m2", stored(Number::E5m2, 99, 41, [1, 41])),
                 ("e4m3fnuz", stored(Number::E4m3Fnuz, 99, 41, [1, 41])),
                 ("int8", stored(Number::Int8, 99, 41, [1, 41])),
+                ("int4", stored(Number::Int4, 9, 192, [1, 64])),
+                (
+                    "asymmetric int4",
+                    Stored { has_zero_points: true, ..stored(Number::Int4, 9, 192, [1, 32]) },
+                ),
             ]);
         }
         for (name, stored) in formats {
@@ -209,8 +216,26 @@ impl Suite<'_> {
             &mut expected,
         );
         decode::spread(Isa::current(), &runs, number.max(), &mut ceilings);
+        let zero_points: Vec<u8> =
+            noise(widened.len()).iter().map(|byte| (byte % 16).wrapping_sub(8)).collect();
+        if stored.has_zero_points {
+            let rows = Rows {
+                storage: Storage::Offset { bits: 4 },
+                packed: &codes,
+                row_bytes: shape.width / 2,
+                width: shape.width,
+                group: shape.tile[1],
+                column_groups: None,
+                scales: &widened,
+                zero_points: Some(&decode::face_values(Isa::current(), Number::Int8, &zero_points)),
+                biases: None,
+                factor: 1.0,
+            };
+            rows.decode(Isa::current(), float, &mut expected);
+        }
+        let zero_points = stored.has_zero_points.then(|| tensor(Dtype::I8, &zero_points));
 
-        let coded = Coded { number, codes: tensor(Dtype::U8, &codes), scales, tiles, global };
+        let coded = Coded { number, codes: tensor(Dtype::U8, &codes), scales, zero_points, tiles, global };
         self.case(&format!("decode {name}"), format!("{values:?} of {stored:?}, to {float:?}"), |lane| {
             let range = values.start as u64..values.end as u64;
             let (found, found_ceilings) = lane.decode(&coded, &range, float, with_ceilings)?;

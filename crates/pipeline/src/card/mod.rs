@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use ckptforge_codec::Float;
+use ckptforge_codec::compare::Precision;
 use ckptforge_engine::{Checkpoint, Error, ErrorKind, PlanContext, Result, SideFile, document};
 use ckptforge_formats::loaders::Status;
 use ckptforge_store::hub_model;
@@ -147,7 +148,7 @@ impl Card<'_> {
 fn is_lossy(step: &Step) -> bool {
     match step {
         Step::Quantize(_) | Step::Hybrid(_) | Step::Dequantize(_) => true,
-        Step::Cast(cast) => cast.float() != Some(Float::F32),
+        Step::Cast(cast) => cast.precision() != Some(Precision::of_float(Float::F32)),
         Step::Rename(_) | Step::Compress(_) | Step::Decompress(_) => false,
     }
 }

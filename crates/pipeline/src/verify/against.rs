@@ -132,6 +132,7 @@ impl Against<'_> {
             found: Side::new(output, &expected.original)?,
             original: Side::new(&expected.original, output)?,
             casts: &expected.casts,
+            keeps_numbers: expected.keeps_numbers,
             weighting,
             max_error: self.checks.max_error,
             cuda: self.cuda,

@@ -5,8 +5,11 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use ckptforge_df11::group_for_device;
-use ckptforge_engine::{self as engine, Checkpoint, Executor, Prepared, Progress, Result, Tensor, some_of};
+use ckptforge_engine::{
+    self as engine, Checkpoint, Dtype, Executor, Prepared, Progress, Result, Spec, Tensor, some_of,
+};
 use ckptforge_formats::decode::{Decoded, Grid};
+use ckptforge_formats::encode::BYTE_CODES;
 use ckptforge_formats::{ScaleUse, df11};
 use ckptforge_gpu::{Coded, Df11Kernel, Global, Gpu, GpuCheck, Operand, Tiles};
 use rayon::prelude::*;
@@ -90,6 +93,18 @@ impl Cuda {
         decoded: Option<&Decoded>,
         executor: Executor,
     ) -> Result<Operand<'a>> {
+        let number =
+            BYTE_CODES.iter().find(|(dtype, _)| *dtype == stored.spec.dtype).map(|(_, number)| *number);
+        if let Some(number) = number.filter(|_| decoded.is_none()) {
+            return Ok(Operand::Unscaled(Coded {
+                number,
+                codes: executor.prepare(stored)?,
+                scales: Tensor::inline(Spec::new(Dtype::F32, []), 1f32.to_le_bytes()).prepared()?,
+                zero_points: None,
+                tiles: Tiles::spans(stored.spec.values().max(1)),
+                global: Global::Times(1.0),
+            }));
+        }
         let Some(coded) = decoded.and_then(|decoded| decoded.coded.as_ref()) else {
             if stored.spec.float().is_none() {
                 self.decoded_on_cpu.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
@@ -111,6 +126,7 @@ impl Cuda {
             number: arithmetic.number,
             codes: reader.codes.clone(),
             scales: reader.scales.clone(),
+            zero_points: coded.zero_points.as_ref().map(|tensor| executor.prepare(tensor)).transpose()?,
             tiles,
             global,
         }))
@@ -130,7 +146,7 @@ impl Cuda {
                 .push("without --against, only DF11 groups are decoded on the device".into());
         }
         let names = self.decoded_on_cpu.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let why = "no kernel reads packed quanto, unscaled FP8 or F64, so these were decoded on the CPU";
+        let why = "no kernel reads their format, so these were decoded on the CPU";
         verification.warnings.extend(about(why, names));
         verification.device = Some(self.gpu.name().into());
         verification.on_cpu = on_cpu;

@@ -5,7 +5,7 @@
 //! stage decoded. Which weights are quantised, and how, is read from the output, since a later release
 //! may have other defaults.
 
-use ckptforge_codec::Float;
+use ckptforge_codec::compare::Precision;
 use ckptforge_engine::{PlanContext, Result};
 use ckptforge_formats::{Model, Stage, Weight};
 use ckptforge_hybrid::normalize;
@@ -30,7 +30,9 @@ pub(super) struct Expected {
     /// The recipe's result, but for its last quantisation. Absent if there is no recipe.
     pub planned: Option<Model>,
     /// The types that the recipe casts to, in turn.
-    pub casts: Vec<Float>,
+    pub casts: Vec<Precision>,
+    /// Whether a weight that is quantised on both sides must have kept its numbers, as it does under any recipe.
+    pub keeps_numbers: bool,
     /// Whether the output may have quantised weights that `original` has plain.
     pub may_quantize: bool,
 }
@@ -39,7 +41,7 @@ impl Expected {
     /// For another tool's output, of which nothing is known but its source.
     pub fn without_recipe(mut original: Model, output: &Model) -> Expected {
         mirror(&mut original, output);
-        Expected { original, planned: None, casts: Vec::new(), may_quantize: true }
+        Expected { original, planned: None, casts: Vec::new(), keeps_numbers: false, may_quantize: true }
     }
 
     pub fn by_recipe(
@@ -65,7 +67,7 @@ impl Expected {
                 }
                 Step::Cast(cast) => {
                     run(cast, &mut planned, allow_unmatched)?;
-                    casts.extend(cast.float());
+                    casts.extend(cast.precision());
                 }
                 Step::Quantize(quantize) => {
                     may_quantize = true;
@@ -99,7 +101,7 @@ impl Expected {
         }
         mirror(&mut original, output);
         mirror(&mut planned, output);
-        Ok(Expected { original, planned: Some(planned), casts, may_quantize })
+        Ok(Expected { original, planned: Some(planned), casts, keeps_numbers: true, may_quantize })
     }
 }
 

@@ -7,7 +7,7 @@ use ckptforge_engine::{
     Checkpoint, Checksum, Config, Error, Executor, Manifest, Origin, Result, RunDiagnostics, Tensor,
 };
 use ckptforge_formats::decode::Decoder;
-use ckptforge_formats::{Model, Unknown, df11};
+use ckptforge_formats::{Element, Model, Unknown, df11};
 use ckptforge_store::{Boundary, is_file};
 use rayon::prelude::*;
 
@@ -91,7 +91,9 @@ fn check_copies(
 fn check_weights(model: &Model, verification: &mut Verification) -> Result<Vec<String>> {
     let decoder = Decoder::new(model, BTreeMap::new(), RunDiagnostics::default());
     let mut unreadable: BTreeMap<String, Vec<&String>> = BTreeMap::new();
-    for (name, weight) in model.quantized().filter(|(_, weight)| weight.scheme.element.keeps_rows()) {
+    for (name, weight) in
+        model.quantized().filter(|(_, weight)| !matches!(weight.scheme.element, Element::Unsigned { .. }))
+    {
         if let Err(why) = decoder.decode(name, weight, Float::F32) {
             unreadable.entry(why.to_string()).or_default().push(name);
         }

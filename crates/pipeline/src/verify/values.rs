@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_codec::Float;
-use ckptforge_codec::compare::{Budget, Difference, Limit};
+use ckptforge_codec::compare::{Budget, Difference, Limit, Precision};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
 use ckptforge_formats::Weight;
 use ckptforge_formats::imatrix::Statistics;
 use ckptforge_formats::stacks::{Stack, stack};
+use ckptforge_quant::precision_of;
 use rayon::prelude::*;
 
 use super::device::Cuda;
@@ -39,7 +39,9 @@ pub(super) struct Comparison<'a> {
     pub found: Side<'a>,
     pub original: Side<'a>,
     /// The types that the recipe casts to, in turn.
-    pub casts: &'a [Float],
+    pub casts: &'a [Precision],
+    /// Whether a weight that is quantised on both sides must have the same numbers.
+    pub keeps_numbers: bool,
     pub weighting: &'a Weighting,
     pub max_error: Option<f64>,
     pub cuda: Option<&'a Cuda>,
@@ -62,15 +64,27 @@ impl Comparison<'_> {
     fn judge(&self, name: &str) -> Result<Verdict> {
         let weight = &self.found.model.weights[name];
         let found = weight.tensors();
-        let original = self.original.model.weights[name].tensors();
-        if found.iter().map(|tensor| &tensor.spec).eq(original.iter().map(|tensor| &tensor.spec)) {
+        let source = &self.original.model.weights[name];
+        let original = source.tensors();
+        // Another layout may have the same tensors in another order.
+        let is_reordered = weight.layout_name() != source.layout_name()
+            && [weight, source]
+                .iter()
+                .filter_map(|weight| weight.quantized())
+                .any(|weight| weight.unpacker.is_some());
+        if !is_reordered
+            && found.iter().map(|tensor| &tensor.spec).eq(original.iter().map(|tensor| &tensor.spec))
+        {
             if self.are_same(&found, &original)? {
                 return Ok(Verdict::Same);
             }
             // Only casts there and back, or quantising anew, may change values and keep their form.
             let may_differ = match weight {
-                Weight::Quantized(_) => self.max_error.is_some(),
-                _ => self.casts.len() > 1 && found[0].spec.float().is_some(),
+                Weight::Quantized(_) => {
+                    self.max_error.is_some()
+                        || (self.keeps_numbers && weight.layout_name() != source.layout_name())
+                }
+                _ => self.casts.len() > 1 && precision_of(found[0].spec.dtype).is_some(),
             };
             if !may_differ {
                 return Ok(Verdict::Wrong("tensors that should be the source's bit for bit are not".into()));
@@ -110,17 +124,28 @@ impl Comparison<'_> {
     }
 
     fn measure(&self, name: &str, format: String, found: &Values, original: &Values) -> Result<Measured> {
+        let weighted_relative_rms = self.weighted_error(name, found, original)?;
+        let is_moved = self.keeps_numbers && found.decoded.is_some() && original.decoded.is_some();
+        let unviewed = found.unviewed(original);
+        let (found, original) =
+            unviewed.as_ref().map_or((found, original), |(found, original)| (found, original));
+
         // A cast on the way adds its own loss, also before a quantisation.
-        let mut floats = self.casts.to_vec();
+        let own = precision_of(found.stored.spec.dtype).unwrap_or(Precision::of_float(found.float()));
+        let mut precisions = self.casts.to_vec();
         if found.decoded.is_none() {
-            floats.push(found.float());
+            precisions.push(own);
         }
-        let cast_floor = floats.iter().map(|float| float.least()).fold(0.0, f32::max);
+        let cast_floor = precisions.iter().map(|precision| precision.least).fold(0.0, f32::max);
         let coarsest =
-            floats.into_iter().max_by(|a, b| a.epsilon().total_cmp(&b.epsilon())).unwrap_or(found.float());
+            precisions.into_iter().max_by(|a, b| a.budget.step.total_cmp(&b.budget.step)).unwrap_or(own);
         let decoded = found.decoded.as_ref();
-        let budget = decoded.map_or(Budget::of_float(coarsest), |decoded| decoded.budget);
-        let budget = if self.weighting.chose_scales { budget.with_importance() } else { budget };
+        let budget = match decoded {
+            Some(_) if is_moved => Budget::MOVED,
+            Some(decoded) if self.weighting.chose_scales => decoded.budget.with_importance(),
+            Some(decoded) => decoded.budget,
+            None => coarsest.budget,
+        };
         let limit = Limit {
             ceilings: None,
             step: budget.step,
@@ -144,7 +169,7 @@ impl Comparison<'_> {
             name: name.into(),
             format,
             relative_rms,
-            weighted_relative_rms: self.weighted_error(name, found, original)?,
+            weighted_relative_rms,
             largest_error,
             saturated,
             strays,
@@ -185,9 +210,15 @@ impl Comparison<'_> {
         let found_floats = executor.prepare(&found.floats)?;
         let original_floats = executor.prepare(&original.floats)?;
         let ceilings = decoded.map(|decoded| executor.prepare(&decoded.ceilings)).transpose()?;
-        let found = cuda.operand(name, found.stored, &found_floats, ceilings.as_ref(), decoded, executor)?;
-        let original =
-            cuda.operand(name, original.stored, &original_floats, None, original.decoded.as_ref(), executor)?;
+        let found = cuda.operand(name, &found.stored, &found_floats, ceilings.as_ref(), decoded, executor)?;
+        let original = cuda.operand(
+            name,
+            &original.stored,
+            &original_floats,
+            None,
+            original.decoded.as_ref(),
+            executor,
+        )?;
         cuda.gpu.differences([&found, &original], count, value_bytes, limit, executor)
     }
 }

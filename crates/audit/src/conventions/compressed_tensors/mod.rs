@@ -12,6 +12,7 @@ use crate::findings::{Fault, Findings, Reason};
 use crate::matcher::{Matcher, Rule};
 use crate::model::{Model, Module};
 use crate::roles::Role;
+use crate::weight::Layout;
 
 const KEYS: [&str; 7] = [
     "quant_method",
@@ -54,6 +55,11 @@ pub(super) fn check(block: &Block, model: &Model) -> Result<Findings, Fault> {
         schemes.push(scheme);
     }
 
+    let is_narrow =
+        |scheme: &Scheme| scheme.weights.as_ref().is_some_and(|args| !args.is_float() && args.num_bits < 8);
+    if schemes.iter().any(is_narrow) && model.weights().any(|weight| weight.layout == Layout::Int8) {
+        findings.skip("whether integers that are stored as I8 fit their num_bits", Reason::InTheValues);
+    }
     let has_weights = model.weights().next().is_some();
     if config.quantization_status != Some("compressed") {
         // Releases from before groups had a `format` said `frozen` of compressed weights too.

@@ -53,6 +53,19 @@ impl Scheme {
                 ));
             }
         }
+        // Nor does any multiply integers of more than four bits by anything but INT8.
+        if self.weights.as_ref().is_some_and(|weights| !weights.is_float() && weights.num_bits > 4) {
+            if inputs.is_float() {
+                return Err(Fault::wrong_value(
+                    "type",
+                    &inputs.element,
+                    "integer activations for these weights",
+                ));
+            }
+            if inputs.num_bits != 8 {
+                return Err(Fault::wrong_value("num_bits", inputs.num_bits, "8 for integer activations"));
+            }
+        }
         match (of_weights, of_inputs) {
             (Some(Granularity::Block { columns, .. }), Granularity::Group(size)) if size != columns => {
                 Err(Fault::wrong_value("group_size", size, "groups of activations as wide as a block"))

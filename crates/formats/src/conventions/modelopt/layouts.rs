@@ -19,13 +19,14 @@ pub static NVFP4: Layout = Layout {
         Slot::scales("_scale", &[F8_E4M3]),
         Slot::required(Purpose::GlobalScale, Suffix("_scale_2"), &[F32]),
         Slot::INPUT_SCALE,
+        Slot::PRE_QUANT_SCALE,
     ],
 };
 
 pub static MXFP4: Layout = Layout {
     name: "mxfp4/modelopt",
     scheme: Scheme::new(Element::Fp4, Granularity::Group(32)),
-    slots: &[Slot::codes("", &[U8]), Slot::scales("_scale", EXPONENT)],
+    slots: &[Slot::codes("", &[U8]), Slot::scales("_scale", EXPONENT), Slot::INPUT_SCALE],
     ..NVFP4
 };
 

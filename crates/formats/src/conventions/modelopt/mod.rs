@@ -1,30 +1,42 @@
 //! NVIDIA's ModelOpt, and the hybrids that build on its config block.
 
+mod exports;
 pub mod hybrid;
 mod layouts;
 pub mod tier;
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::names;
+use ckptforge_engine::{Result, names};
 use serde_json::{Value, json};
 
 pub use self::layouts::{MXFP4, MXFP8, NAME, NF3, NVFP4};
 use super::compressed_tensors;
 use super::foreign::FP8_TENSOR;
 use crate::block::{Block, Home, METHOD_KEY, Object, object};
+use crate::clues::{Clues, Fit};
 use crate::convention::{Convention, Reading};
-use crate::layout::Layout;
+use crate::layout::{Layout, Purpose};
 use crate::model::Model;
 use crate::moves::Moves;
 use crate::scheme::{Element, Granularity, Scheme};
 use crate::unquantized::{self, Matching};
 use crate::weight::Quantized;
 
-static LAYOUTS: [&Layout; 3] = [&MXFP4, &NVFP4, &NF3];
+static LAYOUTS: [&Layout; 9] = [
+    &MXFP4,
+    &NVFP4,
+    &NF3,
+    &exports::BLOCKS,
+    &exports::INT4,
+    &exports::FP8_STACK,
+    &exports::NVFP4_STACK,
+    &exports::MXFP4_STACK,
+    &exports::MXFP8_STACK,
+];
 
 const KEYS: &str = "quant_algo group_size quantized_layers config_groups producer quant_library kv_cache_quant_algo \
-    kv_cache_scheme kv_cache_type hybrid_bit_map kept_format";
+    kv_cache_scheme kv_cache_type hybrid_bit_map kept_format pre_quant_scale";
 const ALGORITHM_KEY: &str = "quant_algo";
 const MIXED: &str = "MIXED_PRECISION";
 
@@ -37,6 +49,10 @@ impl Convention for ModelOpt {
 
     fn layouts(&self) -> &'static [&'static Layout] {
         &LAYOUTS
+    }
+
+    fn recognise(&self, _: &str, weight: &mut Quantized, clues: &Clues) -> Result<Fit> {
+        Ok(exports::fit(weight, clues))
     }
 
     fn refine(&self, model: &mut Model) {
@@ -53,7 +69,7 @@ impl Convention for ModelOpt {
         read_algorithm(&block.object, &mut reading);
         let layers = block.object.get("quantized_layers").and_then(Value::as_object);
         for layer in layers.into_iter().flat_map(|layers| layers.values()).filter_map(Value::as_object) {
-            reading.allow_keys(layer, "quant_algo group_size");
+            reading.allow_keys(layer, "quant_algo group_size pre_quant_scale");
             read_algorithm(layer, &mut reading);
         }
         if hybrid::is_hybrid(&block.object) {
@@ -153,9 +169,15 @@ fn read_algorithm(settings: &Object, reading: &mut Reading) {
         return;
     };
     let mut scheme = match name.as_str().unwrap_or_default() {
-        "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "FP8_PB_WO" => Scheme::new(Element::Byte, Granularity::Any),
+        "FP8"
+        | "FP8_PER_CHANNEL_PER_TOKEN"
+        | "FP8_PB_WO"
+        | "INT8_PB_WO"
+        | "W8A16"
+        | "W8A8_SQ_PER_CHANNEL" => Scheme::new(Element::Byte, Granularity::Any),
         "MXFP8" => MXFP8.scheme,
-        "NVFP4" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" => NVFP4.scheme,
+        "NVFP4" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" | "NVFP4_AWQ" => NVFP4.scheme,
+        "W4A16_AWQ" | "W4A8_AWQ" => exports::INT4.scheme,
         "MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8" => MXFP4.scheme,
         _ => return reading.reject(ALGORITHM_KEY, name),
     };
@@ -179,6 +201,7 @@ struct Algorithm {
 impl Algorithm {
     fn of(weight: &Quantized) -> Option<Algorithm> {
         let name = match weight.layout {
+            _ if weight.piece(Purpose::ColumnScales).is_some() => return None,
             layout if *layout == MXFP8 => "MXFP8",
             layout if *layout == MXFP4 => "MXFP4",
             layout if *layout == NVFP4 && weight.is_calibrated() => "NVFP4",
