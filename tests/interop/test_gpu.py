@@ -53,9 +53,9 @@ def driver(tmp_path_factory: pytest.TempPathFactory, common: list[Path], officia
     return stand_in.build(tmp_path_factory.mktemp("driver"), common, [], translate(official.read_text()))
 
 
-def save_model(folder: Path, rows: int) -> Path:
+def save_model(folder: Path, rows: int, thin_rows: int = 40) -> Path:
     torch.manual_seed(0)
-    shapes = {UP: (rows, 864), UP.replace("up", "down"): (40, 96), "model.norm.weight": (63,)}
+    shapes = {UP: (rows, 864), UP.replace("up", "down"): (thin_rows, 96), "model.norm.weight": (63,)}
     folder.mkdir()
     tensors = {name: (torch.randn(shape) / 50).bfloat16() for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
@@ -111,8 +111,6 @@ def test_gpu_check_runs_every_kernel_and_reports_no_timings(driver: Driver, offi
         "quantize --format int4 --group-size 32 --asymmetric",
         "quantize --format int8",
         "quantize --format int8-convrot --group-size 16",
-        "quantize --format mxfp8 --layout comfy",
-        "quantize --format nvfp4 --layout comfy",
         "cast --dtype e4m3",
         "cast --dtype f16",
     ],
@@ -123,6 +121,15 @@ def test_every_format_has_the_figures_of_the_cpu(driver: Driver, model: Path, tm
     report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
     assert len(report["lossy"]) >= 2
     assert ("decoded on the CPU: model.layers.0.mlp" in str(report["warnings"])) == ("qint4" in options)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_comfyuis_tiled_scales_have_the_figures_of_the_cpu(driver: Driver, tmp_path: Path, name: str) -> None:
+    # This layout takes rows in multiples of 32. The last tile of 128 scale rows is still ragged.
+    model = save_model(tmp_path / "model", 1312, thin_rows=96)
+    forge("quantize", model, tmp_path / "out", "--format", name, "--layout", "comfy")
+    report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
+    assert len(report["lossy"]) == 2 and "decoded on the CPU" not in str(report["warnings"])
 
 
 def test_a_quantised_source_is_decoded_on_the_device_too(driver: Driver, small: Path, tmp_path: Path) -> None:
