@@ -7,7 +7,18 @@ import tiny
 import torch
 import transformers
 from llmcompressor import model_free_ptq
-from support import TOKENS, assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
+from support import (
+    SMOLLM,
+    TOKENS,
+    assert_same_bits,
+    download,
+    forge,
+    load,
+    load_strictly,
+    logits,
+    read_json,
+    write_json,
+)
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
@@ -20,13 +31,12 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 @pytest.fixture(
     scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "timm/resnet18.a1_in1k"]
 )
-def real(request, tmp_path_factory):
-    """A real model's first layers, or with `-m slow` all of it, and the options that select its matrices."""
+def real(request, extent, tmp_path_factory):
+    """A real model's first layers or all of it, and the options that select its matrices."""
     name, folder = request.param, tmp_path_factory.mktemp("real") / "source"
-    is_whole = "not slow" not in request.config.getoption("-m")
     later = (
         []
-        if is_whole or "resnet" in name
+        if extent == "whole" or "resnet" in name
         else ["--drop", r"re:.*(layers|block)\.([2-9]|\d\d)\..*|shared|model\.embed_tokens"]
     )
     forge("rename", download(name), folder, *later)
@@ -44,7 +54,17 @@ def quantised(real, tmp_path, *options):
 
 def both(test):
     """Runs in CI on the first layers, and in .ci/slow on whole models."""
-    return pytest.mark.parametrize("extent", ["first layers", pytest.param("whole", marks=pytest.mark.slow)])(test)
+    extents = ["first layers", pytest.param("whole", marks=pytest.mark.slow)]
+    return pytest.mark.parametrize("extent", extents, scope="module")(test)
+
+
+def test_verify_finds_a_tied_head_that_the_config_calls_quantised(tmp_path):
+    source = download(SMOLLM)
+    model_free_ptq(source, tmp_path, scheme="FP8_DYNAMIC", ignore=["model.embed_tokens"], max_workers=1, device="cpu")
+    _, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert set(info["missing_keys"]) == {"lm_head.weight_scale"}
+    with pytest.raises(AssertionError, match="calls modules quantised that are not: lm_head"):
+        forge("verify", tmp_path)
 
 
 @both
@@ -60,9 +80,10 @@ def both(test):
         ("W4A16_ASYM", ["int4", "--asymmetric"]),
     ],
 )
-def test_equals_llm_compressor(real, extent, scheme, options, tmp_path):
+def test_equals_llm_compressor(real, scheme, options, tmp_path):
     ours, plain, _ = quantised(real, tmp_path, "--format", *options)
-    ignore = [name.removesuffix(".weight") for name in plain]
+    # A tied head has no tensor, but the config must still call it plain.
+    ignore = sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
     model_free_ptq(real.folder, tmp_path / "theirs", scheme=scheme, ignore=ignore, max_workers=1, device="cpu")
     assert_same_bits(ours, load(tmp_path / "theirs"))
 
@@ -85,7 +106,7 @@ def quantiser(scale_format):
 @pytest.mark.parametrize(
     ("layout", "scale_format", "part"), [("deepseek", "float", "weight_scale_inv"), ("deepseek-v4", "ue8m0", "scale")]
 )
-def test_blocks_equal_transformers(real, extent, layout, scale_format, part, tmp_path):
+def test_blocks_equal_transformers(real, layout, scale_format, part, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", "fp8-block", "--layout", layout)
     for name, weight in taken.items():
         # It takes only whole blocks, and zeros change no block's largest value.
@@ -98,7 +119,7 @@ def test_blocks_equal_transformers(real, extent, layout, scale_format, part, tmp
 
 @both
 @pytest.mark.parametrize("layout", ["current", "legacy"])
-def test_comfy_follows_comfyuis_arithmetic(real, extent, layout, tmp_path):
+def test_comfy_follows_comfyuis_arithmetic(real, layout, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", "fp8-comfy", "--layout", layout)
     for name, weight in taken.items():
         module, scale = name.removesuffix("weight"), weight.abs().max().float() / 448
@@ -116,7 +137,7 @@ def test_comfy_follows_comfyuis_arithmetic(real, extent, layout, tmp_path):
 @pytest.mark.parametrize(
     ("rule", "mode"), [("ceil", ScaleCalculationMode.RCEIL), ("floor", ScaleCalculationMode.FLOOR)]
 )
-def test_mx_equals_torchao(real, extent, element, format, rule, mode, tmp_path):
+def test_mx_equals_torchao(real, element, format, rule, mode, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", format, "--layout", "modelopt", "--scale-rule", rule)
     for name, weight in taken.items():
         scales, codes = to_mx(weight, element, 32, mode)
@@ -125,7 +146,7 @@ def test_mx_equals_torchao(real, extent, element, format, rule, mode, tmp_path):
 
 
 @both
-def test_nvfp4_follows_modelopts_formula(real, extent, tmp_path):
+def test_nvfp4_follows_modelopts_formula(real, tmp_path):
     ours, theirs, taken = quantised(real, tmp_path, "--format", "nvfp4", "--layout", "modelopt")
     for name, weight in taken.items():
         fused = next(
