@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import ckptforge
 import pytest
 import tiny
 import torch
@@ -63,8 +64,8 @@ def test_verify_finds_a_tied_head_that_the_config_calls_quantised(tmp_path):
     model_free_ptq(source, tmp_path, scheme="FP8_DYNAMIC", ignore=["model.embed_tokens"], max_workers=1, device="cpu")
     _, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert set(info["missing_keys"]) == {"lm_head.weight_scale"}
-    with pytest.raises(AssertionError, match="calls modules quantised that are not: lm_head"):
-        forge("verify", tmp_path)
+    with pytest.raises(ckptforge.CheckFailed, match="calls modules quantised that are not: lm_head"):
+        ckptforge.verify(tmp_path)
 
 
 @both

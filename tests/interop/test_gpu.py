@@ -125,7 +125,7 @@ def test_every_format_has_the_figures_of_the_cpu(driver: Driver, model: Path, tm
 
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 def test_comfyuis_tiled_scales_have_the_figures_of_the_cpu(driver: Driver, tmp_path: Path, name: str) -> None:
-    # This layout takes rows in multiples of 32. The last tile of 128 scale rows is still ragged.
+    # This layout takes rows in multiples of the group's size. The last tile of 128 scale rows is still ragged.
     model = save_model(tmp_path / "model", 1312, thin_rows=96)
     forge("quantize", model, tmp_path / "out", "--format", name, "--layout", "comfy")
     report = assert_as_on_cpu(driver, 0, tmp_path / "out", model)
