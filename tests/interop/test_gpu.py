@@ -167,7 +167,10 @@ def test_a_wrong_official_kernel_is_told_from_ours(
 
 def test_planted_faults_fail_both_commands(common: list[Path], small: Path, tmp_path: Path) -> None:
     faulty = stand_in.build(tmp_path, common, [edit for edit, _ in WRONG_VALUES])
-    failed = {check["name"] for check in faulty.report(1, "gpu-check")["checks"] if check["failed"]}
+    report = faulty.report(1, "gpu-check")
+    failed = {check["name"] for check in report["checks"] if check["failed"]}
+    assert re.search(r"scale bytes\[\d+\] is 0x\w+, and the CPU's is 0x", str(report["errors"]).replace("\\", ""))
+    assert "no clock" in report["warnings"][0], "a failed case must not stop the timing"
     assert failed >= {name for _, names in WRONG_VALUES for name in names}
     assert not failed & {"compare bytes", "compare values", "encode nf3 absmax"}
     for index, (options, words) in enumerate([("quantize", "beyond"), ("compress --for storage", "differently")]):
@@ -196,7 +199,7 @@ def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_pat
 def test_smollm_quantised(driver: Driver, smollm: Path, tmp_path: Path, format: str) -> None:
     forge("quantize", smollm, tmp_path / "out", "--format", format, "--include", "*_proj")
     # Its embedding alone is larger than this.
-    report = assert_as_on_cpu(driver, 0, tmp_path / "out", smollm, STAND_IN_MEMORY=str(32 << 20))
+    report = assert_as_on_cpu(driver, 0, tmp_path / "out", smollm, "--threads", 2, STAND_IN_MEMORY=str(32 << 20))
     assert len(report["lossy"]) == 210
 
 

@@ -28,7 +28,6 @@ pub enum Df11Kernel {
 }
 
 /// The parts of a DF11 group that depend on its Huffman codes.
-#[derive(PartialEq, Eq)]
 pub(crate) struct Packed {
     pub stream: Vec<u8>,
     pub gaps: Vec<u8>,
@@ -99,7 +98,7 @@ impl Lane {
     }
 
     fn resident_blocks(&self) -> u64 {
-        self.context.multiprocessors * RESIDENT_BLOCKS
+        self.multiprocessors * RESIDENT_BLOCKS
     }
 
     /// Splits off the sign and mantissa of each of the BF16 `values`, and counts their exponents.

@@ -10,7 +10,6 @@ use crate::lane::{Buffer, Grid, Lane, pointer, value};
 use crate::types::{Floats, Tiles, float_id, number_id};
 
 /// The bytes that an encoder writes.
-#[derive(PartialEq, Eq)]
 pub(crate) struct Encoded {
     pub codes: Vec<u8>,
     pub scales: Vec<u8>,

@@ -10,6 +10,10 @@ use cudarc::driver::sys::CUresult;
 pub(crate) enum GpuError {
     #[error("no CUDA driver was found: install NVIDIA's, or work without a GPU (--device cpu)")]
     NoDriver,
+    #[error(
+        "libcuda.so is the toolkit's stub, and no CUDA driver: take its `stubs` folder out of LD_LIBRARY_PATH"
+    )]
+    Stub,
     #[error("the CUDA driver lacks {0}: install one for CUDA 12.1 or later")]
     OldDriver(&'static str),
     #[error("the CUDA driver finds no device: check nvidia-smi and CUDA_VISIBLE_DEVICES")]
@@ -57,7 +61,7 @@ impl<T> Doing<T> for Result<T, DriverError> {
     fn doing(self, doing: &str) -> Result<T, GpuError> {
         self.map_err(|DriverError(code)| match code {
             CUresult::CUDA_ERROR_NO_DEVICE => GpuError::NoDevice,
-            CUresult::CUDA_ERROR_STUB_LIBRARY => GpuError::NoDriver,
+            CUresult::CUDA_ERROR_STUB_LIBRARY => GpuError::Stub,
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => GpuError::OutOfMemory(doing.into()),
             _ => GpuError::Failed { doing: doing.into(), code },
         })

@@ -113,7 +113,9 @@ impl Slot {
 }
 
 pub(crate) struct Lane {
-    pub context: Arc<Context>,
+    context: Arc<Context>,
+    /// How many of the device's multiprocessors a launch should fill.
+    pub multiprocessors: u64,
     stream: sys::CUstream,
     slots: Vec<Slot>,
     used: usize,
@@ -129,8 +131,10 @@ fn padded(len: usize) -> usize {
 
 impl Lane {
     pub fn new(context: Arc<Context>) -> Result<Lane> {
+        context.bind()?;
         let stream = stream::create(stream::StreamKind::NonBlocking).doing("making a stream")?;
-        Ok(Lane { context, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
+        let multiprocessors = context.multiprocessors;
+        Ok(Lane { context, multiprocessors, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
     }
 
     /// Begins new work on the calling thread. Earlier buffers become invalid, and their memory is reused.

@@ -1,12 +1,10 @@
 //! Compares whole tensors on the device, a piece at a time.
 //!
-//! There are two lanes. While one's copies and kernels run, another thread reads into the other's
-//! pinned memory. Device memory grows with a piece, never with a tensor.
+//! Each thread has a lane, so some read into pinned memory while the copies and kernels of others run.
+//! Memory grows with the threads, never with a tensor.
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ckptforge_codec::Float;
@@ -29,8 +27,7 @@ const PIECE_BLOCKS: u64 = 8;
 /// The first CUDA device, with the kernels loaded.
 pub struct Gpu {
     context: Arc<Context>,
-    lanes: [Mutex<Lane>; 2],
-    turn: AtomicUsize,
+    idle_lanes: Mutex<Vec<Lane>>,
 }
 
 /// One side of a comparison.
@@ -48,8 +45,7 @@ impl Gpu {
     pub fn open(official_ptx: Option<&Path>) -> Result<Gpu> {
         let official = official_ptx.map(OfficialPtx::read).transpose()?;
         let context = Arc::new(Context::open(official.as_ref())?);
-        let lanes = [Lane::new(context.clone())?, Lane::new(context.clone())?].map(Mutex::new);
-        Ok(Gpu { context, lanes, turn: AtomicUsize::new(0) })
+        Ok(Gpu { context, idle_lanes: Mutex::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -65,14 +61,15 @@ impl Gpu {
         kernels
     }
 
-    /// Runs `work` on a free lane. If both are busy, callers wait for them in turn.
+    /// Runs `work` on an idle lane, or on a new one if all are busy.
     pub(crate) fn on_lane<T>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
-        let mut lane = self.lanes.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
-            let lane = &self.lanes[self.turn.fetch_add(1, Relaxed) % self.lanes.len()];
-            lane.lock().unwrap_or_else(PoisonError::into_inner)
-        });
+        let idle_lanes = || self.idle_lanes.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = idle_lanes().pop();
+        let mut lane = idle.map_or_else(|| Lane::new(self.context.clone()), Ok)?;
         lane.reset()?;
-        work(&mut lane)
+        let result = work(&mut lane);
+        idle_lanes().push(lane);
+        result
     }
 
     /// Cuts `count` values into pieces, runs `look` on each, and returns the results in order.

@@ -5,6 +5,7 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::Result;
 
 use super::data::{Sample, edge_cases, noise, weights};
+use super::outcome::of_results;
 use super::suite::Suite;
 use crate::compare::Mismatches;
 
@@ -39,7 +40,7 @@ impl Suite<'_> {
         self.case("compare bytes", format!("{} bytes, {expected:?}", original.len()), |lane| {
             let found = lane.upload(&found)?;
             let original = lane.upload(original)?;
-            Ok(lane.compare_bytes(found, original, 0)? == expected)
+            Ok(of_results(&lane.compare_bytes(found, original, 0)?, &expected))
         })
     }
 
@@ -56,7 +57,10 @@ impl Suite<'_> {
             let found = found.upload(lane)?;
             let original = original.upload(lane)?;
             let ceilings = ceilings.map(|ceilings| lane.upload(ceilings)).transpose()?;
-            Ok(lane.compare_values(found, original, ceilings, limit, found.count())? == [expected])
+            Ok(of_results(
+                &lane.compare_values(found, original, ceilings, limit, found.count())?,
+                &vec![expected],
+            ))
         })
     }
 }

@@ -6,6 +6,7 @@ use ckptforge_engine::{Dtype, Error, Result};
 use ckptforge_formats::df11::Df11Group;
 
 use super::data::{noise, tensor, weights};
+use super::outcome::{of_arrays, of_results};
 use super::suite::Suite;
 use crate::compare::Mismatches;
 use crate::df11::{Df11Kernel, Packed, Scanned};
@@ -32,6 +33,10 @@ impl Suite<'_> {
         for count in [1, 7, 2048, 2049, 530_001] {
             self.df11("bell-shaped", &Float::Bf16.store(&weights(count)), None)?;
         }
+        // A large GPU would give each thread block one turn, and never reuse its shared memory.
+        let multiprocessors = std::mem::replace(&mut self.lane.multiprocessors, 1);
+        self.df11("on one multiprocessor", &Float::Bf16.store(&weights(200_003)), None)?;
+        self.lane.multiprocessors = multiprocessors;
         self.df11("all of one exponent", &with_exponents([127; 70_000]), None)?;
         let lengths = noise(9000).into_iter().map(|byte| 100 + byte % 32);
         self.df11("codes of up to 32 bits", &with_exponents(lengths), Some(halving_counts()))?;
@@ -66,7 +71,12 @@ impl Suite<'_> {
             let Scanned { sign_mantissa: found_raw, counts: found_counts } = lane.df11_histogram(input)?;
             // SAFETY: the totals were counted from these values, with this book.
             let found = unsafe { lane.df11_pack(input, &book, totals) }?;
-            Ok(is_encoded && found_raw == raw && found_counts == counts && found == packed)
+            Ok(of_results(&true, &is_encoded)
+                .or_else(|| of_arrays("sign_mantissa", &found_raw, &raw))
+                .or_else(|| of_arrays("histogram", &found_counts, &counts))
+                .or_else(|| of_arrays("stream", &found.stream, &packed.stream))
+                .or_else(|| of_arrays("gaps", &found.gaps, &packed.gaps))
+                .or_else(|| of_arrays("positions", &found.positions, &packed.positions)))
         })?;
 
         let [stream, gaps, sign_mantissa, values] =
@@ -81,7 +91,8 @@ impl Suite<'_> {
                 Df11Kernel::Official => continue,
             };
             self.case(name, about.clone(), |lane| {
-                Ok(lane.check_df11(&group, kernel, 0..count)? == Mismatches::default())
+                let Mismatches { count: wrong, first } = lane.check_df11(&group, kernel, 0..count)?;
+                Ok(first.map(|first| format!("{wrong} bytes are wrong, from value {}", first / 2)))
             })?;
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod compare;
 mod data;
 mod df11;
+mod outcome;
 mod report;
 mod scaled;
 mod speed;
@@ -17,8 +18,8 @@ use self::suite::Suite;
 use crate::verify::Gpu;
 
 impl Gpu {
-    /// Compares every kernel with the CPU on edge cases and random data. If `is_timed`, and all agree,
-    /// compares and times them on a large tensor too.
+    /// Compares every kernel with the CPU on edge cases and random data. If `is_timed`, compares and times
+    /// them on a large tensor too.
     pub fn check(&self, is_timed: bool, progress: &Progress) -> Result<GpuCheck> {
         self.on_lane(|lane| {
             let df11_kernels = self.df11_kernels();
@@ -29,7 +30,7 @@ impl Gpu {
             suite.decode_edges()?;
             suite.compare_edges()?;
             suite.df11_edges()?;
-            if is_timed && suite.problems().is_empty() {
+            if is_timed {
                 suite.time(&mut report)?;
             }
             report.problems = suite.problems();

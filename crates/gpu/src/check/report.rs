@@ -9,7 +9,7 @@ use serde::Serialize;
 pub struct GpuCheck {
     pub device: String,
     pub checks: Vec<KernelCheck>,
-    /// The timings. There are none unless they were asked for and every check passed.
+    /// The timings. There are none unless they were asked for.
     pub speeds: Vec<KernelSpeed>,
     /// The speed of ckptforge's DF11 decoder divided by that of dfloat11's.
     pub df11_speedup: Option<f64>,
@@ -26,7 +26,7 @@ pub struct KernelCheck {
     /// The kernels that the job launched.
     pub kernels: BTreeSet<String>,
     pub cases: usize,
-    /// The cases in which the device's result was not the CPU's.
+    /// The cases in which the device's result was not the CPU's, each with its first difference.
     pub failed: Vec<String>,
 }
 

@@ -10,6 +10,7 @@ use ckptforge_codec::{Float, Isa, Number, power_of_two};
 use ckptforge_engine::{Dtype, Result};
 
 use super::data::{Sample, edge_cases, noise, tensor};
+use super::outcome::{Disagreement, of_arrays, of_encodings};
 use super::suite::Suite;
 use crate::decode::{Coded, Global};
 use crate::encode::Encoded;
@@ -87,10 +88,10 @@ pub(super) fn grouped_formats(sample: &Sample) -> Vec<(&'static str, Grouped)> {
     formats
 }
 
-/// Compares bits, except that any two NaNs are equal: processors differ in which NaN they produce.
-fn are_same_floats(float: Float, found: &[u8], expected: &[u8]) -> bool {
-    let is_same = |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
-    found.len() == expected.len() && float.load(found).into_iter().zip(float.load(expected)).all(is_same)
+/// Returns the bits of each value as an F32. All NaNs become one, since processors differ in which they produce.
+fn comparable_bits(float: Float, bytes: &[u8]) -> Vec<u32> {
+    let bits = |value: f32| if value.is_nan() { f32::NAN.to_bits() } else { value.to_bits() };
+    float.load(bytes).into_iter().map(bits).collect()
 }
 
 impl Suite<'_> {
@@ -120,7 +121,7 @@ impl Suite<'_> {
             scales.map(|scales| Encoded { codes, scales: Float::F32.store(&scales) }).map_err(Into::into);
         self.case(&format!("encode {name}"), format!("{sample}, {rule:?}"), |lane| {
             let values = sample.upload(lane)?;
-            Ok(lane.encode_scaled(values, rule, shape.tiles())? == expected)
+            Ok(of_encodings(&lane.encode_scaled(values, rule, shape.tiles())?, &expected))
         })
     }
 
@@ -141,7 +142,8 @@ impl Suite<'_> {
         let expected = format.encode(Isa::current(), sample.float, &sample.bytes, &mut codes, &mut scales);
         self.case(&format!("encode {name}"), format!("{sample}, {format:?}"), |lane| {
             let values = sample.upload(lane)?;
-            Ok(lane.encode_grouped(values, format)? == expected.map(|()| Encoded { codes, scales }))
+            let expected = expected.map(|()| Encoded { codes, scales });
+            Ok(of_encodings(&lane.encode_grouped(values, format)?, &expected))
         })
     }
 
@@ -239,12 +241,15 @@ impl Suite<'_> {
         self.case(&format!("decode {name}"), format!("{values:?} of {stored:?}, to {float:?}"), |lane| {
             let range = values.start as u64..values.end as u64;
             let (found, found_ceilings) = lane.decode(&coded, &range, float, with_ceilings)?;
-            let mut agrees = |buffer, float: Float, all: &[u8]| -> Result<bool> {
+            let mut compare = |name, buffer, float: Float, all: &[u8]| -> Result<Disagreement> {
                 let expected = &all[values.start * float.size()..values.end * float.size()];
-                Ok(are_same_floats(float, &lane.download(buffer)?, expected))
+                let found = lane.download(buffer)?;
+                Ok(of_arrays(name, &comparable_bits(float, &found), &comparable_bits(float, expected)))
             };
-            Ok(agrees(found.buffer, float, &expected)?
-                && found_ceilings.map_or(Ok(true), |found| agrees(found, Float::F32, &ceilings))?)
+            match (compare("F32 bits of values", found.buffer, float, &expected)?, found_ceilings) {
+                (None, Some(found)) => compare("F32 bits of ceilings", found, Float::F32, &ceilings),
+                (disagreement, _) => Ok(disagreement),
+            }
         })
     }
 }

@@ -7,6 +7,7 @@ use ckptforge_engine::{Dtype, Result};
 
 use super::data::{Sample, weights};
 use super::df11;
+use super::outcome::of_arrays;
 use super::report::{GpuCheck, KernelSpeed};
 use super::scaled::{Shape, Stored, grouped_formats};
 use super::suite::Suite;
@@ -40,7 +41,7 @@ impl Suite<'_> {
         self.speeds = Some(Vec::new());
         self.case("copy", sample.to_string(), |lane| {
             let copy = lane.upload(&sample.bytes).and_then(|values| lane.copy(values))?;
-            Ok(lane.download::<u8>(copy)? == sample.bytes)
+            Ok(of_arrays("bytes", &lane.download(copy)?, &sample.bytes))
         })?;
 
         let by_tensor = |rows: usize| Shape::new(1, rows * WIDTH, [1, rows * WIDTH]);
@@ -67,9 +68,7 @@ impl Suite<'_> {
         self.compare_bytes(&sample.bytes, &[sample.count()])?;
         self.compare_values(&sample, &sample, None)?;
         self.df11(sample.about, &sample.bytes, None)?;
-        if self.problems().is_empty() {
-            conclude(self.speeds.take().unwrap_or_default(), report);
-        }
+        conclude(self.speeds.take().unwrap_or_default(), report);
         Ok(())
     }
 }

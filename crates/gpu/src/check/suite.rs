@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::{Progress, Result};
 
+use super::outcome::Disagreement;
 use super::report::{KernelCheck, KernelSpeed};
 use crate::df11::Df11Kernel;
 use crate::lane::{Lane, Step, Traffic};
@@ -21,22 +22,22 @@ pub(super) struct Suite<'a> {
 }
 
 impl Suite<'_> {
-    /// Runs one case of the check `name`. `agrees` says whether the device's result is the CPU's.
+    /// Runs one case of the check `name`. `run` compares the device's result with the CPU's.
     pub fn case(
         &mut self,
         name: &str,
         case: String,
-        agrees: impl FnOnce(&mut Lane) -> Result<bool>,
+        run: impl FnOnce(&mut Lane) -> Result<Disagreement>,
     ) -> Result<()> {
         self.progress.check()?;
         self.lane.release()?;
-        let is_right = agrees(self.lane)?;
+        let disagreement = run(self.lane)?;
         let check = self.checks.entry(name.into()).or_default();
         check.name = name.into();
         check.cases += 1;
         check.kernels.extend(self.lane.steps.iter().filter_map(Step::traffic).map(|traffic| traffic.kernel));
-        if !is_right {
-            check.failed.push(case);
+        if let Some(how) = disagreement {
+            check.failed.push(format!("{case}: {how}"));
         }
         if let Some(speeds) = &mut self.speeds {
             speeds.extend(measure(self.lane, name)?);
