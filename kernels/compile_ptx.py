@@ -46,12 +46,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", type=Path)
     parser.add_argument("--check", action="store_true", help="compare with kernels.ptx, and write nothing")
+    parser.add_argument("--no-assemble", action="store_true", help="do not try the result with the assembler")
     arguments = parser.parse_args()
     ptx = compile_ptx(arguments.tools / "cuda_nvrtc/lib")
     if not arguments.check:
         PTX.write_bytes(ptx)
     elif ptx != PTX.read_bytes():
         sys.exit("kernels.ptx is out of date: run kernels/ptx")
+    if arguments.no_assemble:
+        return
     for target in TARGETS:
         ptxas = arguments.tools / "cuda_nvcc/bin/ptxas"
         subprocess.run([ptxas, f"-arch={target}", "--warning-as-error", PTX, "-o", os.devnull], check=True)

@@ -10,44 +10,51 @@ struct Scaling {
     u32 global_divides;
 };
 
-INLINE float scale_at(const void* scales, const Scaling& scaling, u64 tile) {
-    float scale = load_one(scales, scaling.scale_type, tile - scaling.first_scale);
-    return scaling.global_divides ? scale / scaling.global : scale * scaling.global;
-}
-
-INLINE void load_codes(const u8* codes, u32 number, u64 vector, float (&out)[8]) {
-    if (number == E2M1) {
-        u32 packed = ((const u32*)codes)[vector];
-        EACH_OF_EIGHT(i) out[i] = Mini<3, 1, 1>::decode(packed >> (4 * i) & 15);
-        return;
-    }
-    if (number == INT4) {
-        u32 packed = ((const u32*)codes)[vector];
-        EACH_OF_EIGHT(i) out[i] = (float)(packed >> (4 * i) & 15) - 8.0f;
-        return;
+// The codes of a run, which fill 16, 8 or 6 bytes. NF3 has eight codes in each word.
+INLINE Words4 load_codes(const u8* codes, u32 number, u64 run) {
+    if (number == E2M1 || number == INT4) {
+        Words2 nibbles = ((const Words2*)codes)[run];
+        return {nibbles.word[0], nibbles.word[1]};
     }
     if (number == NF3) {
-        u32 packed = codes[3 * vector] | codes[3 * vector + 1] << 8 | codes[3 * vector + 2] << 16;
-        EACH_OF_EIGHT(i) out[i] = decode_nf3(packed >> (3 * i) & 7);
-        return;
+        const u16* halves = (const u16*)codes + 3 * run;
+        return {halves[0] | (u32)halves[1] << 16, halves[1] >> 8 | (u32)halves[2] << 8};
     }
-    Words2 bytes = ((const Words2*)codes)[vector];
+    return ((const Words4*)codes)[run];
+}
+
+// The whole warp must call it.
+INLINE void decode_codes(const Words4& codes, u32 number, float (&out)[RUN]) {
+    auto top_byte = [&](u32 i) { return codes.word[i / 4] << (24 - 8 * (i % 4)); };
+    auto top_nibble = [&](u32 i) { return codes.word[i / 8] << (28 - 4 * (i % 8)); };
     if (number == E4M3) {
-        EACH_OF_EIGHT(i) out[i] = decode_e4m3(byte_of(bytes, i));
+        EACH(i, RUN) out[i] = decode_e4m3_top(top_byte(i));
+    } else if (number == E2M1) {
+        EACH(i, RUN) out[i] = E2m1::decode_top(top_nibble(i));
+    } else if (number == NF3) {
+        // The lanes serve as a table, four times over, since a shuffle reads five bits of its index.
+        float level = decode_nf3(threadIdx.x % 8);
+        EACH(i, RUN) out[i] = __shfl_sync(ALL_LANES, level, codes.word[i / 8] >> (3 * (i % 8)));
+    } else if (number == INT4) {
+        EACH(i, RUN) out[i] = (float)(top_nibble(i) >> 28) - 8.0f;
     } else if (number == E5M2) {
-        EACH_OF_EIGHT(i) out[i] = widen_f16(byte_of(bytes, i) << 8);
+        EACH(i, RUN) out[i] = widen_f16(top_byte(i) >> 16 & 0xff00);
     } else if (number == E4M3_FNUZ) {
-        EACH_OF_EIGHT(i) {
-            u32 code = byte_of(bytes, i);
-            out[i] = code == 0x80 ? float_of(QUIET_NAN) : Mini<7, 3, 8>::decode(code);
-        }
+        EACH(i, RUN) out[i] = top_byte(i) >> 24 == 0x80 ? float_of(QUIET_NAN) : E4m3Fnuz::decode_top(top_byte(i));
     } else {
-        EACH_OF_EIGHT(i) out[i] = (float)(signed char)byte_of(bytes, i);
+        EACH(i, RUN) out[i] = (float)((int)top_byte(i) >> 24);
     }
 }
 
-INLINE float zero_point_at(const u8* zero_points, const Scaling& scaling, u64 tile) {
-    return (float)(signed char)zero_points[tile - scaling.first_scale];
+struct Affine {
+    float scale, zero_point;
+};
+
+INLINE Affine affine_at(const void* scales, const u8* zero_points, const Scaling& scaling, u64 tile) {
+    u64 index = tile - scaling.first_scale;
+    float scale = load_one(scales, scaling.scale_type, index);
+    return {scaling.global_divides ? scale / scaling.global : scale * scaling.global,
+            zero_points ? (float)(signed char)zero_points[index] : 0.0f};
 }
 
 // Writes `(code - zero point) * scale`, rounded once. `zero_points` may be null. `ceilings`, unless null, gets
@@ -56,29 +63,28 @@ KERNEL(THREADS) decode_scaled(const u8* __restrict__ codes, const void* __restri
                               const u8* __restrict__ zero_points, Scaling scaling, u64 count,
                               void* __restrict__ out, u32 out_type, float* __restrict__ ceilings,
                               float largest_code) {
-    u64 vector = thread_index();
-    if (8 * vector >= count) return;
-    float values[8], scale[8];
-    load_codes(codes, scaling.number, vector, values);
-    Place place = locate(scaling.tiles, scaling.first_value + 8 * vector);
-    if (place.left >= 8) {
-        float shared = scale_at(scales, scaling, place.tile);
-        EACH_OF_EIGHT(i) scale[i] = shared;
-        if (zero_points) {
-            float zero_point = zero_point_at(zero_points, scaling, place.tile);
-            EACH_OF_EIGHT(i) values[i] -= zero_point;
+    // Threads past the end repeat the last run, since a shuffle needs the whole warp.
+    u64 run = lesser(thread_index(), (count - 1) / RUN);
+    Words4 packed = load_codes(codes, scaling.number, run);
+    Place place = locate(scaling.tiles, scaling.first_value + RUN * run);
+    Affine shared = affine_at(scales, zero_points, scaling, place.tile);
+    float values[RUN];
+    decode_codes(packed, scaling.number, values);
+    if (run != thread_index()) return;
+    if (place.left >= RUN) {
+        EACH(i, RUN) values[i] = (values[i] - shared.zero_point) * shared.scale;
+        if (ceilings) {
+            float repeated[RUN];
+            EACH(i, RUN) repeated[i] = shared.scale * largest_code;
+            store_run(ceilings, F32, run, repeated);
         }
     } else {
-        EACH_OF_EIGHT(i) {
-            u64 tile = tile_of(scaling.tiles, scaling.first_value + lesser(8 * vector + i, count - 1));
-            scale[i] = scale_at(scales, scaling, tile);
-            if (zero_points) values[i] -= zero_point_at(zero_points, scaling, tile);
-        }
+        change_slowly(values, [&](float value, u32 i) {
+            u64 tile = locate(scaling.tiles, scaling.first_value + lesser(RUN * run + i, count - 1)).tile;
+            Affine own = affine_at(scales, zero_points, scaling, tile);
+            if (ceilings) ceilings[RUN * run + i] = own.scale * largest_code;
+            return (value - own.zero_point) * own.scale;
+        });
     }
-    EACH_OF_EIGHT(i) values[i] *= scale[i];
-    store_eight(out, out_type, vector, values);
-    if (ceilings) {
-        EACH_OF_EIGHT(i) scale[i] *= largest_code;
-        store_eight(ceilings, F32, vector, scale);
-    }
+    store_run(out, out_type, run, values);
 }

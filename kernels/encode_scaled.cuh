@@ -3,36 +3,54 @@
 // Whose arithmetic to follow; crates/codec/src/scaled.rs describes each.
 enum Rule : u32 { QUANTO, COMPRESSED_TENSORS, TRANSFORMERS, POWER_OF_TWO, COMFY };
 
-INLINE void raise_to(u32* largest, u32 size) {
-    // A stale read costs only an atomic that was not needed.
-    if (size > *(volatile u32*)largest) atomicMax(largest, size);
+// The values that a thread of `tile_largest` takes. It writes nothing, so its runs can be longer.
+constexpr u32 LONG_RUN = 2 * RUN;
+constexpr u64 NO_TILE = ~0ull;
+
+struct Largest {
+    u64 tile;
+    u32 size;
+};
+
+// Neighbouring lanes in one tile pool what they found. The first of them keeps its tile, and the others get none.
+INLINE Largest pool(Largest own) {
+    _Pragma("unroll") for (u32 step = 1; step < WARP; step *= 2) {
+        u32 other = __shfl_down_sync(ALL_LANES, own.size, step);
+        if (__shfl_down_sync(ALL_LANES, own.tile, step) == own.tile) own.size = greater(own.size, other);
+    }
+    bool is_first = __shfl_up_sync(ALL_LANES, own.tile, 1) != own.tile || threadIdx.x % WARP == 0;
+    return {is_first ? own.tile : NO_TILE, own.size};
 }
 
 // `largest` starts as zeros, and gets the bits of each tile's largest absolute value.
 KERNEL(THREADS) tile_largest(const void* __restrict__ input, u32 type, Tiles tiles, u64 count, u32* largest) {
-    const u64 NO_TILE = ~0ull;
-    u64 vector = thread_index(), tile = NO_TILE;
-    u32 size = 0;
-    if (8 * vector < count) {
-        float values[8];
-        load_eight(input, type, vector, values);
-        Place place = locate(tiles, 8 * vector);
-        if (place.left >= 8) {
-            tile = place.tile;
-            EACH_OF_EIGHT(i) size = greater(size, size_bits(values[i]));
-        } else {
-            EACH_OF_EIGHT(i) {
-                if (8 * vector + i < count) raise_to(largest + tile_of(tiles, 8 * vector + i), size_bits(values[i]));
+    __shared__ Largest of_warps[THREADS / WARP];
+    auto report = [&](Largest found) {
+        if (found.tile != NO_TILE) atomicMax(largest + found.tile, found.size);
+    };
+    u64 first = LONG_RUN * thread_index();
+    Largest own = {NO_TILE, 0};
+    if (first < count) {
+        float values[LONG_RUN];
+        load_run(input, type, thread_index(), values);
+        Place place = locate(tiles, first);
+        own = {place.tile, largest_size_bits(values)};
+        if (place.left < LONG_RUN) {
+            own.tile = NO_TILE;
+            _Pragma("unroll 1") for (u64 at = first; at < lesser(first + LONG_RUN, count); at++) {
+                report({locate(tiles, at).tile, size_bits(load_one(input, type, at))});
             }
         }
     }
-    // Neighbours in one tile pool what they found, and the first of them reports it.
-    for (u32 step = 1; step < WARP; step *= 2) {
-        u32 other = __shfl_down_sync(ALL_LANES, size, step);
-        if (__shfl_down_sync(ALL_LANES, tile, step) == tile) size = greater(size, other);
+    own = pool(own);
+    // The warps' first lanes pool again, so that a large tile costs one atomic for each block.
+    if (threadIdx.x % WARP == 0) {
+        of_warps[threadIdx.x / WARP] = own;
+    } else {
+        report(own);
     }
-    bool is_first = __shfl_up_sync(ALL_LANES, tile, 1) != tile || threadIdx.x % WARP == 0;
-    if (is_first && tile != NO_TILE) raise_to(largest + tile, size);
+    __syncthreads();
+    if (threadIdx.x < WARP) report(pool(threadIdx.x < THREADS / WARP ? of_warps[threadIdx.x] : Largest{NO_TILE, 0}));
 }
 
 // `factors` gets what each tile's values are divided or multiplied by.
@@ -65,27 +83,28 @@ KERNEL(THREADS) tile_scales(const u32* __restrict__ largests, u32 type, u32 rule
 }
 
 KERNEL(THREADS) encode_scaled(const void* __restrict__ input, u32 type, u32 rule, Tiles tiles, u64 count,
-                              const float* __restrict__ factors, Words2* __restrict__ codes) {
-    u64 vector = thread_index();
-    if (8 * vector >= count) return;
-    float values[8], factor[8];
-    load_eight(input, type, vector, values);
-    Place place = locate(tiles, 8 * vector);
-    if (place.left >= 8) {
-        EACH_OF_EIGHT(i) factor[i] = factors[place.tile];
+                              const float* __restrict__ factors, Words4* __restrict__ codes) {
+    u64 run = thread_index();
+    if (RUN * run >= count) return;
+    Place place = locate(tiles, RUN * run);
+    float values[RUN], factor = factors[place.tile];
+    load_run(input, type, run, values);
+    bool divides = rule == QUANTO || rule == COMPRESSED_TENSORS;
+    if (place.left < RUN || (divides && !Divisor::suits(factor))) {
+        change_slowly(values, [&](float value, u32 i) {
+            float own = factors[locate(tiles, lesser(RUN * run + i, count - 1)).tile];
+            // Zero over a scale of zero is stored as zero.
+            return !divides ? value * own : value == 0.0f && own == 0.0f ? 0.0f : value / own;
+        });
+    } else if (divides) {
+        Divisor divisor(factor);
+        EACH(i, RUN) values[i] = divisor.divide(values[i]);
     } else {
-        EACH_OF_EIGHT(i) factor[i] = factors[tile_of(tiles, lesser(8 * vector + i, count - 1))];
-    }
-    if (rule == QUANTO || rule == COMPRESSED_TENSORS) {
-        // Zero over a scale of zero is stored as zero.
-        EACH_OF_EIGHT(i) values[i] = values[i] == 0.0f && factor[i] == 0.0f ? 0.0f : values[i] / factor[i];
-    } else {
-        EACH_OF_EIGHT(i) values[i] *= factor[i];
+        EACH(i, RUN) values[i] *= factor;
     }
     if (rule != TRANSFORMERS && rule != POWER_OF_TWO) {
-        EACH_OF_EIGHT(i) values[i] = round_to(type, values[i]);
+        if (type == BF16) EACH(i, RUN) values[i] = round_to(BF16, values[i]);
+        if (type == F16) EACH(i, RUN) values[i] = round_to(F16, values[i]);
     }
-    Words2 bytes = {};
-    EACH_OF_EIGHT(i) bytes.word[i / 4] |= encode_e4m3(values[i]) << (8 * (i % 4));
-    codes[vector] = bytes;
+    codes[run] = encode_e4m3(values);
 }

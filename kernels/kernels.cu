@@ -1,11 +1,12 @@
 // Every kernel, as one module. After a change, run kernels/ptx and commit kernels.ptx.
 //
-// Buffers are aligned to 256 bytes and padded to 32, with zeros after an input, so threads move
-// whole vectors of eight values even at the end. The numbers of the enums and the layouts of the
-// structs are shared with crates/gpu.
+// Buffers are aligned to 256 bytes and padded to 128, with zeros after an input, so threads move
+// whole runs of values even at the end. The numbers of the enums, the lengths of the runs and the
+// layouts of the structs are shared with crates/gpu.
 
 #include "common.cuh"
 #include "numbers.cuh"
+#include "runs.cuh"
 #include "tiles.cuh"
 
 #include "compare.cuh"

@@ -1,5 +1,5 @@
-// The float types and the codes. Conversions are spelled out, since the instructions for FP8 need
-// a recent GPU, and could not be tested without one.
+// The float types and the codes. Conversions to BF16 and to FP8 are spelled out, since their
+// instructions need sm_80 and sm_89, and one module serves every GPU.
 
 enum Type : u32 { BF16, F16, F32, SCALE_E4M3, SCALE_E8M0 };
 enum Number : u32 { E4M3, E5M2, E4M3_FNUZ, INT8, E2M1, NF3, INT4 };
@@ -26,40 +26,55 @@ INLINE u32 round_mantissa(u32 bits, u32 dropped) {
     return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) & (~0u << dropped);
 }
 
-// A float with its sign at bit S, M mantissa bits and this exponent BIAS.
-template <u32 S, u32 M, u32 BIAS> struct Mini {
+// A float of a sign, E exponent bits with this BIAS, and M mantissa bits.
+template <u32 E, u32 M, u32 BIAS> struct Mini {
     static constexpr u32 DROPPED = 23 - M;
-    static constexpr u32 REBIAS = (127 - BIAS) << 23;
-    static constexpr u32 LEAST_NORMAL = REBIAS + (1 << 23);
-    // An f32 of this size moves in steps of the least subnormal, so adding it rounds.
-    static constexpr u32 ROUNDER = LEAST_NORMAL + (DROPPED << 23);
+    static constexpr u32 LEAST_NORMAL = (128 - BIAS) << 23;
 
-    // Clamps to `most`. Ties go to even.
-    INLINE u32 encode(float value, float most) {
-        u32 size = lesser(size_bits(value), bits_of(most));
-        u32 code = size < LEAST_NORMAL ? bits_of(float_of(size) + float_of(ROUNDER)) - ROUNDER
-                                       : (round_mantissa(size, DROPPED) - REBIAS) >> DROPPED;
-        return code | bits_of(value) >> 31 << S;
+    // The low byte of the result is the code of the absolute value, clamped to `most`. Ties go to even.
+    INLINE u32 encode_size(float value, float most) {
+        float size = fminf(fabsf(value), most);
+        u32 power = greater(bits_of(size) & INFINITE, LEAST_NORMAL);
+        // The sum moves in steps of one code, so it rounds, and its low bits count the steps.
+        u32 steps = bits_of(fmaf(float_of(power), 1 << DROPPED, size));
+        return steps + (power >> DROPPED) - (LEAST_NORMAL >> DROPPED);
     }
 
-    // Subnormals are kept, so one exact multiplication changes the bias of any finite code.
-    INLINE float decode(u32 code) {
-        u32 placed = (code & ((1 << S) - 1)) << DROPPED | code >> S << 31;
+    // Four codes, each in a byte.
+    INLINE u32 encode_four(float a, float b, float c, float d, float most) {
+        u32 sizes = gather_bytes<0>(encode_size(a, most), encode_size(b, most), encode_size(c, most), encode_size(d, most));
+        u32 signs = gather_bytes<3>(bits_of(a), bits_of(b), bits_of(c), bits_of(d)) & 0x80808080;
+        return sizes | signs >> (7 - E - M);
+    }
+
+    // Decodes the finite code in the top bits of `word`. Subnormals are kept, so one exact multiplication
+    // changes the bias.
+    INLINE float decode_top(u32 word) {
+        u32 placed = (int)word >> (8 - E) & (SIGN | ((1 << (E + M)) - 1) << DROPPED);
         return float_of(placed) * float_of((254 - BIAS) << 23);
     }
 };
 
+typedef Mini<4, 3, 7> E4m3;
+typedef Mini<4, 3, 8> E4m3Fnuz;
+typedef Mini<2, 1, 1> E2m1;
+
 INLINE float widen_f16(u32 half) {
-    if ((half & 0x7c00) == 0x7c00) return float_of(INFINITE | (half & 0x3ff) << 13 | half >> 15 << 31);
-    return Mini<15, 10, 15>::decode(half);
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)half));
+    return value;
 }
 
 INLINE u32 narrow_f16(float value) {
-    return is_nan(value) ? 0x7e00 | bits_of(value) >> 31 << 15 : Mini<15, 10, 15>::encode(value, 65536.0f);
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
 }
 
-INLINE u32 narrow_bf16(float value) {
-    return (is_nan(value) ? bits_of(value) | 1 << 22 : round_mantissa(bits_of(value), 16)) >> 16;
+// The top half of the result is the BF16. `product` must come from arithmetic, whose only NaN is 0x7fffffff.
+INLINE u32 narrow_bf16(float product) {
+    u32 bits = lesser((int)bits_of(product), (int)QUIET_NAN);
+    return bits + 0x7fff + (bits >> 16 & 1);
 }
 
 // Rounds to the precision of `type`. A value beyond its range stays beyond it.
@@ -71,64 +86,57 @@ INLINE float round_to(u32 type, float value) {
     return float_of(rounded | (bits_of(value) & SIGN));
 }
 
-INLINE u32 encode_e4m3(float value) { return Mini<7, 3, 7>::encode(value, E4M3_MAX); }
-INLINE u32 encode_e2m1(float value) { return Mini<3, 1, 1>::encode(value, E2M1_MAX); }
+// Divides many values by one. A product with the reciprocal, corrected once by its exact remainder, is the
+// rounded quotient, unless that is far too small to have a code other than zero.
+struct Divisor {
+    float value, reciprocal;
 
-INLINE float decode_e4m3(u32 code) {
-    return (code & 0x7f) == 0x7f ? float_of(QUIET_NAN) : Mini<7, 3, 7>::decode(code);
+    __device__ explicit Divisor(float value) : value(value), reciprocal(1.0f / value) {}
+    // Outside this range, the remainder or the reciprocal could underflow.
+    INLINE bool suits(float value) { return value >= 0x1p-60f && value <= 0x1p60f; }
+    __device__ float divide(float dividend) const {
+        float estimate = dividend * reciprocal;
+        return fmaf(-fmaf(estimate, value, -dividend), reciprocal, estimate);
+    }
+};
+
+INLINE u32 encode_e4m3(float size) { return E4m3::encode_size(size, E4M3_MAX) & 255; }
+
+INLINE Words4 encode_e4m3(const float (&v)[RUN]) {
+    Words4 codes;
+    EACH(i, 4) codes.word[i] = E4m3::encode_four(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3], E4M3_MAX);
+    return codes;
 }
+
+// The even values go to the low nibbles.
+INLINE Words2 encode_e2m1(const float (&v)[RUN]) {
+    auto every_other = [&](u32 i) { return E2m1::encode_four(v[i], v[i + 2], v[i + 4], v[i + 6], E2M1_MAX); };
+    return {every_other(0) | every_other(1) << 4, every_other(8) | every_other(9) << 4};
+}
+
+// Decodes the code in the top byte of `word`.
+INLINE float decode_e4m3_top(u32 word) {
+    float value = E4m3::decode_top(word);
+    return fabsf(value) > E4M3_MAX ? float_of(QUIET_NAN) : value;
+}
+
+INLINE float decode_e4m3(u32 code) { return decode_e4m3_top(code << 24); }
 
 INLINE float nf3_level(u32 rank) {
     return rank == 0 ? 0.1275f : rank == 1 ? 0.3563f : rank == 2 ? 0.6047f : 1.0f;
 }
 
-// Ties go up.
-INLINE u32 encode_nf3(float value) {
-    return (value >= -0.80235f) + (value >= -0.4805f) + (value >= -0.2419f) + (value >= 0.0f) +
-           (value >= 0.2419f) + (value >= 0.4805f) + (value >= 0.80235f);
+// Returns the code as a float. Ties go up.
+INLINE float encode_nf3(float value) {
+    // 1 from `edge` on, and 0 below it: arithmetic runs at twice the rate of comparisons.
+    auto reaches = [&](float edge) {
+        float below = float_of(edge > 0.0f ? bits_of(edge) - 1 : bits_of(edge) + 1);
+        return __saturatef(fmaf(value, 0x1p40f, -below * 0x1p40f));
+    };
+    return reaches(-0.80235f) + reaches(-0.4805f) + reaches(-0.2419f) + (value >= 0.0f ? 1.0f : 0.0f) +
+           reaches(0.2419f) + reaches(0.4805f) + reaches(0.80235f);
 }
 
 INLINE float decode_nf3(u32 code) { return code < 4 ? -nf3_level(3 - code) : nf3_level(code - 4); }
 
 INLINE float decode_e8m0(u32 byte) { return float_of(byte == 0 ? 1 << 22 : byte == 255 ? QUIET_NAN : byte << 23); }
-
-INLINE float load_one(const void* values, u32 type, u64 index) {
-    if (type == F32) return ((const float*)values)[index];
-    if (type == BF16) return float_of((u32)((const u16*)values)[index] << 16);
-    if (type == F16) return widen_f16(((const u16*)values)[index]);
-    u32 byte = ((const u8*)values)[index];
-    return type == SCALE_E4M3 ? decode_e4m3(byte) : decode_e8m0(byte);
-}
-
-// The values from `8 * vector` on.
-INLINE void load_eight(const void* values, u32 type, u64 vector, float (&out)[8]) {
-    const Words4* vectors = (const Words4*)values;
-    if (type == F32) {
-        Words4 low = vectors[2 * vector], high = vectors[2 * vector + 1];
-        EACH_OF_EIGHT(i) out[i] = float_of((i < 4 ? low : high).word[i % 4]);
-        return;
-    }
-    Words4 halves = vectors[vector];
-    if (type == BF16) {
-        EACH_OF_EIGHT(i) out[i] = float_of(half_of(halves, i) << 16);
-    } else {
-        EACH_OF_EIGHT(i) out[i] = widen_f16(half_of(halves, i));
-    }
-}
-
-INLINE void store_eight(void* out, u32 type, u64 vector, const float (&values)[8]) {
-    Words4* vectors = (Words4*)out;
-    Words4 low = {}, high = {};
-    if (type == F32) {
-        EACH_OF_EIGHT(i) (i < 4 ? low : high).word[i % 4] = bits_of(values[i]);
-        vectors[2 * vector] = low;
-        vectors[2 * vector + 1] = high;
-        return;
-    }
-    if (type == BF16) {
-        EACH_OF_EIGHT(i) low.word[i / 2] |= narrow_bf16(values[i]) << (16 * (i % 2));
-    } else {
-        EACH_OF_EIGHT(i) low.word[i / 2] |= narrow_f16(values[i]) << (16 * (i % 2));
-    }
-    vectors[vector] = low;
-}

@@ -25,6 +25,3 @@ INLINE Place locate(const Tiles& tiles, u64 value) {
     u64 along = divide(column, tiles.tile_columns);
     return {band * tiles.across + along, lesser(tiles.width, (along + 1) * tiles.tile_columns) - column};
 }
-
-// For the rare vector that lies in several tiles; kept out of line, to keep the usual path short.
-static __device__ __noinline__ u64 tile_of(Tiles tiles, u64 value) { return locate(tiles, value).tile; }

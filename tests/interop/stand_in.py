@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ptx_to_cpp import translate
+
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests/stand_in"
 FLAGS = ["-std=c++17", "-g1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"]
-SANITIZERS = ["-fsanitize=address,alignment,shift-exponent", "-fno-sanitize-recover=all"]
-# The exit status after a sanitizer or the stand-in itself has found a fault.
+# Only device memory needs watching, and the stand-in's small stacks have no room for guards.
+SANITIZER = ["-fsanitize=address", "--param=asan-stack=0"]
+# The exit status after the sanitizer or the stand-in itself has found a fault.
 FAULT = 86
 
 # A file of kernels/, text that occurs there once, and what replaces it.
@@ -33,7 +36,6 @@ class Driver:
             "LD_LIBRARY_PATH": str(self.folder),
             "LD_PRELOAD": compiler("-print-file-name=libasan.so"),
             "ASAN_OPTIONS": f"detect_leaks=0:detect_stack_use_after_return=0:exitcode={FAULT}",
-            "UBSAN_OPTIONS": f"exitcode={FAULT}",
             **settings,
         }
         command = [os.environ["CKPTFORGE"], *map(str, arguments)]
@@ -48,22 +50,28 @@ class Driver:
 
 def build_common(folder: Path) -> list[Path]:
     """The parts that hold no kernel. They need no checks of their own: memcpy and memset are checked anyway."""
-    for name in ("driver", "threads"):
-        compiler(*FLAGS, "-O1", "-c", SOURCES / f"{name}.cpp", "-o", folder / f"{name}.o")
+    for source in SOURCES.glob("*.cpp"):
+        compiler(*FLAGS, "-O2", "-c", source, "-o", folder / f"{source.stem}.o")
     return sorted(folder.glob("*.o"))
 
 
-def build(folder: Path, common: list[Path], edits: list[Edit], official: str | None = None) -> Driver:
-    """A driver with the kernels of kernels/ after `edits`, and with the `official` kernel's C++."""
+def edited_ptx(folder: Path, edits: list[Edit]) -> str:
+    """Compiles the kernels of kernels/ after `edits`."""
     kernels = shutil.copytree(ROOT / "kernels", folder / "kernels")
     for name, old, new in edits:
         text = (kernels / name).read_text()
         assert text.count(old) == 1, f"{name} should hold `{old}` once"
         (kernels / name).write_text(text.replace(old, new))
-    if official:
-        (kernels / "official.inc").write_text(official)
+    subprocess.run([kernels / "ptx", "--no-assemble"], check=True)
+    return (kernels / "kernels.ptx").read_text()
+
+
+def build(folder: Path, common: list[Path], edits: list[Edit], official: str = "") -> Driver:
+    """A driver that runs the committed PTX, or that of the kernels after `edits`, and the `official` PTX."""
+    ours = edited_ptx(folder, edits) if edits else (ROOT / "kernels/kernels.ptx").read_text()
+    source = folder / "kernels.cpp"
+    source.write_text(translate(ours) + translate(official))
     # A faulty driver sees only small inputs, so its time goes in compiling.
-    level = "-O0" if edits else "-O2"
-    sources = [SOURCES / "kernels.cpp", *common]
-    compiler(*FLAGS, *SANITIZERS, level, "-shared", "-I", kernels, *sources, "-o", folder / "libcuda.so")
+    level = "-O0" if edits else "-O1"
+    compiler(*FLAGS, *SANITIZER, level, "-shared", "-I", SOURCES, source, *common, "-o", folder / "libcuda.so")
     return Driver(folder)

@@ -1,4 +1,4 @@
-"""The CUDA kernels and their host code, on the stand-in driver. It shows logic, and neither races nor speed."""
+"""The CUDA kernels and their host code, on the stand-in driver. It shows their logic, and not their speed."""
 
 import importlib.metadata
 import json
@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 import stand_in
 import torch
-from ptx_to_cpp import translate
 from safetensors.torch import load_file, save_file
 from stand_in import FAULT, ROOT, Driver, Edit
 from support import forge
@@ -21,19 +20,23 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 # Faults in the encoders and the decoders, each with the checks that it must fail.
 WRONG_VALUES: list[tuple[Edit, list[str]]] = [
-    (("decode.cuh", "values[i] *= scale[i]", "values[i] *= scale[i] * 2"), ["decode mxfp8", "decode fp8 by row"]),
-    (("df11_decode.cuh", "| (raw & 0x7f)", "| (raw & 0x7e)"), ["decode df11"]),
-    (("df11_encode.cuh", "if (room > 0) put_bits", "if (room > 7) put_bits"), ["encode df11"]),
+    (
+        ("decode.cuh", "zero_point) * shared.scale", "zero_point) * shared.scale * 2"),
+        ["decode mxfp8", "decode fp8 by row"],
+    ),
+    (("df11_decode.cuh", "| (raw & 0x7f7f7f7f)", "| (raw & 0x7f7f7f7e)"), ["decode df11"]),
+    (("df11_encode.cuh", "if (room > 0) stream", "if (room > 7) stream"), ["encode df11"]),
     (("encode_scaled.cuh", "scale = epsilon", "scale = 1"), ["encode fp8 by row", "encode fp8 by block"]),
     (("encode_grouped.cuh", "bits_of(largest) + carry", "bits_of(largest)"), ["encode mxfp8", "encode mxfp4"]),
     (("encode_grouped.cuh", "1.0f / 512.0f", "1.0f / 256.0f"), ["encode nvfp4"]),
     (("encode_grouped.cuh", "loss < least", "loss <= least"), ["encode nf3"]),
 ]
 BLIND_COMPARISONS: list[Edit] = [
-    ("compare.cuh", "i < 4; i++) any", "i < 3; i++) any"),
+    ("compare.cuh", "EACH(i, 4) any", "EACH(i, 3) any"),
     ("compare.cuh", "at < values; at++", "at + 1 < values; at++"),
 ]
-OVERRUN: Edit = ("decode.cuh", "if (8 * vector >= count) return;", "if (8 * vector >= count + 64) return;")
+OVERRUN: Edit = ("decode.cuh", "(count - 1) / RUN)", "(count + 256) / RUN)")
+NO_BARRIER: Edit = ("df11_decode.cuh", "end));\n        __syncthreads();", "end));")
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,7 @@ def common(tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory: pytest.TempPathFactory, common: list[Path], official: Path) -> Driver:
-    return stand_in.build(tmp_path_factory.mktemp("driver"), common, [], translate(official.read_text()))
+    return stand_in.build(tmp_path_factory.mktemp("driver"), common, [], official.read_text())
 
 
 def save_model(folder: Path, rows: int, thin_rows: int = 40) -> Path:
@@ -155,7 +158,7 @@ def test_a_wrong_official_kernel_is_told_from_ours(
     common: list[Path], official: Path, small: Path, tmp_path: Path
 ) -> None:
     idle = re.sub(r"st\.global.*", "", official.read_text())
-    faulty = stand_in.build(tmp_path, common, [OVERRUN], translate(idle))
+    faulty = stand_in.build(tmp_path, common, [OVERRUN], idle)
     forge("compress", small, tmp_path / "df11", "--for", "storage")
     report = faulty.report(1, "verify", tmp_path / "df11", *CUDA, "--official-ptx", official)
     assert len(report["errors"]) == 1 and "dfloat11's kernel and the CPU" in report["errors"][0]
@@ -182,6 +185,12 @@ def test_gpu_check_finds_comparisons_that_miss_a_value(common: list[Path], tmp_p
     done = stand_in.build(tmp_path, common, BLIND_COMPARISONS).run("gpu-check")
     assert done.returncode == 1
     assert re.findall(r"FAILED +(.*):", done.stdout) == ["compare bytes", "compare values"]
+
+
+def test_the_stand_in_finds_a_missing_barrier(common: list[Path], small: Path, tmp_path: Path) -> None:
+    forge("compress", small, tmp_path / "df11", "--for", "storage")
+    done = stand_in.build(tmp_path, common, [NO_BARRIER]).run("verify", tmp_path / "df11", *CUDA)
+    assert done.returncode == FAULT and "shared memory" in done.stderr
 
 
 def test_no_device_and_no_memory_are_clear_errors(driver: Driver, model: Path) -> None:

@@ -4,18 +4,16 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <vector>
 
 struct Index {
     unsigned x;
 };
 
 extern Index threadIdx, blockIdx, blockDim, gridDim;
-extern unsigned char* dynamic_shared;
 
 // Says what a real device would not have survived, and ends the process.
 [[noreturn]] void fault(const char* what);
-
-bool is_device_pointer(const void* pointer);
 
 // Runs `thread` for each thread of a grid.
 void run_grid(unsigned blocks, unsigned threads, unsigned shared_bytes, const std::function<void()>& thread);
@@ -25,10 +23,21 @@ void wait_for_block();
 // Gives `value` to the warp, and returns the one that `lane` gave.
 uint64_t exchange(uint64_t value, unsigned lane);
 
+constexpr size_t SHARED_LIMIT = 48 << 10;
+
+enum Access { READ, WRITE, ATOMIC };
+
+// Tells shared memory that a new block starts, or that a block has passed a barrier.
+void begin_block(unsigned shared_bytes);
+void begin_phase();
+
+// Checks one access to shared memory, and returns where its bytes are.
+void* shared_at(uint32_t address, unsigned length, Access access);
+
 struct Kernel {
-    const char* name;
-    // Copies the arguments, as a launch does, and returns the work of one thread.
-    std::function<void()> (*bind)(void** arguments);
+    void (*thread)(void** arguments);
+    std::vector<size_t> parameter_sizes;
+    size_t max_threads, static_shared;
 };
 
-const Kernel* find_kernel(const char* name);
+bool add_kernel(const char* name, const Kernel& kernel);

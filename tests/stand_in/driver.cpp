@@ -24,18 +24,10 @@ enum Result {
     NOT_SUPPORTED = 801,
 };
 
-constexpr size_t SHARED_LIMIT = 48 << 10;
-
 using Stream = std::vector<std::function<void()>>;
-
-struct Function {
-    const Kernel* kernel;
-    size_t max_threads, static_shared;
-};
 
 struct Module {
     std::string ptx;
-    std::map<std::string, Function> functions;
 };
 
 size_t setting(const char* name, size_t otherwise) {
@@ -82,19 +74,15 @@ Result enqueue(bool is_valid, Stream* stream, std::function<void()> work) {
     return SUCCESS;
 }
 
-// What the PTX of one entry says about its launches.
-Function describe(const Kernel* kernel, const std::string& entry) {
-    size_t bound = entry.find(".maxntid ");
-    Function function = {kernel, bound == entry.npos ? 1024 : strtoull(&entry[bound + 9], nullptr, 10), 0};
-    for (size_t at = 0; (at = entry.find(".shared .align", at)) != entry.npos; at++) {
-        function.static_shared += strtoull(&entry[entry.find('[', at) + 1], nullptr, 10);
-    }
-    return function;
+// The translated kernels add themselves as the library loads, perhaps before this file's globals exist.
+std::map<std::string, Kernel>& kernels() {
+    static std::map<std::string, Kernel> all;
+    return all;
 }
 
 }  // namespace
 
-bool is_device_pointer(const void* pointer) { return device.holds(pointer, 1); }
+bool add_kernel(const char* name, const Kernel& kernel) { return kernels().emplace(name, kernel).second; }
 
 #define API extern "C" __attribute__((visibility("default"))) Result
 #define IN_CONTEXT                                 \
@@ -121,20 +109,16 @@ API cuDevicePrimaryCtxRelease_v2(int) {
 API cuModuleLoadData(Module** module, const char* ptx) {
     IN_CONTEXT;
     if (!strstr(ptx, ".version")) return INVALID_PTX;
-    *module = new Module{ptx, {}};
+    *module = new Module{ptx};
     return SUCCESS;
 }
 
 API cuModuleUnload(Module* module) { return delete module, SUCCESS; }
 
-API cuModuleGetFunction(Function** function, Module* module, const char* name) {
+API cuModuleGetFunction(Kernel** kernel, Module* module, const char* name) {
     IN_CONTEXT;
-    size_t start = module->ptx.find(std::string(".entry ") + name + "(");
-    const Kernel* kernel = find_kernel(name);
-    if (start == module->ptx.npos || !kernel) return NOT_FOUND;
-    std::string entry = module->ptx.substr(start, module->ptx.find(".entry ", start + 1) - start);
-    *function = &module->functions.emplace(name, describe(kernel, entry)).first->second;
-    return SUCCESS;
+    if (module->ptx.find(std::string(".entry ") + name + "(") == module->ptx.npos) return NOT_FOUND;
+    return *kernel = &kernels().at(name), SUCCESS;
 }
 
 API cuMemAlloc_v2(void** pointer, size_t bytes) {
@@ -191,14 +175,23 @@ API cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream)
     return enqueue(device.holds(to, bytes), stream, [=] { memset(to, value, bytes); });
 }
 
-API cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
+API cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                    unsigned threads_y, unsigned threads_z, unsigned shared, Stream* stream, void** arguments, void**) {
     IN_CONTEXT;
     bool is_flat = blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1;
-    bool fits = blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= function->max_threads &&
-                function->static_shared + shared <= SHARED_LIMIT;
-    return enqueue(is_flat && fits, stream,
-                   [=, thread = function->kernel->bind(arguments)] { run_grid(blocks, threads, shared, thread); });
+    shared += kernel->static_shared;
+    bool fits = blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= kernel->max_threads && shared <= SHARED_LIMIT;
+    // A launch copies its arguments.
+    std::vector<std::vector<char>> copies;
+    for (size_t size : kernel->parameter_sizes) {
+        char* argument = (char*)arguments[copies.size()];
+        copies.emplace_back(argument, argument + size);
+    }
+    return enqueue(is_flat && fits, stream, [=]() mutable {
+        std::vector<void*> pointers;
+        for (auto& copy : copies) pointers.push_back(copy.data());
+        run_grid(blocks, threads, shared, [&] { kernel->thread(pointers.data()); });
+    });
 }
 
 API cuEventCreate(void** event, unsigned) { return *event = malloc(1), SUCCESS; }

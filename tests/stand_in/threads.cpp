@@ -6,7 +6,6 @@
 #include "device.h"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
-unsigned char* dynamic_shared;
 
 // swapcontext makes a system call each time, and a model takes a hundred million switches.
 extern "C" void switch_stack(void** save, void* resume);
@@ -77,6 +76,7 @@ unsigned run_warp(unsigned warp) {
 void run_block() {
     for (unsigned stops = 0, warps = blockDim.x / WARP; stops != ENDED;) {
         stops = 0;
+        begin_phase();
         // Both orders, so that a missing barrier has two chances to show.
         for (unsigned warp = 0; warp < warps; warp++) stops |= run_warp(blockIdx.x % 2 ? warps - 1 - warp : warp);
         if (stops == (ENDED | AT_BARRIER)) fault("only part of a block reached a barrier");
@@ -104,11 +104,9 @@ void run_grid(unsigned blocks, unsigned threads, unsigned shared_bytes, const st
     gridDim.x = blocks;
     blockDim.x = threads;
     work = &thread;
-    dynamic_shared = (unsigned char*)malloc(shared_bytes);
     // Backwards, since nothing may depend on the order of blocks.
     for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
-        memset(dynamic_shared, 0xa5, shared_bytes);
+        begin_block(shared_bytes);
         run_block();
     }
-    free(dynamic_shared);
 }

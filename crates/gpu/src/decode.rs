@@ -7,7 +7,7 @@ use ckptforge_codec::{Float, Number};
 use ckptforge_engine::{Prepared, Result};
 
 use crate::error::GpuError;
-use crate::lane::{Buffer, Grid, Lane, pointer, value};
+use crate::lane::{Buffer, Grid, Lane, RUN, pointer, value};
 use crate::types::{Floats, Tiles, float_id, number_id, scale_id};
 
 /// A quantised weight as it is stored.
@@ -97,7 +97,7 @@ impl Lane {
             value(coded.number.max()),
         ];
         // SAFETY: the codes and the outputs hold `count` values, and the scales and zero points every tile of those.
-        unsafe { self.launch(c"decode_scaled", Grid::covering(count, 8), arguments) }?;
+        unsafe { self.launch(c"decode_scaled", Grid::covering(count, RUN), arguments) }?;
         Ok((Floats { float, buffer: out }, ceilings))
     }
 }

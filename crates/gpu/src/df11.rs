@@ -9,9 +9,10 @@ use ckptforge_formats::df11::Df11Group;
 use crate::compare::Mismatches;
 use crate::driver::OFFICIAL;
 use crate::error::GpuError;
-use crate::lane::{Buffer, Grid, Lane, THREADS, pointer, value};
+use crate::lane::{Buffer, Grid, Lane, RUN, pointer, value};
 
-const DECODER_THREADS: u64 = 512;
+/// The number of threads in a block of the decoders, the histogram and the scan.
+const WIDE_THREADS: u64 = 512;
 
 /// The number of thread blocks for each multiprocessor, in kernels that are costly to start. Each block then
 /// loops over its share of the work.
@@ -39,6 +40,10 @@ pub(crate) struct Scanned {
     pub sign_mantissa: Vec<u8>,
     /// The number of values with each exponent.
     pub counts: [u64; 256],
+}
+
+fn wide_grid(blocks: u64) -> Grid {
+    Grid { blocks, threads: WIDE_THREADS, shared_bytes: 0 }
 }
 
 impl Lane {
@@ -79,7 +84,7 @@ impl Lane {
             Df11Kernel::Ours => {
                 let mut arguments = vec![pointer(luts), value(rows as u32)];
                 arguments.extend([stream, gaps, positions].map(pointer));
-                arguments.extend([value(blocks), pointer(raw), pointer(out)]);
+                arguments.extend([value(blocks as u32), pointer(raw), pointer(out)]);
                 (c"df11_decode", blocks.min(self.resident_blocks()), fullest + 16, arguments)
             }
             Df11Kernel::Official => {
@@ -92,7 +97,7 @@ impl Lane {
         };
         // SAFETY: the positions rise from 0 to `count`, which the raw bytes and the output hold. Shared
         // memory holds the fullest block, and the stream and the gaps are padded as both kernels need.
-        unsafe { self.launch(name, Grid { blocks, threads: DECODER_THREADS, shared_bytes }, arguments) }?;
+        unsafe { self.launch(name, Grid { shared_bytes, ..wide_grid(blocks) }, arguments) }?;
         let expected = self.read(&group.values, 2 * origin, out.len)?;
         self.compare_bytes(out, expected, 2 * origin)
     }
@@ -106,8 +111,7 @@ impl Lane {
         let count = values.len as u64 / 2;
         let raw = self.scratch(values.len / 2)?;
         let counts = self.zeros(8 * 256)?;
-        let whole = Grid::covering(count, 8);
-        let grid = Grid { blocks: whole.blocks.min(self.resident_blocks()), ..whole };
+        let grid = wide_grid(count.div_ceil(RUN * WIDE_THREADS).min(self.resident_blocks()));
         // SAFETY: the input and the raw bytes hold `count` values, and the counts every exponent.
         unsafe {
             self.launch(
@@ -126,7 +130,7 @@ impl Lane {
     pub unsafe fn df11_pack(&mut self, values: Buffer, book: &Codebook, totals: Stream) -> Result<Packed> {
         let count = totals.values;
         let book = self.upload(&book.table())?;
-        let grid = Grid::covering(count, 8);
+        let grid = Grid::covering(count, RUN);
         let bits = self.scratch(4 * grid.blocks as usize)?;
         let starts = self.scratch(8 * grid.blocks as usize)?;
         let stream = self.zeros(totals.bytes() as usize)?;
@@ -139,7 +143,7 @@ impl Lane {
         // SAFETY: each block of threads has its entry of `bits` and `starts`, and `totals` sized the rest.
         unsafe {
             self.launch(c"df11_measure", grid, measuring)?;
-            self.launch(c"df11_scan", Grid::covering(THREADS, 1), scanning)?;
+            self.launch(c"df11_scan", wide_grid(1), scanning)?;
             self.launch(c"df11_pack", grid, packing)?;
         }
         Ok(Packed {

@@ -6,7 +6,7 @@ use ckptforge_codec::{NotFinite, Number};
 use ckptforge_engine::Result;
 
 use crate::error::GpuError;
-use crate::lane::{Buffer, Grid, Lane, pointer, value};
+use crate::lane::{Buffer, Grid, Lane, RUN, pointer, value};
 use crate::types::{Floats, Tiles, float_id, number_id};
 
 /// The bytes that an encoder writes.
@@ -65,9 +65,9 @@ impl Lane {
         ];
         // SAFETY: the input and the codes hold `count` values, and the others a word for each tile.
         unsafe {
-            self.launch(c"tile_largest", Grid::covering(count, 8), finding)?;
+            self.launch(c"tile_largest", Grid::covering(count, 2 * RUN), finding)?;
             self.launch(c"tile_scales", Grid::covering(tile_count, 1), choosing)?;
-            self.launch(c"encode_scaled", Grid::covering(count, 8), encoding)?;
+            self.launch(c"encode_scaled", Grid::covering(count, RUN), encoding)?;
         }
         self.collect(codes, scales, refusals)
     }
@@ -96,7 +96,7 @@ impl Lane {
         let mut arguments = vec![pointer(values.buffer), value(float_id(values.float)), value(count as u64)];
         arguments.extend(settings.into_iter().chain([codes, scales, refusals].map(pointer)));
         // SAFETY: the input and the codes hold `count` values, and the scales a byte for each group.
-        unsafe { self.launch(kernel, Grid::covering(count as u64, 8), arguments) }?;
+        unsafe { self.launch(kernel, Grid::covering(count as u64, RUN), arguments) }?;
         self.collect(codes, scales, refusals)
     }
 

@@ -12,11 +12,14 @@ use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 use crate::driver::Context;
 use crate::error::{Doing, GpuError};
 
-/// The number of threads in a block, for every kernel but the DF11 decoders.
+/// The number of threads in a block, for all but some DF11 kernels.
 pub(crate) const THREADS: u64 = 256;
 
-/// Kernels move whole vectors, of up to this many bytes, even at the end of a buffer.
-const PADDING: usize = 32;
+/// The number of consecutive values that a thread takes in most kernels.
+pub(crate) const RUN: u64 = 16;
+
+/// Kernels move whole runs, of up to this many bytes, even at the end of a buffer.
+const PADDING: usize = 128;
 
 /// Device memory, valid until its lane is next reset.
 #[derive(Clone, Copy)]

@@ -78,6 +78,10 @@ pub(super) fn edge_cases(float: Float, count: usize, run: usize) -> Vec<Sample> 
         made("of every size below 32", &|at, _| sized(at, 31.0)),
         made("subnormal", &|_, random| float.least() * random.i32(-100..100) as f32),
         made("on ties", &tie),
+        // With a scale that is no power of two, the last bit of a quotient decides the code.
+        made("near ties", &|at, random| {
+            tie(at, random) * (1.2345 + f32::EPSILON * random.i32(-2..=2) as f32)
+        }),
         made("zeros of both signs", &|at, _| if at % 3 == 0 { -0.0 } else { 0.0 }),
         made("ending in the largest", &|at, _| ending_in(-float.max(), at)),
         made("ending in infinity", &|at, _| ending_in(f32::INFINITY, at)),

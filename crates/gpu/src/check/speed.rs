@@ -12,10 +12,11 @@ use super::report::{GpuCheck, KernelSpeed};
 use super::scaled::{Shape, Stored, grouped_formats};
 use super::suite::Suite;
 
-const WIDTH: usize = 8192;
+/// As in most models, the width is no power of two, so finding a value's row takes a division.
+const WIDTH: usize = 7168;
 
-/// With this many rows the weight is 128 MiB, which is more than a GPU's cache holds.
-const ROWS: usize = 8192;
+/// With this many rows the weight is 126 MiB, which is more than a GPU's cache holds.
+const ROWS: usize = 9216;
 
 /// If the driver has no clock, the same jobs still run, but on only this many rows.
 const UNTIMED_ROWS: usize = 4;
