@@ -8,12 +8,15 @@ mod batch;
 mod boundaries;
 mod card;
 mod cast;
+mod components;
 mod declarations;
 mod destination;
 mod df11;
 mod df11_foreign;
 mod df11_grouping;
 mod diff;
+mod diffusion_maps;
+mod distributed;
 mod documents;
 mod dsv4;
 #[cfg(target_os = "linux")]
@@ -39,6 +42,7 @@ mod layers;
 mod limits;
 mod loaders;
 mod manual;
+mod merge;
 mod mutations;
 mod not_understood;
 #[cfg(target_os = "linux")]

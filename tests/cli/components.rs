@@ -1,0 +1,1 @@
+//! Pipelines and all-in-one files.

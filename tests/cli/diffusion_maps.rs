@@ -1,0 +1,1 @@
+//! The key maps of diffusion models.

@@ -1,0 +1,1 @@
+//! PyTorch distributed checkpoints as sources.
