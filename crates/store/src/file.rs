@@ -40,6 +40,16 @@ enum Backing {
         file: Arc<InputFile>,
         tensor: Strided,
     },
+    /// Bytes that are taken from `files`, and that change only if those do.
+    Derived {
+        files: Vec<Arc<InputFile>>,
+        bytes: Box<dyn Derived>,
+    },
+}
+
+/// The contents of a file that is put together from parts of other files.
+pub(crate) trait Derived: Send + Sync {
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
 }
 
 impl fmt::Debug for InputFile {
@@ -71,6 +81,16 @@ impl InputFile {
         InputFile { path: file.path.clone(), size, backing: Backing::Reordered { file, tensor } }
     }
 
+    /// A file of `size` bytes that are taken from `files`. Messages call it `path`.
+    pub(crate) fn derived(
+        path: &Path,
+        files: Vec<Arc<InputFile>>,
+        bytes: impl Derived + 'static,
+        size: u64,
+    ) -> InputFile {
+        InputFile { path: path.to_owned(), size, backing: Backing::Derived { files, bytes: Box::new(bytes) } }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -83,7 +103,7 @@ impl InputFile {
     pub(crate) fn on_disk(&self) -> Option<Arc<File>> {
         match &self.backing {
             Backing::Disk(disk) | Backing::Cached(disk, _) => disk.handle().ok(),
-            Backing::Remote(_) | Backing::Reordered { .. } => None,
+            Backing::Remote(_) | Backing::Reordered { .. } | Backing::Derived { .. } => None,
         }
     }
 
@@ -100,6 +120,9 @@ impl InputFile {
             Backing::Remote(file) => file.stamp(),
             Backing::Cached(_, place) => place.stamp(),
             Backing::Reordered { file, .. } => file.stamp(),
+            Backing::Derived { files, .. } => {
+                Vec::from_iter(files.iter().map(|file| file.stamp())).join("\n")
+            }
         }
     }
 
@@ -110,6 +133,7 @@ impl InputFile {
             Backing::Reordered { file, tensor } => {
                 tensor.read_at(offset, out, &|position, bytes| file.read_at(position, bytes))
             }
+            Backing::Derived { bytes, .. } => bytes.read_at(offset, out),
         }
     }
 
@@ -138,6 +162,7 @@ impl InputFile {
             // Each request names the version that was opened.
             Backing::Remote(_) => Ok(()),
             Backing::Reordered { file, .. } => file.check_unchanged(),
+            Backing::Derived { files, .. } => files.iter().try_for_each(|file| file.check_unchanged()),
         }
     }
 }

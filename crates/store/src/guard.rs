@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use crate::bucket::Object;
 use crate::error::{Fault, Result, failed};
-use crate::naming::{is_index, is_torch_index, weights_stem};
+use crate::naming::{DCP_METADATA, is_index, is_torch_index, weights_stem};
 use crate::partial::PARTIAL_SUFFIX;
 use crate::paths::{is_in_bucket, is_on_hub, resolve, resolve_parent, scheme};
 use crate::side_files::model_files;
@@ -134,7 +134,9 @@ fn list_files(inputs: &[PathBuf]) -> HashMap<FileId, InputEntry> {
         let name = input.file_name().unwrap_or_default().to_string_lossy();
         if input.is_dir() {
             folders.push(input.as_path());
-        } else if is_index(&name) || is_torch_index(&name) {
+            // A folder's listing leaves out hidden files.
+            named.push(input.join(DCP_METADATA));
+        } else if is_index(&name) || is_torch_index(&name) || name == DCP_METADATA {
             folders.extend(input.parent());
         }
         named.push(input.clone());

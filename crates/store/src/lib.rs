@@ -7,6 +7,7 @@ mod bucket;
 mod bystanders;
 mod cloning;
 mod config;
+mod dcp;
 mod destination;
 mod disk;
 pub mod document;

@@ -36,6 +36,9 @@ pub const DOCUMENT_ITEMS: Limit = limit(10_000_000, "items and lines");
 pub const NESTING: Limit = limit(32, "levels of nesting");
 /// The objects that describe one tensor take about a kilobyte.
 pub const PICKLE_BYTES: Limit = limit(512 << 20, "bytes of objects in a pickle");
+/// A distributed checkpoint describes every shard of every process, the optimiser's too, in about 3 KB each.
+pub const DCP_PICKLE_BYTES: Limit =
+    limit(8 << 30, "bytes of objects in a distributed checkpoint's .metadata");
 
 pub const REGEX_BYTES: Limit = limit(1 << 16, "bytes in a regex, or in a glob with its ranges written out");
 /// With counted repeats written out, a character costs 1 and a class, which spans all Unicode, 1000.

@@ -9,6 +9,8 @@ const EXTENSIONS: [&str; 2] = [EXTENSION, ".sft"];
 const TORCH_EXTENSIONS: [&str; 6] = [".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"];
 const INDEX_MARK: &str = ".safetensors.index";
 const TORCH_INDEX_MARK: &str = ".bin.index";
+/// The file that lists the shards of a PyTorch distributed checkpoint.
+pub(crate) const DCP_METADATA: &str = ".metadata";
 
 /// How a model's weights files and index are named, for any number of shards.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +62,11 @@ pub(crate) fn is_safetensors_file(file_name: &str) -> bool {
 
 pub(crate) fn is_torch_file(file_name: &str) -> bool {
     stem_before(file_name, &TORCH_EXTENSIONS).is_some()
+}
+
+/// Whether the file holds one process's shards of a PyTorch distributed checkpoint.
+pub(crate) fn is_dcp_file(file_name: &str) -> bool {
+    file_name.ends_with(".distcp")
 }
 
 pub(crate) fn is_index(file_name: &str) -> bool {

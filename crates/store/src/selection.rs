@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use crate::error::Fault;
 use crate::limits;
 use crate::naming::{
-    Naming, ShardName, as_safetensors, is_index, is_safetensors_file, is_torch_file, is_torch_index,
+    Naming, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file, is_torch_file,
+    is_torch_index,
 };
 use crate::ranks::in_rank_order;
 
@@ -79,7 +80,8 @@ pub(crate) fn select(
         }
     }
     let beneath = present.keys().filter_map(|name| name.rsplit_once('/'));
-    let beneath = beneath.filter(|(_, name)| is_safetensors_file(name) || is_torch_weights(name));
+    let beneath =
+        beneath.filter(|(_, name)| is_safetensors_file(name) || is_torch_weights(name) || is_dcp_file(name));
     let candidates: BTreeSet<String> =
         beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
     Err(match candidates.len() {

@@ -8,18 +8,18 @@ use safetensors::Dtype;
 
 use crate::boundary::Boundary;
 use crate::config::Config;
-use crate::error::{Error, Fault, Result, some_of};
+use crate::error::{DcpFault, Error, Fault, Result, some_of};
 use crate::file::{InputFile, StoredTensor};
 use crate::header::Metadata;
 use crate::index::{Listing, read_index};
 use crate::location::is_file;
-use crate::naming::{Naming, ShardName, as_safetensors};
+use crate::naming::{DCP_METADATA, Naming, ShardName, as_safetensors, is_dcp_file};
 use crate::paths::is_remote;
 use crate::ranks::RankName;
 use crate::remote::in_parallel;
 use crate::selection::{Selection, main_file, omitted_shards, select, whole_beside};
 use crate::weights_file::WeightsFile;
-use crate::{limits, location, side_files};
+use crate::{dcp, limits, location, side_files};
 
 /// A checkpoint, of which only the headers have been read.
 #[derive(Debug, Default)]
@@ -53,7 +53,7 @@ pub struct Unreadable {
 }
 
 impl Source {
-    /// Opens a `.safetensors` file, a PyTorch file, an index or a model folder, on disk or on a server.
+    /// Opens a `.safetensors` file, a PyTorch file, an index, a model folder or a distributed checkpoint, on disk or on a server.
     pub fn open(path: &Path) -> Result<Source> {
         // Once the files are open, each of them pins the revision too.
         let _pin = location::Pin::new(path)?;
@@ -61,12 +61,15 @@ impl Source {
         if location::is_folder(path)? {
             return Source::open_folder(path, None);
         }
-        if name.ends_with(".json") {
+        if name.ends_with(".json") || name == DCP_METADATA {
             let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
             return Source::open_folder(folder.unwrap_or(Path::new(".")), Some(name.into_owned()));
         }
         if name.ends_with(".pkl") {
             return Err(Fault::Pickles.at(path));
+        }
+        if is_dcp_file(&name) {
+            return Err(Fault::from(DcpFault::OneFile).at(path));
         }
         let mut source = Source { naming: Naming::of(&name), ..Source::default() };
         source.add(WeightsFile::open(path)?, |_| None)?;
@@ -84,14 +87,19 @@ impl Source {
         let boundary = Boundary::of(folder)?;
         let read_config = |path: PathBuf| boundary.check(&path).and_then(|()| Config::read(&path));
         let config = present.remove(Config::FILE).map(read_config).transpose()?.unwrap_or_default();
-        let takes_all = config.get("dfloat11_config").is_some();
+        let mut source = Source { folder: Some(folder.to_owned()), config, ..Source::default() };
+        if dcp::is_meant(folder, &present, index.as_deref(), &mut source.warnings)? {
+            source.add_distributed(folder, &boundary, &mut present)?;
+            source.add_side_files(present, &boundary);
+            return Ok(source);
+        }
+        let takes_all = source.config.get("dfloat11_config").is_some();
         let may_choose = index.is_none() && !takes_all;
         let (mut index, mut files, ranks) =
             match select(&present, index, takes_all).map_err(|fault| fault.at(folder))? {
                 Selection::Shards { index, files } => (index, files, Vec::new()),
                 Selection::Ranks(ranks) => (None, BTreeSet::new(), ranks),
             };
-        let mut source = Source { folder: Some(folder.to_owned()), config, ..Source::default() };
         // A name that is not UTF-8 lost bytes when it became text, so the listed path is preferred.
         let locate = |name: &String| {
             let path = present.get(name).cloned().unwrap_or_else(|| folder.join(name));
@@ -145,11 +153,30 @@ impl Source {
             source.compare_with_index(&folder.join(index), &listing);
         }
         present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
-        side_files::warn_of_other_weights(&present, &source.naming, &mut source.warnings);
-        let side_files = side_files::select(present, &boundary, &mut source.warnings);
-        source.side_files = side_files.copied;
-        source.left_out = side_files.left_out;
+        source.add_side_files(present, &boundary);
         Ok(source)
+    }
+
+    /// Sorts `others`, the folder's files that are not the checkpoint's own, into those to copy and those to leave.
+    fn add_side_files(&mut self, others: BTreeMap<String, PathBuf>, boundary: &Boundary) {
+        side_files::warn_of_other_weights(&others, &self.naming, &mut self.warnings);
+        let side_files = side_files::select(others, boundary, &mut self.warnings);
+        self.side_files = side_files.copied;
+        self.left_out = side_files.left_out;
+    }
+
+    /// Takes the model of the distributed checkpoint in `folder`, and removes that checkpoint's files from `present`.
+    fn add_distributed(
+        &mut self,
+        folder: &Path,
+        boundary: &Boundary,
+        present: &mut BTreeMap<String, PathBuf>,
+    ) -> Result<()> {
+        let opened = dcp::open(folder, boundary)?;
+        self.add(opened.model, |_| None)?;
+        self.files.extend(opened.files.into_iter().map(|file| (file, Metadata::new())));
+        present.retain(|name, _| !opened.listed.contains(name));
+        Ok(())
     }
 
     fn add_ranks(&mut self, files: &[String], locate: impl Fn(&String) -> Result<PathBuf>) -> Result<()> {

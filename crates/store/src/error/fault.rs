@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::dcp::DcpFault;
 use super::hub::HubFault;
 use super::names::{clipped, some_of};
 use super::tensor::TensorFault;
@@ -57,6 +58,8 @@ pub enum Fault {
     Limit(#[from] Exceeded),
     #[error(transparent)]
     Torch(TorchFault),
+    #[error(transparent)]
+    Dcp(#[from] DcpFault),
     #[error(transparent)]
     Hub(HubFault),
     #[error("{fault} (the Hub says: {reason})")]
@@ -154,7 +157,9 @@ impl Fault {
                 | Encoding { .. }
                 | Empty
         );
-        is_in_a_file || matches!(self, MissingShards(_) | NotInShard { .. } | InTwoFiles { .. })
+        is_in_a_file
+            || matches!(self, Dcp(fault) if fault.is_damage())
+            || matches!(self, MissingShards(_) | NotInShard { .. } | InTwoFiles { .. })
     }
 
     pub(crate) fn tensor(name: &str, problem: TensorFault) -> Fault {

@@ -5,17 +5,17 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::cursor::{Cursor, missing_directory};
+use super::cursor::{Cursor, LEAST_WINDOW_BYTES, WINDOW_BYTES, missing_directory};
 use super::objects::Pickle;
 use super::pickle;
 use super::tensors::Storage;
 use crate::error::{Error, Fault, Result, TorchFault};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
-use crate::limits::Exceeded;
+use crate::limits::{Exceeded, Limit};
 use crate::remote::in_parallel;
 
-const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
+pub(super) const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
 /// The number that an old file's first pickle holds.
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -39,8 +39,20 @@ enum Storages<'a> {
     Listed(HashMap<String, Extent>),
 }
 
-pub(super) fn open(file: &InputFile) -> Result<Container<'_>> {
-    let mut cursor = Cursor::new(file);
+/// Reads a file that is one pickle and nothing else. `limit` bounds the memory that its objects take.
+pub(crate) fn read_pickle(file: &InputFile, limit: Limit) -> Result<Pickle> {
+    /// The whole file is wanted, so a server is asked for it in large pieces.
+    const READ_BYTES: u64 = 1 << 20;
+    let mut cursor = Cursor::new(file, READ_BYTES);
+    if cursor.fill_buf().map_err(|error| explain(file, error))?.starts_with(LFS_SIGNATURE) {
+        return Err(Fault::LfsPointer.at(file.path()));
+    }
+    pickle::read_within(&mut cursor, limit).map_err(|error| explain(file, error))
+}
+
+/// Opens `file`, reading `window_bytes` of it at a time.
+pub(super) fn open(file: &InputFile, window_bytes: u64) -> Result<Container<'_>> {
+    let mut cursor = Cursor::new(file, window_bytes);
     let start = cursor.fill_buf().map_err(|error| explain(file, error))?;
     let opened = if start.starts_with(ZIP_ENTRY) {
         open_zip(file, cursor)
@@ -151,7 +163,7 @@ fn entry(archive: &ZipArchive<Cursor>, name: &str) -> io::Result<Entry> {
 
 fn contents<'a>(file: &'a InputFile, entry: &Entry) -> io::Result<impl BufRead + use<'a>> {
     let Extent { start, len } = entry.extent(file).map_err(io::Error::other)?;
-    let mut cursor = Cursor::new(file);
+    let mut cursor = Cursor::new(file, len.clamp(LEAST_WINDOW_BYTES, WINDOW_BYTES));
     cursor.position = start;
     Ok(cursor.take(len))
 }

@@ -7,8 +7,10 @@ use std::rc::Rc;
 use crate::file::InputFile;
 use crate::limits::{HEADER_BYTES, TENSORS};
 
-/// The least that is read at a time. Over a network, each read is a request.
-const WINDOW_BYTES: u64 = 16 << 10;
+/// The least that is read of a whole file at a time. Over a network, each read is a request.
+pub(super) const WINDOW_BYTES: u64 = 16 << 10;
+/// Enough for the pickle of one tensor, or for the directory of its archive.
+pub(super) const LEAST_WINDOW_BYTES: u64 = 1 << 10;
 
 /// The record that ends a large zip directory. Its first 40 bytes end in two counts of the entries.
 const ZIP64_END: &[u8] = b"PK\x06\x06";
@@ -20,18 +22,27 @@ pub(super) struct Cursor<'a> {
     pub position: u64,
     window: Vec<u8>,
     window_start: u64,
+    /// How much is read at a time.
+    window_bytes: u64,
     /// While a zip directory is being read, how many bytes that has taken. Without a bound, the zip crate
     /// would search the whole file for the directory, and reserve memory for every entry that it claims.
     pub directory_bytes: Rc<Cell<Option<u64>>>,
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(file: &'a InputFile) -> Cursor<'a> {
-        Cursor { file, position: 0, window: Vec::new(), window_start: 0, directory_bytes: Rc::default() }
+    pub fn new(file: &'a InputFile, window_bytes: u64) -> Cursor<'a> {
+        Cursor {
+            file,
+            position: 0,
+            window: Vec::new(),
+            window_start: 0,
+            window_bytes,
+            directory_bytes: Rc::default(),
+        }
     }
 
     fn refill(&mut self) -> io::Result<()> {
-        let len = WINDOW_BYTES.min(self.file.size().saturating_sub(self.position));
+        let len = self.window_bytes.min(self.file.size().saturating_sub(self.position));
         self.directory_bytes.update(|read| read.map(|read| read + len));
         HEADER_BYTES.check(self.directory_bytes.get().unwrap_or(0)).map_err(|_| missing_directory())?;
         let mut window = vec![0; len as usize];

@@ -5,9 +5,13 @@
 
 mod container;
 mod cursor;
+mod embedded;
 mod objects;
 mod pickle;
 mod read;
 mod tensors;
 
-pub(crate) use self::read::read;
+pub(crate) use self::container::read_pickle;
+pub(crate) use self::embedded::read_embedded;
+pub(crate) use self::objects::{Id, Object, Pickle};
+pub(crate) use self::read::{count_fp4_values, read};

@@ -1,11 +1,11 @@
 //! What a pickle describes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 /// An object's number in its [`Pickle`]. Numbers let objects be shared, and contain themselves.
-pub(super) type Id = usize;
+pub(crate) type Id = usize;
 
-pub(super) enum Object {
+pub(crate) enum Object {
     Int(i64),
     Text(String),
     /// `None`, a float, bytes and the like.
@@ -22,11 +22,13 @@ pub(super) enum Object {
     Persistent(Id),
 }
 
-pub(super) struct Pickle {
+pub(crate) struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
     /// The objects that are instances of `nn.Module`.
     pub modules: HashSet<Id>,
+    /// The state of each object that has one. As a rule it is the dictionary of its attributes.
+    pub states: HashMap<Id, Id>,
     /// Roughly how much memory reading the pickle took.
     pub bytes: usize,
 }
@@ -57,6 +59,11 @@ impl Pickle {
 
     pub fn list(&self, id: Id) -> Option<&[Id]> {
         if let Object::List(items) = &self.objects[id] { Some(items) } else { None }
+    }
+
+    /// A dictionary's keys, each with its value.
+    pub fn dict(&self, id: Id) -> Option<&[[Id; 2]]> {
+        if let Object::Dict(items) = &self.objects[id] { Some(items.as_chunks().0) } else { None }
     }
 
     pub fn counts(&self, id: Id) -> Option<Vec<u64>> {

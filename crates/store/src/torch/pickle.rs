@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, Read};
 
 use super::objects::{Id, Object, Pickle};
-use crate::limits::{NAME_BYTES, PICKLE_BYTES};
+use crate::limits::{Limit, NAME_BYTES, PICKLE_BYTES};
 
 /// Longer text cannot be a name, so it is skipped rather than held.
 const MAX_TEXT_BYTES: u64 = 1 << 16;
@@ -20,6 +20,11 @@ fn invalid(why: impl Into<String>) -> io::Error {
 
 /// Reads one pickle, and leaves `input` just after it.
 pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
+    read_within(input, PICKLE_BYTES)
+}
+
+/// As [`read`], with another `limit` on the memory that the objects take.
+pub(super) fn read_within(input: &mut impl BufRead, limit: Limit) -> io::Result<Pickle> {
     let mut machine = Machine {
         input,
         objects: Vec::new(),
@@ -27,6 +32,7 @@ pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
         marks: Vec::new(),
         memo: HashMap::new(),
         modules: HashSet::new(),
+        states: HashMap::new(),
         bytes: 0,
     };
     loop {
@@ -36,13 +42,14 @@ pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
                     root: machine.pop()?,
                     objects: machine.objects,
                     modules: machine.modules,
+                    states: machine.states,
                     bytes: machine.bytes,
                 });
             }
             opcode => machine.step(opcode)?,
         }
         machine.bytes += STEP_BYTES;
-        PICKLE_BYTES.check(machine.bytes).map_err(io::Error::other)?;
+        limit.check(machine.bytes).map_err(io::Error::other)?;
     }
 }
 
@@ -54,6 +61,7 @@ struct Machine<'a, R> {
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
     modules: HashSet<Id>,
+    states: HashMap<Id, Id>,
     bytes: usize,
 }
 
@@ -102,11 +110,12 @@ impl<R: BufRead> Machine<'_, R> {
         Ok(())
     }
 
-    /// No tensor needs an object's state. It only shows which objects are modules, whatever their class.
+    /// Records an object's state, which also shows whether the object is a module, whatever its class.
     fn build(&mut self) -> io::Result<()> {
         /// A module's state has `_parameters` near its start, and a shared state must not be searched at length each time.
         const SEARCHED_ITEMS: usize = 64;
         let state = self.pop()?;
+        self.states.insert(self.top()?, state);
         let is_mark = |key: &Id| matches!(&self.objects[*key], Object::Text(key) if key == "_parameters");
         if matches!(&self.objects[state], Object::Dict(items) if items.iter().take(SEARCHED_ITEMS).any(is_mark))
         {

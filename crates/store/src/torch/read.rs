@@ -5,6 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::container::{self, Extent};
+use super::cursor::WINDOW_BYTES;
 use super::tensors::{self, View};
 use crate::error::{Error, Fault, Result, TensorFault, some_of};
 use crate::file::{InputFile, StoredTensor};
@@ -22,7 +23,7 @@ pub(crate) fn read(
     unreadable: &mut Vec<(String, Error)>,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<(String, StoredTensor)>> {
-    let container = container::open(file)?;
+    let container = container::open(file, WINDOW_BYTES)?;
     let found = tensors::collect(&container.pickle).map_err(|fault| Fault::Torch(fault).at(file.path()))?;
     unreadable.extend(
         found.unreadable.into_iter().map(|(name, fault)| (name, Fault::Torch(fault).at(file.path()))),
@@ -43,7 +44,7 @@ pub(crate) fn read(
         if name == METADATA_KEY {
             return Err(refuse(TensorFault::ReservedName));
         }
-        let tensor = place(file, view, storage).map_err(refuse)?;
+        let tensor = place(file, view, storage).and_then(count_fp4_values).map_err(refuse)?;
         Ok((name, tensor))
     };
     let tensors: Vec<_> = found.tensors.into_iter().zip(storages).map(place).collect::<Result<_>>()?;
@@ -52,13 +53,18 @@ pub(crate) fn read(
     Ok(tensors)
 }
 
-/// Locates `view` in `storage`. A view that is not in row order gets a file that reorders it.
-fn place(file: &Arc<InputFile>, view: View, storage: Extent) -> Result<StoredTensor, TensorFault> {
+/// PyTorch's shapes count the pairs of FP4 values that fill a byte, and those of safetensors count the values.
+pub(crate) fn count_fp4_values(mut tensor: StoredTensor) -> Result<StoredTensor, TensorFault> {
+    if tensor.dtype == Dtype::F4 {
+        *tensor.shape.last_mut().ok_or(TensorFault::ImpossibleShape(Vec::new()))? *= 2;
+    }
+    Ok(tensor)
+}
+
+/// Locates `view` in `storage`, and keeps PyTorch's shape. A view that is not in row order gets a file that reorders it.
+pub(super) fn place(file: &Arc<InputFile>, view: View, storage: Extent) -> Result<StoredTensor, TensorFault> {
     if view.dtype == Dtype::F4 {
-        // PyTorch counts the pairs of values that fill a byte, and safetensors counts the values.
-        let mut tensor = place(file, View { dtype: Dtype::U8, ..view }, storage)?;
-        let pairs = tensor.shape.last_mut().ok_or(TensorFault::ImpossibleShape(Vec::new()))?;
-        *pairs *= 2;
+        let tensor = place(file, View { dtype: Dtype::U8, ..view }, storage)?;
         return Ok(StoredTensor { dtype: Dtype::F4, ..tensor });
     }
     let View { dtype, shape, strides, offset, .. } = view;

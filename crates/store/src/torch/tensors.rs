@@ -149,6 +149,14 @@ impl Found {
     }
 }
 
+/// The tensor that is all a pickle holds; `None` if it holds something else.
+pub(super) fn lone(pickle: &Pickle) -> Result<Option<View>, UnsupportedTensor> {
+    match pickle.objects[pickle.root] {
+        Object::Call(function, arguments) => rebuild(pickle, function, arguments, 0),
+        _ => Ok(None),
+    }
+}
+
 /// The tensor that a call makes; `None` if it makes something else.
 fn rebuild(
     pickle: &Pickle,
