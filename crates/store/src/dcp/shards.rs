@@ -103,8 +103,8 @@ impl Wanted<'_> {
             })?;
         if found.dtype != tensor.dtype || found.shape != *shape {
             let problem = ShardFault::Mismatch {
-                found: format!("{} {:?}", found.dtype, found.shape),
-                expected: format!("{} {shape:?}", tensor.dtype),
+                found: format!("{} {:?}", found.dtype, found.shape).into(),
+                expected: format!("{} {shape:?}", tensor.dtype).into(),
             };
             return Err(self.refuse(files, problem));
         }

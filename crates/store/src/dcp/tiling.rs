@@ -209,7 +209,7 @@ fn explain_tangle(whole: &Region, tiles: &[Tile]) -> ShardFault {
     const MOST_PAIRS: usize = 1 << 22;
     let pairs = (1..tiles.len()).flat_map(|apart| tiles.iter().zip(&tiles[apart..]));
     match pairs.take(MOST_PAIRS).find(|(a, b)| a.region.overlaps(b.region)) {
-        Some((a, b)) => ShardFault::Overlap(a.region.start.clone(), b.region.start.clone()),
+        Some((a, b)) => ShardFault::Overlap(a.region.start[..].into(), b.region.start[..].into()),
         None => ShardFault::Interlocked(whole.start.clone()),
     }
 }

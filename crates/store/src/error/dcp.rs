@@ -30,7 +30,7 @@ pub enum DcpFault {
     #[error("holds no tensors")]
     Empty,
     #[error("tensor `{tensor}` {problem}")]
-    Tensor { tensor: String, problem: ShardFault },
+    Tensor { tensor: Box<str>, problem: ShardFault },
 }
 
 /// Each message continues a sentence that begins with the tensor's name. A shard is named by its first index.
@@ -39,7 +39,7 @@ pub enum ShardFault {
     #[error("is missing the shard at {0:?}, so the checkpoint is incomplete")]
     Missing(Vec<usize>),
     #[error("has overlapping shards, at {0:?} and {1:?}")]
-    Overlap(Vec<usize>, Vec<usize>),
+    Overlap(Box<[usize]>, Box<[usize]>),
     #[error("has shards near {0:?} that overlap, or that no straight cuts separate")]
     Interlocked(Vec<usize>),
     #[error("has a shard at {0:?} that reaches beyond the tensor")]
@@ -49,7 +49,7 @@ pub enum ShardFault {
     #[error(
         "has a shard that is {found}, where .metadata says {expected}; are the files from different saves?"
     )]
-    Mismatch { found: String, expected: String },
+    Mismatch { found: Box<str>, expected: Box<str> },
     #[error("has a shard that cannot be read: {0}")]
     Unreadable(String),
     #[error("is stored through the transform `{0}`, which is not supported; {RESAVE}")]
@@ -68,7 +68,7 @@ pub enum ShardFault {
 
 impl DcpFault {
     pub(crate) fn tensor(name: &str, problem: ShardFault) -> DcpFault {
-        DcpFault::Tensor { tensor: clipped(name), problem }
+        DcpFault::Tensor { tensor: clipped(name).into(), problem }
     }
 
     /// Whether the checkpoint is damaged or incomplete, rather than of a kind that is not supported.
