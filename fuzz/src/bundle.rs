@@ -76,7 +76,9 @@ fn split(input: &[u8]) -> Files<'_> {
     let marks = (0..input.len()).filter(|at| input[*at] == MARK[0] && input[*at..].starts_with(MARK));
     let edges: Vec<usize> = marks.chain([input.len()]).collect();
     let is_plain = |component: &str| {
-        component.starts_with(char::is_alphanumeric) && component.bytes().all(|byte| byte.is_ascii_graphic())
+        let is_usual = component.starts_with(char::is_alphanumeric);
+        let is_distributed = component == ".metadata" || component.starts_with("__");
+        (is_usual || is_distributed) && component.bytes().all(|byte| byte.is_ascii_graphic())
     };
     let files = edges.windows(2).filter_map(|edge| {
         let (name, contents) = first_line(&input[edge[0] + MARK.len()..edge[1]]);

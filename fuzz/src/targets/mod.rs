@@ -1,6 +1,7 @@
 //! What is fuzzed. A target takes an input as far as it is accepted: through planning, writing and verifying.
 
 mod df11;
+mod distributed;
 mod documents;
 mod imatrix;
 mod maps;
@@ -22,4 +23,5 @@ macro_rules! targets {
     ($($name:ident),*) => { &[$(Target { name: stringify!($name), seeds: $name::seeds, run: $name::run }),*] };
 }
 
-pub const ALL: &[Target] = targets![safetensors, pytorch, documents, maps, recipes, df11, overlays, imatrix];
+pub const ALL: &[Target] =
+    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix];
