@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Map, json};
 
+use crate::distributed::{self, Sharding};
 use crate::error::Result;
 use crate::published::Published;
 use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
@@ -13,6 +14,7 @@ pub const SOURCE: &str = "source";
 pub const MOE: &str = "moe";
 pub const V4: &str = "v4";
 pub const PREPARED: &str = "prepared";
+const ADAPTER: &str = "adapter";
 
 struct Job {
     name: &'static str,
@@ -26,6 +28,10 @@ struct Job {
 enum Setup {
     Command(&'static str),
     Generated(Published),
+    /// The source, as a distributed checkpoint.
+    Distributed(Sharding),
+    /// A LoRA adapter for the source.
+    Adapter,
 }
 
 pub struct Row {
@@ -45,6 +51,10 @@ const fn after(setup: &'static str, name: &'static str, limit: f64, command: &'s
 
 const fn on(source: Published, name: &'static str, limit: f64, command: &'static str) -> Job {
     Job { name, limit, setup: Some(Setup::Generated(source)), command }
+}
+
+const fn with(setup: Setup, name: &'static str, limit: f64, command: &'static str) -> Job {
+    Job { name, limit, setup: Some(setup), command }
 }
 
 const QUANTO: &str = "quantize source prepared";
@@ -69,6 +79,14 @@ const JOBS: &[Job] = &[
     job("rename, two ranks", 1.0, "rename v4 output --ranks 2"),
     job("rename, four ranks", 1.0, "rename v4 output --ranks 4"),
     after("rename v4 prepared --ranks 4", "rename, merge four ranks", 1.0, "rename prepared output"),
+    with(Setup::Distributed(Sharding::Rows), "read distributed, by rows", 1.0, "rename prepared output"),
+    with(
+        Setup::Distributed(Sharding::Columns),
+        "read distributed, by columns",
+        1.0,
+        "rename prepared output",
+    ),
+    with(Setup::Adapter, "merge a rank-16 LoRA", 1.5, "merge source output --lora adapter"),
     after("rename source prepared --to native", "diff", 1.0, "diff source prepared --map llama"),
     after(QUANTO, "diff quanto", 1.0, "diff source prepared --max-error 0.05"),
     job("quanto e4m3", 0.75, "quantize source output"),
@@ -155,6 +173,10 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
     match job.setup {
         Some(Setup::Command(command)) => drop(bench.forge(command)?),
         Some(Setup::Generated(source)) => source.generate(&bench.path(PREPARED))?,
+        Some(Setup::Distributed(sharding)) => {
+            distributed::write(&bench.path(SOURCE), sharding, &bench.path(PREPARED))?
+        }
+        Some(Setup::Adapter) => crate::adapter::write(&bench.path(SOURCE), &bench.path(ADAPTER))?,
         None => {}
     }
 
@@ -169,6 +191,7 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
         if which == 0 { bench.copy(copied) } else { bench.forge(job.command) }
     })?;
     bench.remove(PREPARED);
+    bench.remove(ADAPTER);
     bench.remove(LARGER);
 
     let Job { name, limit, .. } = job;

@@ -1,6 +1,8 @@
 //! Times whole ckptforge processes against `cp` and against the peers. Run it with `cargo bench`.
 
+mod adapter;
 mod disk;
+mod distributed;
 mod error;
 mod imatrix;
 mod jobs;

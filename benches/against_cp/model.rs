@@ -101,10 +101,15 @@ pub fn many_tensors(tenths: usize) -> Shapes {
     (0..tenths * 15_000).map(|index| (name(index), vec![128, 128])).collect()
 }
 
-/// Writes a model of random values. The file is streamed, because a child process inherits this process's
-/// peak RSS, which must therefore stay small.
 fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
-    let mut file = BufWriter::new(File::create(folder.join("model.safetensors"))?);
+    write_weights(shapes, &folder.join("model.safetensors"))?;
+    Ok(fs::write(folder.join("config.json"), r#"{"model_type": "llama", "head_dim": 64}"#)?)
+}
+
+/// Writes BF16 tensors of random values. The file is streamed, because a child process inherits this process's
+/// peak RSS, which must therefore stay small.
+pub fn write_weights(shapes: Shapes, path: &Path) -> Result<()> {
+    let mut file = BufWriter::new(File::create(path)?);
     file.write_all(b"--------{\"__metadata__\":{\"format\":\"pt\"}")?;
     let mut size = 0;
     for (name, shape) in shapes {
@@ -125,6 +130,5 @@ fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
         .try_for_each(|at| file.write_all(&values[..values.len().min(size - at)]))?;
     file.rewind()?;
     file.write_all(&(end.next_multiple_of(8) - 8).to_le_bytes())?;
-    file.flush()?;
-    Ok(fs::write(folder.join("config.json"), r#"{"model_type": "llama", "head_dim": 64}"#)?)
+    Ok(file.flush()?)
 }
