@@ -6,6 +6,7 @@
 mod container;
 mod cursor;
 mod embedded;
+mod memo;
 mod objects;
 mod pickle;
 mod read;

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, Read};
 
+use super::memo::Memo;
 use super::objects::{Id, Object, Pickle};
 use crate::limits::{Limit, NAME_BYTES, PICKLE_BYTES};
 
@@ -30,7 +31,7 @@ pub(super) fn read_within(input: &mut impl BufRead, limit: Limit) -> io::Result<
         objects: Vec::new(),
         stack: Vec::new(),
         marks: Vec::new(),
-        memo: HashMap::new(),
+        memo: Memo::default(),
         modules: HashSet::new(),
         states: HashMap::new(),
         bytes: 0,
@@ -59,7 +60,7 @@ struct Machine<'a, R> {
     stack: Vec<Id>,
     /// The stack's height at each MARK.
     marks: Vec<usize>,
-    memo: HashMap<u64, Id>,
+    memo: Memo,
     modules: HashSet<Id>,
     states: HashMap<Id, Id>,
     bytes: usize,
@@ -129,15 +130,13 @@ impl<R: BufRead> Machine<'_, R> {
         let key = match opcode {
             b'q' | b'h' => self.number(1)?, // BINPUT, BINGET
             b'r' | b'j' => self.number(4)?, // LONG_BINPUT, LONG_BINGET
-            _ => self.memo.len() as u64,    // MEMOIZE
+            _ => self.memo.len(),           // MEMOIZE
         };
         match opcode {
             b'(' => self.marks.push(self.stack.len()), // MARK
             b'2' => self.stack.push(self.top()?),      // DUP
-            b'h' | b'j' => self.stack.push(*self.memo.get(&key).ok_or_else(malformed)?),
-            _ => {
-                self.memo.insert(key, self.top()?);
-            }
+            b'h' | b'j' => self.stack.push(self.memo.get(key).ok_or_else(malformed)?),
+            _ => self.memo.insert(key, self.top()?),
         }
         Ok(())
     }
