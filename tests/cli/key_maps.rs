@@ -5,13 +5,16 @@ use serde_json::json;
 use crate::manual::{Page, in_repository};
 use crate::support::*;
 
+const BUILT_IN: &str =
+    "dsv3 dsv4 experts flux flux2 hunyuan-video llama ltx mistral sd-unet sd-vae sd3 sdxl-vae umt5 wan zimage";
+
 #[test]
 fn every_built_in_map_is_listed_and_prints_as_its_file() {
     let sandbox = Sandbox::new();
     let listed = sandbox.ok("maps");
     let names: Vec<&str> =
         listed["maps"].as_array().unwrap().iter().map(|map| map["name"].as_str().unwrap()).collect();
-    assert_eq!(names, ["dsv3", "dsv4", "experts", "flux", "llama", "mistral", "wan"]);
+    assert_eq!(names, Vec::from_iter(BUILT_IN.split_whitespace()));
     for name in names {
         let file = std::fs::read_to_string(fixture(&format!("../../mappings/keys/{name}.toml"))).unwrap();
         assert_eq!(sandbox.text(&format!("maps {name}")), file);

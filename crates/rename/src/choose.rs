@@ -22,7 +22,7 @@ pub enum Map {
 impl Rename {
     /// The rename that uses `map` to reach the dialect of `target`.
     pub fn towards(map: Input, target: &Model, context: &mut PlanContext) -> Result<Rename> {
-        let mut rename = Rename { map: Some(map), ..Rename::default() };
+        let mut rename = Rename { map: Some(map), is_for_comparison: true, ..Rename::default() };
         if let Map::Table(map) = rename.read_map(context)? {
             let keys: Vec<&str> = target.weights.keys().map(String::as_str).collect();
             let dialect =
@@ -103,7 +103,7 @@ impl Rename {
         let map = match fitting.pop() {
             Some(map) => map,
             None => {
-                let Some((map, lacking)) = detect::closest(maps(), keys) else {
+                let Some((map, lacking)) = detect::closest(maps(), keys, facts) else {
                     return Err(if wanted.is_empty() {
                         RenameError::NoMapWithRanks
                     } else {

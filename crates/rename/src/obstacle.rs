@@ -11,6 +11,8 @@ pub enum Obstacle {
         "`{0}` cannot be told from shapes, and no config.json or params.json gives it; pass --param {0}=N, or --config"
     )]
     MissingParam(String),
+    #[error("the key map has a rule for it only in a model where `{}`", .0.join("` or `"))]
+    Unmet(Vec<String>),
 
     #[error("it has {0} dimensions, too few for this rule")]
     TooFewDimensions(usize),

@@ -72,6 +72,11 @@ pub struct Rename {
     /// Keep each tensor in its file and its place, so that the data can be cloned and takes no more disk
     #[arg(long)]
     pub keep_shards: bool,
+
+    /// Whether the result is only compared with another model, so that no config is made from its shapes.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) is_for_comparison: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]

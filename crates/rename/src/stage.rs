@@ -61,10 +61,14 @@ impl Stage for Rename {
             }
         };
         let mut translation = None;
+        let mut outline = None;
         if let Some((map, facts)) = &table {
             let (from, to) = self.direction(map, &keys(&items), facts).map_err(Error::rejected)?;
             let translation = translation.insert(Translation { map, from, to, facts, restructure });
             items = self.translate(translation, items, context);
+            if !self.is_for_comparison {
+                outline = translation.target_outline(&items);
+            }
         }
         for substitution in substitutions {
             rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), context)?;
@@ -96,7 +100,7 @@ impl Stage for Rename {
         }
         finish::give_back(items, renaming, model, context)?;
         if let Some(translation) = translation {
-            translation.finish(model, context);
+            translation.finish(model, outline.as_ref(), context);
         }
         Ok(())
     }

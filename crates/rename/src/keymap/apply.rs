@@ -7,7 +7,10 @@ use ckptforge_formats::Model;
 use ckptforge_formats::conventions::deepseek;
 
 use super::definition::{Interleave, Number, Reshape, ScaleSpelling, Side};
+use super::formula::Scope;
+use super::outline::Outline;
 use super::params::Facts;
+use super::shape_config::{self, Section};
 use super::table::{Cell, Form, KeyMap, Reading, Rope, Rule};
 use super::template::Captures;
 use crate::error::RenameError;
@@ -37,9 +40,12 @@ impl Translation<'_> {
         let mut unmapped = Vec::new();
         let mut read: BTreeMap<Reading, Item> = BTreeMap::new();
         let mut collisions = Vec::new();
+        let mut refusals: BTreeMap<Obstacle, Vec<String>> = BTreeMap::new();
+        let outline = self.source_outline(&items);
         for item in items {
-            match self.map.read(self.from, &item.name) {
-                Some((reading, _)) if self.map.rules[reading.rule].cells[self.to].is_some() => {
+            match self.read(&item.name, &outline) {
+                Some(Err(why)) => refusals.entry(why).or_default().push(item.name),
+                Some(Ok(reading)) if self.map.rules[reading.rule].cells[self.to].is_some() => {
                     let name = item.name.clone();
                     if let Some(first) = read.insert(reading, item) {
                         collisions
@@ -65,7 +71,6 @@ impl Translation<'_> {
         for (Reading { rule, captures, part }, item) in read {
             by_rule.entry(rule).or_default().entry(captures).or_default().insert(part, item);
         }
-        let mut refusals: BTreeMap<Obstacle, Vec<String>> = BTreeMap::new();
         for (rule, bundles) in by_rule {
             done.extend(self.translate(&self.map.rules[rule], bundles, &mut |name, why| {
                 refusals.entry(why).or_default().push(name)
@@ -75,6 +80,40 @@ impl Translation<'_> {
             context.problem(RenameError::Impossible { names: names::fold(names), why });
         }
         (done, unmapped)
+    }
+
+    /// What the rules' conditions are evaluated on. It is empty if there are none, to save its memory.
+    fn source_outline(&self, items: &[Item]) -> Outline {
+        let mut cells = self.map.rules.iter().filter_map(|rule| rule.cells[self.from].as_ref());
+        if cells.all(|cell| cell.conditions.is_empty()) {
+            return Outline::default();
+        }
+        Outline::new(items.iter().map(|item| (self.map.bare(self.from, &item.name), &item.shape[..])))
+    }
+
+    /// Reads `name` by the first rule that matches it and whose conditions hold. Returns `None` if no rule matches.
+    fn read(&self, name: &str, outline: &Outline) -> Option<Result<Reading, Obstacle>> {
+        let key = |key: &str| self.map.param(key, self.facts).map(|value| value as u64);
+        let mut unmet = Vec::new();
+        for (reading, _) in self.map.readings(self.from, name) {
+            let scope = Scope { outline, captures: &reading.captures, key: &key };
+            let cell = self.map.rules[reading.rule].cells[self.from].as_ref()?;
+            match cell.conditions.iter().find(|condition| !condition.holds(&scope)) {
+                Some(condition) => unmet.push(condition.text.clone()),
+                None => return Some(Ok(reading)),
+            }
+        }
+        (!unmet.is_empty()).then_some(Err(Obstacle::Unmet(unmet)))
+    }
+
+    /// What a config would be made from, if the map makes one from shapes. `items` have the target's names.
+    pub fn target_outline(&self, items: &[Item]) -> Option<Outline> {
+        let tensors = items.iter().map(|item| (item.name.as_str(), &item.shape[..]));
+        self.sections().next().map(|_| Outline::new(tensors))
+    }
+
+    fn sections(&self) -> impl Iterator<Item = &Section> {
+        self.map.shape_config.iter().filter(|section| section.dialect == self.map.dialect_name(self.to))
     }
 
     /// The most items that `item` is taken apart into.
@@ -92,11 +131,14 @@ impl Translation<'_> {
     }
 
     /// Gives the model the target dialect's file name and config, once the tensors have their new names.
-    pub fn finish(&self, model: &mut Model, context: &mut PlanContext) {
+    pub fn finish(&self, model: &mut Model, outline: Option<&Outline>, context: &mut PlanContext) {
         if let Some(file) = &self.map.dialects[self.to].file {
             model.naming = Naming::with_base(file, &model.naming);
         }
         self.map.make_config(self.to, self.facts, model, context);
+        if let Some(outline) = outline {
+            shape_config::make(&Vec::from_iter(self.sections()), outline, model, context);
+        }
         self.map.pair_configs(self.to, model, context);
     }
 

@@ -6,8 +6,10 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::builtin_texts;
-use super::definition::{self, Definition, Dialect, Group, Interleave, Number, Side};
+use super::definition::{self, Definition, Dialect, Group, Interleave, Names, Number, Prefix, Side};
 use super::error::{MapError, RuleError};
+use super::formula::Formula;
+use super::shape_config::Section;
 use super::sharing::Sharing;
 use super::table::{Cell, Form, KeyMap, Rope, Rule};
 use super::template::Template;
@@ -31,6 +33,9 @@ impl KeyMap {
         for recipe in &definition.config {
             index_of("a [[config]]", &recipe.dialect)?;
         }
+        for section in &definition.shape_config {
+            index_of("a [[shape-config]]", &section.dialect)?;
+        }
         if let Some(own) = &definition.own_config {
             index_of("[own-config]", &own.dialect)?;
             if !is_side_json(&own.file) || own.file == Config::FILE {
@@ -50,16 +55,20 @@ impl KeyMap {
                 .map(|text| Template::new(text, &definition.placeholders))
                 .collect::<Result<Vec<_>, _>>()
         };
+        let requires = templates(&definition.requires)?;
         let carry = templates(&definition.carry)?;
         let never_carry = templates(&definition.never_carry)?;
         let mut rules = Vec::new();
         for (group, number) in definition.group.iter().zip(1..) {
-            for (rule, row) in group.rules.iter().zip(1..) {
-                rules.push(compile(rule, group, &definition).map_err(|problem| MapError::Rule {
-                    group: number,
-                    rule: row,
-                    problem,
-                })?);
+            for prefix in group.prefix.as_slice() {
+                for (rule, row) in group.rules.iter().zip(1..) {
+                    let compiled = compile(rule, group, prefix, &definition);
+                    rules.push(compiled.map_err(|problem| MapError::Rule {
+                        group: number,
+                        rule: row,
+                        problem,
+                    })?);
+                }
             }
         }
         let Definition {
@@ -71,6 +80,7 @@ impl KeyMap {
             params,
             dialect: dialects,
             config,
+            shape_config,
             own_config,
             ..
         } = definition;
@@ -84,9 +94,11 @@ impl KeyMap {
             not_for,
             params,
             rules,
+            requires,
             carry,
             never_carry,
             config,
+            shape_config: shape_config.into_iter().map(Section::new).collect::<Result<_, _>>()?,
             own_config,
             sharing,
         };
@@ -108,7 +120,21 @@ fn define(contents: &Value) -> Result<Definition, MapError> {
 
 fn check_limits(definition: &Definition) -> Result<(), Exceeded> {
     limits::DIALECTS.check(definition.dialect.len())?;
-    let rules: usize = definition.group.iter().map(|group| group.rules.len()).sum();
+    // Each rule of a group has its own copy of the group's conditions.
+    let compiled = |group: &Group| {
+        let terms = group.when.values().flat_map(Names::as_slice).flat_map(|text| text.split_whitespace());
+        group.rules.len().saturating_mul(group.prefix.as_slice().len()).saturating_mul(1 + terms.count())
+    };
+    let rules = definition.group.iter().map(compiled).fold(0, usize::saturating_add);
+    limits::RULES.check(rules)?;
+    let formulas =
+        definition.shape_config.iter().flat_map(|section| section.measured.values().chain(&section.when));
+    let terms = formulas.flat_map(Names::as_slice).flat_map(|text| text.split_whitespace());
+    let keys = definition
+        .shape_config
+        .iter()
+        .map(|section| section.open.len() + section.assumed.len() + section.values.len());
+    limits::RULES.check(terms.count() + keys.sum::<usize>() + definition.requires.len())?;
     let shared = definition.ranks.iter().flat_map(|ranks| {
         ranks.split.iter().map(|split| &split.names).chain([&ranks.dealt, &ranks.plain]).map(Vec::len)
     });
@@ -116,7 +142,7 @@ fn check_limits(definition: &Definition) -> Result<(), Exceeded> {
     limits::RULES.check(
         rules + shared.sum::<usize>() + pairs + definition.carry.len() + definition.never_carry.len(),
     )?;
-    for choices in definition.placeholders.values().map(definition::Names::as_slice) {
+    for choices in definition.placeholders.values().map(Names::as_slice) {
         limits::CHOICES.check(choices.len())?;
         for choice in choices {
             limits::NAME_BYTES.check(choice.len())?;
@@ -153,10 +179,14 @@ fn entry_for<'a, T>(
     row.get(dialect).or_else(|| entry_for(row, dialects[dialect].like.as_ref()?, dialects))
 }
 
-fn compile(rule: &definition::Rule, group: &Group, map: &Definition) -> Result<Rule, RuleError> {
-    if let Some(unknown) =
-        rule.cells.keys().chain(group.prefix.keys()).find(|key| !map.dialect.contains_key(*key))
-    {
+fn compile(
+    rule: &definition::Rule,
+    group: &Group,
+    prefix: &Prefix,
+    map: &Definition,
+) -> Result<Rule, RuleError> {
+    let mut dialects = rule.cells.keys().chain(prefix.keys()).chain(group.when.keys());
+    if let Some(unknown) = dialects.find(|key| !map.dialect.contains_key(*key)) {
         return Err(RuleError::UnknownKey(unknown.clone()));
     }
     let parts = rule.cells.values().map(|cell| cell.0.name.as_slice().len()).max().unwrap_or(1);
@@ -165,9 +195,10 @@ fn compile(rule: &definition::Rule, group: &Group, map: &Definition) -> Result<R
         return Err(RuleError::SizeCount { sizes: sizes.len(), parts });
     }
     let cell = |dialect: &String| {
-        let prefix = entry_for(&group.prefix, dialect, &map.dialect).map_or("", String::as_str);
+        let prefix = entry_for(prefix, dialect, &map.dialect).map_or("", String::as_str);
+        let when = entry_for(&group.when, dialect, &map.dialect).map_or(&[][..], Names::as_slice);
         entry_for(&rule.cells, dialect, &map.dialect)
-            .map(|cell| compile_cell(&cell.0, prefix, parts, rule, map))
+            .map(|cell| compile_cell(&cell.0, prefix, when, parts, rule, map))
             .transpose()
     };
     let cells: Vec<Option<Cell>> = map.dialect.keys().map(cell).collect::<Result<_, _>>()?;
@@ -204,11 +235,12 @@ fn check_placeholders(cells: &[Option<Cell>], stack: Option<&str>) -> Result<(),
 fn compile_cell(
     cell: &definition::Cell,
     prefix: &str,
+    when: &[String],
     parts: usize,
     rule: &definition::Rule,
     map: &Definition,
 ) -> Result<Cell, RuleError> {
-    let templates = |names: &definition::Names| {
+    let templates = |names: &Names| {
         names
             .as_slice()
             .iter()
@@ -260,5 +292,11 @@ fn compile_cell(
         is_stacked,
         is_flat: cell.flat,
     };
-    Ok(Cell { spellings, form })
+    let mut conditions = Vec::new();
+    for text in when {
+        let condition = Formula::new(text, &map.placeholders)?;
+        condition.check_placeholders(&spellings[0][0].placeholders())?;
+        conditions.push(condition);
+    }
+    Ok(Cell { spellings, conditions, form })
 }

@@ -16,6 +16,8 @@ pub struct Definition {
     pub model_types: Vec<String>,
     pub params_keys: Vec<String>,
     pub not_for: Vec<String>,
+    /// Names of which a checkpoint must have one, for the map to be picked without `--map`.
+    pub requires: Vec<String>,
     pub carry: Vec<String>,
     pub never_carry: Vec<String>,
     pub placeholders: IndexMap<String, Names>,
@@ -23,6 +25,7 @@ pub struct Definition {
     pub dialect: IndexMap<String, Dialect>,
     pub group: Vec<Group>,
     pub config: Vec<ConfigRecipe>,
+    pub shape_config: Vec<ShapeConfig>,
     pub own_config: Option<OwnConfig>,
     pub ranks: Option<Ranks>,
 }
@@ -34,10 +37,12 @@ impl Definition {
         base.params.append(&mut self.params);
         base.dialect.append(&mut self.dialect);
         base.config.append(&mut self.config);
+        base.shape_config.append(&mut self.shape_config);
         self.placeholders = base.placeholders;
         self.params = base.params;
         self.dialect = base.dialect;
         self.config = base.config;
+        self.shape_config = base.shape_config;
         self.own_config = self.own_config.take().or(base.own_config);
         self.ranks = self.ranks.take().or(base.ranks);
         self.group.append(&mut base.group);
@@ -70,8 +75,37 @@ pub enum ScaleSpelling {
 #[serde(deny_unknown_fields)]
 pub struct Group {
     #[serde(default)]
-    pub prefix: IndexMap<String, String>,
+    pub prefix: Prefixes,
+    /// For a source in each dialect, what must hold for the rules to apply.
+    #[serde(default)]
+    pub when: IndexMap<String, Names>,
     pub rules: Vec<Rule>,
+}
+
+/// What comes before a rule's names in each dialect.
+pub type Prefix = IndexMap<String, String>;
+
+/// A group's rules are repeated for each of its prefixes.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a table with a prefix for each dialect, or a list of such tables")]
+pub enum Prefixes {
+    One(Prefix),
+    Many(Vec<Prefix>),
+}
+
+impl Default for Prefixes {
+    fn default() -> Prefixes {
+        Prefixes::One(Prefix::new())
+    }
+}
+
+impl Prefixes {
+    pub fn as_slice(&self) -> &[Prefix] {
+        match self {
+            Prefixes::One(prefix) => std::slice::from_ref(prefix),
+            Prefixes::Many(prefixes) => prefixes,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -180,6 +214,26 @@ pub struct ConfigRecipe {
     pub rows: IndexMap<String, String>,
     pub null: Vec<String>,
     pub unneeded: Vec<String>,
+}
+
+/// How to make some keys of a config.json from the tensors' shapes.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ShapeConfig {
+    pub dialect: String,
+    /// Formulas that must all hold for the section to apply.
+    pub when: Option<Names>,
+    /// The classes whose configs are replaced. A config that names any other class is kept.
+    pub replaces: Vec<String>,
+    /// Keys that need a value from a later section or from the source's config.
+    pub open: Vec<String>,
+    pub values: Map<String, Value>,
+    /// What the released models have, where shapes show nothing. The source's config takes precedence.
+    pub assumed: Map<String, Value>,
+    /// A formula for each key, or a list of formulas for a list.
+    pub measured: IndexMap<String, Names>,
+    /// Keys that only some released models need, each with the warning to give if the source's config lacks it.
+    pub caveats: IndexMap<String, String>,
 }
 
 /// A config that one dialect's code has beside config.json, and the keys that mean the same in both.

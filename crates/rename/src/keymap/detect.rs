@@ -125,6 +125,15 @@ impl KeyMap {
         keys.iter().copied().filter(|key| !self.carries(key) && !self.knows(key))
     }
 
+    /// Whether the config, or a name in `requires`, tells the map's family from one with much the same names.
+    fn is_told_apart(&self, keys: &[&str], facts: &Facts) -> bool {
+        let is_required = |key: &&str| {
+            let mut spellings = (0..self.dialects.len()).map(|dialect| self.bare(dialect, key));
+            spellings.any(|name| self.requires.iter().any(|template| template.matches(name).is_some()))
+        };
+        self.requires.is_empty() || facts.is_one_of(&self.model_types) || keys.iter().any(is_required)
+    }
+
     pub fn is_not_for(&self, facts: &Facts) -> bool {
         facts.is_one_of(&self.not_for)
     }
@@ -147,6 +156,7 @@ pub fn fitting(mut maps: Vec<KeyMap>, keys: &[&str], facts: &Facts) -> Vec<KeyMa
         !map.is_not_for(facts)
             && map.unaccounted(keys).next().is_none()
             && keys.iter().any(|key| map.knows(key))
+            && map.is_told_apart(keys, facts)
     });
     if maps.len() < 2 {
         return maps;
@@ -166,8 +176,9 @@ pub fn fitting(mut maps: Vec<KeyMap>, keys: &[&str], facts: &Facts) -> Vec<KeyMa
 }
 
 /// The one of `maps` that has rules for the most keys, and the keys that it does not account for.
-pub fn closest<'a>(maps: Vec<KeyMap>, keys: &'a [&str]) -> Option<(KeyMap, Vec<&'a str>)> {
-    let counted = maps.into_iter().map(|map| (keys.iter().filter(|key| map.knows(key)).count(), map));
+pub fn closest<'a>(maps: Vec<KeyMap>, keys: &'a [&str], facts: &Facts) -> Option<(KeyMap, Vec<&'a str>)> {
+    let possible = maps.into_iter().filter(|map| map.is_told_apart(keys, facts));
+    let counted = possible.map(|map| (keys.iter().filter(|key| map.knows(key)).count(), map));
     let (_, map) = counted.filter(|(count, _)| *count > 0).min_by_key(|(count, _)| Reverse(*count))?;
     let unaccounted = map.unaccounted(keys).collect();
     Some((map, unaccounted))

@@ -22,7 +22,9 @@ pub enum MapError {
         "the `file` of [own-config] must be a JSON file within the model's folder, and not its config.json"
     )]
     OwnConfigFile,
-    /// A fault in an entry of `carry`, `never-carry` or `[ranks]`.
+    #[error("a [[shape-config]]: {0}")]
+    ShapeConfig(#[from] FormulaError),
+    /// A fault in an entry of `carry`, `never-carry`, `requires` or `[ranks]`.
     #[error(transparent)]
     Carry(#[from] TemplateError),
     /// `group` and `rule` count from 1.
@@ -51,7 +53,9 @@ pub enum RuleError {
     StackNotNumber,
     #[error("`flat` is for a stacked cell, in a rule with a `count`")]
     MisplacedFlat,
-    #[error("the placeholder of a `stack` counts from 0, so nothing can be subtracted from it")]
+    #[error(
+        "the placeholder of a `stack` counts up from 0, so nothing can be subtracted from it, nor it from a number"
+    )]
     NegativeStack,
     #[error("`interleave` is for a cell with one name, in a rule with several parts")]
     MisplacedInterleave,
@@ -59,6 +63,24 @@ pub enum RuleError {
     BadReshape,
     #[error("`heads` goes with `rope`")]
     HeadsWithoutRope,
+    #[error("its group's `when`: {0}")]
+    Condition(#[from] FormulaError),
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+}
+
+/// A fault in a formula.
+#[derive(Debug, thiserror::Error)]
+pub enum FormulaError {
+    #[error("`{}` is no formula; between two terms goes `*`, `/` or `==`, with a space on each side", clipped(.0))]
+    Malformed(String),
+    #[error(
+        "`{}` is none of: a number, a key, TENSOR[AXIS], sqrt(TENSOR[AXIS]), has(NAME), lacks(NAME), blocks(MODULE), numbers(NAME with one placeholder)",
+        clipped(.0)
+    )]
+    UnknownTerm(String),
+    #[error("nothing gives a value to `{{{name}}}` in `{}`", clipped(text))]
+    Placeholder { name: String, text: String },
     #[error(transparent)]
     Template(#[from] TemplateError),
 }

@@ -1,4 +1,4 @@
-//! Arithmetic on the number in a name, such as `{layer+1}` or `{2*layer-1}`.
+//! Arithmetic on the number in a name, such as `{layer+1}`, `{2*layer-1}` or `{3-level}`.
 
 use std::sync::LazyLock;
 
@@ -16,6 +16,19 @@ impl Linear {
 
     /// Reads what stands between braces, and returns the placeholder's name too.
     pub fn parse(text: &str) -> Option<(&str, Linear)> {
+        Linear::parse_falling(text).or_else(|| Linear::parse_rising(text))
+    }
+
+    /// Reads a number that counts down, such as `3-level`.
+    fn parse_falling(text: &str) -> Option<(&str, Linear)> {
+        let (start, subtracted) = text.split_once('-')?;
+        let start: u32 = start.trim_end().parse().ok()?;
+        let (name, Linear { factor, offset }) = Linear::parse_rising(subtracted.trim_start())?;
+        let is_name = !name.starts_with(|letter: char| letter.is_ascii_digit());
+        (is_name && offset == 0).then_some((name, Linear { factor: -factor, offset: start.into() }))
+    }
+
+    fn parse_rising(text: &str) -> Option<(&str, Linear)> {
         static SYNTAX: LazyLock<Regex> = LazyLock::new(|| {
             let factor = "[1-9][0-9]{0,5}";
             let syntax =
@@ -42,7 +55,7 @@ impl Linear {
         (scaled / self.factor).try_into().ok().filter(|_| scaled % self.factor == 0)
     }
 
-    /// As a map spells it, braces included.
+    /// As a map spells it, braces included. The factor must be positive.
     pub fn spell(self, name: &str) -> String {
         let factor = if self.factor == 1 { String::new() } else { format!("{}*", self.factor) };
         let offset = if self.offset == 0 { String::new() } else { format!("{:+}", self.offset) };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::Result;
 use ckptforge_formats::{Model, config};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::definition::{Interleave, Number, Side};
 use super::table::KeyMap;
@@ -27,6 +27,14 @@ pub fn at<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
 }
 
 impl Facts {
+    /// The keys by which diffusers' and transformers' configs name their kind of model.
+    const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
+
+    /// The kind of model that `config` names.
+    pub fn class_of(config: &Map<String, Value>) -> Option<&str> {
+        Facts::CLASS_KEYS.iter().find_map(|key| config.get(*key)?.as_str())
+    }
+
     pub fn new(model: &Model, given: BTreeMap<String, usize>) -> Result<Facts> {
         let config = Value::Object(model.config.values.clone());
         let params = match model.side_files.get(PARAMS_FILE) {
@@ -39,7 +47,7 @@ impl Facts {
     }
 
     pub fn is_one_of(&self, model_types: &[String]) -> bool {
-        model_types.iter().any(|kind| self.config["model_type"] == **kind)
+        model_types.iter().any(|kind| Facts::CLASS_KEYS.iter().any(|key| self.config[key] == **kind))
     }
 
     pub fn has_config(&self) -> bool {

@@ -3,6 +3,8 @@
 use indexmap::IndexMap;
 
 use super::definition::{ConfigRecipe, Dialect, Interleave, Number, OwnConfig, Reshape};
+use super::formula::Formula;
+use super::shape_config::Section;
 use super::sharing::Sharing;
 use super::template::{Captures, Template};
 use crate::operation::{Operation, Operations};
@@ -17,9 +19,11 @@ pub struct KeyMap {
     pub(super) not_for: Vec<String>,
     pub(super) params: IndexMap<String, Vec<String>>,
     pub(super) rules: Vec<Rule>,
+    pub(super) requires: Vec<Template>,
     pub(super) carry: Vec<Template>,
     pub(super) never_carry: Vec<Template>,
     pub(super) config: Vec<ConfigRecipe>,
+    pub(super) shape_config: Vec<Section>,
     pub(super) own_config: Option<OwnConfig>,
     pub sharing: Option<Sharing>,
 }
@@ -38,6 +42,8 @@ pub(super) struct Rule {
 pub(super) struct Cell {
     /// The names to write, and then each alias. A spelling has a name for each part, or one for all parts.
     pub(super) spellings: Vec<Vec<Template>>,
+    /// What must hold of a source in this dialect for the rule to apply.
+    pub(super) conditions: Vec<Formula>,
     pub(super) form: Form,
 }
 
@@ -109,14 +115,22 @@ pub(super) struct Reading {
 }
 
 impl KeyMap {
-    /// Reads `name` by the first rule that matches it. Also returns whether it matched an alias.
+    /// Reads `name` by the first rule that matches it, whatever its conditions. Also returns whether it
+    /// matched an alias.
     pub(super) fn read(&self, dialect: usize, name: &str) -> Option<(Reading, bool)> {
-        let bare = self.dialects[dialect]
-            .optional_prefixes
-            .iter()
-            .find_map(|prefix| name.strip_prefix(prefix))
-            .unwrap_or(name);
-        self.rules.iter().enumerate().find_map(|(rule, Rule { cells, .. })| {
+        self.readings(dialect, name).next()
+    }
+
+    /// `name` without any of the dialect's optional prefixes.
+    pub(super) fn bare<'a>(&self, dialect: usize, name: &'a str) -> &'a str {
+        let mut prefixes = self.dialects[dialect].optional_prefixes.iter();
+        prefixes.find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+    }
+
+    /// Reads `name` by each rule that matches it.
+    pub(super) fn readings(&self, dialect: usize, name: &str) -> impl Iterator<Item = (Reading, bool)> {
+        let bare = self.bare(dialect, name);
+        self.rules.iter().enumerate().filter_map(move |(rule, Rule { cells, .. })| {
             cells[dialect].as_ref()?.spellings.iter().enumerate().find_map(|(spelling, templates)| {
                 let (part, captures) = templates
                     .iter()

@@ -112,9 +112,14 @@ impl Template {
         })
     }
 
-    /// Whether the first value of `placeholder`, 0, would give a negative number.
+    /// Whether some value of `placeholder` would give a negative number.
     pub fn subtracts_from(&self, placeholder: &str) -> bool {
-        !self.can_fill(&Captures::from([(placeholder.into(), "0".into())]))
+        self.tokens.iter().any(|token| match token {
+            Token::Placeholder(name, Kind::Number(linear)) => {
+                name == placeholder && (linear.factor < 0 || linear.offset < 0)
+            }
+            _ => false,
+        })
     }
 
     /// `captures` must have every placeholder.
