@@ -146,7 +146,7 @@ fn a_comfyui_model_becomes_one_file_once_its_prefix_is_gone() {
         &[8, 8],
     ));
     assert_says(
-        &sandbox.ok("compress src whole.safetensors")["warnings"],
+        &sandbox.ok("compress src whole.safetensors --keep-names")["warnings"],
         &["--strip-prefix model.diffusion_model."],
     );
 
@@ -220,4 +220,81 @@ fn groups_stay_within_the_kernels_counters() {
             sandbox.ok("compress big.safetensors out --dry-run --patterns patterns.json --allow-unmatched");
         assert_says(&report["warnings"], &[words]);
     }
+}
+
+/// A model with the blocks of FLUX.2, whose norms are spelt as Black Forest Labs spells them.
+fn with_scales(prefix: &str) -> Model {
+    let double =
+        "img_attn.qkv img_attn.proj img_mlp.0 img_mlp.2 txt_attn.qkv txt_attn.proj txt_mlp.0 txt_mlp.2";
+    let weights = double.split(' ').map(|member| format!("double_blocks.0.{member}.weight"));
+    let weights = weights.chain([1, 2].map(|number| format!("single_blocks.0.linear{number}.weight")));
+    let mut model = model_of(weights.map(|name| format!("{prefix}{name}")), &[8, 8]);
+    let norms = ["double_blocks.0.img_attn.norm.key_norm.scale", "single_blocks.0.norm.query_norm.scale"];
+    model.extend(model_of(norms.map(|name| format!("{prefix}{name}")), &[8]));
+    model
+}
+
+#[test]
+fn a_comfyui_preset_stores_the_names_that_comfyui_holds_and_decompress_gives_back_the_sources() {
+    for prefix in ["", "model.diffusion_model."] {
+        for options in ["", " --patterns comfy-flux2-alt"] {
+            let model = with_scales(prefix);
+            let sandbox = Sandbox::with(&model);
+            let report = sandbox.ok(&format!("compress src out.safetensors --verify{options}"));
+            assert_eq!(report["warnings"], json!([]));
+            assert_says(&report["stages"], &["respelt", "preset `comfy-flux2-alt`"]);
+            let stored = sandbox.load("out.safetensors");
+            assert_eq!(
+                stored["single_blocks.0.norm.query_norm.weight"],
+                model[&format!("{prefix}single_blocks.0.norm.query_norm.scale")]
+            );
+            assert!(stored.keys().all(|name| !name.ends_with(".scale") && !name.starts_with("model.")));
+
+            sandbox.ok("verify out.safetensors --against src");
+            sandbox.ok("decompress out.safetensors back.safetensors --verify");
+            assert_eq!(sandbox.load("back.safetensors"), model);
+            assert_eq!(sandbox.metadata("back.safetensors")["ckptforge.respelling"], Value::Null);
+        }
+    }
+}
+
+#[test]
+fn names_are_kept_on_request_for_storage_and_in_an_all_in_one_file() {
+    let norm = "single_blocks.0.norm.query_norm.scale";
+    for options in ["--keep-names", "--for storage --patterns comfy-flux2-alt"] {
+        let sandbox = Sandbox::with(&with_scales(""));
+        sandbox.ok(&format!("compress src out {options}"));
+        assert!(sandbox.load("out").contains_key(norm));
+    }
+    let mut whole = with_scales("model.diffusion_model.");
+    whole.extend(model_of(["vae.conv_in.bias"], &[8]));
+    let sandbox = Sandbox::with(&whole);
+    assert_says(&sandbox.ok("compress src out")["warnings"], &["ComfyUI will not load this"]);
+    assert!(sandbox.load("out").contains_key(&format!("model.diffusion_model.{norm}")));
+}
+
+#[test]
+fn a_norm_under_both_spellings_is_refused() {
+    let mut model = with_scales("");
+    model.extend(model_of(["single_blocks.0.norm.query_norm.weight"], &[8]));
+    Sandbox::with(&model).refuses("compress src out", &["query_norm.weight", "--keep-names"]);
+}
+
+#[test]
+fn a_damaged_record_of_the_sources_names_is_refused() {
+    let sandbox = Sandbox::with(&with_scales("model.diffusion_model."));
+    sandbox.ok("compress src out.safetensors");
+    let mut file = sandbox.read("out.safetensors");
+    let field = br#"{\"prefix\""#;
+    let at = file.windows(field.len()).position(|bytes| bytes == field).unwrap();
+    file[at] = b'[';
+    sandbox.write("damaged.safetensors", file);
+    sandbox.refuses("decompress damaged.safetensors back", &["`ckptforge.respelling`, is damaged"]);
+}
+
+#[test]
+fn hunyuan_video_in_comfyuis_names_is_not_taken_for_flux() {
+    let mut model = with_scales("");
+    model.extend(model_of(["txt_in.individual_token_refiner.blocks.0.norm1.weight"], &[8]));
+    assert_says(&Sandbox::with(&model).ok("compress src out")["stages"], &["inferred groups"]);
 }

@@ -19,7 +19,7 @@ use crate::packer::GroupPacker;
 use crate::patterns::PatternDict;
 use crate::plain::{self, Classifier, Reason};
 use crate::presets::{self, Preset};
-use crate::{storage, tied};
+use crate::{respell, storage, tied};
 
 const INFERRED: &str = "the groups are inferred from the names. They decompress exactly, but this pattern_dict has \
     not been run in a loader. The loader renames nothing: if it prints \"Cannot find module path\", its results are wrong";
@@ -37,6 +37,11 @@ pub struct Compress {
     #[arg(long = "for", value_name = "PURPOSE")]
     #[serde(rename = "for")]
     purpose: Option<Purpose>,
+
+    /// With a preset for ComfyUI, store the source's names, and not those that its DF11 nodes need
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    keep_names: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -55,6 +60,7 @@ struct Choice {
     origin: String,
     audience: Audience,
     caveat: Option<&'static str>,
+    preset: Option<Preset>,
 }
 
 impl Choice {
@@ -64,6 +70,7 @@ impl Choice {
             origin: format!("groups of the preset `{}`", preset.name),
             audience: if preset.is_for_comfyui() { Audience::ComfyUi } else { Audience::Dfloat11 },
             caveat: preset.caveat(),
+            preset: Some(preset),
         }
     }
 
@@ -73,11 +80,11 @@ impl Choice {
         }
         let dict = presets::read_dict(patterns, context)?;
         dict.check_python_syntax(context);
-        Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11, caveat: None })
+        Ok(Choice { dict, origin: "groups".into(), audience: Audience::Dfloat11, caveat: None, preset: None })
     }
 
     /// Chooses the preset that fits the checkpoint's names, or else infers groups from them.
-    fn by_names(lowered: &Lowered, context: &mut PlanContext) -> Result<Choice> {
+    fn by_names(lowered: &Lowered, may_rename: bool, context: &mut PlanContext) -> Result<Choice> {
         let checkpoint = &lowered.checkpoint;
         let inferred = Inferred::new(checkpoint);
         // A preset that covers less than three quarters of what inference would was made for another model.
@@ -100,6 +107,9 @@ impl Choice {
         if let Some((prefix, preset)) =
             presets::prefixes().iter().find_map(|prefix| Some((prefix, best_after(prefix)?)))
         {
+            if may_rename && preset.is_for_comfyui() && respell::common_prefix(lowered).is_some() {
+                return Ok(Choice::of(preset, checkpoint));
+            }
             context.warn(format!(
                 "ComfyUI will not load this: the preset `{}` fits only after `ckptforge rename --strip-prefix {prefix}`",
                 preset.name
@@ -114,6 +124,7 @@ impl Choice {
             // With facts about the architecture, the summary says what the loader makes of the names.
             caveat: (!Modules::of(&checkpoint.config).has_class()).then_some(INFERRED),
             audience: Audience::Dfloat11,
+            preset: None,
         })
     }
 }
@@ -140,8 +151,16 @@ impl Compress {
             self.patterns.as_ref().map(|patterns| Choice::given(patterns, &lowered.checkpoint, context));
         let audience = match (self.purpose, given.transpose()?) {
             (Some(Purpose::Storage), given) => for_storage(given, lowered, context)?,
-            (_, Some(given)) => for_loader(given, lowered, context)?,
-            (_, None) => for_loader(Choice::by_names(lowered, context)?, lowered, context)?,
+            (_, given) => {
+                let choice =
+                    given.map_or_else(|| Choice::by_names(lowered, !self.keep_names, context), Ok)?;
+                if let Some(preset) =
+                    choice.preset.filter(|preset| preset.is_for_comfyui() && !self.keep_names)
+                {
+                    respell::apply(preset, lowered, context)?;
+                }
+                for_loader(choice, lowered, context)?
+            }
         };
         Ok((!lowered.checkpoint.packers.is_empty()).then_some(audience))
     }

@@ -13,7 +13,7 @@ use crate::foreign::Foreign;
 use crate::group::{Record, SUFFIXES, child_name, modules_of, weight_name};
 use crate::patterns::{Entry, PatternDict};
 use crate::reader::StoredGroup;
-use crate::{presets, tied};
+use crate::{presets, respell, tied};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -91,6 +91,7 @@ impl Decompress {
         if is_foreign {
             tied::drop_copy(checkpoint, &shapes, context)?;
         }
+        respell::undo(checkpoint)?;
         checkpoint.group_records.clear();
         checkpoint.metadata.remove(CONFIG_KEY);
         checkpoint.config.values.shift_remove(CONFIG_KEY);

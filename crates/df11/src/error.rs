@@ -27,6 +27,12 @@ pub enum Df11Error {
         some_of(members)
     )]
     NotBf16 { dtype: String, members: Vec<String> },
+    #[error(
+        "cannot store `{old}` as `{new}`, a name that is taken or unusable; drop the tensor, or compress with --keep-names"
+    )]
+    CannotRespell { old: String, new: String },
+    #[error("the header's record of the source's names, `ckptforge.respelling`, is damaged")]
+    BadRespelling,
     #[error("cannot store a group under the name `{0}`: a tensor has it already")]
     NameTaken(String),
     #[error("the values of group `{0}` changed between two reads of the source")]

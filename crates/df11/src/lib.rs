@@ -18,6 +18,7 @@ mod patterns;
 mod plain;
 mod presets;
 mod reader;
+mod respell;
 mod storage;
 mod tied;
 

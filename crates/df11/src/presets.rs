@@ -28,6 +28,10 @@ struct Definition {
     extends: Option<String>,
     #[serde(default)]
     untied: Vec<String>,
+    #[serde(default)]
+    unless: Vec<String>,
+    #[serde(default)]
+    respell: BTreeMap<String, String>,
     groups: IndexMap<String, String>,
 }
 
@@ -96,6 +100,13 @@ impl Preset {
         self.definition.caveat.as_deref()
     }
 
+    /// The name under which ComfyUI holds the tensor `name`, if that is another.
+    pub fn respelt(self, name: &str) -> Option<String> {
+        let inherited = self.definition.extends.iter().flat_map(|base| &TABLE.presets[base].respell);
+        let mut endings = inherited.chain(&self.definition.respell);
+        endings.find_map(|(old, new)| Some(format!("{}{new}", name.strip_suffix(old)?)))
+    }
+
     pub fn dict(self, is_untied: bool) -> PatternDict {
         PatternDict(self.entries(is_untied).collect())
     }
@@ -120,6 +131,9 @@ impl Preset {
         modules: &BTreeSet<&str>,
         is_untied: bool,
     ) -> Option<u64> {
+        if self.definition.unless.iter().any(|module| modules.contains(module.as_str())) {
+            return None;
+        }
         let mut values = 0u64;
         for entry in self.entries(is_untied) {
             for group in modules.iter().filter(|module| entry.pattern.matches(module).unwrap_or(false)) {

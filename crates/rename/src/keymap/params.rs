@@ -28,7 +28,7 @@ pub fn at<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
 
 impl Facts {
     /// The keys by which diffusers' and transformers' configs name their kind of model.
-    const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
+    pub const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
 
     /// The kind of model that `config` names.
     pub fn class_of(config: &Map<String, Value>) -> Option<&str> {

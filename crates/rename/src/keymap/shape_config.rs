@@ -145,22 +145,31 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Gives `model` the config that `sections` make of `outline`, unless it has one that names a class.
+/// Whether `config` already names a class for the dialect's loader. One for another loader does not count: old DF11
+/// releases of diffusion models have a stub with the `model_type` of Llama.
+fn is_for_the_dialect(config: &Object, sections: &[&Section]) -> bool {
+    let is_written = |key: &&str| sections.iter().any(|section| section.values.contains_key(*key));
+    let class = match Facts::CLASS_KEYS.into_iter().find(is_written) {
+        Some(key) => config.get(key).and_then(Value::as_str),
+        None => Facts::class_of(config),
+    };
+    class.is_some_and(|class| sections.iter().flat_map(|section| &section.replaces).all(|old| old != class))
+}
+
+/// Gives `model` the config that `sections` make of `outline`, unless it has one for their dialect.
 pub fn make(sections: &[&Section], outline: &Outline, model: &mut Model, context: &mut PlanContext) {
     let given = &model.config.values;
-    let class = Facts::class_of(given);
-    let is_replaced =
-        |class: &str| sections.iter().flat_map(|section| &section.replaces).any(|old| old == class);
-    if class.is_some_and(|class| !is_replaced(class)) {
+    if is_for_the_dialect(given, sections) {
         return;
     }
+    let class = Facts::class_of(given);
     let mut draft = Draft::default();
     for section in sections {
         draft.add(section, outline, given);
     }
     if let Some(objection) = draft.objection() {
         let outcome = class.map_or("no config.json was made".into(), |class| {
-            format!("config.json still describes a {class}")
+            format!("config.json still describes `{class}`")
         });
         context.warn(format!("{outcome}, since {objection}"));
         return;
