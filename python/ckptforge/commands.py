@@ -31,6 +31,11 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def may_name_files(value: Any) -> bool:
+    """Whether an option is a string or a path, or a list of them, as `lora` may be."""
+    return all(isinstance(plain(item), str) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
 def convert(
     source: Location,
     destination: Location,
@@ -61,10 +66,10 @@ def convert(
             recipe.write_text(json.dumps({"stage": list(map(dict, stages))}, default=os.fspath), encoding="utf-8")
             # A path in a file counts from the file's folder, and one from `--set` from the current folder.
             overrides = [
-                f"{number}.{key}={json.dumps(plain(value), ensure_ascii=False)}"
+                f"{number}.{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}"
                 for number, stage in enumerate(stages, 1)
                 for key, value in stage.items()
-                if isinstance(plain(value), str)
+                if may_name_files(value)
             ]
         report = call(
             "run",
@@ -102,6 +107,7 @@ def verify(
     map: Location | None = None,
     base: Location | None = None,
     importance: Location | None = None,
+    lora: Location | list[Location] | None = None,
     max_error: float | None = None,
     report: Location | None = None,
     follow_links: bool = False,
@@ -109,7 +115,7 @@ def verify(
     progress: Progress | None = None,
 ) -> Verification:
     """Raises `CheckFailed` unless the checkpoint passes."""
-    sources = {"against": against, "map": map, "base": base, "importance": importance}
+    sources = {"against": against, "map": map, "base": base, "importance": importance, "lora": lora}
     others = {"max_error": max_error, "report": report, "follow_links": follow_links, "threads": threads}
     return Verification.of(call("verify", [checkpoint], progress, **sources, **others))
 

@@ -52,6 +52,7 @@ fn every_converting_command_takes_the_common_flags() {
         "quantize",
         "dequantize",
         "cast --dtype f16",
+        "merge --lora adapter",
         "hybrid",
         "compress",
         "decompress",
@@ -62,7 +63,7 @@ fn every_converting_command_takes_the_common_flags() {
 }
 
 /// Each runs in a copy of the stored formats. `gpu-check` succeeds only in `tests/interop/test_gpu.py`.
-const RUNS: [&[&str]; 21] = [
+const RUNS: [&[&str]; 22] = [
     &["inspect quantised/mxfp8", "inspect absent", "inspect"],
     &["rename dense out --strip-prefix model", "rename dense out", "rename dense other --drop mpl"],
     &[
@@ -72,6 +73,7 @@ const RUNS: [&[&str]; 21] = [
     ],
     &["dequantize quantised/nvfp4 out", "dequantize dense other"],
     &["cast dense out --dtype f16", "cast dense other --dtype f16 --include attention"],
+    &["merge try/llama out --lora try/adapter:0.5 --verify", "merge dense other --lora try/adapter"],
     &["tier moe", "tier moe -o inputs/tier.json"],
     &["score moe", "score dense"],
     &["hybrid moe out --keep-experts 1", "hybrid moe other --keep-experts 3"],
@@ -109,6 +111,9 @@ fn the_json_and_the_exit_status_of_every_command() {
         assert!(lines.last().unwrap().starts_with(command));
         let sandbox = stored();
         sandbox.write("failing.toml", "[[job]]\nsrc = 'absent'\ndst = 'out'\nrecipe = 'glm52'");
+        if command == "merge" {
+            sandbox.ok("demo try");
+        }
         let folder = sandbox.path("").canonicalize().unwrap().display().to_string();
         let run = |line: &&str| {
             let output =

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{
-    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, DiffOptions, Gates, Hybrid, Options, Part,
-    Quantize, Rename, Selection, Settings, TierOptions,
+    ApplySettings, Cast, Checks, Compress, Decompress, Dequantize, DiffOptions, Gates, Hybrid, Merge,
+    Options, Part, Quantize, Rename, Selection, Settings, TierOptions,
 };
 use clap::{Args, Parser, Subcommand};
 
@@ -88,6 +88,15 @@ pub enum Command {
     Cast {
         #[command(flatten)]
         stage: Cast,
+        #[command(flatten)]
+        conversion: ConversionArgs,
+    },
+    /// Add LoRA adapters to a model's weights
+    #[command(after_help = "Examples:\n  ckptforge merge model/ merged/ --lora adapter/\n  \
+                            ckptforge merge flux.safetensors styled.safetensors --lora style.safetensors:0.8")]
+    Merge {
+        #[command(flatten)]
+        stage: Merge,
         #[command(flatten)]
         conversion: ConversionArgs,
     },
@@ -230,7 +239,7 @@ pub enum Command {
     /// Make a small model, run all four stages on it, and check the result
     #[command(after_help = "Example:\n  ckptforge demo try/")]
     Demo {
-        /// Where to keep the model, the recipe and the output, with three more models to try commands on [default: nowhere]
+        /// Where to keep the model, the recipe and the output, with three more models and an adapter to try commands on [default: nowhere]
         dir: Option<PathBuf>,
         #[command(flatten)]
         output: OutputArgs,

@@ -20,6 +20,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
         Command::Quantize { stage, conversion } => run_stage(Step::Quantize(stage), conversion),
         Command::Dequantize { stage, conversion } => run_stage(Step::Dequantize(stage), conversion),
         Command::Cast { stage, conversion } => run_stage(Step::Cast(stage), conversion),
+        Command::Merge { stage, conversion } => run_stage(Step::Merge(stage), conversion),
         Command::Hybrid { stage, conversion } => run_stage(Step::Hybrid(stage), conversion),
         Command::Compress { stage, conversion } => run_stage(Step::Compress(stage), conversion),
         Command::Decompress { stage, conversion } => run_stage(Step::Decompress(stage), conversion),

@@ -6,6 +6,7 @@
 //! Internal to ckptforge: this API may change in any release.
 
 mod architecture;
+mod as_loaded;
 mod block;
 mod clues;
 mod companions;

@@ -199,6 +199,7 @@ impl Recipe {
             against: Some(source.into()),
             base: self.settings.overlay.then_some(base),
             importance: self.clone().importance_files(),
+            lora: self.adapters(),
             max_error: options.gates.or(self.settings.gates()).max_error,
             ..Checks::default()
         }

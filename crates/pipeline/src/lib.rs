@@ -36,6 +36,7 @@ pub use ckptforge_engine::{ErrorKind, Input, Part, Progress, Renamed, Size, Tall
 pub use ckptforge_formats::loaders::{Loader, Status as LoaderStatus};
 pub use ckptforge_gpu::{GpuCheck, KernelCheck, KernelSpeed};
 pub use ckptforge_hybrid::{Hybrid, TierOptions, TierReport};
+pub use ckptforge_merge::Merge;
 pub use ckptforge_quant::{Cast, Dequantize, Quantize};
 pub use ckptforge_rename::{Family, MapInfo, RENAMED, Rename};
 pub use convert::convert;

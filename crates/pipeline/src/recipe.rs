@@ -291,6 +291,15 @@ impl Recipe {
         self.steps.iter_mut().filter_map(|step| step.importance()?.as_ref()?.path()).collect()
     }
 
+    /// The adapters that it merges, each as `FILE[:STRENGTH]`.
+    pub(crate) fn adapters(&self) -> Vec<PathBuf> {
+        let merges = self
+            .steps
+            .iter()
+            .filter_map(|step| if let Step::Merge(merge) = step { Some(merge) } else { None });
+        merges.flat_map(|merge| &merge.lora).filter_map(|lora| lora.argument()).collect()
+    }
+
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.
     pub(crate) fn record(&self) -> Value {
         let mut record = given(json!(Settings {

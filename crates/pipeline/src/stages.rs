@@ -66,7 +66,7 @@ pub(crate) fn run(
     }
     // The source's own choice of modules is not questioned, and a hybrid checks its choice itself.
     let selects = |report: &&StageReport| {
-        ["quantize", "dequantize", "hybrid"].contains(&report.kind) && !report.changed.is_empty()
+        ["quantize", "dequantize", "hybrid", "merge"].contains(&report.kind) && !report.changed.is_empty()
     };
     if course.stages.iter().rfind(selects).is_some_and(|report| report.kind != "hybrid") {
         loaders::warn_of_split_siblings(&model, context);
@@ -135,6 +135,9 @@ struct Course {
 impl Course {
     /// Runs a step of the user's own.
     fn take_written(&mut self, mut step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
+        if matches!(step, Step::Quantize(_) | Step::Hybrid(_)) {
+            ckptforge_merge::refuse_adapter(model, step.kind())?;
+        }
         if let Step::Quantize(quantize) = &mut step {
             quantize.resolve(model);
         }

@@ -4,6 +4,7 @@ use ckptforge_df11::{Compress, Decompress};
 use ckptforge_engine::{HasInputs, Input, ParseError, parse_value};
 use ckptforge_formats::Stage;
 use ckptforge_hybrid::Hybrid;
+use ckptforge_merge::Merge;
 use ckptforge_quant::{Cast, Dequantize, Quantize};
 use ckptforge_rename::Rename;
 use serde::Serialize;
@@ -54,7 +55,7 @@ macro_rules! steps {
 }
 
 steps!("rename" => Rename, "quantize" => Quantize, "dequantize" => Dequantize, "cast" => Cast, "hybrid" => Hybrid,
-    "compress" => Compress, "decompress" => Decompress);
+    "compress" => Compress, "decompress" => Decompress, "merge" => Merge);
 
 impl Step {
     pub(crate) fn rename(&self) -> Option<&Rename> {
@@ -78,6 +79,7 @@ impl Step {
             Step::Dequantize(stage) => Some(stage),
             Step::Cast(stage) => Some(stage),
             Step::Hybrid(stage) => Some(stage),
+            Step::Merge(stage) => Some(stage),
             Step::Compress(_) | Step::Decompress(_) => None,
         }
     }

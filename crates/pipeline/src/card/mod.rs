@@ -25,6 +25,9 @@ use crate::step::Step;
 /// The section lies between these, so that a later conversion replaces it.
 const START: &str = "<!-- ckptforge: start -->";
 const END: &str = "<!-- ckptforge: end -->";
+const RELATION_KEY: &str = "base_model_relation";
+/// The relation of a model with a merged adapter to its base. The Hub keeps `merge` for blends of whole models.
+const MERGED: &str = "finetune";
 /// A longer option, such as a map, is left to the manifest.
 const LONGEST_OPTION: usize = 120;
 
@@ -97,12 +100,12 @@ impl Card<'_> {
             |(_, mark): &(&String, &String)| self.layouts.iter().any(|layout| layout.starts_with(*mark));
         tags.extend(TABLE.tags.iter().filter(is_used).map(|(tag, _)| tag.clone()));
         let tags = (!tags.is_empty()).then(|| Yaml::Array(tags.into_iter().map(Yaml::String).collect()));
-        let relation = base.is_some().then(|| Yaml::String("quantized".into()));
-        front.with(&[
-            ("base_model", base.map(Yaml::String)),
-            ("base_model_relation", relation),
-            ("tags", tags),
-        ])
+        let was_merged =
+            is_ours && hub_model(self.source).is_none() && front.strings(RELATION_KEY) == [MERGED];
+        let is_merged = was_merged || self.recipe.steps.iter().any(|step| matches!(step, Step::Merge(_)));
+        let relation =
+            base.is_some().then(|| Yaml::String(if is_merged { MERGED } else { "quantized" }.into()));
+        front.with(&[("base_model", base.map(Yaml::String)), (RELATION_KEY, relation), ("tags", tags)])
     }
 
     fn section(&self) -> String {
@@ -147,7 +150,7 @@ impl Card<'_> {
 
 fn is_lossy(step: &Step) -> bool {
     match step {
-        Step::Quantize(_) | Step::Hybrid(_) | Step::Dequantize(_) => true,
+        Step::Quantize(_) | Step::Hybrid(_) | Step::Dequantize(_) | Step::Merge(_) => true,
         Step::Cast(cast) => cast.precision() != Some(Precision::of_float(Float::F32)),
         Step::Rename(_) | Step::Compress(_) | Step::Decompress(_) => false,
     }

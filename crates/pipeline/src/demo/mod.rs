@@ -5,7 +5,9 @@ mod random;
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, Checkpoint, Contents, Executor, Origin, Plan, Progress};
+use ckptforge_engine::{
+    self as engine, Checkpoint, Contents, Executor, Naming, Origin, Plan, Progress, SideFile,
+};
 use ckptforge_store::{Destination, FileKind, Guard};
 use serde::Serialize;
 use serde_json::json;
@@ -31,6 +33,8 @@ macro_rules! sample {
 
 /// The samples that are generated.
 const MODELS: [(&str, &str); 2] = [sample!("llama"), sample!("moe")];
+/// The sample adapter, for the first of those.
+const ADAPTER: (&str, &str) = sample!("adapter");
 /// The sample that a recipe makes from the demo's source.
 const CONVERTED: (&str, &str) = sample!("deepseek-v4");
 
@@ -64,7 +68,7 @@ pub fn demo(
     // Every path is checked before the first is written, so that a refusal leaves the folder as it was.
     let inputs: Vec<PathBuf> = settings.config.iter().filter_map(|config| config.path()).collect();
     let recipe_file = Guard::new(&inputs).report(&recipe_path, RECIPE_KIND)?;
-    let samples = [MODELS[0], MODELS[1], CONVERTED].map(|(name, _)| folder.join(name));
+    let samples = [MODELS[0], MODELS[1], ADAPTER, CONVERTED].map(|(name, _)| folder.join(name));
     for path in [&source, &output].into_iter().chain(&samples) {
         options.destination(path, &inputs).map_err(Error::new)?;
     }
@@ -86,9 +90,19 @@ fn write_samples(folder: &Path, source: &Path, options: &Options) -> Result<(), 
     for (name, description) in MODELS {
         write_model(random::generate(description), &folder.join(name), options).map_err(Error::new)?;
     }
+    let (name, description) = ADAPTER;
+    write_model(as_adapter(random::generate(description)), &folder.join(name), options)
+        .map_err(Error::new)?;
     let (name, recipe) = CONVERTED;
     convert(source, folder.join(name), &Recipe::from_toml(recipe)?, options, &Progress::default())?;
     Ok(())
+}
+
+/// Gives the weights and the config the file names of a PEFT folder.
+fn as_adapter(mut checkpoint: Checkpoint) -> Checkpoint {
+    let config = std::mem::take(&mut checkpoint.config).render().unwrap_or_default();
+    checkpoint.side_files.insert(ckptforge_merge::CONFIG_FILE.into(), SideFile::Text(config));
+    Checkpoint { naming: Naming::with_base(ckptforge_merge::WEIGHTS_STEM, &checkpoint.naming), ..checkpoint }
 }
 
 fn write_model(model: Checkpoint, path: &Path, options: &Options) -> engine::Result<()> {

@@ -7,6 +7,7 @@ use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Lossy, Model, Weight, df11, lift};
 use ckptforge_rename::Rename;
 
+use super::adapters::Adapters;
 use super::checks::Checks;
 use super::device::Cuda;
 use super::findings::{Measured, Verification, about};
@@ -23,6 +24,7 @@ type Opened = (Checkpoint, Origin);
 pub(super) struct Against<'a> {
     pub checks: &'a Checks,
     pub importance: Given,
+    pub adapters: Adapters,
     pub cuda: Option<&'a Cuda>,
     pub executor: Executor<'a>,
 }
@@ -41,6 +43,9 @@ impl Against<'_> {
         else {
             return Ok(());
         };
+        if !self.adapters.supply(&mut recipe, self.executor, verification)? {
+            return Ok(());
+        }
         let has_importance = self.importance.supply(&mut recipe, verification)?;
         let compared = decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))
             .and_then(|output| self.by_recipe(recipe, has_importance, output, source, verification));
@@ -62,12 +67,13 @@ impl Against<'_> {
             source.run(&rename, &mut context)?;
         }
         let lossy = Lossy::of(&source);
-        let mut expected = Expected::without_recipe(source, &output);
+        let merged = self.adapters.merge_into(&mut source, verification)?;
+        let mut expected = Expected { merged_elsewhere: merged, ..Expected::without_recipe(source, &output) };
         let problems = pair_up(&mut output, &mut expected, verification);
         let statistics = self.importance.fit(&expected.original, verification)?;
         let weighting = Weighting { chose_scales: !statistics.is_empty(), statistics };
         let verdicts = self.judge(&output, &expected, &weighting, output.weights.keys())?;
-        conclude(verdicts, problems, &lossy, verification);
+        conclude(verdicts, problems, &lossy, self.reference(), verification);
         Ok(())
     }
 
@@ -116,8 +122,13 @@ impl Against<'_> {
                     .filter(|(_, verdict)| verdict.is_ok()),
             );
         }
-        conclude(verdicts, problems, &lossy, verification);
+        conclude(verdicts, problems, &lossy, self.reference(), verification);
         Ok(())
+    }
+
+    /// What the output's tensors are compared with, in the words of the summary.
+    fn reference(&self) -> &'static str {
+        if self.checks.lora.is_empty() { "the source's" } else { "the merged source's" }
     }
 
     /// Judges those of `names` that have an original.
@@ -133,6 +144,7 @@ impl Against<'_> {
             original: Side::new(&expected.original, output)?,
             casts: &expected.casts,
             keeps_numbers: expected.keeps_numbers,
+            merged_elsewhere: &expected.merged_elsewhere,
             weighting,
             max_error: self.checks.max_error,
             cuda: self.cuda,
@@ -205,6 +217,7 @@ fn conclude(
     verdicts: BTreeMap<&String, Verdict>,
     mut problems: Vec<String>,
     source: &Lossy,
+    reference: &str,
     verification: &mut Verification,
 ) {
     let mut same = 0;
@@ -219,7 +232,7 @@ fn conclude(
     }
     problems.extend(wrong.into_iter().filter_map(|(why, names)| about(&why, names)));
     verification
-        .conclude(format!("{same} tensors equal the source's bit for bit, and none is missing"), problems);
+        .conclude(format!("{same} tensors equal {reference} bit for bit, and none is missing"), problems);
 
     lossy.sort_by(|a, b| a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)));
     let mut by_format: BTreeMap<(&str, &str), Vec<&Measured>> = BTreeMap::new();

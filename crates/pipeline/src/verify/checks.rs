@@ -31,6 +31,9 @@ pub struct Checks {
     /// The imatrix that the output was made with: check that it is, and also give the error weighted by it
     #[arg(long, value_name = "FILE", requires = "source")]
     pub importance: Vec<PathBuf>,
+    /// An adapter that the output was made with. If the output records its recipe, the strength may be left out
+    #[arg(long, value_name = "FILE[:STRENGTH]", requires = "source")]
+    pub lora: Vec<PathBuf>,
     /// The most error that a lossy tensor may have, in place of its format's budget
     #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_max_error)]
     pub max_error: Option<f64>,

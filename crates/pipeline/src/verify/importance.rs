@@ -28,8 +28,10 @@ impl Given {
     /// Names the files in the steps that need them to be replayed, and takes the option from the others.
     /// Returns whether the recipe had any.
     pub fn supply(&self, recipe: &mut Recipe, verification: &mut Verification) -> Result<bool> {
-        let last_decoding =
-            recipe.steps.iter().rposition(|step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_)));
+        let last_decoding = recipe
+            .steps
+            .iter()
+            .rposition(|step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_)));
         let mut recorded = Vec::new();
         for (index, step) in recipe.steps.iter_mut().enumerate() {
             let Some(option) = step.importance() else { continue };

@@ -1,5 +1,6 @@
 //! Checks a checkpoint on disk: against itself, and against what it was made from.
 
+mod adapters;
 mod against;
 mod checks;
 mod declarations;
@@ -21,6 +22,7 @@ use ckptforge_formats::{Model, df11, lift};
 use ckptforge_rename::ranks;
 use ckptforge_store::{Fault, Guard};
 
+use self::adapters::Adapters;
 use self::against::Against;
 pub use self::checks::{Checks, Device};
 use self::device::Cuda;
@@ -52,6 +54,7 @@ pub fn verify(
     let mut inputs = vec![path.to_owned()];
     inputs.extend([&checks.against, &checks.base, &checks.official_ptx].into_iter().flatten().cloned());
     inputs.extend(checks.importance.iter().cloned());
+    inputs.extend(Adapters::parse(&checks.lora).map_err(Error::new)?.paths());
     inputs.extend(checks.map.iter().map(PathBuf::from));
     let report =
         checks.report.as_ref().map(|report| Guard::new(&inputs).report(report, html::KIND)).transpose()?;
@@ -114,7 +117,8 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
     }
     if let Some(source) = source.filter(|_| is_readable) {
         let importance = Given::read(&checks.importance, executor)?;
-        let against = Against { checks, importance, cuda: cuda.as_ref(), executor };
+        let adapters = Adapters::parse(&checks.lora)?;
+        let against = Against { checks, importance, adapters, cuda: cuda.as_ref(), executor };
         against.compare((checkpoint, origin), source, &mut verification)?;
     }
     if let Some(cuda) = cuda {

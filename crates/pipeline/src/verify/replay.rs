@@ -5,6 +5,8 @@
 //! stage decoded. Which weights are quantised, and how, is read from the output, since a later release
 //! may have other defaults.
 
+use std::collections::BTreeSet;
+
 use ckptforge_codec::compare::Precision;
 use ckptforge_engine::{PlanContext, Result};
 use ckptforge_formats::{Model, Stage, Weight};
@@ -35,13 +37,22 @@ pub(super) struct Expected {
     pub keeps_numbers: bool,
     /// Whether the output may have quantised weights that `original` has plain.
     pub may_quantize: bool,
+    /// The weights to which another tool is said to have added an adapter.
+    pub merged_elsewhere: BTreeSet<String>,
 }
 
 impl Expected {
     /// For another tool's output, of which nothing is known but its source.
     pub fn without_recipe(mut original: Model, output: &Model) -> Expected {
         mirror(&mut original, output);
-        Expected { original, planned: None, casts: Vec::new(), keeps_numbers: false, may_quantize: true }
+        Expected {
+            original,
+            planned: None,
+            casts: Vec::new(),
+            keeps_numbers: false,
+            may_quantize: true,
+            merged_elsewhere: BTreeSet::new(),
+        }
     }
 
     pub fn by_recipe(
@@ -55,8 +66,9 @@ impl Expected {
         let mut casts = Vec::new();
         let mut may_quantize = false;
         for (index, step) in recipe.steps.iter().enumerate() {
-            let reads_weights =
-                |step: &Step| matches!(step, Step::Rename(_) | Step::Dequantize(_) | Step::Hybrid(_));
+            let reads_weights = |step: &Step| {
+                matches!(step, Step::Rename(_) | Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_))
+            };
             let is_needed = recipe.steps[index + 1..].iter().any(reads_weights);
             // After a quantisation, what a pattern matches depends on the selection.
             let allow_unmatched = recipe.settings.allow_unmatched || may_quantize;
@@ -96,12 +108,30 @@ impl Expected {
                         normalize(&mut planned, &mut PlanContext::default())?;
                     }
                 }
+                Step::Merge(merge) => {
+                    // As after decoding, whatever an earlier stage lost, the sums are from then on the values to keep.
+                    let changed = merge.run(&mut planned, &mut PlanContext::default())?;
+                    original.replace(
+                        changed
+                            .into_iter()
+                            .map(|name| (name.clone(), planned.weights[&name].clone()))
+                            .collect(),
+                    );
+                    original.config = planned.config.clone();
+                }
                 Step::Compress(_) | Step::Decompress(_) => {}
             }
         }
         mirror(&mut original, output);
         mirror(&mut planned, output);
-        Ok(Expected { original, planned: Some(planned), casts, keeps_numbers: true, may_quantize })
+        Ok(Expected {
+            original,
+            planned: Some(planned),
+            casts,
+            keeps_numbers: true,
+            may_quantize,
+            merged_elsewhere: BTreeSet::new(),
+        })
     }
 }
 

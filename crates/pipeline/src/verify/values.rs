@@ -1,6 +1,6 @@
 //! Compares one weight's values with its original's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_codec::compare::{Budget, Difference, Limit, Precision};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
@@ -42,6 +42,8 @@ pub(super) struct Comparison<'a> {
     pub casts: &'a [Precision],
     /// Whether a weight that is quantised on both sides must have the same numbers.
     pub keeps_numbers: bool,
+    /// The weights to which another tool added an adapter. It rounds in its own way, which `max_error` allows for.
+    pub merged_elsewhere: &'a BTreeSet<String>,
     pub weighting: &'a Weighting,
     pub max_error: Option<f64>,
     pub cuda: Option<&'a Cuda>,
@@ -83,6 +85,11 @@ impl Comparison<'_> {
                 Weight::Quantized(_) => {
                     self.max_error.is_some()
                         || (self.keeps_numbers && weight.layout_name() != source.layout_name())
+                }
+                _ if self.merged_elsewhere.contains(name) && self.max_error.is_some() => true,
+                _ if self.merged_elsewhere.contains(name) => {
+                    let why = "merged tensors differ from ckptforge's own merge; allow for another tool's rounding with --max-error";
+                    return Ok(Verdict::Wrong(why.into()));
                 }
                 _ => self.casts.len() > 1 && precision_of(found[0].spec.dtype).is_some(),
             };
