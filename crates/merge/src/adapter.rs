@@ -77,6 +77,7 @@ pub(crate) struct Adapter {
     /// Whether it has an adapter_config.json. Only then is a tensor with a parameter's own name a replacement.
     pub is_peft: bool,
     pub strength: f64,
+    pub warnings: Vec<String>,
 }
 
 impl Adapter {
@@ -101,6 +102,8 @@ impl Adapter {
             settings,
             is_peft: files.config.is_some(),
             strength: lora.strength(),
+            // A trainer's folder also has its optimiser and the like, and leaving those behind needs no word.
+            warnings: if files.origin.folder.is_none() { files.origin.warnings } else { Vec::new() },
         })
     }
 

@@ -64,6 +64,14 @@ impl<'a> Base<'a> {
         }
     }
 
+    /// Whether two weights had the same values before any adapter. It reads both up to their first difference.
+    pub fn were_equal(&self, first: &str, second: &str) -> ckptforge_engine::Result<bool> {
+        match (self.original(first), self.original(second)) {
+            (Ok(first), Ok(second)) => first.equals(&second),
+            _ => Ok(false),
+        }
+    }
+
     /// The name and the type that the weight `name` is written in.
     pub fn output(&self, name: &str) -> Output {
         let stored = self.weight(name).plain().and_then(|tensor| tensor.spec.float());

@@ -25,6 +25,11 @@ pub(crate) enum MergeError {
     NotFinite(String),
     #[error("DoRA cannot scale `{0}`, since one of its rows or columns is all zeros")]
     ZeroNorm(String),
+    #[error(
+        "an adapter changes the vocabulary to {size} tokens, but does not hold these at that size: {}",
+        some_of(weights)
+    )]
+    PartlyResized { size: usize, weights: Vec<String> },
 }
 
 /// What is wrong with one adapter.
@@ -51,11 +56,6 @@ pub(crate) enum Problem {
     Tensors { fault: Fault, tensors: Vec<String> },
     #[error("the key map cannot take the merged weights back to the source's names: {0}")]
     NoWayBack(String),
-    #[error(
-        "changes the vocabulary to {size} tokens, but does not hold these at that size: {}",
-        some_of(weights)
-    )]
-    PartlyResized { size: usize, weights: Vec<String> },
 }
 
 impl Problem {
@@ -117,9 +117,9 @@ impl Fault {
     fn hint(&self) -> &'static str {
         match self {
             Fault::NoWeight | Fault::Unknown => {
-                ". Check that SRC is the adapter's base model; to leave tensors out, copy the adapter with `ckptforge rename --drop`"
+                ". Check that SRC is the adapter's base model, with its config; to leave tensors out, copy the adapter with `ckptforge rename --drop`"
             }
-            Fault::Shape { .. } => ". Check that SRC is the adapter's base model, and has its config.json",
+            Fault::Shape { .. } => ". Check that SRC is the adapter's base model, with its config",
             Fault::Unscaled => ". If they were cast to FP8 unscaled, run `dequantize --allow-unscaled` first",
             Fault::Overwrites => ". Give this adapter first",
             _ => "",

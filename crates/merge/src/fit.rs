@@ -109,7 +109,7 @@ impl Fit<'_> {
         let scale = if magnitude.is_some() { factor } else { factor * self.strength };
         let inputs = if self.is_transposed { *rows } else { width };
         let product =
-            self.product(Factor::new(up, *outputs, *rank), Factor::new(&down, *rank, inputs), scale);
+            self.product(Factor::new(up, 0, *outputs, *rank), Factor::new(&down, 0, *rank, inputs), scale);
         Ok(match magnitude {
             Some(magnitude) => Edit::Dora(product.into(), magnitude),
             None => Edit::LowRank(vec![product]),
@@ -168,23 +168,15 @@ impl Fit<'_> {
         let experts = self.weight.shape[0];
         let rank = down.shape()[0] / experts;
         let inputs = down.shape()[1];
-        check_size(self.weight.shape[2], rank)?;
+        let outputs = up.shape()[0];
+        check_size(inputs.max(outputs), rank)?;
         limits::EXPERTS.check(experts).map_err(|limit| Fault::Undecodable(limit.to_string()))?;
         let scale = self.strength * self.factor(rank, low_rank.alpha)?;
-        let of_expert = |expert: usize| {
-            let up = Factor {
-                start: expert,
-                row_step: rank * experts,
-                column_step: experts,
-                ..Factor::new(up, up.shape()[0], rank)
-            };
-            self.product(
-                up,
-                Factor { start: expert * rank * inputs, ..Factor::new(down, rank, inputs) },
-                scale,
-            )
+        let of_expert = |(expert, up): (usize, Factor)| {
+            self.product(up, Factor::new(down, expert * rank * inputs, rank, inputs), scale)
         };
-        Ok(Edit::LowRank((0..experts).map(of_expert).collect()))
+        let ups = Factor::interleaved(up, outputs, rank, experts);
+        Ok(Edit::LowRank(ups.into_iter().enumerate().map(of_expert).collect()))
     }
 }
 
@@ -225,8 +217,8 @@ fn with_kernel(down: &Named, mid: &Named) -> Option<Named> {
     let width = inputs.checked_mul(area).filter(|width| fits && *rank > 0 && *width > 0)?;
     check_size(width, *rank).ok()?;
     let of_output = |output: usize| Product {
-        left: Factor::new(down, *rank, *inputs).transposed(),
-        right: Factor { start: output * rank * area, ..Factor::new(mid, *rank, area) },
+        left: Factor::new(down, 0, *rank, *inputs).transposed(),
+        right: Factor::new(mid, output * rank * area, *rank, area),
         scale: 1.0,
     };
     let products: Vec<Product> = (0..*rank).map(of_output).collect();

@@ -16,6 +16,7 @@ mod index;
 mod options;
 mod peft;
 mod place;
+mod run;
 mod source;
 mod spellings;
 mod stage;

@@ -61,8 +61,14 @@ impl View {
             }
             own.weights.insert(within.into(), Weight::Plain(tensor));
         }
+        let mut found = routes(&own)?;
+        // An absent head has transformers' name, which the model's dialect may not know.
+        if let Some((head, _)) = base.absent_head.as_ref().filter(|_| found.is_empty()) {
+            own.weights.remove(head);
+            found = routes(&own)?;
+        }
         let prefix = prefix.to_owned();
-        Ok(routes(&own)?.into_iter().filter_map(move |route| {
+        Ok(found.into_iter().filter_map(move |route| {
             let (renamed, moves) = rename(&own, &route.map, &route.own, &route.other).ok()?;
             let translation = Translation { route, own: own.clone(), renamed, moves };
             Some(View { prefix: prefix.clone(), translation: Some(translation) })

@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use ckptforge_engine::{Spec, Tensor, names};
 use ckptforge_formats::roles::Role;
 use ckptforge_formats::{Model, Modules, config};
-use serde_json::{Value, json};
 
-use crate::error::Problem;
+use crate::error::MergeError;
 
-const KEY: &str = "vocab_size";
+pub(crate) const KEY: &str = "vocab_size";
 
 fn size(model: &Model) -> Option<usize> {
     config::stated(&model.config, KEY)?.as_u64()?.try_into().ok()
@@ -27,7 +26,7 @@ pub(crate) fn is_resize(model: &Model, weight: &Spec, shape: &[usize]) -> bool {
 
 /// The new size of the vocabulary, if some of the `changed` weights have one. Fails unless an embedding and every
 /// head have it, and no other weight.
-pub(crate) fn new_size(model: &Model, changed: &[(String, Tensor)]) -> Result<Option<usize>, Problem> {
+pub(crate) fn new_size(model: &Model, changed: &[(String, Tensor)]) -> Result<Option<usize>, MergeError> {
     let Some(old) = size(model) else { return Ok(None) };
     let rows = |shape: &[usize]| shape.first().copied();
     let is_resized = |(name, tensor): &&(String, Tensor)| {
@@ -61,24 +60,6 @@ pub(crate) fn new_size(model: &Model, changed: &[(String, Tensor)]) -> Result<Op
     if weights.is_empty() && has_embedding {
         Ok(Some(size))
     } else {
-        Err(Problem::PartlyResized { size, weights })
-    }
-}
-
-pub(crate) fn set_size(model: &mut Model, size: usize) {
-    set_stated(model, KEY, json!(size));
-}
-
-/// Changes `key` wherever the config states it: at the top, or for the text model of a multimodal one.
-pub(crate) fn set_stated(model: &mut Model, key: &str, value: Value) {
-    let text_part = config::text_part(&model.config).cloned();
-    for (own_key, stated) in &mut model.config.values {
-        if own_key == key {
-            *stated = value.clone();
-        } else if Some(&*stated) == text_part.as_ref()
-            && let Some(stated) = stated.get_mut(key)
-        {
-            *stated = value.clone();
-        }
+        Err(MergeError::PartlyResized { size, weights })
     }
 }

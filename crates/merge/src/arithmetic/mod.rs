@@ -4,6 +4,7 @@ mod dense;
 mod factor;
 mod magnitude;
 mod product;
+mod shared;
 mod values;
 
 pub(crate) use self::dense::add_dense;
