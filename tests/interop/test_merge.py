@@ -7,7 +7,7 @@ import pytest
 from support import in_writers, read_json
 
 
-@pytest.mark.parametrize(("library", "count"), [("peft", 46), ("comfyui", 13)])
+@pytest.mark.parametrize(("library", "count"), [("peft", 48), ("comfyui", 15)])
 def test_the_weights_are_those_of_the_librarys_own_merge(library, count, tmp_path):
     in_writers("-m", f"adapters.with_{library}", tmp_path)
     results = read_json(tmp_path / "results.json")

@@ -25,6 +25,8 @@ pub(crate) enum MergeError {
     NotFinite(String),
     #[error("DoRA cannot scale `{0}`, since one of its rows or columns is all zeros")]
     ZeroNorm(String),
+    #[error("cannot decode `{name}`: {fault}")]
+    Undecodable { name: String, fault: Fault },
     #[error(
         "an adapter changes the vocabulary to {size} tokens, but does not hold these at that size: {}",
         some_of(weights)
@@ -37,7 +39,7 @@ pub(crate) enum MergeError {
 pub(crate) enum Problem {
     #[error("holds no tensor of a LoRA adapter")]
     NoAdapter,
-    #[error("is an adapter of the kind {0}, and `merge` takes only LoRA and DoRA")]
+    #[error("has `peft_type` = {0}, and `merge` takes only \"LORA\", which includes DoRA")]
     OtherKind(String),
     #[error("has no adapter_config.json beside it, and only that file gives the adapter's scale")]
     NoConfig,

@@ -9,6 +9,7 @@ mod adapter;
 mod arithmetic;
 mod base;
 mod changes;
+mod decoding;
 mod edit;
 mod error;
 mod fit;

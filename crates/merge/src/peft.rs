@@ -92,7 +92,7 @@ impl Settings {
     /// `path` stands for the settings in errors.
     pub fn new(mut values: Map<String, Value>, path: &Path) -> Result<Settings> {
         if let Some(kind) = values.shift_remove("peft_type").filter(|kind| kind != KIND) {
-            return Err(Problem::OtherKind(clipped(kind.as_str().unwrap_or(&kind.to_string()))).at(path));
+            return Err(Problem::OtherKind(clipped(&kind.to_string())).at(path));
         }
         let keys: Keys =
             parse_value(&Value::Object(values)).map_err(|problem| Problem::BadSettings(problem).at(path))?;

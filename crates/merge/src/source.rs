@@ -21,7 +21,7 @@ pub fn refuse_adapter(model: &Model, stage: &'static str) -> Result<()> {
     let has_blocks = || {
         model.weights.iter().any(|(name, weight)| {
             let is_in_adapter = SPELLINGS.split(name).is_some() || SPELLINGS.other_kind(name).is_some();
-            weight.shape().len() > 1 && names::is_numbered(name) && !is_in_adapter
+            weight.shape().len() > 1 && names::numbers(name).next().is_some() && !is_in_adapter
         })
     };
     if has_settings || (!has_blocks() && model.weights.keys().any(is_factor)) {

@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 
 use ckptforge_engine::{Error, Executor, PlanContext, Result};
-use ckptforge_formats::{Model, Stage, Weight, config, roles};
+use ckptforge_formats::{Model, Stage, config, roles};
 use serde_json::Value;
 
 use crate::adapter::Adapter;
 use crate::options::Merge;
 use crate::run::{Merged, Run};
 use crate::source::refuse_adapter;
-use crate::{changes, vocabulary};
+use crate::{changes, decoding, vocabulary};
 
 impl Stage for Merge {
     fn apply(&self, model: &mut Model, context: &mut PlanContext) -> Result<()> {
@@ -55,12 +55,6 @@ impl Merge {
         run.context.check()?;
         let Merged { weights: changed, has_parted_tie } = run.finish();
 
-        for (name, tensor) in &changed {
-            if let Some(Weight::Quantized(weight)) = model.weights.get(name) {
-                context
-                    .changed(&format!("decoded from {} to {}", weight.layout.name, tensor.spec.dtype), name);
-            }
-        }
         if let Some(size) = vocabulary::new_size(model, &changed).map_err(Error::rejected)? {
             set_stated(model, vocabulary::KEY, size.into());
             context.warn(format!(
@@ -74,9 +68,7 @@ impl Merge {
                 model.config.values.insert(roles::TIE_KEY.into(), false.into());
             }
         }
-        let names = changed.iter().map(|(name, _)| name.clone()).collect();
-        model.replace(changed.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))).collect());
-        Ok(names)
+        decoding::replace(model, changed, context)
     }
 }
 

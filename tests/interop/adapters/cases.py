@@ -52,8 +52,8 @@ def assert_close(ours, theirs, source):
         torch.testing.assert_close(ours[name], tensor, **limits, msg=lambda text, name=name: f"{name}: {text}")
 
 
-def refusal(*arguments):
-    """The errors of a command that must be refused."""
+def refusal(*arguments, status=2):
+    """The errors of a command that must end with `status`."""
     done = subprocess.run([os.environ["CKPTFORGE"], *map(str, arguments), "--json"], capture_output=True, text=True)
-    assert done.returncode == 2, done.stdout
+    assert done.returncode == status, done.stdout
     return " ".join(json.loads(done.stdout)["errors"])

@@ -3,11 +3,12 @@
 import copy
 import importlib
 from functools import partial
+from unittest import mock
 
 import diffusers
 import peft
 import torch
-from support import forge, load
+from support import assert_same_bits, forge, load
 from tiny import save
 from writers.in_comfyui import ops, sd, tiny_wan
 
@@ -69,6 +70,12 @@ def comfy_names(model):
     return tensors
 
 
+def whole_tensors(model):
+    weight, bias = (model[f"txt_in.{part}"] for part in ("weight", "bias"))
+    parts = {"img_in.set_weight": model["img_in.weight"], "txt_in.w_norm": weight, "txt_in.b_norm": bias}
+    return {f"diffusion_model.{name}": torch.randn_like(tensor) for name, tensor in parts.items()}
+
+
 def diffusers_flux():
     sizes = dict(num_layers=2, num_single_layers=1, num_attention_heads=1, joint_attention_dim=48)
     return diffusers.FluxTransformer2DModel(**sizes, pooled_projection_dim=32, guidance_embeds=True)
@@ -114,7 +121,9 @@ def convolutions(work):
     source, file = save(model, work / "base.safetensors"), save(adapter, work / "lora.safetensors")
     forge("merge", source, work / "ours.safetensors", "--lora", f"{file}:0.6")
     found = lora.load_lora(adapter, {f"lora_unet_{name}": f"{name}.weight" for name in shapes})
-    theirs = {name: lora.calculate_weight([(0.6, found[name], 1.0, None, None)], model[name].clone(), name) for name in model}
+    theirs = {
+        name: lora.calculate_weight([(0.6, found[name], 1.0, None, None)], model[name].clone(), name) for name in model
+    }
     assert_close(work / "ours.safetensors", theirs, source)
 
 
@@ -164,6 +173,59 @@ def text_encoder_without_its_weights(work):
     assert_close(work / "ours.safetensors", theirs, source)
 
 
+def all_in_one_sdxl(work):
+    """SDXL's second text encoder has OpenCLIP's names and a fused attention, and its adapters have transformers'."""
+    first, second = "conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."
+    shapes = {
+        "attn.in_proj_weight": (24, 8), "attn.in_proj_bias": (24,), "attn.out_proj.weight": (8, 8), "ln_1.weight": (8,),
+        "ln_2.weight": (8,), "mlp.c_fc.weight": (12, 8), "mlp.c_proj.weight": (8, 12),
+    }  # fmt: skip
+    shapes = {f"{second}transformer.resblocks.{at}.{name}": shape for at in (0, 1) for name, shape in shapes.items()}
+    ends = {
+        "token_embedding.weight": (9, 8),
+        "positional_embedding": (5, 8),
+        "ln_final.bias": (8,),
+        "text_projection": (8, 8),
+    }
+    shapes |= {second + name: shape for name, shape in ends.items()}
+    shapes[first + "text_model.encoder.layers.0.mlp.fc1.weight"] = (12, 8)
+    shapes["model.diffusion_model.input_blocks.4.1.proj_in.weight"] = (6, 6)
+    model = {name: torch.randn(shape) for name, shape in shapes.items()}
+
+    def as_loaded(tensors):
+        tensors = utils.clip_text_transformers_convert(dict(tensors), second, "clip_g.transformer.")
+        return {
+            name.replace(first, "clip_l.transformer.").removeprefix("model."): value for name, value in tensors.items()
+        }
+
+    loaded = as_loaded(model)
+    adapter = {}
+    for start, prefix in [
+        ("clip_l.transformer.", "lora_te1_"),
+        ("clip_g.transformer.", "lora_te2_"),
+        ("diffusion_model.", "lora_unet_"),
+    ]:
+        own = {name.removeprefix(start): value for name, value in loaded.items() if name.startswith(start)}
+        adapter |= kohya({name: value for name, value in own.items() if "embedding" not in name}, prefix)
+    source, file = save(model, work / "base.safetensors"), save(adapter, work / "lora.safetensors")
+    forge("merge", source, work / "ours.safetensors", "--lora", file, "--verify")
+
+    names = {"lora_unet_input_blocks_4_1_proj_in": "diffusion_model.input_blocks.4.1.proj_in.weight"}
+    found = lora.load_lora(adapter, lora.model_lora_keys_clip(mock.Mock(state_dict=lambda: loaded), names))
+    assert len(found) == len(adapter) // 3 == 15
+    patches = {name: [(1.0, patch, 1.0, None, None)] for name, patch in found.items()}
+    theirs = {name: lora.calculate_weight(patches.get(name, []), value.clone(), name) for name, value in loaded.items()}
+    assert_close(as_loaded(load(work / "ours.safetensors")), theirs, loaded)
+
+    # The key map itself, there and back.
+    alone = ["--keep", second, "--strip-prefix", second]
+    forge("rename", source, work / "hf.safetensors", *alone, "--map", "open-clip", "--to", "hf")
+    forge("rename", work / "hf.safetensors", work / "back.safetensors", "--map", "open-clip", "--to", "native")
+    for file, tensors, start in [("hf", loaded, "clip_g.transformer."), ("back", model, second)]:
+        own = {name.removeprefix(start): value for name, value in tensors.items() if name.startswith(start)}
+        assert_same_bits(load(work / f"{file}.safetensors"), own)
+
+
 in_flux = partial(patches, tiny_flux)
 run(
     {
@@ -171,6 +233,7 @@ run(
         "kohya-dora": partial(in_flux, [(kohya_dora, 1.0)]),
         "kohya-dora-weaker": partial(in_flux, [(kohya_dora, 0.4)]),
         "comfyui": partial(in_flux, [(comfy_names, -0.5)]),
+        "whole-tensors": partial(in_flux, [(whole_tensors, 1.0)]),
         "diffusers": partial(in_flux, [(diffusers_names, 1.0)]),
         "diffusers-only-k": partial(in_flux, [(partial(diffusers_names, wanted="to_k"), 1.0)]),
         "diffusers-underscored": partial(in_flux, [(partial(diffusers_names, prefix="lora_transformer_"), 1.0)]),
@@ -184,6 +247,7 @@ run(
         "convolutions": convolutions,
         "fused-by-diffusers": fused_by_diffusers,
         "fused-into-split": fused_adapter_into_split_model,
+        "all-in-one-sdxl": all_in_one_sdxl,
         "text-encoder": text_encoder_without_its_weights,
     }
 )

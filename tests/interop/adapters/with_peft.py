@@ -7,7 +7,7 @@ import peft
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
-from support import TOKENS, forge, load, load_strictly, logits, read_json, write_json
+from support import forge, load, load_strictly, logits
 from tiny import save
 
 from .cases import assert_close, randomise, refusal, run
@@ -75,7 +75,7 @@ def one_adapter_for_a_tied_pair(work):
     assert not forge("merge", work / "base", work / "ours", "--lora", work / "adapter")["warnings"]
     ours = load_strictly(type(base), work / "ours")
     torch.testing.assert_close(logits(ours), logits(adapted), rtol=1e-3, atol=1e-4)
-    assert not torch.allclose(logits(ours), logits(base), atol=0.01)
+    assert not torch.allclose(logits(ours), logits(adapted.merge_and_unload()), atol=0.01)
 
 
 def added_tokens(family, work):
@@ -117,9 +117,22 @@ def quantised_base(work):
     assert_close({name: ours[name] for name in theirs}, theirs, base.state_dict())
 
 
-def native_names(work):
+def qlora(work):
+    """The adapter is trained on bitsandbytes' NF4, of which no part can stay quantised."""
+    write_base("llama", work / "plain", torch.bfloat16)
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load_base = partial(transformers.LlamaForCausalLM.from_pretrained, device_map="cpu")
+    load_base(work / "plain", quantization_config=nf4).save_pretrained(work / "base")
+    write_adapter(load_base(work / "base"), work / "adapter", target_modules=ATTENTION)
+    forge("merge", work / "base", work / "ours", "--lora", work / "adapter", "--verify")
+    decoded = load_base(work / "base").dequantize()
+    theirs = merged_by_peft(decoded, work / "adapter").state_dict()
+    assert_close(load_strictly(type(decoded), work / "ours").state_dict(), theirs, decoded.state_dict())
+
+
+def native_names(work, is_tied=False):
     """Meta's files have the rows of q and k in another order."""
-    config = transformers.LlamaConfig(**TEXT)
+    config = transformers.LlamaConfig(**TEXT, tie_word_embeddings=is_tied)
     base = transformers.AutoModelForCausalLM.from_config(config)
     base.save_pretrained(work / "base")
     write_adapter(base, work / "adapter", target_modules="all-linear", use_dora=True)
@@ -165,7 +178,9 @@ def one_adapter_for_each_expert(work):
             tensors[f"{module}.lora_A.weight"] = torch.randn(4, weight.shape[1]) * 0.1
             tensors[f"{module}.lora_B.weight"] = torch.randn(weight.shape[0], 4) * 0.1
     save(tensors, work / "adapter/adapter_model.safetensors")
-    LoraConfig(r=4, lora_alpha=6, target_modules=["gate_proj", "up_proj", "down_proj"]).save_pretrained(work / "adapter")
+    LoraConfig(r=4, lora_alpha=6, target_modules=["gate_proj", "up_proj", "down_proj"]).save_pretrained(
+        work / "adapter"
+    )
     forge("merge", work / "base", work / "ours", "--lora", work / "adapter", "--verify")
     assert_loads_as(work / "ours", merged_by_peft(base, work / "adapter"), base)
 
@@ -183,8 +198,12 @@ def peft_merge_verifies(work):
     base = write_base("llama", work / "base", torch.bfloat16)
     write_adapter(base, work / "adapter", target_modules="all-linear", use_dora=True)
     merged_by_peft(base, work / "adapter").save_pretrained(work / "theirs")
-    report = forge("verify", work / "theirs", "--against", work / "base", "--lora", work / "adapter", "--max-error", 0.01)
-    assert len(report["lossy"]) == 14
+    report = forge(
+        "verify", work / "theirs", "--against", work / "base", "--lora", work / "adapter", "--max-error", 0.01
+    )
+    assert all(measured["relative_rms"] < 0.005 for measured in report["lossy"])
+    wrong = ["verify", work / "theirs", "--against", work / "base", "--lora", f"{work}/adapter:0.9"]
+    assert "beyond the --max-error" in refusal(*wrong, "--max-error", 0.01, status=1)
 
 
 def refused(work):
@@ -221,12 +240,16 @@ CASES = {
     "added-tokens-tied": partial(added_tokens, "tied"),
     "gpt2-head": partial(merges, "gpt2", target_modules=[*CONV1D, "lm_head"], warning="is tied"),
     "gpt2-as-released": gpt2_as_released,
-    "experts-stacked": partial(merges, "qwen", saving=dict(save_original_format=False), target_parameters=STACKS, target_modules=[]),
+    "experts-stacked": partial(
+        merges, "qwen", saving=dict(save_original_format=False), target_parameters=STACKS, target_modules=[]
+    ),
     "experts-by-module": partial(merges, "mixtral", target_modules=["q_proj", "w1", "w2", "w3", "gate"]),
     "experts-each": one_adapter_for_each_expert,
     "two-adapters": two_adapters_with_strengths,
     "quantised-base": quantised_base,
+    "qlora": qlora,
     "native-names": native_names,
+    "native-names-tied": partial(native_names, is_tied=True),
     "renamed-at-load": renamed_at_load,
     "convolutions": convolutions,
     "convolutions-dora": partial(convolutions, use_dora=True),

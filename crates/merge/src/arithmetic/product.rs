@@ -7,15 +7,19 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Buffer, Prepared, Result, Tensor, Transform};
 use ckptforge_formats::decode::Output;
 use ndarray::linalg::general_mat_mul;
-use ndarray::{ArrayViewMut2, s};
+use ndarray::{ArrayViewMut2, ShapeBuilder, s};
 
 use super::factor::Factor;
 use super::shared::Shared;
 use super::values::{findings, float_of};
 
 /// A block is widened, added to and rounded in tiles of at most this size, so that the F32 values stay in the cache.
-const TILE_ROWS: usize = 64;
-const TILE_COLUMNS: usize = 512;
+/// A row of a tile is as long as the strips in which `cast` works, since each call of that has a fixed cost.
+const TILE_ROWS: usize = 32;
+const TILE_COLUMNS: usize = 2048;
+/// The values from one row of a tile to the next. Rows that lay a power of two apart would compete for the cache.
+const PITCH: usize = TILE_COLUMNS + 16;
+const PITCH_BYTES: usize = PITCH * size_of::<f32>();
 
 /// `scale * left * right`.
 #[derive(Clone)]
@@ -60,7 +64,7 @@ impl Transform for AddProduct {
         left *= self.product.scale;
         let weights = inputs[0].read_values(rows.start * width as u64..rows.end * width as u64)?;
 
-        let mut buffer = Buffer::new(TILE_ROWS * TILE_COLUMNS * size_of::<f32>());
+        let mut buffer = Buffer::new(TILE_ROWS * PITCH_BYTES);
         let mut had_not_finite = false;
         let mut stored = Findings::default();
         for top in (0..left.nrows()).step_by(TILE_ROWS) {
@@ -68,21 +72,26 @@ impl Transform for AddProduct {
             for first in (0..width).step_by(TILE_COLUMNS) {
                 let columns = TILE_COLUMNS.min(width - first);
                 let row_bytes = columns * size_of::<f32>();
-                let tile = &mut buffer[..height * row_bytes];
+                let tile = &mut buffer[..height * PITCH_BYTES];
                 let place = |row: usize, float: Float| {
                     let start = ((top + row) * width + first) * float.size();
                     start..start + columns * float.size()
                 };
-                for (row, wide) in tile.chunks_mut(row_bytes).enumerate() {
+                for (row, wide) in tile.chunks_mut(PITCH_BYTES).enumerate() {
                     had_not_finite |=
-                        cast(isa, from, &weights[place(row, from)], Float::F32, wide).not_finite;
+                        cast(isa, from, &weights[place(row, from)], Float::F32, &mut wide[..row_bytes])
+                            .not_finite;
                 }
-                let mut sums = ArrayViewMut2::from_shape((height, columns), bytemuck::cast_slice_mut(tile))
-                    .expect("a value for each place");
+                let mut sums = ArrayViewMut2::from_shape(
+                    (height, columns).strides((PITCH, 1)),
+                    bytemuck::cast_slice_mut(tile),
+                )
+                .expect("a value for each place");
                 let left = left.slice(s![top..top + height, ..]);
                 general_mat_mul(1.0, &left, &right.slice(s![.., first..first + columns]), 1.0, &mut sums);
-                for (row, wide) in tile.chunks(row_bytes).enumerate() {
-                    let found = cast(isa, Float::F32, wide, to, &mut outputs[0][place(row, to)]);
+                for (row, wide) in tile.chunks(PITCH_BYTES).enumerate() {
+                    let found =
+                        cast(isa, Float::F32, &wide[..row_bytes], to, &mut outputs[0][place(row, to)]);
                     stored.not_finite |= found.not_finite;
                     stored.overflow |= found.overflow;
                 }
