@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::manual::{Page, in_repository};
 use crate::support::*;
 
-const BUILT_IN: &str = "dsv3 dsv4 experts flux flux2 hunyuan-video llama ltx mistral sd-unet sd-vae sd3 sdxl-vae umt5 wan zimage";
+const BUILT_IN: &str = "dsv3 dsv4 experts flux flux2 hunyuan-video llama ltx ltx2 mistral sd-unet sd-vae sd3 sdxl-vae umt5 wan zimage";
 
 #[test]
 fn every_built_in_map_is_listed_and_prints_as_its_file() {

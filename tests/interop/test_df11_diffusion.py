@@ -11,6 +11,7 @@ from diffusers.loaders import single_file_utils
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import assert_same_bits, forge, load, read_json
+from tiny_diffusion import MODELS as MAPPED
 
 dfloat11 = dfloat11_on_cpu.install()
 
@@ -41,7 +42,8 @@ def build(family, options):
 
 
 def compress_by_preset(source, target, preset):
-    assert f"preset `{preset}`" in forge("compress", source, target)["stages"][0]["changed"][0]["what"]
+    changed = forge("compress", source, target)["stages"][0]["changed"]
+    assert any(f"preset `{preset}`" in line["what"] for line in changed), changed
 
 
 @pytest.mark.parametrize("preset", MODELS)
@@ -72,6 +74,47 @@ def test_the_official_loader_runs_flux_from_one_file(tmp_path):
     inputs += [torch.zeros(6, 3), torch.zeros(3, 3)]
     with torch.no_grad():
         assert torch.equal(loaded(*inputs).sample, model(*inputs).sample)
+
+
+NARROW_SD3 = dict(num_layers=24, num_attention_heads=2, attention_head_dim=8, caption_projection_dim=16)
+# Each preset's model and options, and the preset that ComfyUI has for its native names.
+FOR_MAPS = {
+    "flux2": ("flux2", dict(num_attention_heads=1, num_single_layers=1), "comfy-flux2"),
+    "zimage": ("zimage", dict(dim=128, n_heads=1, n_kv_heads=1, n_layers=8), "comfy-zimage"),
+    "sdxl": ("sdxl", dict(transformer_layers_per_block=1), "comfy-sdxl"),
+    "sd3-medium": ("sd3", NARROW_SD3, None),
+    "sd35-medium": ("sd35", NARROW_SD3 | dict(dual_attention_layers=list(range(13))), None),
+    "hunyuan-video": ("hunyuan-video", dict(num_attention_heads=1, num_single_layers=1), None),
+    "ltx": ("ltx", {}, None),
+}
+
+
+# The stand-in for the kernel takes several seconds for SD3's 24 groups, and for SDXL's 30.
+@pytest.mark.parametrize(
+    "preset", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("sd")) for name in FOR_MAPS]
+)
+def test_the_official_loader_runs_the_preset_of_a_family_that_has_a_key_map(preset, tmp_path):
+    name, options, for_comfyui = FOR_MAPS[preset]
+    case = MAPPED[name]
+    model = case.build(**options).bfloat16()
+    model.save_pretrained(tmp_path / "source")
+    compress_by_preset(tmp_path / "source", tmp_path / "ours", preset)
+    blank = copy.deepcopy(model)
+    for parameter in blank.parameters():
+        torch.nn.init.zeros_(parameter)
+    loaded = dfloat11.DFloat11Model.from_pretrained(str(tmp_path / "ours"), bfloat16_model=blank, device="cpu")
+    assert torch.equal(case.run(loaded), case.run(model))
+
+    if for_comfyui:
+        forge("rename", tmp_path / "source", tmp_path / "native.safetensors", "--to", "native")
+        compress_by_preset(tmp_path / "native.safetensors", tmp_path / "comfy.safetensors", for_comfyui)
+        assert plain_values(tmp_path / "comfy.safetensors") == plain_values(tmp_path / "ours")
+
+
+def plain_values(path):
+    """What stays uncompressed, whatever its names and order."""
+    tensors = [tensor for tensor in load(path).values() if tensor.dtype == torch.bfloat16]
+    return sorted(tensor.float().flatten().sort().values.tolist() for tensor in tensors)
 
 
 def each(prefixes, shapes):

@@ -68,10 +68,18 @@ impl Formula {
         Ok(Formula { text: text.into(), left, right })
     }
 
+    fn terms(&self) -> impl Iterator<Item = &Term> {
+        [&self.left].into_iter().chain(&self.right).flat_map(Product::terms)
+    }
+
+    /// The keys of the config that the formula reads.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.terms().filter_map(|term| if let Term::Key(key) = term { Some(key.as_str()) } else { None })
+    }
+
     /// Fails unless each placeholder that the formula needs a value for is one of `known`.
     pub fn check_placeholders(&self, known: &BTreeSet<&str>) -> Result<(), FormulaError> {
-        let terms = [&self.left].into_iter().chain(&self.right).flat_map(Product::terms);
-        let mut needed = terms.filter_map(Term::template_to_fill).flat_map(Template::placeholders);
+        let mut needed = self.terms().filter_map(Term::template_to_fill).flat_map(Template::placeholders);
         match needed.find(|name| !known.contains(name)) {
             Some(name) => Err(FormulaError::Placeholder { name: name.into(), text: self.text.clone() }),
             None => Ok(()),

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::Result;
 use ckptforge_formats::{Model, config};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::definition::{Interleave, Number, Side};
+use super::shape_config::CLASS_KEYS;
 use super::table::KeyMap;
 use crate::obstacle::Obstacle;
 
@@ -27,14 +28,6 @@ pub fn at<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
 }
 
 impl Facts {
-    /// The keys by which diffusers' and transformers' configs name their kind of model.
-    pub const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
-
-    /// The kind of model that `config` names.
-    pub fn class_of(config: &Map<String, Value>) -> Option<&str> {
-        Facts::CLASS_KEYS.iter().find_map(|key| config.get(*key)?.as_str())
-    }
-
     pub fn new(model: &Model, given: BTreeMap<String, usize>) -> Result<Facts> {
         let config = Value::Object(model.config.values.clone());
         let params = match model.side_files.get(PARAMS_FILE) {
@@ -47,7 +40,7 @@ impl Facts {
     }
 
     pub fn is_one_of(&self, model_types: &[String]) -> bool {
-        model_types.iter().any(|kind| Facts::CLASS_KEYS.iter().any(|key| self.config[key] == **kind))
+        model_types.iter().any(|kind| CLASS_KEYS.iter().any(|key| self.config[key] == **kind))
     }
 
     pub fn has_config(&self) -> bool {

@@ -11,10 +11,12 @@ use super::definition::{self, Names};
 use super::error::FormulaError;
 use super::formula::{Formula, Scope};
 use super::outline::Outline;
-use super::params::Facts;
 use super::template::Captures;
 
 type Object = Map<String, Value>;
+
+/// The keys by which diffusers' and transformers' configs name their kind of model.
+pub const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
 
 /// One `[[shape-config]]` of a map. The sections of a dialect apply in order, and a later value replaces an earlier.
 pub struct Section {
@@ -31,6 +33,15 @@ pub struct Section {
 enum Measure {
     One(Formula),
     List(Vec<Formula>),
+}
+
+impl Measure {
+    fn formulas(&self) -> &[Formula] {
+        match self {
+            Measure::One(formula) => std::slice::from_ref(formula),
+            Measure::List(formulas) => formulas,
+        }
+    }
 }
 
 impl Section {
@@ -65,6 +76,8 @@ struct Draft<'a> {
     open: IndexSet<&'a str>,
     /// The keys whose formulas failed. A value from the user cannot stand in for a tensor that is missing.
     unmeasured: IndexSet<&'a str>,
+    /// The keys whose formulas failed for want of an open key. That key is the one to report.
+    waiting: IndexSet<&'a str>,
     caveats: Vec<&'a str>,
 }
 
@@ -93,8 +106,10 @@ impl<'a> Draft<'a> {
                 Measure::One(formula) => formula.evaluate(scope),
                 Measure::List(formulas) => formulas.iter().map(|formula| formula.evaluate(scope)).collect(),
             });
+            let mut needed = measure.formulas().iter().flat_map(Formula::keys);
             match found {
                 Some(value) => self.set(key, value),
+                None if needed.any(|other| self.open.contains(other)) => self.waiting.extend([key.as_str()]),
                 None => self.unmeasured.extend([key.as_str()]),
             }
         }
@@ -110,7 +125,7 @@ impl<'a> Draft<'a> {
 
     fn set(&mut self, key: &str, value: Value) {
         self.values.insert(key.into(), value);
-        for keys in [&mut self.assumed, &mut self.open, &mut self.unmeasured] {
+        for keys in [&mut self.assumed, &mut self.open, &mut self.unmeasured, &mut self.waiting] {
             keys.shift_remove(key);
         }
     }
@@ -118,16 +133,18 @@ impl<'a> Draft<'a> {
     /// Why the draft cannot be written, if it cannot.
     fn objection(&self) -> Option<String> {
         let list = |keys: &IndexSet<&str>| Vec::from_iter(keys.iter().copied()).join(", ");
-        if !self.open.is_empty() {
-            Some(format!(
-                "the shapes do not settle {}; pass --config with the model's config, or with a file of only these keys",
-                list(&self.open)
-            ))
-        } else if !self.unmeasured.is_empty() {
+        if !self.unmeasured.is_empty() {
             Some(format!(
                 "the tensors that would give {} are missing or have unusual shapes; pass the model's config with --config",
                 list(&self.unmeasured)
             ))
+        } else if !self.open.is_empty() {
+            Some(format!(
+                "the shapes do not settle {}; pass --config with the model's config, or with a file of only these keys",
+                list(&self.open)
+            ))
+        } else if !self.waiting.is_empty() {
+            Some(format!("the key map measures {} before it settles what they need", list(&self.waiting)))
         } else {
             None
         }
@@ -145,13 +162,17 @@ impl<'a> Draft<'a> {
     }
 }
 
+fn class_of(config: &Object) -> Option<&str> {
+    CLASS_KEYS.iter().find_map(|key| config.get(*key)?.as_str())
+}
+
 /// Whether `config` already names a class for the dialect's loader. One for another loader does not count: old DF11
 /// releases of diffusion models have a stub with the `model_type` of Llama.
 fn is_for_the_dialect(config: &Object, sections: &[&Section]) -> bool {
     let is_written = |key: &&str| sections.iter().any(|section| section.values.contains_key(*key));
-    let class = match Facts::CLASS_KEYS.into_iter().find(is_written) {
+    let class = match CLASS_KEYS.into_iter().find(is_written) {
         Some(key) => config.get(key).and_then(Value::as_str),
-        None => Facts::class_of(config),
+        None => class_of(config),
     };
     class.is_some_and(|class| sections.iter().flat_map(|section| &section.replaces).all(|old| old != class))
 }
@@ -162,7 +183,7 @@ pub fn make(sections: &[&Section], outline: &Outline, model: &mut Model, context
     if is_for_the_dialect(given, sections) {
         return;
     }
-    let class = Facts::class_of(given);
+    let class = class_of(given);
     let mut draft = Draft::default();
     for section in sections {
         draft.add(section, outline, given);
