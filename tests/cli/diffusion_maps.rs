@@ -203,6 +203,31 @@ fn t5_is_not_taken_for_umt5() {
 }
 
 #[test]
+fn a_quanto_map_follows_umt5_to_transformers_names_and_back() {
+    let block = |number: usize| {
+        format!(
+            "blocks.{number}.attn.q.weight 64 32
+            blocks.{number}.ffn.gate.0.weight 96 32
+            blocks.{number}.pos_embedding.embedding.weight 8 4"
+        )
+    };
+    let sandbox = unconfigured(&shaped(&format!("token_embedding.weight 10 32\n{}\n{}", block(0), block(1))));
+    sandbox.write_json(
+        "map.json",
+        json!({"blocks.1.ffn.gate.0": {"weights": "qfloat8_e4m3fn", "activations": "none"}}),
+    );
+    sandbox.ok("quantize src quanto --map map.json");
+    sandbox.ok("rename quanto hf --to hf --verify");
+    let map = sandbox.list("hf").into_iter().find(|file| file.ends_with("map.json")).unwrap();
+    let entry = &sandbox.json(&format!("hf/{map}"))["encoder.block.1.layer.1.DenseReluDense.wi_0"];
+    assert_eq!(entry["weights"], "qfloat8_e4m3fn");
+    let config = sandbox.json("hf/config.json");
+    assert_eq!([&config["d_ff"], &config["num_heads"], &config["d_kv"]], [96, 4, 16]);
+    sandbox.ok("rename hf back --to native");
+    assert_eq!(sandbox.load("back"), sandbox.load("quanto"));
+}
+
+#[test]
 fn blocks_that_several_families_have_need_a_config_or_a_map() {
     let model = model_of(["transformer_blocks.0.ff.net.2.weight"], &[4, 4]);
     let sandbox = unconfigured(&model);
