@@ -7,6 +7,7 @@ use ckptforge_formats::{Model, config};
 use serde_json::Value;
 
 use super::definition::{Interleave, Number, Side};
+use super::shape_config::CLASS_KEYS;
 use super::table::KeyMap;
 use crate::obstacle::Obstacle;
 
@@ -39,7 +40,7 @@ impl Facts {
     }
 
     pub fn is_one_of(&self, model_types: &[String]) -> bool {
-        model_types.iter().any(|kind| self.config["model_type"] == **kind)
+        model_types.iter().any(|kind| CLASS_KEYS.iter().any(|key| self.config[key] == **kind))
     }
 
     pub fn has_config(&self) -> bool {
