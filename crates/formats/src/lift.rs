@@ -1,17 +1,17 @@
 //! From a checkpoint as it is stored to a model of weights.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use ckptforge_engine::{Checkpoint, Manifest, Origin, Result};
 
 use crate::conventions::{self, kv_cache};
 use crate::model::{Declarations, Model};
-use crate::{df11, homes, recognise};
+use crate::{df11, embedded_config, homes, recognise};
 
 /// Recognises the weights of `checkpoint`, which was read from `origin`. Of tensor data it reads only markers, and it
 /// refuses nothing for being unknown: see [`Model::unknowns`].
 pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
+    embedded_config::lift(&mut checkpoint);
     let blocks = homes::take(&mut checkpoint)?;
     let Checkpoint { mut tensors, config, side_files, metadata, naming, .. } = checkpoint;
     let declarations = Declarations {
@@ -21,7 +21,7 @@ pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
         ..Declarations::default()
     };
     let mut model =
-        Model { weights: BTreeMap::new(), config, side_files, metadata, naming, loader: None, declarations };
+        Model { config, side_files, metadata, naming, declarations, ..Model::default() };
 
     // ckptforge quantises only what it understands, so whatever it wrote beside its codes was a parameter.
     let own = origin.manifest.as_ref().filter(|manifest| has_quantized(manifest));

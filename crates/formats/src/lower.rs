@@ -8,7 +8,7 @@ use ckptforge_engine::{
 
 use crate::conventions;
 use crate::error::FormatError;
-use crate::homes;
+use crate::{embedded_config, homes};
 use crate::model::Model;
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
@@ -18,6 +18,7 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     for convention in conventions::ALL {
         convention.lower(&mut model, stem, &mut contents.beside);
     }
+    let embeds_config = model.embeds_config();
     let Model { weights, config, side_files, metadata, naming, declarations, .. } = model;
     let mut tensors = Vec::new();
     contents.weights.reserve_exact(declarations.described.quantized);
@@ -37,6 +38,7 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     contents.checkpoint =
         Checkpoint { tensors, config, side_files, metadata, naming, ..Checkpoint::default() };
     homes::put(&mut contents.checkpoint, &declarations.found, declarations.blocks)?;
+    embedded_config::lower(&mut contents.checkpoint, embeds_config);
 
     Ok(contents)
 }

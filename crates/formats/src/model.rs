@@ -9,6 +9,8 @@ use ckptforge_engine::{
 use serde_json::Value;
 
 use crate::block::Block;
+use crate::component::Component;
+use crate::embedded_config;
 use crate::loaders::Loader;
 use crate::scheme::Scheme;
 use crate::weight::{Quantized, Weight};
@@ -24,6 +26,8 @@ pub struct Model {
     pub naming: Naming,
     /// The loader in which the result must open, if the user named one.
     pub loader: Option<Loader>,
+    /// The components of an all-in-one file that the user has named. Stages leave the others as they are.
+    pub chosen: Vec<Component>,
     pub(crate) declarations: Declarations,
 }
 
@@ -136,6 +140,12 @@ impl Model {
     /// Whether a config block, anywhere, says that the model is quantised.
     pub fn has_block(&self) -> bool {
         !self.declarations.blocks.is_empty()
+    }
+
+    /// Whether the header of the model's file has its config, or will have.
+    pub(crate) fn embeds_config(&self) -> bool {
+        let takes = self.loader.and_then(|loader| loader.profile().diffusion.as_ref());
+        self.metadata.contains_key(embedded_config::KEY) || takes.is_some_and(|takes| takes.embeds_config)
     }
 
     /// Whether another tool quantised the source, and so has chosen which weights stay plain.

@@ -11,6 +11,7 @@ use ckptforge_formats::decode::{Output, unscaled};
 use ckptforge_formats::{Model, Stage, Weight, config};
 use serde::{Deserialize, Serialize};
 
+use crate::defaults::OTHER_COMPONENT;
 use crate::error::QuantError;
 use crate::options::CastType;
 
@@ -70,10 +71,17 @@ impl Stage for Cast {
             context.left_alone("quantised", name);
         }
 
+        let others: BTreeSet<String> =
+            model.weights.keys().filter(|name| model.is_in_other_component(name)).cloned().collect();
+
         let mut values_in_dtype = 0u128;
         let mut other_values = 0u128;
         for (name, weight) in &mut model.weights {
             let Weight::Plain(tensor) = weight else { continue };
+            if others.contains(name) {
+                context.left_alone(OTHER_COMPONENT, name);
+                continue;
+            }
             let is_chosen = include.admits(&exclude, name)?;
             if tensor.spec.float().is_none() && tensor.spec.dtype != Dtype::F64 && !unscaled.contains(name) {
                 context.left_alone("not BF16, F16, F32 or F64", name);

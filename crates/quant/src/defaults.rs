@@ -2,9 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ckptforge_formats::conventions::comfy;
+use ckptforge_formats::conventions::quanto::in_diffusers::last_segment;
+use ckptforge_formats::diffusion::{Diffusion, is_denoiser};
 use ckptforge_formats::encode::Encoding;
+use ckptforge_formats::roles::Role;
 use ckptforge_formats::loaders::{Judge, Loader, Weights};
 use ckptforge_formats::{Model, Modules, representative, roles, stacks};
+
+pub(crate) const OTHER_COMPONENT: &str = "in another component";
+const OUTSIDE_BLOCKS: &str = "outside the numbered blocks";
 
 /// The reason to leave each weight that is left. One expert stands for all of its layer.
 #[derive(Default)]
@@ -29,7 +36,15 @@ impl Left {
     pub fn new(model: &Model, encoding: Encoding, excluded: &BTreeSet<&str>) -> Left {
         let modules = Modules::of(&model.config);
         let mut chosen = weights(model);
-        let mut left = Left::by_role(&chosen, &modules, encoding);
+        let diffusion = Diffusion::of(model);
+        let mut left = Left::by_component(&chosen, model);
+        chosen.retain(|name, _| !left.0.contains_key(*name));
+        left.add_by_role(&chosen, &modules, encoding);
+        let is_for_denoisers = encoding.layout.convention == comfy::NAME && !modules.has_facts();
+        left.add_unless_all(&chosen, OUTSIDE_BLOCKS, |name, _| diffusion.is_outside_blocks(name, is_for_denoisers));
+        for name in chosen.keys().filter(|name| diffusion.is_bare(name)) {
+            left.0.insert(name.to_string(), "a bare parameter, and no Linear".into());
+        }
         chosen.retain(|name, _| !left.0.contains_key(*name) && !excluded.contains(name));
         chosen.retain(|name, _| model.tensor(name).is_some());
 
@@ -37,8 +52,11 @@ impl Left {
             let is_named = model.loader.is_some();
             let judge = Judge::new(loader, model, &modules);
             // Nothing is given up for a loader that could not build the model in any case.
-            if !is_named && !judge.can_build() {
+            if !is_named && !judge.is_likely(encoding.layout) {
                 continue;
+            }
+            if judge.lists_last_segments() {
+                left.take_back_namesakes(&chosen);
             }
             // Without a loader, an exclusion is taken to the letter, and the result says whom that costs.
             let mut plain: Vec<&str> = left.0.keys().map(String::as_str).collect();
@@ -57,16 +75,32 @@ impl Left {
         left
     }
 
-    fn by_role(weights: &Weights, modules: &Modules, encoding: Encoding) -> Left {
-        let mut left = Left::default();
+    /// Of an all-in-one file, only the denoiser is taken unless the user has named components.
+    fn by_component(weights: &Weights, model: &Model) -> Left {
+        let denoiser = model.components().into_iter().find(|component| is_denoiser(&component.name));
+        let is_left = |name: &str| match &denoiser {
+            Some(denoiser) if model.chosen.is_empty() => !name.starts_with(&denoiser.prefix),
+            _ => model.is_in_other_component(name),
+        };
+        Left(weights.keys().filter(|name| is_left(name)).map(|name| (name.to_string(), OTHER_COMPONENT.into())).collect())
+    }
+
+    /// A list of last segments cannot keep a model's final `proj_out` plain and quantise those in its blocks. The few
+    /// outside the blocks are quantised too, since leaving the others would cost far more.
+    fn take_back_namesakes(&mut self, chosen: &Weights) {
+        let taken: BTreeSet<&str> = chosen.keys().map(|name| last_segment(name)).collect();
+        let is_linear = |why: &str| [OUTSIDE_BLOCKS, Role::Head.name()].contains(&why);
+        self.0.retain(|name, why| !(is_linear(why) && taken.contains(last_segment(name))));
+    }
+
+    fn add_by_role(&mut self, weights: &Weights, modules: &Modules, encoding: Encoding) {
         for (name, shape) in weights.iter().filter(|(_, shape)| shape.len() == 2) {
-            left.0.extend(modules.reason_to_keep(name, shape).map(|why| (name.to_string(), why.into())));
+            self.0.extend(modules.reason_to_keep(name, shape).map(|why| (name.to_string(), why.into())));
         }
-        left.add_unless_all(weights, "in a vision or audio tower", |name, _| modules.is_in_tower(name));
-        left.add_unless_all(weights, "thinner than a block", |name, shape| {
+        self.add_unless_all(weights, "in a vision or audio tower", |name, _| modules.is_in_tower(name));
+        self.add_unless_all(weights, "thinner than a block", |name, shape| {
             shape.len() == 2 && roles::expert(name).is_none() && is_thin(shape, encoding)
         });
-        left
     }
 
     /// A tower with nothing beside it is the model itself, and so are layers that are all thin.

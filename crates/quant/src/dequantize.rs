@@ -9,6 +9,7 @@ use ckptforge_formats::decode::{self, Decoder, Output};
 use ckptforge_formats::{Model, Quantized, Stage, Weight, config, shapes};
 use serde::{Deserialize, Serialize};
 
+use crate::defaults::OTHER_COMPONENT;
 use crate::error::QuantError;
 use crate::options::FloatName;
 
@@ -73,6 +74,10 @@ impl Stage for Dequantize {
         let mut choose = |names: Vec<&String>, context: &mut PlanContext| -> Result<Vec<String>> {
             let mut chosen = Vec::new();
             for name in names {
+                if model.is_in_other_component(name) {
+                    context.left_alone(OTHER_COMPONENT, name);
+                    continue;
+                }
                 candidates.push(name.clone());
                 if include.admits(&exclude, name)? {
                     chosen.push(name.clone());

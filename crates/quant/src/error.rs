@@ -40,6 +40,11 @@ pub enum QuantError {
         "a hybrid's loaders read only MXFP8 beside its experts; give --format mxfp8, or dequantize it first"
     )]
     BesideHybrid,
+    #[error(
+        "the source's header has `_quantization_metadata`, which makes ComfyUI ignore the scales of the legacy layout; \
+         leave out --layout legacy"
+    )]
+    LegacyBesideTable,
     #[error("the source holds these experts twice, in a stack and one by one: {}; remove the copy that is not wanted with `rename --drop`", some_of(.0))]
     HeldTwice(Vec<String>),
 

@@ -2,7 +2,8 @@
 
 use ckptforge_engine::{Error, Executor, HasInputs, Input, PlanContext, Result, clipped, names};
 use ckptforge_formats::conventions::modelopt::{self, tier};
-use ckptforge_formats::conventions::{gpt_oss, quanto};
+use ckptforge_formats::conventions::{comfy, gpt_oss, quanto};
+use ckptforge_formats::diffusion::{self, Diffusion};
 use ckptforge_formats::encode::Encoding;
 use ckptforge_formats::imatrix::{Imatrix, Statistics};
 use ckptforge_formats::{Model, Modules, Stage, Weight};
@@ -67,6 +68,9 @@ impl Stage for Quantize {
                 tier::set(model, done.into_iter().chain(kept).chain(earlier_tier.into_iter().flatten()));
             }
         }
+        if *encoding.layout == comfy::FP8_LEGACY && comfy::has_table_in_header(model) {
+            return Err(Error::rejected(QuantError::LegacyBesideTable));
+        }
         target::divide_plain_stacks(model, encoding, context);
         target::fit_dtype(model, context);
         Ok(())
@@ -92,14 +96,24 @@ impl Quantize {
         if self.map.is_some() || self.tier.is_some() {
             return;
         }
-        if self.format.is_none() && self.qtype.is_none() && model.loader.is_none() {
+        let diffusion = Diffusion::of(model);
+        let is_unasked = self.format.is_none() && self.qtype.is_none() && model.loader.is_none();
+        if is_unasked && diffusion.has_denoiser() {
+            // diffusers reads quanto by the config block that a model of its own gets.
+            if diffusion::class_name(&model.config).is_none() {
+                context.warn(
+                    "the format is quanto, which ComfyUI does not read. Name your loader with --loader, such as `--loader comfyui`",
+                );
+            }
+        } else if is_unasked {
             context.warn(
                 "the format is quanto, which only optimum-quanto and mmgp read: plain `from_pretrained` would leave these \
                  layers random. Name your loader with --loader, such as `--loader transformers`",
             );
         }
-        if self.include.is_empty() && !Modules::of(&model.config).has_facts() {
+        if self.include.is_empty() && !Modules::of(&model.config).has_facts() && !diffusion.has_facts() {
             let cause = match model.config.get("model_type").and_then(|name| name.as_str()) {
+                _ if diffusion.has_denoiser() => "ckptforge has no facts about this family of denoisers".into(),
                 Some(name) => format!("ckptforge has no facts about the model_type `{}`", clipped(name)),
                 None => "no config gives a model_type".into(),
             };

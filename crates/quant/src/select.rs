@@ -10,7 +10,7 @@ use ckptforge_formats::roles::Role;
 use ckptforge_formats::{Model, stacks};
 use serde::Deserialize;
 
-use crate::defaults::Left;
+use crate::defaults::{Left, OTHER_COMPONENT};
 use crate::encodings;
 use crate::error::QuantError;
 use crate::options::{Qtype, Quantize};
@@ -79,6 +79,9 @@ pub fn select(
     let mut candidates = Candidates(model.shapes());
     if let Some(head) = model.tied_head() {
         candidates.0.insert(head.weight, model.weights[head.embedding].shape().to_vec());
+    }
+    for (name, _) in candidates.0.extract_if(.., |name, _| model.is_in_other_component(name)) {
+        context.left_alone(OTHER_COMPONENT, name);
     }
     let mut excluded = BTreeSet::new();
     for name in candidates.0.keys() {

@@ -11,6 +11,7 @@ use super::profile::{Builds, DtypeRule};
 use crate::block::{EXCLUSION_KEYS, Object};
 use crate::config;
 use crate::conventions::compressed_tensors;
+use crate::layout::Layout;
 use crate::modules::{is_representative, known_role};
 use crate::roles::Role;
 use crate::stacks;
@@ -75,6 +76,20 @@ impl Judge<'_> {
         self.profile.builds_models()
             && self.model.config.get("model_type").is_some()
             && self.missing_sizes().is_empty()
+    }
+
+    /// Whether the default selection should suit this loader, though the user has not named it.
+    pub fn is_likely(&self, layout: &Layout) -> bool {
+        let is_for_model = match &self.profile.config_key {
+            Some(key) => self.model.config.get(key).is_some(),
+            None => self.profile.diffusion.is_some(),
+        };
+        self.can_build() || (is_for_model && self.takes(layout.key()).is_some())
+    }
+
+    /// Whether the loader's config block names the plain layers by the last segment of their names.
+    pub fn lists_last_segments(&self) -> bool {
+        self.profile.diffusion.as_ref().is_some_and(|takes| takes.by_last_segment)
     }
 
     /// The keys that the config lacks, and without which the loader builds no model, or another.

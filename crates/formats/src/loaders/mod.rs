@@ -4,6 +4,7 @@
 
 mod aliases;
 mod declared;
+mod diffusion;
 mod fit;
 mod naming;
 mod objection;
@@ -13,5 +14,5 @@ mod verdict;
 
 pub use fit::{Fit, Weights};
 pub use objection::Judge;
-pub use profile::{Builds, Loader, Takes};
+pub use profile::{Builds, Loader, Names, Takes};
 pub use verdict::{Cause, Obstacle, PLAIN, Status, Storage, Verdict};

@@ -8,6 +8,7 @@ use crate::architecture::renames::Operation;
 use crate::architecture::{Architecture, Located};
 use crate::conventions;
 use crate::conventions::compressed_tensors::integers;
+use crate::diffusion::Diffusion;
 use crate::layout::{Layout, Purpose};
 use crate::model::Model;
 use crate::modules::{Modules, known_role};
@@ -20,6 +21,7 @@ pub struct Judge<'a> {
     pub(super) profile: &'static Profile,
     pub(super) model: &'a Model,
     pub(super) modules: &'a Modules<'a>,
+    pub(super) diffusion: Diffusion,
 }
 
 /// A weight as it is, or would be, quantised.
@@ -40,7 +42,7 @@ pub(super) struct Objection {
     pub in_every_format: bool,
 }
 
-fn always(text: &'static str) -> Option<Objection> {
+pub(super) fn always(text: &'static str) -> Option<Objection> {
     Some(Objection { text, in_every_format: true })
 }
 
@@ -48,7 +50,7 @@ fn here(text: &'static str) -> Option<Objection> {
     Some(Objection { text, in_every_format: false })
 }
 
-const KEEPS_PLAIN: &str = "keeps some modules plain";
+pub(super) const KEEPS_PLAIN: &str = "keeps some modules plain";
 
 impl Candidate<'_> {
     fn has_ragged_side(&self) -> bool {
@@ -72,7 +74,7 @@ impl Candidate<'_> {
 
 impl<'a> Judge<'a> {
     pub fn new(loader: Loader, model: &'a Model, modules: &'a Modules<'a>) -> Judge<'a> {
-        Judge { loader, profile: loader.profile(), model, modules }
+        Judge { loader, profile: loader.profile(), model, modules, diffusion: Diffusion::of(model) }
     }
 
     pub(super) fn architecture(&self) -> Option<&Architecture> {
@@ -107,6 +109,9 @@ impl<'a> Judge<'a> {
         }
         if is_within(&takes.plain_within) {
             return here("keeps some modules plain in this layout");
+        }
+        if let Some(objection) = self.objection_in_family(weight, takes) {
+            return Some(objection);
         }
         if *weight.layout == conventions::gpt_oss::MXFP4 {
             return None;

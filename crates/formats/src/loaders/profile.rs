@@ -50,6 +50,8 @@ pub struct Profile {
     pub single_file: Option<bool>,
     /// What it asks of the files of tensor-parallel ranks, if it reads those and nothing else.
     pub ranks: Option<TakesRanks>,
+    /// What it asks of diffusion models, if it is a loader of those.
+    pub diffusion: Option<TakesDiffusion>,
     /// Whether it raises on a tied parameter under any name but the first that its class has for it.
     pub one_name_each: bool,
     /// The options of each rename that may give the names which it reads.
@@ -69,6 +71,37 @@ pub struct TakesRanks {
     pub rejects: Vec<String>,
     /// Parts of the names of the weights that are quantised if any is.
     pub quantized: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct TakesDiffusion {
+    pub names: Names,
+    /// Whether it also loads into a class of the user's own, which may have any names.
+    #[serde(default)]
+    pub any_class: bool,
+    /// Whether it finds the components of an all-in-one file by their prefixes.
+    #[serde(default)]
+    pub all_in_one: bool,
+    /// What a folder's weights files must be called, before any shard number and suffix.
+    pub file: Option<String>,
+    /// Whether its config block names the plain layers by the last segment of their names.
+    #[serde(default)]
+    pub by_last_segment: bool,
+    /// Whether it builds the model from a config in the file's header.
+    #[serde(default)]
+    pub embeds_config: bool,
+}
+
+/// Whose names a diffusion model has.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Names {
+    /// Those of its makers' files, which ComfyUI reads.
+    Native,
+    Diffusers,
+    /// The two are the same.
+    Both,
 }
 
 /// Where a loader's model comes from, which decides the names that it needs.

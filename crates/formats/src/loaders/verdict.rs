@@ -115,7 +115,12 @@ impl Judge<'_> {
         self.check_weights()?;
         self.check_config(storage)?;
         self.check_names(storage)?;
+        self.check_diffusion_names(storage)?;
+        self.check_diffusion_declarations()?;
         self.check_block()?;
+        if self.profile.diffusion.is_some() {
+            return Ok(self.diffusion_status(&layouts));
+        }
 
         let class = architecture::class_name(&self.model.config).filter(|_| self.modules.has_facts());
         let is_tested =
@@ -179,6 +184,9 @@ impl Judge<'_> {
     fn check_layouts(&self, storage: &Storage) -> Result<Vec<&'static str>, Obstacle> {
         if let Some(refusal) = &self.profile.refusal {
             return Err(obstacle(Cause::Unrelated, refusal));
+        }
+        if matches!(self.profile.builds, Builds::Pretrained | Builds::Vllm) && self.diffusion.has_denoiser() {
+            return Err(obstacle(Cause::Unrelated, "loads no diffusion model"));
         }
         let key =
             |weight: &Weight| weight.quantized().map(|weight| weight.layout.key()).or(weight.layout_name());
@@ -296,7 +304,8 @@ impl Judge<'_> {
         let config = &self.model.config;
         let is_foreign = |key: &String| config.get(key).is_none();
         if let Some(key) = self.profile.config_key.as_ref().filter(|key| is_foreign(key)) {
-            return Err(obstacle(Cause::Unrelated, format!("needs a config.json with `{key}`")));
+            let advice = self.diffusion.has_denoiser().then(|| "pass the model's own with --config".to_owned());
+            return Err(obstacle(Cause::Unrelated, format!("needs a config.json with `{key}`")).advising(advice));
         }
         match self.profile.single_file {
             Some(true) if !storage.is_single_file => {
@@ -318,8 +327,7 @@ impl Judge<'_> {
         }
         let give_config = || "pass the model's own with --config".to_owned();
         if self.profile.builds != Builds::Bare && architecture::model_type(config).is_none() {
-            let cause = if config.get("_class_name").is_some() { Cause::Unrelated } else { Cause::Config };
-            return Err(obstacle(cause, "needs a config.json with a `model_type`").advising(give_config()));
+            return Err(obstacle(Cause::Config, "needs a config.json with a `model_type`").advising(give_config()));
         }
         none_of(self.missing_keys(), "cannot build the model from a config that lacks")
             .map_err(|found| Obstacle { cause: Cause::Config, ..found }.advising(give_config()))?;

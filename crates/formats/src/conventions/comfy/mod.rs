@@ -3,7 +3,7 @@
 mod layouts;
 mod marker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::{Dtype, Origin, Result, Spec, Tensor, clipped, names};
 use serde_json::Value;
@@ -138,21 +138,19 @@ impl Convention for Comfy {
         let is_marker = |name: &str, weight: &Weight| {
             matches!(weight, Weight::Auxiliary(_)) && name.ends_with(LEGACY_MARKER)
         };
-        let legacy = || {
-            model.quantized().filter(|(_, weight)| {
-                *weight.layout == FP8_LEGACY && weight.scheme.granularity == Granularity::Tensor
-            })
-        };
-        if legacy().next().is_some() {
-            let prefix =
-                PREFIXES.into_iter().find(|prefix| legacy().any(|(name, _)| name.starts_with(prefix)));
-            // With no elements, the marker lets ComfyUI multiply in FP8.
-            let marker = Weight::Auxiliary(Tensor::inline(Spec::new(Dtype::F8_E4M3, [0]), []));
-            model.weights.entry(format!("{}{LEGACY_MARKER}", prefix.unwrap_or_default())).or_insert(marker);
-        } else if !model.quantized().any(|(_, weight)| *weight.layout == FP8_LEGACY) {
+        let markers: BTreeSet<String> = legacy_markers(model).map(|(_, marker)| marker).collect();
+        if !model.quantized().any(|(_, weight)| *weight.layout == FP8_LEGACY) {
             model.weights.retain(|name, weight| !is_marker(name, weight));
         }
-        if model.quantized().next().is_none() && model.declarations.tables.remove(HEADER_KEY).is_some() {
+        for name in markers {
+            // With no elements, the marker lets ComfyUI multiply in FP8.
+            let marker = Weight::Auxiliary(Tensor::inline(Spec::new(Dtype::F8_E4M3, [0]), []));
+            model.weights.entry(name).or_insert(marker);
+        }
+        // Even an empty table in the header turns the legacy marker off.
+        let is_idle = |table: &ModuleTable| table.is_empty() || model.quantized().next().is_none();
+        if model.declarations.tables.get(HEADER_KEY).is_some_and(is_idle) {
+            model.declarations.tables.remove(HEADER_KEY);
             model.metadata.remove(HEADER_KEY);
         }
     }
@@ -167,6 +165,32 @@ impl Convention for Comfy {
             model.metadata.insert(HEADER_KEY.into(), header.to_string());
         }
     }
+}
+
+/// Each weight in the legacy layout, with the name of the marker that ComfyUI needs for it. In an all-in-one file,
+/// each component has its own.
+fn legacy_markers(model: &Model) -> impl Iterator<Item = (&String, String)> {
+    let mut roots: Vec<String> = model.prefixed_components().into_iter().map(|component| component.root).collect();
+    roots.extend(PREFIXES.map(String::from));
+    let legacy = model
+        .quantized()
+        .filter(|(_, weight)| *weight.layout == FP8_LEGACY && weight.scheme.granularity == Granularity::Tensor);
+    legacy.map(move |(name, _)| {
+        let root = roots.iter().find(|root| name.starts_with(*root)).map_or("", String::as_str);
+        (name, format!("{root}{LEGACY_MARKER}"))
+    })
+}
+
+/// The weights in the legacy layout whose scales ComfyUI ignores: their marker is missing, or the header's table turns
+/// it off.
+pub(crate) fn unannounced(model: &Model) -> Vec<&String> {
+    let is_heeded = |marker: &String| model.weights.contains_key(marker) && !model.metadata.contains_key(HEADER_KEY);
+    legacy_markers(model).filter(|(_, marker)| !is_heeded(marker)).map(|(name, _)| name).collect()
+}
+
+/// Whether the header marks some weights, so that no other can be in the legacy layout.
+pub fn has_table_in_header(model: &Model) -> bool {
+    model.metadata.contains_key(HEADER_KEY) && model.declarations.tables.get(HEADER_KEY).is_none_or(|table| !table.is_empty())
 }
 
 fn header(model: &Model) -> Option<Value> {

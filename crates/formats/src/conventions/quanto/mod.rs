@@ -1,5 +1,8 @@
 //! optimum-quanto, whose loaders take a map of the quantised modules in place of a config block.
 
+pub mod in_diffusers;
+mod qtype;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -11,7 +14,11 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::qtype::{NAME, NONE};
+pub(crate) use self::qtype::qtype;
 use crate::block::{Block, Object};
+use crate::diffusion;
+use crate::loaders::Loader;
 use crate::convention::{Convention, Made, Reading};
 use crate::error::Unknown;
 use crate::layout::Spelling::{Sibling, Suffix};
@@ -20,8 +27,6 @@ use crate::model::{Model, ModuleTable};
 use crate::scheme::{Element, Granularity, Scheme};
 use crate::unquantized::{self, Matching};
 use crate::weight::{Quantized, Weight};
-
-pub const NAME: &str = "quanto";
 
 const OUTPUT_SCALE: Slot = Slot::optional(Purpose::OutputScale, Sibling("output_scale"));
 
@@ -62,9 +67,6 @@ const README_FILE: &str = "quantization_map.json";
 const HEADER_KEY: &str = "quantization_map_base64";
 const FORMAT_KEY: &str = "quantization_format";
 
-/// The qtype of what is not quantised.
-pub const NONE: &str = "none";
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry<Text = String> {
@@ -78,18 +80,6 @@ pub type QuantoMap = BTreeMap<String, Entry>;
 /// The map's name beside the single file `stem.safetensors`.
 pub fn map_beside(stem: &str) -> String {
     format!("{stem}_map.json")
-}
-
-/// The name that a map gives to the codes of a quanto weight.
-pub(crate) fn qtype(weight: &Quantized) -> &'static str {
-    match (weight.scheme.element, weight.codes().spec.dtype) {
-        (Element::Unsigned { bits: 2 }, _) => "qint2",
-        (Element::Unsigned { .. }, _) => "qint4",
-        (_, F8_E4M3) => "qfloat8_e4m3fn",
-        (_, F8_E5M2) => "qfloat8_e5m2",
-        (_, F8_E4M3FNUZ) => "qfloat8_e4m3fnuz",
-        _ => "qint8",
-    }
 }
 
 pub(crate) struct Quanto;
@@ -183,7 +173,16 @@ impl Convention for Quanto {
         weight.push(Purpose::OutputScale, one);
     }
 
+    /// Only diffusers reads a block, and every other loader the map.
+    fn describe(&self, model: &Model, _: Option<&Object>) -> Option<Object> {
+        let is_for_diffusers = model.loader.is_none_or(|loader| loader == Loader::Diffusers);
+        in_diffusers::describe(model).filter(|_| is_for_diffusers && diffusion::class_name(&model.config).is_some())
+    }
+
     fn update(&self, model: &Model, block: Object) -> Option<Object> {
+        if block.contains_key(in_diffusers::DTYPE_KEY) {
+            return in_diffusers::describe(model);
+        }
         Some(unquantized::relist(block, "modules_to_not_convert", model, Matching::Partial))
     }
 

@@ -1,0 +1,11 @@
+//! One of the models in an all-in-one file.
+
+/// The tensors of one model in a file that may hold several.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Component {
+    pub name: String,
+    /// What all its tensors' names start with, such as `text_encoders.t5xxl.`.
+    pub prefix: String,
+    /// What stands before the names that the model has by itself, such as `text_encoders.t5xxl.transformer.`.
+    pub root: String,
+}
