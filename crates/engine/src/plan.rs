@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
 use ckptforge_store::{Config, Destination, rank_file};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
@@ -44,8 +45,30 @@ pub struct Plan {
     /// The manifest, without the files and checksums that the commit adds.
     pub(crate) manifest: Manifest,
     pub(crate) is_single_file: bool,
+    /// The checkpoints in the output's subfolders. If there are any, `shards` has their files in this order, and no others.
+    pub(crate) nested: Vec<Nested>,
     /// Which loaders open the output.
     pub loaders: String,
+}
+
+/// A checkpoint in a subfolder of the output, with an index and a manifest of its own.
+pub(crate) struct Nested {
+    /// The subfolder's name, and a slash.
+    pub prefix: String,
+    pub metadata: Metadata,
+    pub outline: Outline,
+}
+
+/// What the commit needs from a plan. It is recorded, so that `finish` does not need the source.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub shards: Vec<String>,
+    pub index: Option<String>,
+    /// A folder's manifest, without the checksums that the commit adds. `None` for a single file.
+    pub manifest: Option<Manifest>,
+    /// The outlines of the subfolders, each after its prefix. The names in one count from its subfolder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nested: Vec<(String, Outline)>,
 }
 
 /// A tensor that a plan will write.
@@ -78,6 +101,7 @@ impl Plan {
                 ..Manifest::new(recipe)
             },
             is_single_file: stem.is_some(),
+            nested: Vec::new(),
             loaders,
         };
         for (name, text) in beside {
@@ -109,6 +133,49 @@ impl Plan {
         }
         plan.index = (count > 1).then(|| naming.index());
         Ok(plan)
+    }
+
+    /// Plans one folder that has each of `plans` in the subfolder of its name, and `side_files` beside them. It is
+    /// written, resumed and committed as one output.
+    pub fn nest(plans: Vec<(String, Plan)>, side_files: BTreeMap<String, SideFile>, recipe: Value) -> Plan {
+        let mut whole = Plan {
+            shards: Vec::new(),
+            metadata: Metadata::new(),
+            index: None,
+            texts: BTreeMap::new(),
+            copies: BTreeMap::new(),
+            manifest: Manifest::new(recipe),
+            is_single_file: false,
+            nested: Vec::new(),
+            loaders: String::new(),
+        };
+        whole.add_side_files(&mut Checkpoint { side_files, ..Checkpoint::default() });
+        for (folder, plan) in plans {
+            let prefix = format!("{folder}/");
+            let outline = plan.outline();
+            let within = |name: String| format!("{prefix}{name}");
+            whole.shards.extend(plan.shards.into_iter().map(|shard| Shard { name: within(shard.name), ..shard }));
+            whole.texts.extend(plan.texts.into_iter().map(|(name, text)| (within(name), text)));
+            whole.copies.extend(plan.copies.into_iter().map(|(name, path)| (within(name), path)));
+            whole.nested.push(Nested { prefix, metadata: plan.metadata, outline });
+        }
+        whole
+    }
+
+    pub(crate) fn outline(&self) -> Outline {
+        let files = self.files().into_iter().filter(|name| name != Manifest::FILE).collect();
+        Outline {
+            shards: self.shards.iter().map(|shard| shard.name.clone()).collect(),
+            index: self.index.clone(),
+            manifest: (!self.is_single_file).then(|| Manifest { files, ..self.manifest.clone() }),
+            nested: self.nested.iter().map(|nested| (nested.prefix.clone(), nested.outline.clone())).collect(),
+        }
+    }
+
+    /// The metadata for the header of `shard`.
+    pub(crate) fn metadata_of(&self, shard: &Shard) -> &Metadata {
+        let nested = self.nested.iter().find(|nested| shard.name.starts_with(&nested.prefix));
+        nested.map_or(&self.metadata, |nested| &nested.metadata)
     }
 
     fn add_side_files(&mut self, checkpoint: &mut Checkpoint) {
@@ -147,7 +214,16 @@ impl Plan {
     pub fn files(&self) -> Vec<String> {
         let weights = self.shards.iter().map(|shard| &shard.name).chain(&self.index);
         let manifest = (!self.is_single_file).then(|| Manifest::FILE.to_owned());
-        weights.chain(self.texts.keys()).chain(self.copies.keys()).cloned().chain(manifest).collect()
+        let nested = self.nested.iter().flat_map(|nested| nested.outline.added_files(&nested.prefix));
+        weights.chain(self.texts.keys()).chain(self.copies.keys()).cloned().chain(nested).chain(manifest).collect()
+    }
+}
+
+impl Outline {
+    /// The index and the manifest, which the commit adds, after `prefix`.
+    pub fn added_files(&self, prefix: &str) -> Vec<String> {
+        let manifest = self.manifest.as_ref().map(|_| Manifest::FILE);
+        self.index.as_deref().into_iter().chain(manifest).map(|name| format!("{prefix}{name}")).collect()
     }
 }
 

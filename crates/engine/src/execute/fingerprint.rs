@@ -64,7 +64,8 @@ impl Plan {
                 _ => (name, 0, 0),
             });
         let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
-        let described = (stamps, texts, names, &self.metadata);
+        let nested: Vec<_> = self.nested.iter().map(|nested| (&nested.metadata, &nested.outline)).collect();
+        let described = (stamps, texts, names, &self.metadata, nested);
         digest(&(described, &self.manifest, places.collect::<Vec<_>>()))
     }
 

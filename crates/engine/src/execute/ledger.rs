@@ -11,8 +11,11 @@ use super::Executor;
 use crate::checksum::Checksum;
 use crate::error::Result;
 use crate::manifest::Manifest;
-use crate::plan::Plan;
+use crate::plan::Outline;
 use crate::tensor::Tensor;
+
+/// The checksums of files, by their names.
+pub(super) type Checksums = BTreeMap<String, Checksum>;
 
 pub(super) fn to_text(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only string keys")
@@ -102,62 +105,60 @@ impl Written {
     }
 }
 
-/// What the commit needs from a plan. It is recorded, so that `finish` does not need the source.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Outline {
-    pub shards: Vec<String>,
-    index: Option<String>,
-    /// A folder's manifest, without the checksums that the commit adds. `None` for a single file.
-    manifest: Option<Manifest>,
-}
-
 impl Outline {
-    pub fn of(plan: &Plan) -> Outline {
-        let files: BTreeSet<String> =
-            plan.files().into_iter().filter(|name| name != Manifest::FILE).collect();
-        Outline {
-            shards: plan.shards.iter().map(|shard| shard.name.clone()).collect(),
-            index: plan.index.clone(),
-            manifest: (!plan.is_single_file).then(|| Manifest { files, ..plan.manifest.clone() }),
-        }
-    }
-
     /// The files that make a folder a model, in the order in which they are to appear.
-    pub fn last_files(&self) -> Vec<String> {
-        let index = self.index.iter().cloned();
-        index
-            .chain([Config::FILE, Manifest::FILE].map(String::from))
-            .filter(|_| self.manifest.is_some())
-            .collect()
+    pub(super) fn last_files(&self) -> Vec<String> {
+        let Some(manifest) = &self.manifest else { return Vec::new() };
+        // Whatever lies beside the subfolders says what they are, so it follows them.
+        let beside = manifest.files.iter().filter(|name| !self.nested.is_empty() && !name.contains('/'));
+        let beside = beside.filter(|name| *name != Config::FILE);
+        self.index.iter().chain(beside).cloned().chain([Config::FILE, Manifest::FILE].map(String::from)).collect()
     }
 
     /// Makes `names` the side files. The parts may have seen different ones, and the first part's count.
-    pub fn set_side_files(&mut self, names: impl Iterator<Item = String>) {
+    pub(super) fn set_side_files(&mut self, names: &[&String]) {
+        let mut files = BTreeSet::from_iter(self.shards.iter().chain(&self.index).chain(names.iter().copied()).cloned());
+        for (prefix, outline) in &mut self.nested {
+            let own: Vec<String> = names.iter().filter_map(|name| Some(name.strip_prefix(&*prefix)?.into())).collect();
+            outline.set_side_files(&Vec::from_iter(&own));
+            files.extend(outline.added_files(prefix));
+        }
         if let Some(manifest) = &mut self.manifest {
-            manifest.files = self.shards.iter().chain(&self.index).cloned().chain(names).collect();
+            manifest.files = files;
         }
     }
 
-    /// Writes the index and the manifest, given every file in order.
-    pub fn conclude(self, staging: &Staging, finished: Vec<Finished>) -> Result<Written> {
-        let written = Written::of(&finished);
+    /// Writes the indexes and the manifests, given every weights file in order, and the checksums of the side files.
+    pub(super) fn conclude(mut self, staging: &Staging, finished: Vec<Finished>, known: &Checksums) -> Result<Written> {
+        let mut rest = &finished[..];
+        for (prefix, outline) in std::mem::take(&mut self.nested) {
+            let (own, later) = rest.split_at(outline.shards.len().min(rest.len()));
+            outline.conclude_folder(&prefix, staging, own, known)?;
+            rest = later;
+        }
+        self.conclude_folder("", staging, rest, known)?;
+        Ok(Written::of(&finished))
+    }
+
+    fn conclude_folder(self, prefix: &str, staging: &Staging, finished: &[Finished], known: &Checksums) -> Result<()> {
+        let within = |name: &str| format!("{prefix}{name}");
         if let Some(index) = &self.index {
-            let placed = self.shards.iter().zip(&finished);
+            let placed = self.shards.iter().zip(finished);
             let files: BTreeMap<&str, &str> = placed
                 .flat_map(|(shard, file)| file.tensors.iter().map(|record| (&*record.name, &**shard)))
                 .collect();
-            staging.write_json(index, &Index::new(files, written.bytes))?;
+            staging.write_json(&within(index), &Index::new(files, Written::of(finished).bytes))?;
         }
-        if let Some(mut manifest) = self.manifest {
-            let shards: BTreeSet<&String> = self.shards.iter().collect();
-            for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
-                manifest.file_crc32.insert(name.clone(), Checksum::of_file(&staging.path_of(name)?)?);
-            }
-            let sums = finished
-                .iter()
-                .map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
-            staging.write_json(Manifest::FILE, &manifest.with_checksums(sums))?;
+        let Some(mut manifest) = self.manifest else { return Ok(()) };
+        let shards: BTreeSet<&String> = self.shards.iter().collect();
+        for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
+            let checksum = match known.get(&within(name)) {
+                Some(checksum) => *checksum,
+                None => Checksum::of_file(&staging.path_of(&within(name))?)?,
+            };
+            manifest.file_crc32.insert(name.clone(), checksum);
         }
-        Ok(written)
+        let sums = finished.iter().map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
+        Ok(staging.write_json(&within(Manifest::FILE), &manifest.with_checksums(sums))?)
     }
 }

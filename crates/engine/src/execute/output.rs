@@ -10,7 +10,7 @@ use std::thread;
 use ckptforge_store::{Destination, InputFile, PreviousRun, Staging, StagingMode};
 use rayon::prelude::*;
 
-use super::ledger::{self, Finished, Outline, Written};
+use super::ledger::{self, Finished, Written};
 use super::side_files::SideFiles;
 use super::{Executor, shard};
 use crate::checkpoint::Origin;
@@ -52,7 +52,7 @@ impl Executor<'_> {
         // even a successful write unreliable.
         match writer.check_inputs().and(written) {
             Ok(written) => {
-                staging.commit(&ledger::to_text(&written), &Outline::of(plan).last_files())?;
+                staging.commit(&ledger::to_text(&written), &plan.outline().last_files())?;
                 Ok(Written { has_discarded: earlier == PreviousRun::Discarded, ..written })
             }
             // After an I/O error or an interruption, the finished files stay for the next run to resume.
@@ -65,8 +65,8 @@ impl Executor<'_> {
 impl<'a> Writer<'a> {
     fn everything(&self) -> Result<Written> {
         let (finished, resumed) = self.weights(&Vec::from_iter(0..self.plan.shards.len()), true)?;
-        SideFiles::write(self.plan, self.staging)?;
-        let written = Outline::of(self.plan).conclude(self.staging, finished)?;
+        let side_files = SideFiles::write(self.plan, self.staging, self.executor)?;
+        let written = self.plan.outline().conclude(self.staging, finished, &side_files.checksums)?;
         self.executor.progress.check().map(|()| Written { resumed, ..written })
     }
 

@@ -9,14 +9,14 @@ use std::time::Duration;
 use ckptforge_store::{Claim, Destination, Fault, PreviousRun, Staging, StagingMode};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{self, Finished, Outline};
+use super::ledger::{self, Finished};
 use super::output::Writer;
 use super::side_files::{self, SideFiles};
 use super::{Executor, Written, shard};
 use crate::checkpoint::Origin;
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
-use crate::plan::Plan;
+use crate::plan::{Outline, Plan};
 use crate::progress::Progress;
 
 /// The key of a record in `DST.partial`. The record of a weights file has its number as its key.
@@ -124,7 +124,7 @@ impl Executor<'_> {
         }
         destination.check_keeps_added_files(&plan.files())?;
         let division = Division {
-            outline: Outline::of(plan),
+            outline: plan.outline(),
             count: part.count,
             owners: part.owners(plan),
             force: destination.is_forced(),
@@ -154,7 +154,7 @@ impl Executor<'_> {
         }
         if part.index == 0 {
             let _claim = self.claim(&staging, side_files::KEY)?;
-            SideFiles::write(plan, &staging)?;
+            SideFiles::write(plan, &staging, self)?;
         }
         Ok(Written { resumed, has_discarded: earlier == PreviousRun::Discarded, ..Written::of(&finished) })
     }
@@ -193,10 +193,12 @@ pub fn finish(path: &Path) -> Result<Written> {
             }
         }
     }
-    match SideFiles::find(&staging)? {
-        Some(side_files) => outline.set_side_files(side_files.checksums.into_keys()),
-        None => drop(missing.insert(0)),
+    let side_files = SideFiles::find(&staging)?.map(|found| found.checksums);
+    if side_files.is_none() {
+        missing.insert(0);
     }
+    let side_files = side_files.unwrap_or_default();
+    outline.set_side_files(&Vec::from_iter(side_files.keys()));
     if !missing.is_empty() {
         let parts = missing.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         return Err(Error::rejected(MissingParts { path: path.into(), count, parts }));
@@ -207,7 +209,7 @@ pub fn finish(path: &Path) -> Result<Written> {
         destination.check_is_free()?;
     }
     let last = outline.last_files();
-    let written = outline.conclude(&staging, finished)?;
+    let written = outline.conclude(&staging, finished, &side_files)?;
     staging.bound_for(&destination).commit(&ledger::to_text(&written), &last)?;
     Ok(written)
 }

@@ -79,7 +79,7 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
         .collect();
     let unscanned =
         shard.packers.iter().map(|packer| (packer.name().into(), packer.longest_record())).collect();
-    let room = header(plan, slots.iter().chain(&largest), unscanned).room();
+    let room = header(plan, shard, slots.iter().chain(&largest), unscanned).room();
     let start = room.map_err(|fault| fault.at(shard.name.as_ref()))?;
     let clones = shard.keeps_order.then(|| Clones::of(&shard.tensors));
     let start = clones.as_ref().map_or(start, |clones| clones.data_start(start));
@@ -109,7 +109,7 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
     slots.iter().try_for_each(Slot::check_is_full)?;
     let size = body.start + slots.iter().map(|slot| slot.spec.bytes()).sum::<u64>();
     body.file.set_size(size)?;
-    header(plan, slots.iter(), packed.records).write(&body.file, body.start)?;
+    header(plan, shard, slots.iter(), packed.records).write(&body.file, body.start)?;
     body.file.sync()?;
     let record =
         |slot: Slot<'a>| Record { bytes: slot.spec.bytes(), checksum: slot.checksum(), name: slot.name };
@@ -165,10 +165,11 @@ fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
 
 fn header<'a>(
     plan: &'a Plan,
+    shard: &Shard,
     slots: impl Iterator<Item = &'a Slot<'a>> + Clone,
     groups: Map<String, Value>,
 ) -> NewHeader<impl Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> {
-    let mut metadata = plan.metadata.clone();
+    let mut metadata = plan.metadata_of(shard).clone();
     if !groups.is_empty() {
         metadata.insert(GROUPS_KEY.into(), Value::Object(groups).to_string());
     }
@@ -177,7 +178,7 @@ fn header<'a>(
         metadata.insert(Manifest::KEY.into(), ledger::to_text(&plan.manifest.with_checksums([sums])));
     }
     // Loaders accept a file with no metadata, but not one with metadata that names no format.
-    if metadata.len() > plan.metadata.len() {
+    if metadata.len() > plan.metadata_of(shard).len() {
         metadata.entry("format".into()).or_insert("pt".into());
     }
     NewHeader { metadata, tensors: slots.map(Slot::header_entry) }

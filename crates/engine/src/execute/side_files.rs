@@ -1,10 +1,15 @@
 //! The side files of an unfinished output, and the record by which a later run knows that they are sound.
 
-use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use ckptforge_store::Staging;
+use ckptforge_store::{InputFile, Staging};
 use serde::{Deserialize, Serialize};
 
+use super::Executor;
+use super::ledger::Checksums;
+use crate::buffer::Buffer;
 use crate::checksum::Checksum;
 use crate::error::Result;
 use crate::plan::Plan;
@@ -16,7 +21,7 @@ pub(super) const KEY: &str = "side-files";
 pub(super) struct SideFiles {
     /// Of what they were made from. It is empty while they are being written.
     fingerprint: String,
-    pub checksums: BTreeMap<String, Checksum>,
+    pub checksums: Checksums,
 }
 
 impl SideFiles {
@@ -33,16 +38,16 @@ impl SideFiles {
     }
 
     /// Writes those of `plan`, unless they are there already.
-    pub fn write(plan: &Plan, staging: &Staging) -> Result<()> {
+    pub fn write(plan: &Plan, staging: &Staging, executor: Executor) -> Result<SideFiles> {
         let names = || plan.texts.keys().chain(plan.copies.keys());
         let fingerprint = plan.side_files_fingerprint()?;
-        let is_same = |found: SideFiles| {
+        let is_same = |found: &SideFiles| {
             found.fingerprint == fingerprint
                 && found.checksums.len() == names().count()
                 && names().all(|name| found.checksums.contains_key(name))
         };
-        if SideFiles::find(staging)?.is_some_and(is_same) {
-            return Ok(());
+        if let Some(found) = SideFiles::find(staging)?.filter(is_same) {
+            return Ok(found);
         }
         // The source may have lost a file since, so the record names every file before that is written.
         let earlier = staging.record::<SideFiles>(KEY)?.map(|earlier| earlier.checksums).unwrap_or_default();
@@ -54,13 +59,38 @@ impl SideFiles {
         staging.keep_record(KEY, &record)?;
         for (name, text) in &plan.texts {
             staging.write(name, text)?;
+            record.checksums.insert(name.clone(), Checksum(Checksum::share(text.as_bytes(), 0)));
         }
         for (name, path) in &plan.copies {
-            staging.copy(name, path)?;
+            record.checksums.insert(name.clone(), copy(path, name, staging, executor)?);
         }
-        for (name, checksum) in &mut record.checksums {
-            *checksum = Checksum::of_file(&staging.path_of(name)?)?;
-        }
-        Ok(staging.keep_record(KEY, &SideFiles { fingerprint, ..record })?)
+        record.fingerprint = fingerprint;
+        staging.keep_record(KEY, &record)?;
+        Ok(record)
     }
+}
+
+/// Clones or copies the contents of `from`, and not its mode, since the files of a cache are read-only. A copied file
+/// may be a whole model, so its blocks are copied and summed in parallel, as a tensor's are.
+fn copy(from: &Path, name: &str, staging: &Staging, executor: Executor) -> Result<Checksum> {
+    let input = InputFile::open(from)?;
+    let size = input.size();
+    let output = staging.create(name)?;
+    let is_cloned = output.clone_from(&input, 0, 0, size);
+    output.set_size(size)?;
+    let sum = AtomicU32::new(0);
+    executor.progress.expect(size);
+    executor.in_blocks(size, executor.block_bytes, 1, |range| {
+        let mut bytes = Buffer::new((range.end - range.start) as usize);
+        input.read_at(range.start, &mut bytes)?;
+        sum.fetch_xor(Checksum::share(&bytes, size - range.end), Relaxed);
+        if !is_cloned {
+            output.write_at(range.start, &bytes)?;
+        }
+        Ok(())
+    })?;
+    input.check_unchanged()?;
+    output.sync()?;
+    staging.publish(name)?;
+    Ok(Checksum(sum.into_inner()))
 }
