@@ -15,6 +15,7 @@ from .cells import Row, forge
 ARCHITECTURES = tomllib.loads(Path(__file__).with_name("architectures.toml").read_text())
 # The loaders whose cells are counted together.
 GROUPS = {"transformers with quanto": ("transformers", "quanto"), "vllm": ("vllm",)}
+GROUPS |= {loader: (loader,) for loader in ("diffusers", "comfyui", "mmgp")}
 
 
 def run(specs, work, vllm, only=""):
@@ -56,4 +57,4 @@ def shares(cells):
     counted = {
         group: [cell for cell in cells if cell.counts and cell.loader in loaders] for group, loaders in GROUPS.items()
     }
-    return {group: (sum(cell.is_right for cell in own), len(own)) for group, own in counted.items()}
+    return {group: (sum(cell.is_right for cell in own), len(own)) for group, own in counted.items() if own}

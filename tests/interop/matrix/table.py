@@ -8,7 +8,7 @@ import tomllib
 
 ROOT = Path(__file__).parents[3]
 FOLDER = ROOT / "mappings/loaders/tested"
-LOADERS = ("transformers", "vllm", "quanto", "dfloat11")
+LOADERS = ("transformers", "vllm", "quanto", "dfloat11", "diffusers", "comfyui", "mmgp")
 HEADING = "# Written by `tests/interop/run-matrix --write`: for each class, the layouts in which it was right.\n"
 START = "<!-- The matrix writes this table. -->\n"
 
@@ -19,7 +19,7 @@ def of_run(cells):
     for cell in cells:
         if cell.status != "no" and cell.layout:
             outcomes[cell.loader, cell.model_class, cell.layout].append(cell.is_right)
-    table = {loader: defaultdict(list) for loader in LOADERS}
+    table = {cell.loader: defaultdict(list) for cell in cells}
     for (loader, model_class, layout), rights in sorted(outcomes.items()):
         if all(rights):
             table[loader][model_class].append(layout)
@@ -55,8 +55,9 @@ def readme_with(table):
 
 
 def write(table):
+    """The loaders that `table` lacks keep what is committed for them."""
     FOLDER.mkdir(exist_ok=True)
     for loader, classes in table.items():
         lines = [f"{model_class} = {json.dumps(layouts)}\n" for model_class, layouts in classes.items()]
         (FOLDER / f"{loader}.toml").write_text(HEADING + "".join(lines))
-    (ROOT / "README.md").write_text(readme_with(table))
+    (ROOT / "README.md").write_text(readme_with(committed()))
