@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Compatibility, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED, Renamed, Report,
+    Compatibility, ComponentReport, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED, Renamed, Report,
     StageReport, Tally, TierReport, Totals, Verification,
 };
 
@@ -81,7 +81,7 @@ pub fn renamed_line(line: &Renamed) -> String {
 /// A stage of a chain gets fewer lines: the stages share the screen, and a later one may well take
 /// what this one leaves alone.
 fn stage_lines(stage: &StageReport, is_in_chain: bool, is_dry_run: bool) -> Vec<String> {
-    let mut lines = vec![stage.kind.to_owned()];
+    let mut lines = vec![stage.component.as_ref().map_or(stage.kind.into(), |name| format!("{} {name}", stage.kind))];
     let most = if is_in_chain { CHANGED_LINES_IN_CHAIN } else { CHANGED_LINES };
     for changed in &stage.changed {
         let Some(map) = changed.what.strip_suffix(RENAMED) else {
@@ -152,6 +152,18 @@ fn loader_lines(compatibility: &BTreeMap<String, Compatibility>) -> Vec<String> 
     compatibility.iter().map(line).collect()
 }
 
+fn component_lines(components: &[ComponentReport]) -> Vec<String> {
+    let cells = |component: &ComponentReport| {
+        let carried = (component.converted == Some(false)).then_some("carried over");
+        let notes: Vec<&str> = component.layouts.iter().copied().chain(carried).collect();
+        [clipped(&component.name), totals(component.size), notes.join(", ")]
+    };
+    let rows: Vec<[String; 3]> = components.iter().map(cells).collect();
+    let [names, sizes, _] = column_widths(&rows);
+    let line = |[name, size, notes]: &[String; 3]| format!("  {name:names$}  {size:sizes$}  {notes}").trim_end().to_owned();
+    rows.iter().map(line).collect()
+}
+
 fn check_lines(checks: &[String], not_checked: &[NotChecked]) -> Vec<String> {
     let checked = checks.iter().map(|check| format!("checked   {check}"));
     let skipped = not_checked.iter().map(|skipped| format!("not checked: {skipped}"));
@@ -183,6 +195,7 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     lines.push(String::new());
     lines.push(format!("before    {}", totals(report.input)));
     lines.push(format!("after     {} ({percent:.1}%)", totals(report.output)));
+    lines.extend(component_lines(&report.components));
     lines.extend(report.tiers.iter().map(tier_line));
     lines.extend(report.cloned_bytes.map(|cloned| cloning_line(cloned, report.output.bytes)));
     lines.push(format!("opens in  {}", report.loaders));
@@ -278,6 +291,10 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     lines.extend(inspection.ranks.map(|ranks| format!("ranks      {ranks}, shown merged")));
     for (dtype, of_dtype) in &inspection.dtypes {
         lines.push(format!("  {dtype:8} {}", totals(*of_dtype)));
+    }
+    if !inspection.components.is_empty() {
+        lines.push("components".into());
+        lines.extend(component_lines(&inspection.components));
     }
     lines.push(format!("quantised  {}", layouts(inspection)));
     if let Some(method) = &inspection.quant_method {

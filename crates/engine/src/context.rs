@@ -108,6 +108,23 @@ impl PlanContext {
         }
     }
 
+    /// A context for planning the part `name` of a larger output, whose tensors may have the names of another part's.
+    pub fn for_part(&self, name: &str) -> PlanContext {
+        PlanContext {
+            is_dry_run: self.is_dry_run,
+            progress: self.progress.clone(),
+            diagnostics: self.diagnostics.for_part(name),
+            ..PlanContext::default()
+        }
+    }
+
+    /// Adds the warnings of `part`, with its `name` before those that are about the job.
+    pub fn take_warnings_of(&mut self, name: &str, part: &PlanContext) {
+        for warning in &part.warnings {
+            self.warn(if warning.starts_with(DRY_RUN) { warning.clone() } else { format!("{name}: {warning}") });
+        }
+    }
+
     /// Says what a dry run cannot show. That is no fault of the job, so `--strict` lets it pass.
     pub fn warn_of_dry_run(&mut self, what: &str) {
         self.warn(format!("{DRY_RUN}{what}"));

@@ -17,6 +17,8 @@ struct Findings {
     ruin_checks: BTreeMap<(Arc<str>, &'static str), RuinCheck>,
     /// The loss of each weight, or `None` if nobody asked to measure it.
     losses: Option<BTreeMap<String, Losses>>,
+    /// The findings of each part of the output, by its name.
+    parts: Vec<(String, RunDiagnostics)>,
 }
 
 /// Collects findings from every thread of a run. Clones share them.
@@ -26,6 +28,13 @@ pub struct RunDiagnostics(Arc<Mutex<Findings>>);
 impl RunDiagnostics {
     fn findings(&self) -> MutexGuard<'_, Findings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Findings of their own for the part `name` of the output. Its warnings come with these, after its name.
+    pub(crate) fn for_part(&self, name: &str) -> RunDiagnostics {
+        let part = RunDiagnostics::default();
+        self.findings().parts.push((name.into(), part.clone()));
+        part
     }
 
     /// Adds `name` to the list that follows `warning`. Adding it twice is harmless.
@@ -61,10 +70,12 @@ impl RunDiagnostics {
             self.add(&format!("{command} has ruined tensors, in which {what}"), &name);
         }
         let warnings = std::mem::take(&mut self.findings().warnings);
-        warnings
-            .iter()
-            .map(|(warning, names)| format!("{warning}: {}", some_of(&names::fold(names))))
-            .collect()
+        let line = |(warning, names)| format!("{warning}: {}", some_of(&names::fold(names)));
+        let mut lines: Vec<String> = warnings.iter().map(line).collect();
+        for (name, part) in &self.findings().parts {
+            lines.extend(part.take().iter().map(|warning| format!("{name}: {warning}")));
+        }
+        lines
     }
 
     /// Asks encoders to measure their loss, which costs time.

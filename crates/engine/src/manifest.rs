@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use ckptforge_store::{Boundary, clipped, document, format, stays_inside};
+use ckptforge_store::{Boundary, clipped, document, format, is_file, stays_inside};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -66,6 +66,11 @@ impl Manifest {
 
     pub(crate) fn read_in(folder: &Path) -> Result<Manifest> {
         Manifest::read(&Boundary::file_in(folder, Manifest::FILE)?)
+    }
+
+    /// The manifest of `folder`, if it has one.
+    pub fn find_in(folder: &Path) -> Result<Option<Manifest>> {
+        is_file(&folder.join(Manifest::FILE)).then(|| Manifest::read_in(folder)).transpose()
     }
 
     pub(crate) fn parse(text: &str, path: &Path) -> Result<Manifest> {

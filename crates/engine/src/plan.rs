@@ -194,9 +194,10 @@ impl Plan {
         }
     }
 
-    /// Every tensor that will be written.
+    /// Every tensor that will be written. The name of one in a subfolder starts with that, as in `a/b.weight`.
     pub fn tensors(&self) -> impl Iterator<Item = PlannedTensor> {
         self.shards.iter().flat_map(|shard| {
+            let folder = &shard.name[..shard.name.rfind('/').map_or(0, |slash| slash + 1)];
             let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
             let plain = shard.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.spec.clone()));
             plain
@@ -207,6 +208,7 @@ impl Plan {
                     spec: output.likely,
                     is_estimate: true,
                 }))
+                .map(move |tensor| PlannedTensor { name: [folder, &tensor.name].concat(), ..tensor })
         })
     }
 

@@ -142,6 +142,14 @@ impl Model {
         !self.declarations.blocks.is_empty()
     }
 
+    /// Gives a folder's weights files the name that the model's loader looks for, if it looks for one.
+    pub fn name_files_for_loader(&mut self) {
+        let takes = self.loader.and_then(|loader| loader.profile().diffusion.as_ref());
+        if let Some(file) = takes.and_then(|takes| takes.file.as_ref()) {
+            self.naming = Naming::with_base(file, &self.naming);
+        }
+    }
+
     /// Whether the header of the model's file has its config, or will have.
     pub(crate) fn embeds_config(&self) -> bool {
         let takes = self.loader.and_then(|loader| loader.profile().diffusion.as_ref());

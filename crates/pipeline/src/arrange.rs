@@ -20,6 +20,14 @@ pub(crate) fn wanted_after(done: &Step, later: &[Step], model: &Model) -> Option
     }
 }
 
+/// The rename that a loader of diffusion models needs before `steps`, if those start by quantising. One scale for a
+/// whole tensor cannot follow the joining of q, k and v, and which layers stay plain depends on the final names.
+pub(crate) fn rename_before(steps: &[Step], model: &Model) -> Option<Step> {
+    let loader = model.loader.filter(|loader| loader.profile().diffusion.is_some())?;
+    let quantizes = matches!(steps.first(), Some(Step::Quantize(_)));
+    if quantizes && steps.iter().all(|step| step.rename().is_none()) { rename_for(loader, model) } else { None }
+}
+
 /// The first of the known renames after which `loader` finds every weight, if it does not already.
 pub(crate) fn rename_for(loader: Loader, model: &Model) -> Option<Step> {
     let is_named_rightly = |model: &Model| {

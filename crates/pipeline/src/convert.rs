@@ -3,19 +3,21 @@
 use std::path::Path;
 
 use ckptforge_engine::{
-    self as engine, Executor, Input, NameMap, Origin, Plan, PlanContext, Progress, digest, is_file,
+    self as engine, Executor, Input, NameMap, Origin, Plan, PlanContext, Progress, Written, digest, is_file,
 };
 use ckptforge_formats::conventions::quanto;
 use ckptforge_rename::ranks;
-use ckptforge_store::{Destination, Guard};
+use ckptforge_store::{Destination, Guard, Pin, PipelineFolder, safetensors_stem};
 
 use crate::error::Error;
 use crate::name_map::{self, MapFile};
 use crate::options::Options;
 use crate::overlays;
 use crate::parts::{PartCannotMeasure, PartCannotVerify};
+use crate::pipelines;
+use crate::planned::Planned;
 use crate::recipe::Recipe;
-use crate::report::{Report, Share, Totals, forecast};
+use crate::report::{Report, Share, Totals};
 use crate::stages::{self, Converted};
 use crate::verify::{self, Checks};
 
@@ -70,15 +72,114 @@ fn run(
     if recipe.verifies(options) && options.part.is_some() {
         return Err(engine::Error::rejected(PartCannotVerify));
     }
-    let (mut checkpoint, mut origin) = ranks::open(source, &recipe.renames())?;
-    context.warnings.extend(origin.warnings.iter().cloned());
     context.is_dry_run = options.dry_run;
     context.progress = progress.clone();
-    let mut report = Report {
-        input: Totals::as_stored(&checkpoint, &origin),
-        dry_run: options.dry_run,
-        ..Report::default()
+    let mut planned = plan(source, destination, &mut recipe, options, context)?;
+    let mut report = Report { dry_run: options.dry_run, ..std::mem::take(&mut planned.report) };
+    let Planned { plan, origin, destination, tiers, has_other_base, .. } = &planned;
+    let executor = Executor::new(progress);
+
+    let (size, tensors) =
+        if options.dry_run || gates.max_size.is_some() { planned.forecast() } else { Default::default() };
+    if options.part.is_some() && size.estimate && gates.max_size.is_some() {
+        return Err(engine::Error::rejected(PartCannotMeasure));
+    }
+    // An overlay's size against another base is known only once their values are compared.
+    if !(size.estimate || (options.dry_run && *has_other_base)) {
+        gates.check_size(size.bytes, || tensors.clone())?;
+    }
+    gates.check_context(context)?;
+
+    if options.dry_run {
+        report.output = size;
+        report.tensors = Some(tensors);
+        report.fingerprint = plan.fingerprint(origin)?;
+        report.cost = plan.cost();
+        report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
+    } else {
+        drop(tensors);
+        let mut check_run = || {
+            report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
+            gates.check_context(context)
+        };
+        let mut verification = None;
+        let written = match options.part {
+            Some(part) => executor.write_part(plan, origin, destination, part, &mut check_run)?,
+            None => executor.write(plan, origin, destination, |output, written| {
+                gates.check_size(planned.with_carried(totals(written)).bytes, || planned.forecast().1)?;
+                check_run()?;
+                // The warnings about resumed files went with the run that wrote them, so those files are looked at.
+                if recipe.verifies(options) || (gates.strict && written.resumed > 0) {
+                    let checks = recipe.checks(source, options);
+                    verification = Some(verify::run(output, &checks, progress)?.into_result()?);
+                }
+                before_commit(output)
+            })?,
+        };
+        if let Some(verification) = verification {
+            report.checks = verification.checks;
+            report.not_checked = verification.not_checked;
+        }
+        if written.has_discarded {
+            context.warn("the source or the recipe has changed, so the unfinished output was started afresh");
+        }
+        report.resumed = written.resumed;
+        report.cloned_bytes = recipe.keeps_shards().then_some(written.cloned);
+        report.output = if options.part.is_some() { totals(&written) } else { planned.with_carried(totals(&written)) };
+    }
+    if let Some(file) = &planned.map_file {
+        file.write()?;
+    }
+    // A run that wrote only some of the files has measured only those.
+    for tier in report.tiers.iter_mut().filter(|_| report.resumed > 0 || options.part.is_some()) {
+        tier.relative_rms = None;
+        tier.weighted_relative_rms = None;
+    }
+    Ok(Report {
+        files: options.part.map_or_else(|| plan.files(), |part| part.files(plan)),
+        part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
+        ..report
+    })
+}
+
+fn totals(written: &Written) -> Totals {
+    Totals { tensors: written.tensors, bytes: written.bytes, estimate: false }
+}
+
+/// A pipeline becomes a pipeline, unless the destination is a single file, which takes one component.
+fn plan(
+    source: &Path,
+    destination: &Path,
+    recipe: &mut Recipe,
+    options: &Options,
+    context: &mut PlanContext,
+) -> engine::Result<Planned> {
+    let _pin = Pin::new(source)?;
+    let Some(pipeline) = PipelineFolder::open(source)? else {
+        return plan_one(source, None, destination, recipe, options, context);
     };
+    if safetensors_stem(&destination.to_string_lossy()).is_none() {
+        return pipelines::plan(&pipeline, destination, recipe, options, context);
+    }
+    let name = pipelines::single_component(&pipeline, &std::mem::take(&mut recipe.settings.component))?;
+    let mut planned = plan_one(&pipeline.path_of(&name), Some(name.clone()), destination, recipe, options, context)?;
+    let others = pipeline.components.iter().filter(|other| **other != name);
+    planned.report.not_copied.extend(others.map(|other| format!("{other}/")));
+    Ok(planned)
+}
+
+/// Plans the conversion of one checkpoint, which may be a `component` of a pipeline.
+fn plan_one(
+    source: &Path,
+    component: Option<String>,
+    destination: &Path,
+    recipe: &mut Recipe,
+    options: &Options,
+    context: &mut PlanContext,
+) -> engine::Result<Planned> {
+    let (mut checkpoint, mut origin) = ranks::open(source, &recipe.renames())?;
+    context.warnings.extend(origin.warnings.iter().cloned());
+    let input = Totals::as_stored(&checkpoint, &origin);
 
     let (base, base_origin) = overlays::base_for(&recipe.settings, &mut checkpoint)?;
     let inputs =
@@ -86,11 +187,11 @@ fn run(
     let destination = options.destination(destination, &inputs);
     context.name_map = options.emit_map.as_ref().map(|_| NameMap::new());
     let stem = destination.as_ref().ok().and_then(Destination::file_stem);
-    let converted = stages::run(&mut recipe, checkpoint, &origin, stem, context);
+    let converted = stages::run(recipe, checkpoint, &origin, stem, context);
     let converted = context.keep(converted);
     let destination = context.keep(destination);
     context.check()?;
-    let (Some(Converted { contents, stages, tiers, compatibility }), Some(destination)) =
+    let (Some(Converted { contents, stages, tiers, compatibility, components, .. }), Some(destination)) =
         (converted, destination)
     else {
         unreachable!("each is there or was a problem")
@@ -111,79 +212,24 @@ fn run(
             context.warn_of_dry_run("compares no values with the base, so it shows every tensor as stored");
         }
     }
-    let executor = Executor::new(progress);
+    // The record names the component, so that `verify --against` finds it in the pipeline.
+    recipe.settings.component.extend(component);
     let mut plan = Plan::new(contents, &destination, recipe.settings.shard_bytes(), recipe.record())?;
     if let Some(base) = &base {
-        base.subtract_from(&mut plan, (!options.dry_run).then_some(executor))?;
+        base.subtract_from(&mut plan, (!options.dry_run).then_some(Executor::new(&context.progress)))?;
     }
-
-    let (planned, tensors) =
-        if options.dry_run || gates.max_size.is_some() { forecast(&plan) } else { Default::default() };
-    if options.part.is_some() && planned.estimate && gates.max_size.is_some() {
-        return Err(engine::Error::rejected(PartCannotMeasure));
-    }
-    // An overlay's size against another base is known only once their values are compared.
-    if !(planned.estimate || (options.dry_run && has_other_base)) {
-        gates.check_size(planned.bytes, || tensors.clone())?;
-    }
-    gates.check_context(context)?;
-
-    if options.dry_run {
-        report.output = planned;
-        report.tensors = Some(tensors);
-        report.fingerprint = plan.fingerprint(&origin)?;
-        report.recipe_digest = digest(&recipe.record());
-        report.cost = plan.cost();
-        report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
-    } else {
-        drop(tensors);
-        let mut check_run = || {
-            report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
-            gates.check_context(context)
-        };
-        let mut verification = None;
-        let written = match options.part {
-            Some(part) => executor.write_part(&plan, &origin, &destination, part, &mut check_run)?,
-            None => executor.write(&plan, &origin, &destination, |output, written| {
-                gates.check_size(written.bytes, || forecast(&plan).1)?;
-                check_run()?;
-                // The warnings about resumed files went with the run that wrote them, so those files are looked at.
-                if recipe.verifies(options) || (gates.strict && written.resumed > 0) {
-                    let checks = recipe.checks(source, options);
-                    verification = Some(verify::run(output, &checks, progress)?.into_result()?);
-                }
-                before_commit(output)
-            })?,
-        };
-        if let Some(verification) = verification {
-            report.checks = verification.checks;
-            report.not_checked = verification.not_checked;
-        }
-        if written.has_discarded {
-            context.warn("the source or the recipe has changed, so the unfinished output was started afresh");
-        }
-        report.resumed = written.resumed;
-        report.cloned_bytes = recipe.keeps_shards().then_some(written.cloned);
-        report.output = Totals { tensors: written.tensors, bytes: written.bytes, estimate: false };
-    }
-    if let Some(file) = map_file {
-        file.write()?;
-    }
-    // A run that wrote only some of the files has measured only those.
-    for tier in report.tiers.iter_mut().filter(|_| report.resumed > 0 || options.part.is_some()) {
-        tier.relative_rms = None;
-        tier.weighted_relative_rms = None;
-    }
-    Ok(Report {
+    let report = Report {
+        input,
         stages,
-        files: options.part.map_or_else(|| plan.files(), |part| part.files(&plan)),
-        not_copied: origin.left_out,
-        loaders: plan.loaders,
+        components,
+        not_copied: std::mem::take(&mut origin.left_out),
+        loaders: plan.loaders.clone(),
         // No loader opens an overlay.
         compatibility: if base.is_some() { Default::default() } else { compatibility },
-        part: options.part.map(|part| Share { part, destination: destination.path().display().to_string() }),
-        ..report
-    })
+        recipe_digest: digest(&recipe.record()),
+        ..Report::default()
+    };
+    Ok(Planned { plan, origin, destination, report, carried: Vec::new(), tiers, map_file, has_other_base })
 }
 
 impl Recipe {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ckptforge_df11::Audience;
 use ckptforge_engine::{self as engine, Checkpoint, PlanContext, names, some_of};
 use ckptforge_formats::conventions::modelopt;
+use ckptforge_formats::diffusion::Diffusion;
 use ckptforge_formats::loaders::{Builds, Cause, Judge, Loader, Obstacle, Status, Storage, Verdict};
 use ckptforge_formats::{Model, Modules, Weight, df11};
 use serde::Serialize;
@@ -35,6 +36,7 @@ pub(crate) struct Claim {
     named: Option<Loader>,
     /// Whether its config is one of transformers', so that the loaders of diffusion models are beside the point.
     has_model_type: bool,
+    has_denoiser: bool,
     is_single_file: bool,
     has_ranks: bool,
     kind: Kind,
@@ -76,6 +78,7 @@ impl Claim {
             verdicts: Loader::all().map(verdict).collect(),
             named: model.loader,
             has_model_type: model.config.get("model_type").is_some(),
+            has_denoiser: Diffusion::of(model).has_denoiser(),
             is_single_file: storage.is_single_file,
             has_ranks: storage.has_ranks,
             kind,
@@ -113,7 +116,12 @@ impl Claim {
     /// The verdicts that a user of this model may care for.
     fn relevant(&self) -> impl Iterator<Item = (Loader, &Verdict)> {
         let is_relevant = |(loader, verdict): &(Loader, &Verdict)| {
-            let is_usual = matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm);
+            let is_usual = match loader {
+                _ if !self.has_denoiser => matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm),
+                Loader::Comfyui => self.is_single_file,
+                Loader::Diffusers => !self.is_single_file,
+                _ => false,
+            };
             let is_for_other_models = !loader.profile().builds_models()
                 && !self.has_ranks
                 && self.has_model_type

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
-    self as engine, Input, ParseError, PlanContext, Size, document, format, limits, parse_value,
+    self as engine, Input, ParseError, PlanContext, Size, document, format, limits, one_or_many, parse_value,
 };
 use ckptforge_formats::loaders::Loader;
 use ckptforge_rename::Rename;
@@ -34,6 +34,11 @@ pub struct Settings {
     /// The output must open in this loader: choose the format, layout, names and config for it, or refuse
     #[arg(long, value_enum, value_name = "NAME")]
     pub(crate) loader: Option<Loader>,
+
+    /// Of a pipeline or an all-in-one file, convert this component; repeat it for more [default: the denoiser; for cast, all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(crate) component: Vec<String>,
 
     /// Only warn of a pattern or entry that matches nothing
     #[arg(long)]
@@ -182,6 +187,9 @@ impl Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
         self.settings.base = settings.base.or(self.settings.base);
+        if !settings.component.is_empty() {
+            self.settings.component = settings.component;
+        }
         self.has_loader_gate &= settings.loader.is_none();
         self.settings.loader = settings.loader.or(self.settings.loader);
         self.settings.max_error = settings.max_error.or(self.settings.max_error);

@@ -1,9 +1,10 @@
 //! What a conversion did, or would do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use ckptforge_engine::{Checkpoint, Origin, Part, Plan, PlannedTensor, Renamed, Spec, Tally, names};
+use ckptforge_formats::{Component, Model};
 use ckptforge_hybrid::TierReport;
 use ckptforge_store::some_of;
 use serde::Serialize;
@@ -22,6 +23,9 @@ pub struct Report {
     pub dry_run: bool,
     /// What each stage did.
     pub stages: Vec<StageReport>,
+    /// For a pipeline or an all-in-one file, the models in the output.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<ComponentReport>,
     /// For a hybrid, and with `importance`, the size and the error of each format.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tiers: Vec<TierReport>,
@@ -58,6 +62,41 @@ pub struct Report {
     pub(crate) recipe_digest: String,
     #[serde(skip)]
     pub(crate) cost: u64,
+}
+
+/// One of the models in a pipeline or an all-in-one file.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct ComponentReport {
+    /// As `--component` takes it.
+    pub name: String,
+    /// In the conversion of a pipeline, whether stages ran on it. If not, its files were copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub converted: Option<bool>,
+    /// Its tensors.
+    pub size: Totals,
+    /// The layouts of its quantised weights, and `df11` if it is compressed.
+    pub layouts: BTreeSet<&'static str>,
+    /// In a pipeline, what each loader makes of its folder.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub compatibility: BTreeMap<String, Compatibility>,
+}
+
+impl ComponentReport {
+    /// The components of an all-in-one file.
+    pub(crate) fn all_in(model: &Model) -> Vec<ComponentReport> {
+        let describe = |Component { name, prefix, .. }| {
+            let mut report = ComponentReport { name, ..ComponentReport::default() };
+            for (_, weight) in model.weights.iter().filter(|(name, _)| name.starts_with(&prefix)) {
+                report.layouts.extend(weight.layout_name());
+                for tensor in weight.tensors() {
+                    report.size.add(&tensor.spec);
+                }
+            }
+            report
+        };
+        model.components().into_iter().map(describe).collect()
+    }
 }
 
 /// Something that a verification could not check.
@@ -113,6 +152,12 @@ impl Totals {
         totals
     }
 
+    pub(crate) fn extend(&mut self, other: Totals) {
+        self.tensors += other.tensors;
+        self.bytes += other.bytes;
+        self.estimate |= other.estimate;
+    }
+
     pub(crate) fn add(&mut self, spec: &Spec) {
         self.tensors += 1;
         self.bytes += spec.bytes();
@@ -125,6 +170,9 @@ impl Totals {
 pub struct StageReport {
     /// As in a recipe.
     pub kind: &'static str,
+    /// In a pipeline, the component that it ran on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub component: Option<String>,
     /// For a rename, the old names and the new.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub renamed: Vec<Renamed>,

@@ -13,10 +13,11 @@ use ckptforge_rename::ranks::Ranks;
 
 use crate::arrange;
 use crate::card::Card;
+use crate::components::all_in_one;
 use crate::files::OneRank;
 use crate::loaders::{self, Claim, Compatibility};
 use crate::recipe::Recipe;
-use crate::report::StageReport;
+use crate::report::{ComponentReport, StageReport};
 use crate::step::Step;
 
 /// What a recipe has made of a checkpoint. No tensor of it has been computed yet.
@@ -26,6 +27,10 @@ pub(crate) struct Converted {
     /// The formats in the result of the last stage that is a hybrid or has importance.
     pub tiers: Vec<TierPlan>,
     pub compatibility: BTreeMap<String, Compatibility>,
+    /// The layouts of the quantised weights, and DF11 if the result is compressed.
+    pub layouts: BTreeSet<&'static str>,
+    /// The components, if the result is an all-in-one file.
+    pub components: Vec<ComponentReport>,
 }
 
 /// Runs every step, and stops after the first that finds problems. `stem` is that of a single output file.
@@ -38,6 +43,7 @@ pub(crate) fn run(
     context: &mut PlanContext,
 ) -> Result<Converted> {
     let mut model = open(recipe, checkpoint, origin, context)?;
+    all_in_one::settle(recipe, &mut model)?;
     let reader = model.loader.map(Loader::profile).filter(|profile| profile.ranks.is_some());
     if let Some(profile) = reader.filter(|_| !recipe.writes_ranks()) {
         recipe.steps.extend(arrange::steps(&profile.renames));
@@ -53,6 +59,9 @@ pub(crate) fn run(
     let compress = recipe.steps.pop_if(|step| matches!(step, Step::Compress(_)));
     let written = std::mem::take(&mut recipe.steps);
     for (index, step) in written.iter().enumerate() {
+        if let Some(rename) = arrange::rename_before(&written[index..], &model) {
+            course.take(rename, &mut model, context)?;
+        }
         course.take_written(step.clone(), &mut model, context)?;
         let wanted = arrange::wanted_after(step, &written[index + 1..], &model).filter(|_| !has_ranks);
         if let Some(rename) = wanted.and_then(|loader| arrange::rename_for(loader, &model)) {
@@ -64,6 +73,7 @@ pub(crate) fn run(
     {
         course.take(rename, &mut model, context)?;
     }
+    model.name_files_for_loader();
     // The source's own choice of modules is not questioned, and a hybrid checks its choice itself.
     let selects = |report: &&StageReport| {
         ["quantize", "dequantize", "hybrid", "merge"].contains(&report.kind) && !report.changed.is_empty()
@@ -90,6 +100,8 @@ pub(crate) fn run(
     let compressed =
         compress.is_some().then(|| Claim::new(&model, &Storage { is_compressed: true, ..storage }));
     let layouts = model.layout_names();
+    let components = ComponentReport::all_in(&model);
+    let mut stored_as = layouts.clone();
     let has_config = config::describes_a_model(&model.config);
     let mut contents = Contents { sharding, ..lower(model, stem)? };
     let mut claim = uncompressed;
@@ -99,6 +111,7 @@ pub(crate) fn run(
         if let Some(audience) = context.keep(audience).flatten() {
             compressed.narrow_to(audience);
             claim = compressed;
+            stored_as.insert(df11::NAME);
         }
         context.check()?;
         course.record(step, context);
@@ -118,7 +131,7 @@ pub(crate) fn run(
         };
         card.rewrite(&mut contents.checkpoint, context)?;
     }
-    Ok(Converted { contents, stages: course.stages, tiers: course.tiers, compatibility })
+    Ok(Converted { contents, stages: course.stages, tiers: course.tiers, compatibility, layouts: stored_as, components })
 }
 
 /// The steps that have run, those that the recipe gained included.
@@ -160,8 +173,12 @@ impl Course {
         if has_importance || matches!(step, Step::Hybrid(_)) {
             self.tiers = ckptforge_hybrid::tiers(model, &self.source, has_importance);
         }
+        let is_merge = matches!(step, Step::Merge(_));
         self.record(step, context);
-        Ok(())
+        match self.stages.last() {
+            Some(stage) if is_merge => all_in_one::check_stayed_inside(stage, model),
+            _ => Ok(()),
+        }
     }
 
     /// Divides the model as the last rename asks, if it has `ranks`.
@@ -184,7 +201,7 @@ impl Course {
 
     fn record(&mut self, step: Step, context: &mut PlanContext) {
         let Tallies { renamed, changed, left_alone } = context.take_tallies();
-        self.stages.push(StageReport { kind: step.kind(), renamed, changed, left_alone });
+        self.stages.push(StageReport { kind: step.kind(), component: None, renamed, changed, left_alone });
         self.steps.push(step);
     }
 }
@@ -223,6 +240,7 @@ pub(crate) fn open(
     }
     let mut model = lift(checkpoint, origin)?;
     model.loader = recipe.settings.loader;
+    model.chosen = all_in_one::chosen(&recipe.settings.component, &model);
     // Another tool's ranks come with the release's config, though they hold some of its quantised weights plain.
     if !origin.ranks.is_empty() && origin.manifest.is_none() && model.has_block() {
         model.describe_anew(context);

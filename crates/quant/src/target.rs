@@ -16,13 +16,17 @@ use crate::select::select;
 use crate::weights::Choice;
 
 impl Quantize {
+    /// Whether the user has chosen the format, by its name or by an option that only one format has.
+    pub fn has_format(&self) -> bool {
+        self.format.is_some() || self.map.is_some() || self.qtype.is_some()
+    }
+
     /// Fills in the format and the layout that the user left open, so that the recorded recipe has them.
     pub fn resolve(&mut self, model: &Model) {
-        let has_format = self.format.is_some() || self.map.is_some() || self.qtype.is_some();
         let may_be_for_stacks = self.format == Some(Format::Mxfp4);
         if self.layout.is_some()
             || (model.loader.is_none() && !may_be_for_stacks)
-            || (has_format && self.format.is_none())
+            || (self.has_format() && self.format.is_none())
         {
             return;
         }

@@ -141,12 +141,16 @@ fn check_legacy<'a>(
 ) {
     // Other tools use the name `scale_weight` for scales by row or by group, and need no marker.
     let is_legacy = |weight: &&Weight| weight.layout == Layout::ComfyLegacy && weight.scales.values() == 1;
-    let has_marker = model.subject.tensors.keys().any(|name| name.ends_with(LEGACY_MARKER));
+    // A marker speaks for the tensors that start as it does. In a file with text encoders, each is read under its own
+    // prefix, so a marker with none speaks for nothing.
+    let is_all_in_one = model.subject.names_from("text_encoders.").next().is_some();
+    let scopes = model.subject.tensors.keys().filter_map(|name| name.strip_suffix(LEGACY_MARKER));
+    let scopes: Vec<&str> = scopes.filter(|scope| !(is_all_in_one && scope.is_empty())).collect();
     for weight in model.weights().filter(is_legacy) {
         marked.insert(weight.module);
         if has_table {
             findings.fault_in(HEADER, Fault::DisablesLegacyMarker, weight.module);
-        } else if has_marker {
+        } else if scopes.iter().any(|scope| weight.module.starts_with(scope)) {
             findings.note_compared(LEGACY_MARKER);
         } else {
             findings.fault_in("the checkpoint", Fault::Undeclared(LEGACY_MARKER), weight.module);

@@ -1,6 +1,6 @@
 //! optimum-quanto's map, in a file or in the header, and the block that diffusers uses in its place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,10 +11,12 @@ use serde_json::Value;
 use crate::block::{Block, parse, skip_unknown_keys};
 use crate::findings::{Fault, Findings, Reason, clipped};
 use crate::model::Model;
+use crate::roles::last_segment;
 use crate::subject::{QUANTO_FILE, QUANTO_HEADER_KEY, QUANTO_README_FILE, Subject};
 use crate::weight::{Layout, Weight};
 
 const NONE: &str = "none";
+const LIST_KEY: &str = "modules_to_not_convert";
 const ACTIVATIONS: [&str; 6] =
     [NONE, "qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"];
 
@@ -142,12 +144,12 @@ pub(super) fn check_block(block: &Block, model: &Model) -> Result<Findings, Faul
     let qtype = format!("q{stated}");
     let mut findings = Findings::default();
     findings.note_compared(&block.place);
-    skip_unknown_keys(
-        &block.value,
-        &["quant_method", "weights_dtype", "weights"],
-        &block.place,
-        &mut findings,
-    );
+    let mut known = vec!["quant_method", "weights_dtype", "weights"];
+    if block.value.get("weights_dtype").is_some() {
+        known.push(LIST_KEY);
+        check_list_of_diffusers(block, model, &mut findings)?;
+    }
+    skip_unknown_keys(&block.value, &known, &block.place, &mut findings);
     for weight in model.weights().filter(|weight| !has_qtype(weight, &qtype)) {
         let fault = if weight.layout.is_quanto() {
             weight.mismatch("weights_dtype", stated)
@@ -157,4 +159,33 @@ pub(super) fn check_block(block: &Block, model: &Model) -> Result<Findings, Faul
         findings.fault_in(&block.place, fault, weight.module);
     }
     Ok(findings)
+}
+
+/// diffusers replaces every Linear whose name within its parent is not in the list, so a dotted entry matches nothing.
+fn check_list_of_diffusers(block: &Block, model: &Model, findings: &mut Findings) -> Result<(), Fault> {
+    let listed: BTreeSet<&str> = match &block.value[LIST_KEY] {
+        Value::Null => BTreeSet::new(),
+        Value::String(one) => BTreeSet::from([one.as_str()]),
+        list => parse(list)?,
+    };
+    // A matrix is surely a Linear's if its like in another block is quantised. Blocks differ in their first number.
+    let in_any_block = |module: &str| {
+        let mut segments: Vec<&str> = module.split('.').collect();
+        if let Some(number) = segments.iter_mut().find(|segment| segment.parse::<u32>().is_ok()) {
+            *number = "";
+        }
+        segments.join(".")
+    };
+    let quantized: BTreeSet<String> = model.weights().map(|weight| in_any_block(weight.module)).collect();
+    for module in &model.modules {
+        match (&module.weight, listed.contains(last_segment(module.name))) {
+            (Some(weight), true) => findings.fault_in(&block.place, Fault::LeftOut(weight.layout.name()), module.name),
+            (None, false) if quantized.contains(&in_any_block(module.name)) => {
+                findings.fault_in(&block.place, Fault::NotQuantized, module.name)
+            }
+            (None, false) => findings.skip_name("plain matrices that no list names", Reason::DependsOnModelCode, module.name),
+            _ => {}
+        }
+    }
+    Ok(())
 }

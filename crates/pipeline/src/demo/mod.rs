@@ -1,6 +1,7 @@
 //! Runs four stages on a small generated model and verifies the result. It also writes the sample models
 //! that the guides use.
 
+mod diffusion;
 mod random;
 
 use std::path::{Path, PathBuf};
@@ -69,7 +70,8 @@ pub fn demo(
     let inputs: Vec<PathBuf> = settings.config.iter().filter_map(|config| config.path()).collect();
     let recipe_file = Guard::new(&inputs).report(&recipe_path, RECIPE_KIND)?;
     let samples = [MODELS[0], MODELS[1], ADAPTER, CONVERTED].map(|(name, _)| folder.join(name));
-    for path in [&source, &output].into_iter().chain(&samples) {
+    let diffusion = [diffusion::PIPELINE, diffusion::ALL_IN_ONE].map(|name| folder.join(name));
+    for path in [&source, &output].into_iter().chain(&samples).chain(&diffusion) {
         options.destination(path, &inputs).map_err(Error::new)?;
     }
 
@@ -95,7 +97,14 @@ fn write_samples(folder: &Path, source: &Path, options: &Options) -> Result<(), 
         .map_err(Error::new)?;
     let (name, recipe) = CONVERTED;
     convert(source, folder.join(name), &Recipe::from_toml(recipe)?, options, &Progress::default())?;
-    Ok(())
+    write_diffusion_samples(folder, options).map_err(Error::new)
+}
+
+fn write_diffusion_samples(folder: &Path, options: &Options) -> engine::Result<()> {
+    let samples = diffusion::Samples::generate();
+    let destination = options.destination(&folder.join(diffusion::PIPELINE), &[])?;
+    write(&samples.pipeline(&destination)?, &destination, options)?;
+    write_model(samples.all_in_one()?, &folder.join(diffusion::ALL_IN_ONE), options)
 }
 
 /// Gives the weights and the config the file names of a PEFT folder.
@@ -109,8 +118,12 @@ fn write_model(model: Checkpoint, path: &Path, options: &Options) -> engine::Res
     let destination = options.destination(path, &[])?;
     let plan =
         Plan::new(Contents { checkpoint: model, ..Contents::default() }, &destination, u64::MAX, json!({}))?;
+    write(&plan, &destination, options)
+}
+
+fn write(plan: &Plan, destination: &Destination, options: &Options) -> engine::Result<()> {
     options.on_threads(|| {
-        Executor::new(&Progress::default()).write(&plan, &Origin::default(), &destination, |_, _| Ok(()))?;
+        Executor::new(&Progress::default()).write(plan, &Origin::default(), destination, |_, _| Ok(()))?;
         Ok(())
     })
 }

@@ -8,6 +8,7 @@ mod device;
 mod findings;
 mod html;
 mod importance;
+mod pipeline;
 mod replay;
 mod structure;
 mod values;
@@ -20,7 +21,7 @@ use ckptforge_engine::{
 };
 use ckptforge_formats::{Model, df11, lift};
 use ckptforge_rename::ranks;
-use ckptforge_store::{Fault, Guard};
+use ckptforge_store::{Fault, Guard, PipelineFolder};
 
 use self::adapters::Adapters;
 use self::against::Against;
@@ -31,6 +32,7 @@ pub use self::findings::{Measured, Verification};
 use self::importance::Given;
 use crate::error::Error;
 use crate::options::Options;
+use crate::pipelines;
 use crate::recipe::Recipe;
 use crate::report::{NotChecked, Totals};
 
@@ -68,6 +70,17 @@ pub fn verify(
 
 /// As [`verify`], on the current pool.
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
+    if let Some(pipeline) = PipelineFolder::open(path)? {
+        return pipeline::check(&pipeline, checks, |path, checks| run_one(path, checks, progress));
+    }
+    let Some(source) = checks.against.as_deref().map(PipelineFolder::open).transpose()?.flatten() else {
+        return run_one(path, checks, progress);
+    };
+    let component = pipelines::source_component(&source, path)?;
+    run_one(path, &Checks { against: Some(source.path_of(&component)), ..checks.clone() }, progress)
+}
+
+fn run_one(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let mut verification = Verification::default();
     let executor = Executor::new(progress);
     let cuda = Cuda::open(checks)?;
