@@ -239,7 +239,7 @@ pub enum Command {
     /// Make a small model, run all four stages on it, and check the result
     #[command(after_help = "Example:\n  ckptforge demo try/")]
     Demo {
-        /// Where to keep the model, the recipe and the output, with three more models and an adapter to try commands on [default: nowhere]
+        /// Where to keep the model, the recipe and the output, with more models and an adapter to try commands on [default: nowhere]
         dir: Option<PathBuf>,
         #[command(flatten)]
         output: OutputArgs,

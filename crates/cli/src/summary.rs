@@ -236,8 +236,8 @@ pub fn demo(demo: &Demo) -> Vec<String> {
     lines.push(String::new());
     lines.push(match &demo.folder {
         Some(folder) => format!(
-            "{folder} has the source, the recipe and the output, and three models to try commands on: \
-             llama, moe and deepseek-v4."
+            "{folder} has the source, the recipe and the output, and models to try commands on: \
+             llama with an adapter, moe, deepseek-v4, pipeline and all-in-one.safetensors."
         ),
         None => "To keep these files, and get small models to try commands on: ckptforge demo DIR".into(),
     });

@@ -16,6 +16,7 @@ pub const HEADER_BYTES: Limit = limit(100_000_000, "bytes in a header");
 pub const TENSORS: Limit = limit(2_000_000, "tensors");
 pub const SHARDS: Limit = limit(99_999, "shards");
 pub const RANKS: Limit = limit(256, "tensor-parallel ranks");
+pub const COMPONENTS: Limit = limit(256, "components in a pipeline");
 pub const HUB_FILES: Limit = limit(1_000_000, "files in a repository");
 
 pub const NAME_BYTES: Limit = limit(1024, "bytes in a name");

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 pub(crate) const EXTENSION: &str = ".safetensors";
+/// The file that makes a folder a diffusers pipeline.
+pub(crate) const PIPELINE_INDEX: &str = "model_index.json";
 const EXTENSIONS: [&str; 2] = [EXTENSION, ".sft"];
 const TORCH_EXTENSIONS: [&str; 6] = [".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"];
 const INDEX_MARK: &str = ".safetensors.index";
@@ -116,6 +118,10 @@ impl Naming {
     /// The naming with `base`. The variant of `other` is kept only if it has the same base.
     pub fn with_base(base: &str, other: &Naming) -> Naming {
         if other.base == base { other.clone() } else { Naming { base: base.into(), variant: String::new() } }
+    }
+
+    pub(crate) fn has_variant(&self) -> bool {
+        !self.variant.is_empty()
     }
 
     pub fn base(&self) -> &str {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::error::Fault;
 use crate::limits;
 use crate::naming::{
-    Naming, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file, is_torch_file,
+    Naming, PIPELINE_INDEX, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file, is_torch_file,
     is_torch_index,
 };
 use crate::ranks::in_rank_order;
@@ -60,7 +60,7 @@ pub(crate) fn select(
         return Ok(Selection::Ranks(files));
     }
 
-    let is_pipeline = present.contains_key("model_index.json");
+    let is_pipeline = present.contains_key(PIPELINE_INDEX);
     if (weights.len() == 1 || are_shards_of_one_model(&weights)) && !is_pipeline {
         check_no_shard_is_missing(&weights)?;
         return Ok(Selection::Shards { index, files: weights });
@@ -89,6 +89,16 @@ pub(crate) fn select(
         0 => Fault::NoWeights,
         _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
     })
+}
+
+/// Takes the variants of a pipeline's component, such as `model.fp16.safetensors`, out of `present` if it also has the
+/// weights that diffusers loads by default. Returns what it took.
+pub(crate) fn take_variants(present: &mut BTreeMap<String, PathBuf>) -> BTreeMap<String, PathBuf> {
+    let is_own = |name: &str| !name.contains('/') && (is_safetensors_file(name) || is_index(name));
+    if !present.keys().any(|name| is_own(name) && !Naming::of(name).has_variant()) {
+        return BTreeMap::new();
+    }
+    present.extract_if(.., |name, _| is_own(name) && Naming::of(name).has_variant()).collect()
 }
 
 pub(crate) fn is_torch_weights(name: &str) -> bool {

@@ -37,7 +37,7 @@ const WEIGHT_EXTENSIONS: [&str; 19] = [
 pub const OVERLAY_FILE: &str = "ckptforge-overlay.json";
 
 /// Whether a file holds weights, in any format, or is the index of such files, or describes an overlay.
-fn is_weights(name: &str) -> bool {
+pub(crate) fn is_weights(name: &str) -> bool {
     if name.rsplit('/').next() == Some(OVERLAY_FILE) {
         return true;
     }
@@ -85,7 +85,8 @@ pub(crate) fn warn_of_other_weights(
     }
 }
 
-pub(crate) struct SideFiles {
+/// A folder's files, sorted into those to copy and those to leave.
+pub struct SideFiles {
     /// The files to copy, by relative name.
     pub copied: BTreeMap<String, PathBuf>,
     pub left_out: Vec<String>,

@@ -13,11 +13,11 @@ use crate::file::{InputFile, StoredTensor};
 use crate::header::Metadata;
 use crate::index::{Listing, read_index};
 use crate::location::is_file;
-use crate::naming::{DCP_METADATA, Naming, ShardName, as_safetensors, is_dcp_file};
+use crate::naming::{DCP_METADATA, Naming, PIPELINE_INDEX, ShardName, as_safetensors, is_dcp_file};
 use crate::paths::is_remote;
 use crate::ranks::RankName;
 use crate::remote::in_parallel;
-use crate::selection::{Selection, main_file, omitted_shards, select, whole_beside};
+use crate::selection::{Selection, main_file, omitted_shards, select, take_variants, whole_beside};
 use crate::weights_file::WeightsFile;
 use crate::{dcp, limits, location, side_files};
 
@@ -95,6 +95,9 @@ impl Source {
         }
         let takes_all = source.config.get("dfloat11_config").is_some();
         let may_choose = index.is_none() && !takes_all;
+        let is_component = || folder.parent().is_some_and(|parent| is_file(&parent.join(PIPELINE_INDEX)));
+        let has_variants = present.keys().any(|name| Naming::of(name).has_variant());
+        let variants = if may_choose && has_variants && is_component() { take_variants(&mut present) } else { BTreeMap::new() };
         let (mut index, mut files, ranks) =
             match select(&present, index, takes_all).map_err(|fault| fault.at(folder))? {
                 Selection::Shards { index, files } => (index, files, Vec::new()),
@@ -154,6 +157,7 @@ impl Source {
         }
         present.retain(|name, _| !files.contains(name) && Some(name) != index.as_ref());
         source.add_side_files(present, &boundary);
+        source.left_out.extend(variants.into_keys());
         Ok(source)
     }
 

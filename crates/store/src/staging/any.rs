@@ -1,7 +1,7 @@
 //! `DST.partial`, whether it is on disk or in an object store.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,10 +12,7 @@ use super::lock::Lock;
 use super::mode::{PreviousRun, StagingMode};
 use crate::destination::Destination;
 use crate::error::{Result, failed};
-use crate::file::InputFile;
 use crate::output::OutputFile;
-
-const COPY_BYTES: u64 = 1 << 20;
 
 /// An unfinished output. Dropping it leaves it where it is; nothing is committed implicitly.
 pub struct Staging<'a>(Place<'a>);
@@ -93,21 +90,6 @@ impl<'a> Staging<'a> {
             writeln!(stream)
         })?;
         file.sync()?;
-        self.publish(name)
-    }
-
-    /// Clones or copies the contents, and not the mode, since the files of a cache are read-only.
-    pub fn copy(&self, name: &str, from: &Path) -> Result<()> {
-        let input = InputFile::open(from)?;
-        let output = self.create(name)?;
-        let cloned = if output.clone_from(&input, 0, 0, input.size()) { input.size() } else { 0 };
-        let mut bytes = Vec::new();
-        for offset in (cloned..input.size()).step_by(COPY_BYTES as usize) {
-            bytes.resize(COPY_BYTES.min(input.size() - offset) as usize, 0);
-            input.read_at(offset, &mut bytes)?;
-            output.write_at(offset, &bytes)?;
-        }
-        output.sync()?;
         self.publish(name)
     }
 
