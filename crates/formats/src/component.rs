@@ -15,6 +15,6 @@ pub struct Component {
 impl Component {
     /// The options of the rename that leaves only this component, under the names that it has by itself.
     pub fn rename_to_take_out(&self) -> Value {
-        json!({"keep": format!("re:^{}", fancy_regex::escape(&self.root)), "strip-prefix": self.root})
+        json!({"keep": format!("re:{}.*", fancy_regex::escape(&self.root)), "strip-prefix": self.root})
     }
 }

@@ -41,6 +41,7 @@ mod spans;
 pub mod stacks;
 mod stage;
 mod tied;
+mod tied_map;
 mod understood;
 mod unquantized;
 mod weight;

@@ -8,7 +8,7 @@ use ckptforge_engine::{
 
 use crate::conventions;
 use crate::error::FormatError;
-use crate::{embedded_config, homes};
+use crate::{embedded_config, homes, tied_map};
 use crate::model::Model;
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
@@ -18,6 +18,7 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     for convention in conventions::ALL {
         convention.lower(&mut model, stem, &mut contents.beside);
     }
+    tied_map::lower(&mut model);
     let embeds_config = model.embeds_config();
     let Model { weights, config, side_files, metadata, naming, declarations, .. } = model;
     let mut tensors = Vec::new();

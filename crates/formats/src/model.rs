@@ -151,7 +151,7 @@ impl Model {
     }
 
     /// Whether the header of the model's file has its config, or will have.
-    pub(crate) fn embeds_config(&self) -> bool {
+    pub fn embeds_config(&self) -> bool {
         let takes = self.loader.and_then(|loader| loader.profile().diffusion.as_ref());
         self.metadata.contains_key(embedded_config::KEY) || takes.is_some_and(|takes| takes.embeds_config)
     }

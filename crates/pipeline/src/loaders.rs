@@ -37,6 +37,8 @@ pub(crate) struct Claim {
     /// Whether its config is one of transformers', so that the loaders of diffusion models are beside the point.
     has_model_type: bool,
     has_denoiser: bool,
+    /// Whether its header has its config, which is there for mmgp.
+    embeds_config: bool,
     is_single_file: bool,
     has_ranks: bool,
     kind: Kind,
@@ -78,6 +80,7 @@ impl Claim {
             verdicts: Loader::all().map(verdict).collect(),
             named: model.loader,
             has_model_type: model.config.get("model_type").is_some(),
+            embeds_config: model.embeds_config(),
             has_denoiser: Diffusion::of(model).has_denoiser(),
             is_single_file: storage.is_single_file,
             has_ranks: storage.has_ranks,
@@ -117,12 +120,13 @@ impl Claim {
     fn relevant(&self) -> impl Iterator<Item = (Loader, &Verdict)> {
         let is_relevant = |(loader, verdict): &(Loader, &Verdict)| {
             let is_usual = match loader {
+                Loader::Mmgp => self.embeds_config && self.is_single_file,
                 _ if !self.has_denoiser => matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm),
                 Loader::Comfyui => self.is_single_file,
                 Loader::Diffusers => !self.is_single_file,
                 _ => false,
             };
-            let is_for_other_models = !loader.profile().builds_models()
+            let is_for_other_models = (!loader.profile().builds_models() || loader.profile().diffusion.is_some())
                 && !self.has_ranks
                 && self.has_model_type
                 && matches!(self.kind, Kind::Plain);

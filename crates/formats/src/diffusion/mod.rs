@@ -57,6 +57,11 @@ impl Diffusion {
         self.members.iter().find(|member| member.is_denoiser)
     }
 
+    /// The denoiser, or else the text encoder of a file that has only that.
+    pub(crate) fn main(&self) -> Option<&Member> {
+        self.denoiser().or(self.members.first())
+    }
+
     pub(crate) fn member_of(&self, weight: &str) -> Option<&Member> {
         self.members.iter().find(|member| weight.starts_with(&member.root))
     }

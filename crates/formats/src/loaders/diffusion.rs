@@ -28,9 +28,9 @@ impl Judge<'_> {
         }
     }
 
-    /// Whether the denoiser has other names than the loader's own for it.
+    /// Whether the model has other names than the loader's own for it.
     pub(super) fn has_other_names(&self) -> bool {
-        let (Some(takes), Some(denoiser)) = (&self.profile.diffusion, self.diffusion.denoiser()) else {
+        let (Some(takes), Some(main)) = (&self.profile.diffusion, self.diffusion.main()) else {
             return false;
         };
         let class = diffusion::class_name(&self.model.config);
@@ -38,8 +38,8 @@ impl Judge<'_> {
         if takes.any_class && class.is_none_or(Family::is_own_class) {
             return false;
         }
-        let has_prefix = !denoiser.root.is_empty() && !takes.all_in_one;
-        has_prefix || denoiser.family.is_some_and(|family| ![Names::Both, takes.names].contains(&family.names))
+        let has_prefix = !main.root.is_empty() && !takes.all_in_one;
+        has_prefix || main.family.is_some_and(|family| ![Names::Both, takes.names].contains(&family.names))
     }
 
     /// Fails unless the loader finds the model in such a file, under these names.
@@ -68,20 +68,19 @@ impl Judge<'_> {
 
     /// Fails unless the loader makes `wanted` names of the model's by itself.
     fn check_converts(&self, wanted: Names, storage: &Storage) -> Result<(), Obstacle> {
-        let family = self.diffusion.denoiser().and_then(|denoiser| denoiser.family);
+        let family = self.diffusion.main().and_then(|main| main.family);
         let is_converted = wanted == Names::Native && family.is_some_and(|family| family.converted);
         let is_plain = self.model.quantized().next().is_none() && !storage.is_compressed;
         let text = match wanted {
             _ if is_converted && is_plain => return Ok(()),
             _ if is_converted => "converts diffusers' names as it loads them, and leaves the scales behind",
-            Names::Native => "does not know this model by diffusers' names",
+            Names::Native => "does not know this model by these names",
             _ => "knows this model only by diffusers' names",
         };
         let advice = match self.model.loader {
             None => format!("`--loader {}` renames the source first", self.loader),
             Some(_) => {
-                let dialect = if wanted == Names::Native { "native" } else { "diffusers" };
-                format!("no key map could rename it, and `rename --to {dialect}` says why")
+                "no key map could rename it; `ckptforge maps` lists them, and `rename --to` says why".into()
             }
         };
         Err(Obstacle::new(text).advising(advice))
@@ -133,7 +132,7 @@ impl Judge<'_> {
         }
         let mut families: Vec<_> = self.model.quantized().map(|(name, _)| self.diffusion.family_of(name)).collect();
         if families.is_empty() {
-            families.push(self.diffusion.denoiser().and_then(|denoiser| denoiser.family));
+            families.push(self.diffusion.main().and_then(|main| main.family));
         }
         families.into_iter().map(|family| Some(family?.name.as_str())).collect::<Option<_>>().unwrap_or_default()
     }

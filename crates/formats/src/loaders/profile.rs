@@ -102,6 +102,8 @@ pub enum Names {
     Diffusers,
     /// The two are the same.
     Both,
+    /// Those of its makers' code, where neither loader reads them.
+    Neither,
 }
 
 /// Where a loader's model comes from, which decides the names that it needs.

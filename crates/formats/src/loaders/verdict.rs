@@ -11,7 +11,7 @@ use super::objection::{Candidate, Judge, Objection, shown};
 use super::profile::{Builds, Loader};
 use crate::architecture::renames::Operation;
 use crate::architecture::{self, Located};
-use crate::conventions::{compressed_tensors, deepseek, gpt_oss, modelopt};
+use crate::conventions::{comfy, compressed_tensors, deepseek, gpt_oss, modelopt};
 use crate::layout::Purpose;
 use crate::modules::is_representative;
 use crate::roles;
@@ -188,9 +188,10 @@ impl Judge<'_> {
         if matches!(self.profile.builds, Builds::Pretrained | Builds::Vllm) && self.diffusion.has_denoiser() {
             return Err(obstacle(Cause::Unrelated, "loads no diffusion model"));
         }
-        let key =
-            |weight: &Weight| weight.quantized().map(|weight| weight.layout.key()).or(weight.layout_name());
-        let mut layouts: BTreeSet<&str> = self.model.weights.values().filter_map(key).collect();
+        let key = |(name, weight): (&String, &Weight)| {
+            weight.quantized().map(|weight| comfy::as_marked(self.model, name, weight).key()).or(weight.layout_name())
+        };
+        let mut layouts: BTreeSet<&str> = self.model.weights.iter().filter_map(key).collect();
         if storage.is_compressed {
             layouts.insert(df11::NAME);
         }
@@ -218,8 +219,9 @@ impl Judge<'_> {
     fn check_weights(&self) -> Result<(), Obstacle> {
         let mut objected: BTreeMap<Objection, Vec<String>> = BTreeMap::new();
         for (name, weight) in self.quantized() {
+            let layout = comfy::as_marked(self.model, name, weight);
             let candidate =
-                Candidate { name, shape: weight.full_shape(), layout: weight.layout, scheme: weight.scheme };
+                Candidate { name, shape: weight.full_shape(), layout, scheme: weight.scheme };
             if let Some(objection) = self.objection(candidate) {
                 objected.entry(objection).or_default().push(shown(name));
             }

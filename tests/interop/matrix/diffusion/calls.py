@@ -43,18 +43,21 @@ def call(model):
         return model(video, time, long_text)[0]
 
     def flux2():
-        places = torch.arange(16.0)[:, None].expand(16, 4)
-        return model(latent(1, 16, 128), text, half, places, torch.zeros(7, 4), torch.tensor([2.0]))[0]
+        zero, side = torch.zeros(1), torch.arange(4.0)
+        places = torch.cartesian_prod(zero, side, side, zero), torch.cartesian_prod(zero, zero, zero, torch.arange(7.0))
+        found = model(latent(1, 128, 4, 4).flatten(2).transpose(1, 2), text, half, *places, torch.tensor([2.0]))[0]
+        return found.transpose(1, 2).unflatten(2, (4, 4))
 
     calls = {
         "T5EncoderModel": lambda: model(TOKENS)[0],
+        "LlamaForCausalLM": lambda: model(TOKENS)[0],
         "CLIPTextModel": lambda: model(TOKENS)[0],
         "FluxTransformer2DModel": lambda: call_flux(model, dtype),
         "WanTransformer3DModel": wan,
         "Flux2Transformer2DModel": flux2,
         "QwenImageTransformer2DModel": lambda: model(latent(1, 16, 64), text, mask, half, [(1, 4, 4)])[0],
         "SD3Transformer2DModel": lambda: model(latent(1, 16, 8, 8), text, pooled, time)[0],
-        "HunyuanVideoTransformer3DModel": lambda: model(latent(1, 16, 2, 8, 8), time, text, mask, pooled, time)[0],
+        "HunyuanVideoTransformer3DModel": lambda: model(latent(1, 16, 2, 8, 8), time, text, mask, latent(1, 768), time)[0],
         "LTXVideoTransformer3DModel": lambda: model(latent(1, 16, 128), text, time, mask, 1, 4, 4)[0],
         "ZImageTransformer2DModel": lambda: model([latent(16, 1, 8, 8)], half, [text[0]])[0][0],
         "UNet2DConditionModel": lambda: model(latent(1, 4, 8, 8), time, text)[0],

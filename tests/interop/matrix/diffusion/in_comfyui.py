@@ -17,20 +17,29 @@ logging.getLogger().handlers[:] = [WARNINGS]
 SIZES = {"clip_l_model_config": CLIP, "t5xxl_model_config": T5}
 
 
-def call_denoiser(model):
+def call_denoiser(model, family):
+    """Returns the name of diffusers' class, and the output for the inputs that it was given."""
     dtype = model.manual_cast_dtype or model.get_dtype()
     denoiser = model.diffusion_model
+    time, half, guidance = torch.tensor([500.0]), torch.tensor([0.5]), torch.tensor([2.0])
+    latent, text, pooled = flux_inputs(dtype)
     if hasattr(denoiser, "motion_encoder"):
         return "motion_encoder", denoiser.motion_encoder.enc.fc[0](noise(4, 512, dtype=dtype))
-    if hasattr(denoiser, "double_blocks"):
-        latent, text, pooled = flux_inputs(dtype)
-        found = denoiser(latent, torch.tensor([0.5]), text, y=pooled, guidance=torch.tensor([2.0]))
-        return "FluxTransformer2DModel", found
-    latent, text = wan_inputs(dtype)
-    return "WanTransformer3DModel", denoiser(latent, torch.tensor([500.0]), text)
+    match family:
+        case "FLUX.1":
+            return "FluxTransformer2DModel", denoiser(latent, half, text, y=pooled, guidance=guidance)
+        case "FLUX.2":
+            return "Flux2Transformer2DModel", denoiser(noise(1, 128, 4, 4, dtype=dtype), half, text, guidance=guidance)
+        case "SD3":
+            return "SD3Transformer2DModel", denoiser(latent, time, text, y=pooled)
+        case "HunyuanVideo":
+            video, long_pooled = wan_inputs(dtype)[0], noise(1, 768, dtype=dtype)
+            return "HunyuanVideoTransformer3DModel", denoiser(video, time, text, y=long_pooled, guidance=time)
+    video, long_text = wan_inputs(dtype)
+    return "WanTransformer3DModel", denoiser(video, time, long_text)
 
 
-def outputs(path, _):
+def outputs(path, family):
     WARNINGS.flush()
     with safe_open(path, "pt") as file:
         is_all_in_one = any(name.startswith("text_encoders.") for name in file.keys())
@@ -45,4 +54,4 @@ def outputs(path, _):
         patcher, found = sd.load_diffusion_model(str(path)), []
     unused = [text for record in WARNINGS.buffer if re.search("unexpected.*scale", text := record.getMessage())]
     assert not unused, unused[0]
-    return [*found, call_denoiser(patcher.model)]
+    return [*found, call_denoiser(patcher.model, family)]

@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-# ComfyUI fixes the size of a head at 128, and Wan's text at 4096. ConvRot needs rows of 256 values.
+# ComfyUI fixes the size of a head at 128, and Wan's text at 4096.
 HEADS = dict(num_attention_heads=2, attention_head_dim=128)
 SMALL_HEADS = dict(num_attention_heads=4, attention_head_dim=32)
 DENOISERS = {
@@ -15,7 +15,8 @@ DENOISERS = {
     "Flux2Transformer2DModel": dict(**HEADS, num_layers=1, num_single_layers=1, joint_attention_dim=256),
     "QwenImageTransformer2DModel": dict(**HEADS, num_layers=1, joint_attention_dim=256),
     "SD3Transformer2DModel": dict(
-        **SMALL_HEADS,
+        num_attention_heads=2,
+        attention_head_dim=64,
         sample_size=8,
         num_layers=2,
         joint_attention_dim=256,
@@ -24,13 +25,11 @@ DENOISERS = {
         pos_embed_max_size=8,
     ),
     "HunyuanVideoTransformer3DModel": dict(
-        **SMALL_HEADS,
+        **HEADS,
         num_layers=1,
         num_single_layers=1,
         num_refiner_layers=1,
         text_embed_dim=256,
-        pooled_projection_dim=64,
-        rope_axes_dim=(8, 12, 12),
     ),
     "LTXVideoTransformer3DModel": dict(**SMALL_HEADS, num_layers=1, cross_attention_dim=128, caption_channels=256),
     "ZImageTransformer2DModel": dict(dim=256, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=256),
@@ -45,7 +44,7 @@ DENOISERS = {
 }
 T5 = dict(d_model=256, d_kv=64, num_heads=4, d_ff=512, num_layers=2, vocab_size=64, feed_forward_proj="gated-gelu")
 CLIP = dict(
-    hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=64, eos_token_id=7
+    hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=64, bos_token_id=1, eos_token_id=7
 )
 
 
@@ -72,3 +71,9 @@ def t5():
 
 def clip():
     return randomised(transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP)))
+
+
+def tied_llama():
+    """Recent text encoders are language models, whose head a file may not hold."""
+    sizes = dict(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2, vocab_size=64)
+    return randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)))

@@ -18,10 +18,12 @@ QUANTO = [("quantize", 8), ("quantize --qtype qint8", 8), ("quantize --qtype qin
 COMFY = [
     ("quantize", 8),
     ("quantize --format fp8-comfy --layout legacy", 8),
-    ("quantize --format int8-convrot", 8),
+    ("quantize --format int8-convrot --group-size 64", 8),
     ("quantize --format mxfp8", 8),
     ("quantize --format nvfp4", 4),
 ]
+# The other classes that ComfyUI builds at a tiny size, and their families.
+IN_COMFYUI = {"Flux2Transformer2DModel": "FLUX.2", "SD3Transformer2DModel": "SD3", "HunyuanVideoTransformer3DModel": "HunyuanVideo"}
 EVERY_COMPONENT = "--component denoiser --component t5xxl --component clip_l"
 
 
@@ -37,17 +39,20 @@ def rows(work):
     yield "diffusers", "flux", [FLUX], with_options(QUANTO[:1], "--exclude to_q --max-shard-size 2MB")
     yield "diffusers", "flux", [FLUX], with_options(QUANTO[:1], "--component denoiser --component text_encoder_2")
     yield "diffusers", "wan", [WAN], PLAIN + QUANTO
-    yield "diffusers", "wan.safetensors", [WAN], with_options(first, wan_config)
-    yield "diffusers", "all-in-one.safetensors", [FLUX], with_options(first, flux_config)
+    yield "diffusers", "wan.safetensors", [WAN], first
+    yield "diffusers", "all-in-one.safetensors", [FLUX], first
 
     yield "comfyui", "flux", ["FLUX.1"], PLAIN + COMFY
     yield "comfyui", "wan", ["Wan"], with_options(PLAIN + COMFY, "--component transformer_2")
     yield "comfyui", "wan-animate.safetensors", ["Wan"], COMFY[:1]
     yield "comfyui", "all-in-one.safetensors", ["FLUX.1"], [*COMFY[:2], ("cast --dtype f16", 16)]
     yield "comfyui", "all-in-one.safetensors", ["FLUX.1", "T5"], with_options(COMFY, EVERY_COMPONENT)
+    for name, family in IN_COMFYUI.items():
+        yield "comfyui", name, [family], PLAIN + COMFY
 
     yield "mmgp", "flux", [FLUX], PLAIN + QUANTO
     yield "mmgp", "flux", ["T5EncoderModel"], with_options(PLAIN + QUANTO, "--component text_encoder_2")
+    yield "mmgp", "LlamaForCausalLM", ["LlamaForCausalLM"], first
     yield "mmgp", "wan.safetensors", [WAN], with_options(PLAIN + QUANTO, wan_config)
     yield "mmgp", "all-in-one.safetensors", [FLUX], with_options(QUANTO[:1], flux_config)
 
@@ -87,8 +92,9 @@ def convert(work, only):
                 continue
             claim = report["compatibility"][loader]
             assert forge("inspect", output)["compatibility"][loader] == claim, f"inspect disagrees with `{command}`"
+            layout = layout_of(output)
             for cell in own:
-                cell.status, cell.reason, cell.layout = claim["status"], claim["reason"], layout_of(output)
+                cell.status, cell.reason, cell.layout = claim["status"], claim["reason"], layout
             jobs[loader].append((own, bits, {"output": str(output), "class": names[0]}))
     return cells, jobs
 

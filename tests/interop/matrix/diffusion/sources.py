@@ -59,9 +59,13 @@ def write_animate(work):
 
 def build(work):
     """Each class is in a folder of its name, but for those in the pipelines `flux` and `wan`."""
+    for library in (diffusers.utils.logging, transformers.logging):
+        library.set_verbosity_error()
+        library.disable_progress_bar()
     torch.manual_seed(0)
     built = {name: models.denoiser(name) for name in models.DENOISERS}
     built |= {"T5EncoderModel": models.t5(), "CLIPTextModel": models.clip()}
+    built["LlamaForCausalLM"] = models.tied_llama()
     wanted = {name: call(model).contiguous() for name, model in built.items()}
     for model in built.values():
         torch.nn.Module.to(model, torch.bfloat16)

@@ -188,6 +188,13 @@ pub(crate) fn unannounced(model: &Model) -> Vec<&String> {
     legacy_markers(model).filter(|(_, marker)| !is_heeded(marker)).map(|(name, _)| name).collect()
 }
 
+/// The layout in which loaders find `weight`. FP8 that only the header marks has the tensors of another convention's.
+pub(crate) fn as_marked(model: &Model, name: &str, weight: &Quantized) -> &'static Layout {
+    let marker = model.declarations.tables.get(HEADER_KEY).and_then(|table| table.get(names::module_of(name)));
+    let has_its_tensors = weight.layout.key() == "fp8-tensor";
+    if marker.is_some_and(is_fp8) && has_its_tensors { &FP8_CURRENT } else { weight.layout }
+}
+
 /// Whether the header marks some weights, so that no other can be in the legacy layout.
 pub fn has_table_in_header(model: &Model) -> bool {
     model.metadata.contains_key(HEADER_KEY) && model.declarations.tables.get(HEADER_KEY).is_none_or(|table| !table.is_empty())
