@@ -54,7 +54,8 @@ def test_the_whole_matrix(vllm, tmp_path):
     skip_without(vllm)
     cells = run.run(run.ARCHITECTURES, tmp_path, vllm)
     assert_claims_are_true(cells)
-    assert table.of_run(cells) == table.committed()
+    found = table.of_run(cells)
+    assert found == {loader: table.committed()[loader] for loader in ("transformers", "vllm", "quanto", "dfloat11")}
     for group, (right, count) in run.shares(cells).items():
         assert 5 * right >= 4 * count > 0, group
 

@@ -56,7 +56,9 @@ impl Left {
                 continue;
             }
             if judge.lists_last_segments() {
-                left.take_back_namesakes(&chosen);
+                let taken_back = left.take_back_namesakes(&chosen);
+                let is_free = |name: &&str| taken_back.contains(*name) && !excluded.contains(name);
+                chosen.extend(weights(model).into_iter().filter(|(name, _)| is_free(name)));
             }
             // Without a loader, an exclusion is taken to the letter, and the result says whom that costs.
             let mut plain: Vec<&str> = left.0.keys().map(String::as_str).collect();
@@ -70,6 +72,9 @@ impl Left {
             for (name, why) in fit.rejected.iter().filter(|(name, _)| is_worth_leaving(name)) {
                 chosen.remove(name);
                 left.0.insert(name.to_string(), why.clone());
+            }
+            if is_named && judge.lists_last_segments() {
+                left.add_namesakes(&chosen, &diffusion);
             }
         }
         left
@@ -87,10 +92,18 @@ impl Left {
 
     /// A list of last segments cannot keep a model's final `proj_out` plain and quantise those in its blocks. The few
     /// outside the blocks are quantised too, since leaving the others would cost far more.
-    fn take_back_namesakes(&mut self, chosen: &Weights) {
+    fn take_back_namesakes(&mut self, chosen: &Weights) -> BTreeSet<String> {
         let taken: BTreeSet<&str> = chosen.keys().map(|name| last_segment(name)).collect();
         let is_linear = |why: &str| [OUTSIDE_BLOCKS, Role::Head.name()].contains(&why);
-        self.0.retain(|name, why| !(is_linear(why) && taken.contains(last_segment(name))));
+        let namesakes = self.0.extract_if(.., |name, why| is_linear(why) && taken.contains(last_segment(name)));
+        namesakes.map(|(name, _)| name).collect()
+    }
+
+    /// Leaves the weights that such a list cannot tell from one that must stay plain.
+    fn add_namesakes(&mut self, chosen: &Weights, diffusion: &Diffusion) {
+        let linears = self.0.keys().filter(|name| !diffusion.is_bare(name));
+        let plain: BTreeSet<String> = linears.map(|name| last_segment(name).to_owned()).collect();
+        self.add_unless_all(chosen, "named like a layer that stays plain", |name, _| plain.contains(last_segment(name)));
     }
 
     fn add_by_role(&mut self, weights: &Weights, modules: &Modules, encoding: Encoding) {

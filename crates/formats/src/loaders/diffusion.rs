@@ -15,6 +15,11 @@ use crate::{architecture, config};
 
 impl Judge<'_> {
     pub(super) fn objection_in_family(&self, weight: Candidate, takes: &Takes) -> Option<Objection> {
+        let class = diffusion::class_name(&self.model.config);
+        let in_f32 = self.profile.diffusion.as_ref().zip(class).and_then(|(takes, class)| takes.in_f32.get(class));
+        if in_f32.into_iter().flatten().any(|kept| weight.name.split('.').any(|segment| segment == kept)) {
+            return always("keeps some modules in F32");
+        }
         let family = self.diffusion.family_of(weight.name)?;
         let is_comfyui = self.profile.diffusion.as_ref().is_some_and(|takes| takes.names == Names::Native);
         if self.diffusion.is_bare(weight.name) {

@@ -88,6 +88,9 @@ pub struct TakesDiffusion {
     /// Whether its config block names the plain layers by the last segment of their names.
     #[serde(default)]
     pub by_last_segment: bool,
+    /// For each class, the segments of the names of Linears that it keeps in F32.
+    #[serde(default)]
+    pub in_f32: BTreeMap<String, Vec<String>>,
     /// Whether it builds the model from a config in the file's header.
     #[serde(default)]
     pub embeds_config: bool,

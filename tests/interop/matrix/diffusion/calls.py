@@ -3,6 +3,7 @@
 import torch
 
 TOKENS = torch.arange(1, 8)[None]
+CLIP_TOKENS = torch.arange(1, 78)[None]
 
 
 def noise(*shape, dtype):
@@ -51,7 +52,7 @@ def call(model):
     calls = {
         "T5EncoderModel": lambda: model(TOKENS)[0],
         "LlamaForCausalLM": lambda: model(TOKENS)[0],
-        "CLIPTextModel": lambda: model(TOKENS)[0],
+        "CLIPTextModel": lambda: model(CLIP_TOKENS)[0],
         "FluxTransformer2DModel": lambda: call_flux(model, dtype),
         "WanTransformer3DModel": wan,
         "Flux2Transformer2DModel": flux2,

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from writers.in_comfyui import sd
 
-from .calls import TOKENS, flux_inputs, noise, wan_inputs
+from .calls import CLIP_TOKENS, TOKENS, flux_inputs, noise, wan_inputs
 from .models import CLIP, T5
 
 WARNINGS = BufferingHandler(capacity=1000)
@@ -34,7 +34,8 @@ def call_denoiser(model, family):
             return "SD3Transformer2DModel", denoiser(latent, time, text, y=pooled)
         case "HunyuanVideo":
             video, long_pooled = wan_inputs(dtype)[0], noise(1, 768, dtype=dtype)
-            return "HunyuanVideoTransformer3DModel", denoiser(video, time, text, y=long_pooled, guidance=time)
+            # ComfyUI multiplies the guidance by 1000, which in diffusers the caller does.
+            return "HunyuanVideoTransformer3DModel", denoiser(video, time, text, y=long_pooled, guidance=half)
     video, long_text = wan_inputs(dtype)
     return "WanTransformer3DModel", denoiser(video, time, long_text)
 
@@ -48,7 +49,7 @@ def outputs(path, family):
         encoders = clip.cond_stage_model
         found = [
             ("T5EncoderModel", encoders.t5xxl.transformer(TOKENS, None, dtype=torch.float32)[0]),
-            ("CLIPTextModel", encoders.clip_l.transformer(TOKENS, dtype=torch.float32)[0]),
+            ("CLIPTextModel", encoders.clip_l.transformer(CLIP_TOKENS, dtype=torch.float32)[0]),
         ]
     else:
         patcher, found = sd.load_diffusion_model(str(path)), []

@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-# ComfyUI fixes the size of a head at 128, and Wan's text at 4096.
+# ComfyUI fixes the size of a head at 128, Wan's text at 4096, and CLIP's vocabulary.
 HEADS = dict(num_attention_heads=2, attention_head_dim=128)
 SMALL_HEADS = dict(num_attention_heads=4, attention_head_dim=32)
 DENOISERS = {
@@ -28,7 +28,6 @@ DENOISERS = {
         **HEADS,
         num_layers=1,
         num_single_layers=1,
-        num_refiner_layers=1,
         text_embed_dim=256,
     ),
     "LTXVideoTransformer3DModel": dict(**SMALL_HEADS, num_layers=1, cross_attention_dim=128, caption_channels=256),
@@ -44,7 +43,7 @@ DENOISERS = {
 }
 T5 = dict(d_model=256, d_kv=64, num_heads=4, d_ff=512, num_layers=2, vocab_size=64, feed_forward_proj="gated-gelu")
 CLIP = dict(
-    hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=64, bos_token_id=1, eos_token_id=7
+    hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, eos_token_id=7
 )
 
 

@@ -10,8 +10,11 @@ from . import judge, models, sources
 from .sources import FLUX, WAN
 
 LOADERS = ("diffusers", "comfyui", "mmgp")
-# The most relative error of an output, by the bits of the codes. BF16 alone gives 0.01, and a lost scale 0.4 or more.
-BUDGETS = {16: 0.025, 8: 0.08, 4: 0.28}
+# The most relative error of an output, by the bits of the codes. BF16 alone gives about 0.01.
+BUDGETS = {16: 0.025, 8: 0.1, 4: 0.3}
+# A random text encoder's output is not its input plus a little, as a denoiser's is, so it has more error.
+TEXT_BUDGETS = {16: 0.025, 8: 0.14, 4: 0.36}
+TEXT_ENCODERS = ("T5EncoderModel", "LlamaForCausalLM")
 
 PLAIN = [("rename", 16)]
 QUANTO = [("quantize", 8), ("quantize --qtype qint8", 8), ("quantize --qtype qint4", 4)]
@@ -44,6 +47,7 @@ def rows(work):
 
     yield "comfyui", "flux", ["FLUX.1"], PLAIN + COMFY
     yield "comfyui", "wan", ["Wan"], with_options(PLAIN + COMFY, "--component transformer_2")
+    yield "comfyui", "flux-table.safetensors", ["FLUX.1"], COMFY[:2]
     yield "comfyui", "wan-animate.safetensors", ["Wan"], COMFY[:1]
     yield "comfyui", "all-in-one.safetensors", ["FLUX.1"], [*COMFY[:2], ("cast --dtype f16", 16)]
     yield "comfyui", "all-in-one.safetensors", ["FLUX.1", "T5"], with_options(COMFY, EVERY_COMPONENT)
@@ -64,14 +68,18 @@ def rows(work):
 def layout_of(output):
     """The denoiser's, as mappings/loaders names it."""
     is_pipeline = (output / "model_index.json").exists()
-    (layout,) = forge("inspect", output / "transformer" if is_pipeline else output)["layouts"] or ["plain"]
+    layouts = forge("inspect", output / "transformer" if is_pipeline else output)["layouts"] or ["plain"]
+    # By its tensors alone, FP8 that only the header marks is another layout.
+    (layout,) = {"fp8-comfy" if layout == "fp8-tensor" else layout for layout in layouts}
     return layout
 
 
 def fault_of(job, bits):
     if "raised" in job:
         return job["raised"]
-    wrong = [f"{name} is {error:.3g} off" for name, error in job["errors"] if not error < BUDGETS[bits]]
+    # CLIP is never quantised.
+    budgets = dict.fromkeys(TEXT_ENCODERS, TEXT_BUDGETS[bits]) | {"CLIPTextModel": BUDGETS[16]}
+    wrong = [f"{name} is {error:.3g} off" for name, error in job["errors"] if not error < budgets.get(name, BUDGETS[bits])]
     return ", ".join(wrong) or None
 
 

@@ -1,5 +1,7 @@
 """Writes the sources, and what each of their models gives in F32 in the library that defines it."""
 
+import json
+
 import diffusers
 import tokenizers
 import torch
@@ -48,6 +50,18 @@ def write_all_in_one(work):
     save_file(tensors, work / "all-in-one.safetensors")
 
 
+def write_with_table(work):
+    """FLUX with two layers in FP8, which the header marks, as in the files that ComfyUI's makers publish."""
+    tensors, layers = load_file(work / "flux.safetensors"), {}
+    for module in ("single_blocks.0.linear1", "single_blocks.1.linear2"):
+        weight = tensors[f"{module}.weight"].float()
+        scale = weight.abs().max() / 448
+        tensors |= {f"{module}.weight": (weight / scale).to(torch.float8_e4m3fn), f"{module}.weight_scale": scale}
+        layers[module] = {"format": "float8_e4m3fn"}
+    table = json.dumps({"format_version": "1.0", "layers": layers})
+    save_file(tensors, work / "flux-table.safetensors", {"_quantization_metadata": table})
+
+
 def write_animate(work):
     """Wan with just enough of Animate for ComfyUI to build that, and a layer of its bare parameters. Returns its output."""
     weight, bias = (torch.randn(shape).bfloat16() for shape in ((512, 512), (512,)))
@@ -78,5 +92,6 @@ def build(work):
     for name in ("flux", "wan"):
         forge("rename", work / name / "transformer", work / f"{name}.safetensors", "--to", "native")
     write_all_in_one(work)
+    write_with_table(work)
     wanted["motion_encoder"] = write_animate(work)
     save_file(wanted, work / "wanted.safetensors")
