@@ -26,7 +26,7 @@
 //! ```
 
 pub use ckptforge_pipeline::{
-    Checks, Compatibility, ComponentReport, Device, Error, ErrorKind, Family, Folded, Gates, Inspection, LoaderStatus,
-    Measured, NotChecked, Options, OverlayInfo, Part, Progress, Recipe, Renamed, Report, Share, StageReport,
-    Tally, TensorInfo, TierReport, Totals, Verification, convert, finish, inspect, verify,
+    Checks, Compatibility, ComponentReport, Device, Error, ErrorKind, Family, Folded, Gates, Inspection,
+    LoaderStatus, Measured, NotChecked, Options, OverlayInfo, Part, Progress, Recipe, Renamed, Report, Share,
+    StageReport, Tally, TensorInfo, TierReport, Totals, Verification, convert, finish, inspect, verify,
 };

@@ -77,7 +77,9 @@ def save_without_values(model, folder):
 
 def misread(model, report):
     """The modules that diffusers would build otherwise than the planned file has them."""
-    quantized = {name for tensor in report["tensors"] if (name := tensor["name"].removesuffix(".weight._data")) != tensor["name"]}
+    quantized = {
+        name for tensor in report["tensors"] if (name := tensor["name"].removesuffix(".weight._data")) != tensor["name"]
+    }
     last_segments = {name.rpartition(".")[2] for name in quantized}
     in_f32 = set(model._keep_in_fp32_modules or ())
     wrong = []
@@ -93,7 +95,9 @@ def planned_for_diffusers(name, folder):
     with torch.device("meta"):
         model = getattr(diffusers, name)(**SIZES.get(name, {}))
     save_without_values(model, folder / name)
-    return model, forge_or_refusal("quantize", folder / name, folder / "unwritten", "--loader", "diffusers", "--dry-run")
+    return model, forge_or_refusal(
+        "quantize", folder / name, folder / "unwritten", "--loader", "diffusers", "--dry-run"
+    )
 
 
 @pytest.mark.parametrize("name", WITH_FACTS)

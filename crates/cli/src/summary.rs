@@ -5,8 +5,8 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Compatibility, ComponentReport, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED, Renamed, Report,
-    StageReport, Tally, TierReport, Totals, Verification,
+    Compatibility, ComponentReport, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED,
+    Renamed, Report, StageReport, Tally, TierReport, Totals, Verification,
 };
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
@@ -81,7 +81,8 @@ pub fn renamed_line(line: &Renamed) -> String {
 /// A stage of a chain gets fewer lines: the stages share the screen, and a later one may well take
 /// what this one leaves alone.
 fn stage_lines(stage: &StageReport, is_in_chain: bool, is_dry_run: bool) -> Vec<String> {
-    let mut lines = vec![stage.component.as_ref().map_or(stage.kind.into(), |name| format!("{} {name}", stage.kind))];
+    let mut lines =
+        vec![stage.component.as_ref().map_or(stage.kind.into(), |name| format!("{} {name}", stage.kind))];
     let most = if is_in_chain { CHANGED_LINES_IN_CHAIN } else { CHANGED_LINES };
     for changed in &stage.changed {
         let Some(map) = changed.what.strip_suffix(RENAMED) else {
@@ -160,7 +161,9 @@ fn component_lines(components: &[ComponentReport]) -> Vec<String> {
     };
     let rows: Vec<[String; 3]> = components.iter().map(cells).collect();
     let [names, sizes, _] = column_widths(&rows);
-    let line = |[name, size, notes]: &[String; 3]| format!("  {name:names$}  {size:sizes$}  {notes}").trim_end().to_owned();
+    let line = |[name, size, notes]: &[String; 3]| {
+        format!("  {name:names$}  {size:sizes$}  {notes}").trim_end().to_owned()
+    };
     rows.iter().map(line).collect()
 }
 

@@ -121,7 +121,11 @@ impl PlanContext {
     /// Adds the warnings of `part`, with its `name` before those that are about the job.
     pub fn take_warnings_of(&mut self, name: &str, part: &PlanContext) {
         for warning in &part.warnings {
-            self.warn(if warning.starts_with(DRY_RUN) { warning.clone() } else { format!("{name}: {warning}") });
+            self.warn(if warning.starts_with(DRY_RUN) {
+                warning.clone()
+            } else {
+                format!("{name}: {warning}")
+            });
         }
     }
 

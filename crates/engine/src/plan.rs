@@ -154,7 +154,9 @@ impl Plan {
             let prefix = format!("{folder}/");
             let outline = plan.outline();
             let within = |name: String| format!("{prefix}{name}");
-            whole.shards.extend(plan.shards.into_iter().map(|shard| Shard { name: within(shard.name), ..shard }));
+            whole
+                .shards
+                .extend(plan.shards.into_iter().map(|shard| Shard { name: within(shard.name), ..shard }));
             whole.texts.extend(plan.texts.into_iter().map(|(name, text)| (within(name), text)));
             whole.copies.extend(plan.copies.into_iter().map(|(name, path)| (within(name), path)));
             whole.nested.push(Nested { prefix, metadata: plan.metadata, outline });
@@ -168,7 +170,11 @@ impl Plan {
             shards: self.shards.iter().map(|shard| shard.name.clone()).collect(),
             index: self.index.clone(),
             manifest: (!self.is_single_file).then(|| Manifest { files, ..self.manifest.clone() }),
-            nested: self.nested.iter().map(|nested| (nested.prefix.clone(), nested.outline.clone())).collect(),
+            nested: self
+                .nested
+                .iter()
+                .map(|nested| (nested.prefix.clone(), nested.outline.clone()))
+                .collect(),
         }
     }
 
@@ -217,7 +223,13 @@ impl Plan {
         let weights = self.shards.iter().map(|shard| &shard.name).chain(&self.index);
         let manifest = (!self.is_single_file).then(|| Manifest::FILE.to_owned());
         let nested = self.nested.iter().flat_map(|nested| nested.outline.added_files(&nested.prefix));
-        weights.chain(self.texts.keys()).chain(self.copies.keys()).cloned().chain(nested).chain(manifest).collect()
+        weights
+            .chain(self.texts.keys())
+            .chain(self.copies.keys())
+            .cloned()
+            .chain(nested)
+            .chain(manifest)
+            .collect()
     }
 }
 

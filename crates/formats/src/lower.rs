@@ -8,8 +8,8 @@ use ckptforge_engine::{
 
 use crate::conventions;
 use crate::error::FormatError;
-use crate::{embedded_config, homes, tied_map};
 use crate::model::Model;
+use crate::{embedded_config, homes, tied_map};
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
 /// A model that no stage has changed gives the checkpoint that it was lifted from.

@@ -25,7 +25,11 @@ pub(crate) fn wanted_after(done: &Step, later: &[Step], model: &Model) -> Option
 pub(crate) fn rename_before(steps: &[Step], model: &Model) -> Option<Step> {
     let loader = model.loader.filter(|loader| loader.profile().diffusion.is_some())?;
     let quantizes = matches!(steps.first(), Some(Step::Quantize(_)));
-    if quantizes && steps.iter().all(|step| step.rename().is_none()) { rename_for(loader, model) } else { None }
+    if quantizes && steps.iter().all(|step| step.rename().is_none()) {
+        rename_for(loader, model)
+    } else {
+        None
+    }
 }
 
 /// The first of the known renames after which `loader` finds every weight, if it does not already.

@@ -125,7 +125,8 @@ fn run(
         }
         report.resumed = written.resumed;
         report.cloned_bytes = recipe.keeps_shards().then_some(written.cloned);
-        report.output = if options.part.is_some() { totals(&written) } else { planned.with_carried(totals(&written)) };
+        report.output =
+            if options.part.is_some() { totals(&written) } else { planned.with_carried(totals(&written)) };
     }
     if let Some(file) = &planned.map_file {
         file.write()?;
@@ -162,7 +163,8 @@ fn plan(
         return pipelines::plan(&pipeline, destination, recipe, options, context);
     }
     let name = pipelines::single_component(&pipeline, &std::mem::take(&mut recipe.settings.component))?;
-    let mut planned = plan_one(&pipeline.path_of(&name), Some(name.clone()), destination, recipe, options, context)?;
+    let mut planned =
+        plan_one(&pipeline.path_of(&name), Some(name.clone()), destination, recipe, options, context)?;
     let others = pipeline.components.iter().filter(|other| **other != name);
     planned.report.not_copied.extend(others.map(|other| format!("{other}/")));
     Ok(planned)

@@ -7,9 +7,9 @@ use ckptforge_engine::Unapplied;
 use ckptforge_rename::ranks;
 use ckptforge_store::PipelineFolder;
 
-use crate::pipelines;
 use crate::describe::{Inspection, OverlayInfo, describe};
 use crate::error::Error;
+use crate::pipelines;
 use crate::report::Totals;
 
 /// Describes a weights file, an index, a model folder, a pipeline or an overlay, on disk or on the Hub. Reads no tensor data.

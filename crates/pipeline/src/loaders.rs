@@ -121,12 +121,15 @@ impl Claim {
         let is_relevant = |(loader, verdict): &(Loader, &Verdict)| {
             let is_usual = match loader {
                 Loader::Mmgp => self.embeds_config && self.is_single_file,
-                _ if !self.has_denoiser => matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm),
+                _ if !self.has_denoiser => {
+                    matches!(loader.profile().builds, Builds::Pretrained | Builds::Vllm)
+                }
                 Loader::Comfyui => self.is_single_file,
                 Loader::Diffusers => !self.is_single_file,
                 _ => false,
             };
-            let is_for_other_models = (!loader.profile().builds_models() || loader.profile().diffusion.is_some())
+            let is_for_other_models = (!loader.profile().builds_models()
+                || loader.profile().diffusion.is_some())
                 && !self.has_ranks
                 && self.has_model_type
                 && matches!(self.kind, Kind::Plain);

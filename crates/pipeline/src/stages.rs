@@ -131,7 +131,14 @@ pub(crate) fn run(
         };
         card.rewrite(&mut contents.checkpoint, context)?;
     }
-    Ok(Converted { contents, stages: course.stages, tiers: course.tiers, compatibility, layouts: stored_as, components })
+    Ok(Converted {
+        contents,
+        stages: course.stages,
+        tiers: course.tiers,
+        compatibility,
+        layouts: stored_as,
+        components,
+    })
 }
 
 /// The steps that have run, those that the recipe gained included.

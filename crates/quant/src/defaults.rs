@@ -6,8 +6,8 @@ use ckptforge_formats::conventions::comfy;
 use ckptforge_formats::conventions::quanto::in_diffusers::last_segment;
 use ckptforge_formats::diffusion::{Diffusion, is_denoiser};
 use ckptforge_formats::encode::Encoding;
-use ckptforge_formats::roles::Role;
 use ckptforge_formats::loaders::{Judge, Loader, Weights};
+use ckptforge_formats::roles::Role;
 use ckptforge_formats::{Model, Modules, representative, roles, stacks};
 
 pub(crate) const OTHER_COMPONENT: &str = "in another component";
@@ -41,7 +41,9 @@ impl Left {
         chosen.retain(|name, _| !left.0.contains_key(*name));
         left.add_by_role(&chosen, &modules, encoding);
         let is_for_denoisers = encoding.layout.convention == comfy::NAME && !modules.has_facts();
-        left.add_unless_all(&chosen, OUTSIDE_BLOCKS, |name, _| diffusion.is_outside_blocks(name, is_for_denoisers));
+        left.add_unless_all(&chosen, OUTSIDE_BLOCKS, |name, _| {
+            diffusion.is_outside_blocks(name, is_for_denoisers)
+        });
         for name in chosen.keys().filter(|name| diffusion.is_bare(name)) {
             left.0.insert(name.to_string(), "a bare parameter, and no Linear".into());
         }
@@ -87,7 +89,13 @@ impl Left {
             Some(denoiser) if model.chosen.is_empty() => !name.starts_with(&denoiser.prefix),
             _ => model.is_in_other_component(name),
         };
-        Left(weights.keys().filter(|name| is_left(name)).map(|name| (name.to_string(), OTHER_COMPONENT.into())).collect())
+        Left(
+            weights
+                .keys()
+                .filter(|name| is_left(name))
+                .map(|name| (name.to_string(), OTHER_COMPONENT.into()))
+                .collect(),
+        )
     }
 
     /// A list of last segments cannot keep a model's final `proj_out` plain and quantise those in its blocks. The few
@@ -95,7 +103,8 @@ impl Left {
     fn take_back_namesakes(&mut self, chosen: &Weights) -> BTreeSet<String> {
         let taken: BTreeSet<&str> = chosen.keys().map(|name| last_segment(name)).collect();
         let is_linear = |why: &str| [OUTSIDE_BLOCKS, Role::Head.name()].contains(&why);
-        let namesakes = self.0.extract_if(.., |name, why| is_linear(why) && taken.contains(last_segment(name)));
+        let namesakes =
+            self.0.extract_if(.., |name, why| is_linear(why) && taken.contains(last_segment(name)));
         namesakes.map(|(name, _)| name).collect()
     }
 
@@ -103,7 +112,9 @@ impl Left {
     fn add_namesakes(&mut self, chosen: &Weights, diffusion: &Diffusion) {
         let linears = self.0.keys().filter(|name| !diffusion.is_bare(name));
         let plain: BTreeSet<String> = linears.map(|name| last_segment(name).to_owned()).collect();
-        self.add_unless_all(chosen, "named like a layer that stays plain", |name, _| plain.contains(last_segment(name)));
+        self.add_unless_all(chosen, "named like a layer that stays plain", |name, _| {
+            plain.contains(last_segment(name))
+        });
     }
 
     fn add_by_role(&mut self, weights: &Weights, modules: &Modules, encoding: Encoding) {

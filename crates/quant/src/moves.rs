@@ -32,7 +32,8 @@ impl Quantize {
         let mut moved = BTreeMap::new();
         for name in candidates {
             let Some(weight) = model.weights.get(name).and_then(Weight::quantized) else { continue };
-            if weight.layout == encoding.layout || exclude.matches(name)? || model.is_in_other_component(name) {
+            if weight.layout == encoding.layout || exclude.matches(name)? || model.is_in_other_component(name)
+            {
                 continue;
             }
             let Some(new) = move_codes(name, weight, encoding).filter(|new| self.admits(new)) else {

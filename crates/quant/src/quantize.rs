@@ -113,7 +113,9 @@ impl Quantize {
         }
         if self.include.is_empty() && !Modules::of(&model.config).has_facts() && !diffusion.has_facts() {
             let cause = match model.config.get("model_type").and_then(|name| name.as_str()) {
-                _ if diffusion.has_denoiser() => "ckptforge has no facts about this family of diffusion models".into(),
+                _ if diffusion.has_denoiser() => {
+                    "ckptforge has no facts about this family of diffusion models".into()
+                }
                 Some(name) => format!("ckptforge has no facts about the model_type `{}`", clipped(name)),
                 None => "no config gives a model_type".into(),
             };

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use crate::error::Fault;
 use crate::limits;
 use crate::naming::{
-    Naming, PIPELINE_INDEX, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file, is_torch_file,
-    is_torch_index,
+    Naming, PIPELINE_INDEX, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file,
+    is_torch_file, is_torch_index,
 };
 use crate::ranks::in_rank_order;
 

@@ -97,7 +97,11 @@ impl Source {
         let may_choose = index.is_none() && !takes_all;
         let is_component = || folder.parent().is_some_and(|parent| is_file(&parent.join(PIPELINE_INDEX)));
         let has_variants = present.keys().any(|name| Naming::of(name).has_variant());
-        let variants = if may_choose && has_variants && is_component() { take_variants(&mut present) } else { BTreeMap::new() };
+        let variants = if may_choose && has_variants && is_component() {
+            take_variants(&mut present)
+        } else {
+            BTreeMap::new()
+        };
         let (mut index, mut files, ranks) =
             match select(&present, index, takes_all).map_err(|fault| fault.at(folder))? {
                 Selection::Shards { index, files } => (index, files, Vec::new()),

@@ -12,7 +12,8 @@ const SOURCE: &str = "all-in-one.safetensors";
 fn quantize_takes_the_denoiser_and_cast_takes_all() {
     let sandbox = samples();
     let source = sandbox.load(SOURCE);
-    let report = sandbox.ok(&format!("quantize {SOURCE} out.safetensors --format fp8-comfy --verify --strict"));
+    let report =
+        sandbox.ok(&format!("quantize {SOURCE} out.safetensors --format fp8-comfy --verify --strict"));
     assert_eq!((quantized(&report), status(&report, "comfyui")), (vec!["diffusion_model"], "tested"));
     let output = sandbox.load("out.safetensors");
     for prefix in ["text_encoders.", "vae."] {
@@ -23,18 +24,27 @@ fn quantize_takes_the_denoiser_and_cast_takes_all() {
     sandbox.ok(&format!("cast {SOURCE} all.safetensors --dtype f16"));
     assert!(sandbox.load("all.safetensors").values().all(|tensor| tensor.dtype == Dtype::F16));
     sandbox.ok(&format!("cast {SOURCE} one.safetensors --dtype f16 --component t5xxl --verify"));
-    assert!(sandbox.load("one.safetensors").iter().all(|(name, one)| (one.dtype == Dtype::F16) == name.starts_with(T5)));
+    assert!(
+        sandbox
+            .load("one.safetensors")
+            .iter()
+            .all(|(name, one)| (one.dtype == Dtype::F16) == name.starts_with(T5))
+    );
 
     // A pattern still reaches any component.
     let named = sandbox.ok(&format!("quantize {SOURCE} t5.safetensors --format fp8-comfy --include t5xxl"));
     assert_eq!(quantized(&named), ["t5xxl"]);
-    sandbox.refuses(&format!("quantize {SOURCE} x.safetensors --component unet"), &["diffusion_model, clip_l, t5xxl, vae"]);
+    sandbox.refuses(
+        &format!("quantize {SOURCE} x.safetensors --component unet"),
+        &["diffusion_model, clip_l, t5xxl, vae"],
+    );
 }
 
 #[test]
 fn clip_stays_plain_and_each_component_gets_its_own_legacy_marker() {
     let sandbox = samples();
-    let options = "--loader comfyui --format fp8-comfy --layout legacy --component denoiser,t5xxl,clip_l --verify";
+    let options =
+        "--loader comfyui --format fp8-comfy --layout legacy --component denoiser,t5xxl,clip_l --verify";
     let report = sandbox.ok(&format!("quantize {SOURCE} out.safetensors {options}"));
     assert_eq!(quantized(&report), ["diffusion_model", "t5xxl"]);
     let mut output = sandbox.load("out.safetensors");
@@ -55,7 +65,10 @@ fn a_component_is_taken_out_where_the_output_cannot_hold_the_others() {
     let source = sandbox.load(SOURCE);
     sandbox.ok(&format!("rename {SOURCE} t5.safetensors --component t5xxl --verify"));
     assert_eq!(sandbox.load("t5.safetensors"), under(T5, &source));
-    sandbox.refuses(&format!("rename {SOURCE} x.safetensors --component t5xxl,vae"), &["rename takes one component"]);
+    sandbox.refuses(
+        &format!("rename {SOURCE} x.safetensors --component t5xxl,vae"),
+        &["rename takes one component"],
+    );
 
     let config = "--config pipeline/transformer/config.json";
     let report = sandbox.ok(&format!("rename {SOURCE} flux --loader diffusers {config} --verify"));

@@ -6,6 +6,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::samples::*;
+use crate::hub_mock::Hub;
 use crate::support::*;
 
 const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
@@ -18,7 +19,10 @@ fn quantize_takes_the_denoiser_and_carries_the_rest_over_byte_for_byte() {
     let report = sandbox.ok("quantize pipeline out --verify --strict");
     assert_eq!((quantized(&report), status(&report, "diffusers")), (vec!["transformer"], "tested"));
     for folder in ["vae", "text_encoder_2", "tokenizer"] {
-        assert_eq!(sandbox.contents(&format!("out/{folder}")), sandbox.contents(&format!("pipeline/{folder}")));
+        assert_eq!(
+            sandbox.contents(&format!("out/{folder}")),
+            sandbox.contents(&format!("pipeline/{folder}"))
+        );
     }
     assert_eq!(sandbox.read("out/model_index.json"), sandbox.read("pipeline/model_index.json"));
     assert_eq!(report["files"].as_array().unwrap().len(), sandbox.contents("out").len());
@@ -29,7 +33,10 @@ fn quantize_takes_the_denoiser_and_carries_the_rest_over_byte_for_byte() {
     sandbox.ok("quantize pipeline/transformer alone");
     assert_eq!(sandbox.contents("out/transformer"), sandbox.contents("alone"));
     let inspection = sandbox.ok("inspect out/model_index.json");
-    assert_eq!([&inspection["input"], &inspection["compatibility"]], [&report["output"], &report["compatibility"]]);
+    assert_eq!(
+        [&inspection["input"], &inspection["compatibility"]],
+        [&report["output"], &report["compatibility"]]
+    );
     assert_eq!(sandbox.ok("inspect pipeline")["input"], report["input"]);
     assert_says(&sandbox.text("inspect out"), &["components", "vae/decoder.mid_block"]);
     sandbox.ok("quantize pipeline out --force --qtype qint8");
@@ -50,11 +57,17 @@ fn each_kind_of_stage_has_its_own_default_and_a_named_component_overrides_it() {
 
     // diffusers leaves a text encoder to transformers, which reads another format.
     let both = sandbox.ok("quantize pipeline both --component denoiser --component text_encoder_2 --verify");
-    assert_eq!([&both["components"][0]["layouts"], &both["components"][1]["layouts"]], [&json!(["fp8-channel"]), &json!(["quanto"])]);
+    assert_eq!(
+        [&both["components"][0]["layouts"], &both["components"][1]["layouts"]],
+        [&json!(["fp8-channel"]), &json!(["quanto"])]
+    );
     assert_ne!(status(&both, "diffusers"), "no");
     let back = sandbox.ok("dequantize both back --verify");
     assert!(quantized(&back).is_empty() && back["components"][2]["converted"] == false);
-    assert_eq!(sandbox.json("back/transformer/config.json"), sandbox.json("pipeline/transformer/config.json"));
+    assert_eq!(
+        sandbox.json("back/transformer/config.json"),
+        sandbox.json("pipeline/transformer/config.json")
+    );
 
     sandbox.ok("compress pipeline packed --verify");
     sandbox.ok("decompress packed unpacked --verify");
@@ -109,16 +122,28 @@ fn a_failure_in_one_component_leaves_no_output() {
 fn what_cannot_be_meant_is_refused_by_name() {
     let sandbox = samples();
     for (line, words) in [
-        ("quantize pipeline out --component unet", &["no component `unet`", "text_encoder_2, transformer, vae"][..]),
+        (
+            "quantize pipeline out --component unet",
+            &["no component `unet`", "text_encoder_2, transformer, vae"][..],
+        ),
         ("quantize pipeline out --component tokenizer", &["no component `tokenizer` with weights"]),
         ("quantize pipeline/transformer out --component transformer", &["is one model"]),
-        ("quantize pipeline out.safetensors --component vae,transformer", &["a single file takes one component"]),
-        ("cast pipeline out --dtype f16 --config pipeline/vae/config.json", &["--config takes one component"]),
+        (
+            "quantize pipeline out.safetensors --component vae,transformer",
+            &["a single file takes one component"],
+        ),
+        (
+            "cast pipeline out --dtype f16 --config pipeline/vae/config.json",
+            &["--config takes one component"],
+        ),
         ("quantize pipeline out --overlay", &["--overlay does not go with a whole pipeline"]),
         ("quantize pipeline out --include absent", &["transformer: ", "absent"]),
         ("dequantize pipeline out", &["no component has anything to dequantize"]),
         ("quantize pipeline out --loader comfyui", &["end DST in .safetensors"]),
-        ("quantize pipeline out --loader diffusers --format nvfp4", &["does not read nvfp4", "--format quanto"]),
+        (
+            "quantize pipeline out --loader diffusers --format nvfp4",
+            &["does not read nvfp4", "--format quanto"],
+        ),
         ("quantize pipeline pipeline/vae --force", &["vae"]),
     ] {
         sandbox.refuses(line, words);
@@ -126,7 +151,10 @@ fn what_cannot_be_meant_is_refused_by_name() {
     let report = sandbox.ok("quantize pipeline out --format fp8-channel");
     assert_eq!(status(&report, "diffusers"), "no");
     assert_says(&report["warnings"], &["diffusers does not open the pipeline"]);
-    sandbox.refuses("cast out again --dtype f16 --component vae --loader diffusers", &["transformer: it does not read"]);
+    sandbox.refuses(
+        "cast out again --dtype f16 --component vae --loader diffusers",
+        &["transformer: it does not read"],
+    );
 
     sandbox.edit_json("pipeline/model_index.json", |index| index["transformer"] = json!([null, null]));
     sandbox.refuses("quantize pipeline other", &["--component: text_encoder_2, vae"]);
@@ -142,6 +170,8 @@ fn a_release_with_variants_and_spare_files_gives_one_clean_pipeline() {
         sandbox.write(&format!("pipeline/{name}"), &weights);
     }
     sandbox.write("pipeline/vae/diffusion_pytorch_model.bin", "the same for PyTorch");
+    sandbox
+        .write("pipeline/vae/diffusion_pytorch_model.fp16.bin", "a variant that only PyTorch's format has");
     sandbox.write("pipeline/README.md", "# A model\n");
     sandbox.edit_json("pipeline/model_index.json", |index| {
         index["scheduler"] = json!(["diffusers", "EulerDiscreteScheduler"]);
@@ -150,9 +180,12 @@ fn a_release_with_variants_and_spare_files_gives_one_clean_pipeline() {
     let report = sandbox.ok("quantize pipeline out --verify");
     assert_says(&report["not_copied"], &["fp16", "flux1-dev.safetensors", "vae/diffusion_pytorch_model.bin"]);
     assert_says(&report["warnings"], &["files are missing: scheduler"]);
-    assert_eq!(sandbox.list("out/vae"), ["config.json", WEIGHTS]);
+    assert_eq!(sandbox.list("out/vae"), ["config.json", "diffusion_pytorch_model.fp16.bin", WEIGHTS]);
     assert!(sandbox.list("out/transformer").contains(&WEIGHTS.into()));
-    assert_says(&String::from_utf8_lossy(&sandbox.read("out/README.md")), &["Format: quanto", "with diffusers"]);
+    assert_says(
+        &String::from_utf8_lossy(&sandbox.read("out/README.md")),
+        &["Format: quanto", "with diffusers"],
+    );
 }
 
 #[test]
@@ -178,6 +211,10 @@ fn parts_and_a_batch_give_the_bytes_of_one_run() {
     sandbox.ok("finish parts");
     assert_eq!(sandbox.contents("parts"), sandbox.contents("whole"));
 
+    sandbox.ok(&format!("cast pipeline resumed {options} --part 1/2"));
+    assert!(sandbox.ok(&format!("cast pipeline resumed {options}"))["resumed"].as_u64().unwrap() > 0);
+    assert_eq!(sandbox.contents("resumed"), sandbox.contents("whole"));
+
     sandbox.write("recipe.toml", "max-shard-size = '500kB'\n[[stage]]\nkind = 'cast'\ndtype = 'f16'");
     sandbox.write("jobs.toml", "[[job]]\nsrc = 'pipeline'\ndst = 'batch'\nrecipe = 'recipe.toml'");
     assert_says(&sandbox.ok("batch jobs.toml --verify")["jobs"][0]["status"], &["done"]);
@@ -196,9 +233,14 @@ fn a_single_file_takes_one_component_and_verify_finds_it_again() {
 
     // Wan2.2 has two denoisers.
     for (_, name) in sandbox.contents("pipeline/transformer") {
-        sandbox.write(&format!("pipeline/transformer_2/{name}"), sandbox.read(&format!("pipeline/transformer/{name}")));
+        sandbox.write(
+            &format!("pipeline/transformer_2/{name}"),
+            sandbox.read(&format!("pipeline/transformer/{name}")),
+        );
     }
-    sandbox.edit_json("pipeline/model_index.json", |index| index["transformer_2"] = index["transformer"].clone());
+    sandbox.edit_json("pipeline/model_index.json", |index| {
+        index["transformer_2"] = index["transformer"].clone()
+    });
     sandbox.refuses("quantize pipeline one.safetensors", &["transformer, transformer_2", "--component"]);
     assert_eq!(quantized(&sandbox.ok("quantize pipeline out --verify")), ["transformer", "transformer_2"]);
 }
@@ -210,7 +252,10 @@ fn an_adapter_is_merged_into_the_denoiser_of_either_kind_of_source() {
     let mut lora = model_of([format!("{module}.lora_A.weight")], &[4, 128]);
     lora.extend(model_of([format!("{module}.lora_B.weight")], &[128, 4]));
     sandbox.save("lora.safetensors", &lora);
-    sandbox.write("r.toml", "[[stage]]\nkind = 'merge'\nlora = 'lora.safetensors'\n[[stage]]\nkind = 'cast'\ndtype = 'f32'");
+    sandbox.write(
+        "r.toml",
+        "[[stage]]\nkind = 'merge'\nlora = 'lora.safetensors'\n[[stage]]\nkind = 'cast'\ndtype = 'f32'",
+    );
     sandbox.ok("run pipeline out --recipe r.toml --verify");
     sandbox.ok("verify out --against pipeline --lora lora.safetensors");
     sandbox.ok("cast pipeline plain --dtype f32");
@@ -225,4 +270,21 @@ fn an_adapter_is_merged_into_the_denoiser_of_either_kind_of_source() {
     let merge = "merge all-in-one.safetensors one.safetensors --lora lora.safetensors --component";
     sandbox.refuses(&format!("{merge} t5xxl"), &["components that --component leaves out"]);
     sandbox.ok(&format!("{merge} denoiser --verify"));
+}
+
+#[test]
+fn a_pipeline_on_the_hub_converts_to_the_same_bytes_as_its_folder() {
+    let sandbox = samples();
+    let hub = Hub::serving(&sandbox, "pipeline/tokenizer");
+    let files = sandbox.contents("pipeline").into_iter();
+    hub.state().files =
+        files.map(|(_, name)| (name.clone(), sandbox.read(&format!("pipeline/{name}")).into())).collect();
+    for (end, options) in [("", "--loader diffusers"), (".safetensors", "--loader comfyui")] {
+        sandbox.ok(&format!("quantize pipeline local{end} {options}"));
+        hub.run(&sandbox, &format!("quantize hf://org/model remote{end} {options} --verify"), 0);
+        let requests = std::mem::take(&mut hub.state().requests);
+        assert_eq!(requests.iter().filter(|request| request.path.contains("/revision/")).count(), 1);
+    }
+    assert_eq!(sandbox.contents("remote"), sandbox.contents("local"));
+    assert_eq!(sandbox.load("remote.safetensors"), sandbox.load("local.safetensors"));
 }

@@ -25,7 +25,9 @@ pub fn prefixed(prefix: &str, model: Model) -> Model {
 }
 
 pub fn under(prefix: &str, model: &Model) -> Model {
-    let own = model.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?.to_owned(), tensor.clone())));
+    let own = model
+        .iter()
+        .filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?.to_owned(), tensor.clone())));
     own.collect()
 }
 

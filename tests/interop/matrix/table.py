@@ -58,6 +58,8 @@ def write(table):
     """The loaders that `table` lacks keep what is committed for them."""
     FOLDER.mkdir(exist_ok=True)
     for loader, classes in table.items():
-        lines = [f"{model_class} = {json.dumps(layouts)}\n" for model_class, layouts in classes.items()]
+        # A family such as FLUX.1 has a dot, which in a bare key would open a table.
+        keys = {name: json.dumps(name) if "." in name else name for name in classes}
+        lines = [f"{keys[name]} = {json.dumps(layouts)}\n" for name, layouts in classes.items()]
         (FOLDER / f"{loader}.toml").write_text(HEADING + "".join(lines))
     (ROOT / "README.md").write_text(readme_with(committed()))

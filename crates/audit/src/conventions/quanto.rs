@@ -179,11 +179,17 @@ fn check_list_of_diffusers(block: &Block, model: &Model, findings: &mut Findings
     let quantized: BTreeSet<String> = model.weights().map(|weight| in_any_block(weight.module)).collect();
     for module in &model.modules {
         match (&module.weight, listed.contains(last_segment(module.name))) {
-            (Some(weight), true) => findings.fault_in(&block.place, Fault::LeftOut(weight.layout.name()), module.name),
+            (Some(weight), true) => {
+                findings.fault_in(&block.place, Fault::LeftOut(weight.layout.name()), module.name)
+            }
             (None, false) if quantized.contains(&in_any_block(module.name)) => {
                 findings.fault_in(&block.place, Fault::NotQuantized, module.name)
             }
-            (None, false) => findings.skip_name("plain matrices that no list names", Reason::DependsOnModelCode, module.name),
+            (None, false) => findings.skip_name(
+                "plain matrices that no list names",
+                Reason::DependsOnModelCode,
+                module.name,
+            ),
             _ => {}
         }
     }

@@ -112,14 +112,21 @@ impl Outline {
         // Whatever lies beside the subfolders says what they are, so it follows them.
         let beside = manifest.files.iter().filter(|name| !self.nested.is_empty() && !name.contains('/'));
         let beside = beside.filter(|name| *name != Config::FILE);
-        self.index.iter().chain(beside).cloned().chain([Config::FILE, Manifest::FILE].map(String::from)).collect()
+        self.index
+            .iter()
+            .chain(beside)
+            .cloned()
+            .chain([Config::FILE, Manifest::FILE].map(String::from))
+            .collect()
     }
 
     /// Makes `names` the side files. The parts may have seen different ones, and the first part's count.
     pub(super) fn set_side_files(&mut self, names: &[&String]) {
-        let mut files = BTreeSet::from_iter(self.shards.iter().chain(&self.index).chain(names.iter().copied()).cloned());
+        let mut files =
+            BTreeSet::from_iter(self.shards.iter().chain(&self.index).chain(names.iter().copied()).cloned());
         for (prefix, outline) in &mut self.nested {
-            let own: Vec<String> = names.iter().filter_map(|name| Some(name.strip_prefix(&*prefix)?.into())).collect();
+            let own: Vec<String> =
+                names.iter().filter_map(|name| Some(name.strip_prefix(&*prefix)?.into())).collect();
             outline.set_side_files(&Vec::from_iter(&own));
             files.extend(outline.added_files(prefix));
         }
@@ -129,7 +136,12 @@ impl Outline {
     }
 
     /// Writes the indexes and the manifests, given every weights file in order, and the checksums of the side files.
-    pub(super) fn conclude(mut self, staging: &Staging, finished: Vec<Finished>, known: &Checksums) -> Result<Written> {
+    pub(super) fn conclude(
+        mut self,
+        staging: &Staging,
+        finished: Vec<Finished>,
+        known: &Checksums,
+    ) -> Result<Written> {
         let mut rest = &finished[..];
         for (prefix, outline) in std::mem::take(&mut self.nested) {
             let (own, later) = rest.split_at(outline.shards.len().min(rest.len()));
@@ -140,7 +152,13 @@ impl Outline {
         Ok(Written::of(&finished))
     }
 
-    fn conclude_folder(self, prefix: &str, staging: &Staging, finished: &[Finished], known: &Checksums) -> Result<()> {
+    fn conclude_folder(
+        self,
+        prefix: &str,
+        staging: &Staging,
+        finished: &[Finished],
+        known: &Checksums,
+    ) -> Result<()> {
         let within = |name: &str| format!("{prefix}{name}");
         if let Some(index) = &self.index {
             let placed = self.shards.iter().zip(finished);
@@ -158,7 +176,8 @@ impl Outline {
             };
             manifest.file_crc32.insert(name.clone(), checksum);
         }
-        let sums = finished.iter().map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
+        let sums =
+            finished.iter().map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
         Ok(staging.write_json(&within(Manifest::FILE), &manifest.with_checksums(sums))?)
     }
 }

@@ -16,7 +16,8 @@ use crate::{architecture, config};
 impl Judge<'_> {
     pub(super) fn objection_in_family(&self, weight: Candidate, takes: &Takes) -> Option<Objection> {
         let class = diffusion::class_name(&self.model.config);
-        let in_f32 = self.profile.diffusion.as_ref().zip(class).and_then(|(takes, class)| takes.in_f32.get(class));
+        let in_f32 =
+            self.profile.diffusion.as_ref().zip(class).and_then(|(takes, class)| takes.in_f32.get(class));
         if in_f32.into_iter().flatten().any(|kept| weight.name.split('.').any(|segment| segment == kept)) {
             return always("keeps some modules in F32");
         }
@@ -26,7 +27,8 @@ impl Judge<'_> {
             always("applies scales only in Linear layers, and some weights are bare parameters")
         } else if is_comfyui && family.never_scaled {
             always(KEEPS_PLAIN)
-        } else if is_comfyui && takes.packed && family.measured.iter().any(|part| weight.name.contains(part)) {
+        } else if is_comfyui && takes.packed && family.measured.iter().any(|part| weight.name.contains(part))
+        {
             always("tells the model's sizes from the width of some weights, which packing halves")
         } else {
             None
@@ -55,9 +57,13 @@ impl Judge<'_> {
             return Err(obstacle(Cause::Unrelated, "reads no all-in-one file").advising(advice));
         }
         let class = diffusion::class_name(&self.model.config);
-        if let Some(class) = class.filter(|class| Family::is_own_class(class) && self.profile.config_key.is_some()) {
+        if let Some(class) =
+            class.filter(|class| Family::is_own_class(class) && self.profile.config_key.is_some())
+        {
             let advice = format!("`--loader {}` writes its names and config where it can", self.loader);
-            return Err(obstacle(Cause::Unrelated, format!("has no class {}", clipped(class))).advising(advice));
+            return Err(
+                obstacle(Cause::Unrelated, format!("has no class {}", clipped(class))).advising(advice)
+            );
         }
         if self.has_other_names() {
             self.check_converts(takes.names, storage)?;
@@ -108,9 +114,13 @@ impl Judge<'_> {
             return Ok(());
         }
         if in_diffusers::weights_dtype(self.model).is_none() {
-            return Err(Obstacle::new("reads one qtype for all layers: qfloat8_e4m3fn, qint8, qint4 or qint2"));
+            return Err(Obstacle::new(
+                "reads one qtype for all layers: qfloat8_e4m3fn, qint8, qint4 or qint2",
+            ));
         }
-        let modules = |weights: Vec<&String>| Vec::from_iter(weights.iter().map(|name| names::module_of(name).to_owned()));
+        let modules = |weights: Vec<&String>| {
+            Vec::from_iter(weights.iter().map(|name| names::module_of(name).to_owned()))
+        };
         let advice = "give --include and --exclude whole kinds of layer, such as `to_q`".to_owned();
         none_of(
             modules(in_diffusers::namesakes(self.model)),
@@ -119,7 +129,9 @@ impl Judge<'_> {
         .map_err(|found| found.advising(advice))?;
         let again = || format!("`quantize --loader {}` on the source writes it", self.loader);
         let Some(block) = block else {
-            return Err(Obstacle::new("leaves quanto's layers random without a config block").advising(again()));
+            return Err(
+                Obstacle::new("leaves quanto's layers random without a config block").advising(again())
+            );
         };
         let listed = block.get(in_diffusers::LIST_KEY).and_then(Value::as_array).into_iter().flatten();
         let listed: BTreeSet<&str> = listed.filter_map(Value::as_str).collect();
@@ -135,11 +147,16 @@ impl Judge<'_> {
         if self.profile.diffusion.as_ref().is_some_and(|takes| takes.names == Names::Diffusers) {
             return diffusion::class_name(config).or(architecture::class_name(config)).into_iter().collect();
         }
-        let mut families: Vec<_> = self.model.quantized().map(|(name, _)| self.diffusion.family_of(name)).collect();
+        let mut families: Vec<_> =
+            self.model.quantized().map(|(name, _)| self.diffusion.family_of(name)).collect();
         if families.is_empty() {
             families.push(self.diffusion.main().and_then(|main| main.family));
         }
-        families.into_iter().map(|family| Some(family?.name.as_str())).collect::<Option<_>>().unwrap_or_default()
+        families
+            .into_iter()
+            .map(|family| Some(family?.name.as_str()))
+            .collect::<Option<_>>()
+            .unwrap_or_default()
     }
 
     /// The status of a model to which the loader has no obstacle.

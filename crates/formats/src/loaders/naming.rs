@@ -116,7 +116,9 @@ impl Judge<'_> {
     pub fn needs_rename(&self) -> bool {
         let is_pretrained = self.profile.builds == Builds::Pretrained;
         let lacks_config = architecture::model_type(&self.model.config).is_none();
-        self.has_other_names() || !self.misnamed(&[]).is_empty() || (is_pretrained && (lacks_config || self.drops_scales()))
+        self.has_other_names()
+            || !self.misnamed(&[]).is_empty()
+            || (is_pretrained && (lacks_config || self.drops_scales()))
     }
 
     /// Whether the model has quantised stacks whose scales transformers would drop.

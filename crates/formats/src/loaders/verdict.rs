@@ -189,7 +189,10 @@ impl Judge<'_> {
             return Err(obstacle(Cause::Unrelated, "loads no diffusion model"));
         }
         let key = |(name, weight): (&String, &Weight)| {
-            weight.quantized().map(|weight| comfy::as_marked(self.model, name, weight).key()).or(weight.layout_name())
+            weight
+                .quantized()
+                .map(|weight| comfy::as_marked(self.model, name, weight).key())
+                .or(weight.layout_name())
         };
         let mut layouts: BTreeSet<&str> = self.model.weights.iter().filter_map(key).collect();
         if storage.is_compressed {
@@ -220,8 +223,7 @@ impl Judge<'_> {
         let mut objected: BTreeMap<Objection, Vec<String>> = BTreeMap::new();
         for (name, weight) in self.quantized() {
             let layout = comfy::as_marked(self.model, name, weight);
-            let candidate =
-                Candidate { name, shape: weight.full_shape(), layout, scheme: weight.scheme };
+            let candidate = Candidate { name, shape: weight.full_shape(), layout, scheme: weight.scheme };
             if let Some(objection) = self.objection(candidate) {
                 objected.entry(objection).or_default().push(shown(name));
             }
@@ -306,8 +308,11 @@ impl Judge<'_> {
         let config = &self.model.config;
         let is_foreign = |key: &String| config.get(key).is_none();
         if let Some(key) = self.profile.config_key.as_ref().filter(|key| is_foreign(key)) {
-            let advice = self.diffusion.has_denoiser().then(|| "pass the model's own with --config".to_owned());
-            return Err(obstacle(Cause::Unrelated, format!("needs a config.json with `{key}`")).advising(advice));
+            let advice =
+                self.diffusion.has_denoiser().then(|| "pass the model's own with --config".to_owned());
+            return Err(
+                obstacle(Cause::Unrelated, format!("needs a config.json with `{key}`")).advising(advice)
+            );
         }
         match self.profile.single_file {
             Some(true) if !storage.is_single_file => {
@@ -329,7 +334,9 @@ impl Judge<'_> {
         }
         let give_config = || "pass the model's own with --config".to_owned();
         if self.profile.builds != Builds::Bare && architecture::model_type(config).is_none() {
-            return Err(obstacle(Cause::Config, "needs a config.json with a `model_type`").advising(give_config()));
+            return Err(
+                obstacle(Cause::Config, "needs a config.json with a `model_type`").advising(give_config())
+            );
         }
         none_of(self.missing_keys(), "cannot build the model from a config that lacks")
             .map_err(|found| Obstacle { cause: Cause::Config, ..found }.advising(give_config()))?;

@@ -30,7 +30,8 @@ pub(crate) fn settle(recipe: &mut Recipe, model: &mut Model) -> Result<()> {
     let names = choose::named_or_denoisers(words, &known)?;
     let Some(what) = needs_one_alone(recipe, model) else { return Ok(()) };
     let name = choose::only(names, what)?;
-    let options = components.iter().find(|component| component.name == name).map(Component::rename_to_take_out);
+    let options =
+        components.iter().find(|component| component.name == name).map(Component::rename_to_take_out);
     let rename = parse_value(&options.unwrap_or_default()).expect("valid built-in options");
     let first = usize::from(matches!(recipe.steps.first(), Some(Step::Decompress(_))));
     recipe.steps.insert(first, Step::Rename(rename));

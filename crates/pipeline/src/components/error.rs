@@ -28,9 +28,12 @@ pub(crate) enum ComponentError {
 
 /// Puts the name of `component` before each message of `error`. An error about a file has its path already.
 pub(crate) fn in_component(component: &str, error: Error) -> Error {
-    let within = |error: &Error| ComponentError::Within { component: component.into(), message: error.to_string() };
+    let within =
+        |error: &Error| ComponentError::Within { component: component.into(), message: error.to_string() };
     match error {
-        Error::Several(errors) => Error::Several(errors.into_iter().map(|one| in_component(component, one)).collect()),
+        Error::Several(errors) => {
+            Error::Several(errors.into_iter().map(|one| in_component(component, one)).collect())
+        }
         Error::Store(_) => error,
         _ if error.kind() == ErrorKind::Input => Error::rejected(within(&error)),
         _ if error.kind() == ErrorKind::Check => Error::check_failed(within(&error)),

@@ -1,6 +1,8 @@
 //! The demo's diffusion samples: a pipeline, and an all-in-one file of the same two models. Neither has a VAE or CLIP.
 
-use ckptforge_engine::{Checkpoint, Contents, Naming, Origin, Plan, PlanContext, Result, SideFile, parse_value};
+use ckptforge_engine::{
+    Checkpoint, Contents, Naming, Origin, Plan, PlanContext, Result, SideFile, parse_value,
+};
 use ckptforge_formats::{lift, lower};
 use ckptforge_rename::Rename;
 use ckptforge_store::{Destination, PipelineFolder};

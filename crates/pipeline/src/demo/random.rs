@@ -26,7 +26,8 @@ pub fn generate(description: &str) -> Checkpoint {
     let mut random = fastrand::Rng::with_seed(4);
     for (pattern, shape) in tensors {
         for name in bracoxide::explode(&pattern).unwrap_or(vec![pattern]) {
-            let float = if name.ends_with(".weight") || name.ends_with(".bias") { Float::Bf16 } else { Float::F32 };
+            let float =
+                if name.ends_with(".weight") || name.ends_with(".bias") { Float::Bf16 } else { Float::F32 };
             let bell = |_| (random.f32() + random.f32() + random.f32() - 1.5) * 0.04;
             let values: Vec<f32> = (0..shape.iter().product::<usize>()).map(bell).collect();
             let spec = Spec::new(dtype_of(float), shape.clone());

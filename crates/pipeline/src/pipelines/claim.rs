@@ -16,7 +16,8 @@ pub(super) fn library(config: &Config) -> Loader {
 /// The worst verdict on the denoisers and on the quantised components, each in its library. The others are as their
 /// library saved them.
 pub(super) fn verdict<'a>(components: impl Iterator<Item = (&'a ComponentReport, Loader)>) -> Compatibility {
-    let judged = components.filter(|(component, _)| is_denoiser(&component.name) || !component.layouts.is_empty());
+    let judged =
+        components.filter(|(component, _)| is_denoiser(&component.name) || !component.layouts.is_empty());
     let verdict = |(component, library): (&ComponentReport, Loader)| {
         let name = &component.name;
         match component.compatibility.get(&library.to_string()) {
@@ -25,11 +26,15 @@ pub(super) fn verdict<'a>(components: impl Iterator<Item = (&'a ComponentReport,
             None => (Status::No, format!("{name} does not open in {library}")),
         }
     };
-    let badness = |status: Status| [Status::Tested, Status::Untested].iter().position(|better| *better == status).unwrap_or(2);
+    let badness = |status: Status| {
+        [Status::Tested, Status::Untested].iter().position(|better| *better == status).unwrap_or(2)
+    };
     let mut verdicts: Vec<(Status, String)> = judged.map(verdict).collect();
     // Of equally bad verdicts, the first is shown.
     verdicts.sort_by_key(|(status, _)| std::cmp::Reverse(badness(*status)));
-    let (status, reason) =
-        verdicts.into_iter().next().unwrap_or((Status::Untested, "no component is quantised, or known as a denoiser".into()));
+    let (status, reason) = verdicts
+        .into_iter()
+        .next()
+        .unwrap_or((Status::Untested, "no component is quantised, or known as a denoiser".into()));
     Compatibility { status, reason }
 }

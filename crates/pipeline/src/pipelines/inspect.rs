@@ -37,7 +37,12 @@ impl Stored {
         let report = ComponentReport {
             name: name.into(),
             size: inspection.input,
-            layouts: inspection.layouts.keys().copied().filter(|layout| *layout != Inspection::UNSCALED).collect(),
+            layouts: inspection
+                .layouts
+                .keys()
+                .copied()
+                .filter(|layout| *layout != Inspection::UNSCALED)
+                .collect(),
             compatibility: inspection.compatibility.clone(),
             converted: None,
         };
@@ -49,7 +54,8 @@ pub(crate) fn inspect(pipeline: &PipelineFolder) -> Result<Inspection> {
     let mut whole = Inspection { warnings: pipeline.warnings.clone(), ..Inspection::default() };
     let mut libraries = Vec::new();
     for name in &pipeline.components {
-        let Some(Stored { report, library, inspection }) = Stored::open(pipeline, name, &mut whole.warnings)? else {
+        let Some(Stored { report, library, inspection }) = Stored::open(pipeline, name, &mut whole.warnings)?
+        else {
             continue;
         };
         whole.input.extend(inspection.input);

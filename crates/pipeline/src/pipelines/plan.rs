@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ckptforge_engine::{Checkpoint, Error, Manifest, Origin, Plan, PlanContext, Result, SideFile, digest};
-use ckptforge_formats::loaders::{Loader, Status};
 use ckptforge_formats::df11;
+use ckptforge_formats::loaders::{Loader, Status};
 use ckptforge_quant::Quantize;
 use ckptforge_rename::ranks;
 use ckptforge_store::{Destination, PipelineFolder};
 use serde_json::json;
 
-use super::inspect::Stored;
 use super::claim;
-use crate::components::{ComponentError, choose, in_component};
+use super::inspect::Stored;
 use crate::card::Card;
+use crate::components::{ComponentError, choose, in_component};
 use crate::options::Options;
 use crate::planned::Planned;
 use crate::recipe::Recipe;
@@ -79,7 +79,16 @@ pub(crate) fn plan(
     report.recipe_digest = digest(&Vec::from_iter(converted.iter().map(|(name, own)| (name, own.record()))));
     // Each converted component has its recipe in a manifest of its own.
     let plan = Plan::nest(plans, side_files, json!({"component": Vec::from_iter(converted.keys())}));
-    Ok(Planned { plan, origin, destination, report, carried, tiers: Vec::new(), map_file: None, has_other_base: false })
+    Ok(Planned {
+        plan,
+        origin,
+        destination,
+        report,
+        carried,
+        tiers: Vec::new(),
+        map_file: None,
+        has_other_base: false,
+    })
 }
 
 fn check_options(recipe: &Recipe, options: &Options) -> Result<()> {
@@ -110,7 +119,11 @@ fn steps_by_component(pipeline: &PipelineFolder, recipe: &Recipe) -> Result<BTre
                     chosen.push(name.clone());
                 }
             }
-            if chosen.is_empty() { Err(Error::rejected(ComponentError::NothingTo(step.kind()))) } else { Ok(chosen) }
+            if chosen.is_empty() {
+                Err(Error::rejected(ComponentError::NothingTo(step.kind())))
+            } else {
+                Ok(chosen)
+            }
         };
         let chosen = match step {
             Step::Cast(_) if words.is_empty() => known.clone(),
@@ -141,12 +154,21 @@ impl Whole<'_> {
         let converted = own.keep(converted);
         context.take_warnings_of(name, &own);
         own.check()?;
-        let Converted { contents, stages, compatibility, layouts, .. } = converted.expect("it is there or was a problem");
+        let Converted { contents, stages, compatibility, layouts, .. } =
+            converted.expect("it is there or was a problem");
 
         let plan = Plan::new(contents, &self.destination, recipe.settings.shard_bytes(), recipe.record())?;
         let size = forecast(&plan).0;
-        self.report.components.push(ComponentReport { name: name.into(), converted: Some(true), size, layouts, compatibility });
-        self.report.stages.extend(stages.into_iter().map(|stage| StageReport { component: Some(name.into()), ..stage }));
+        self.report.components.push(ComponentReport {
+            name: name.into(),
+            converted: Some(true),
+            size,
+            layouts,
+            compatibility,
+        });
+        self.report
+            .stages
+            .extend(stages.into_iter().map(|stage| StageReport { component: Some(name.into()), ..stage }));
         self.report.not_copied.extend(origin.left_out.iter().map(|file| format!("{name}/{file}")));
         self.libraries.push(library);
         self.origin.files.extend(origin.files);
@@ -163,22 +185,31 @@ impl Whole<'_> {
             _ if opens => {}
             Some(Loader::Diffusers) => {
                 let miss = ComponentError::WouldNotOpen(verdict.reason);
-                return Err(if recipe.has_loader_gate { Error::check_failed(miss) } else { Error::rejected(miss) });
+                return Err(if recipe.has_loader_gate {
+                    Error::check_failed(miss)
+                } else {
+                    Error::rejected(miss)
+                });
             }
             Some(_) => {}
             None => context.warn(format!("diffusers does not open the pipeline: {}", verdict.reason)),
         }
-        self.report.loaders = if opens { "diffusers" } else { "not diffusers; see each component's loaders" }.into();
+        let own = self.plans.iter().map(|(name, plan)| format!("; {name} by itself: {}", plan.loaders));
+        self.report.loaders =
+            if opens { "diffusers".into() } else { format!("not diffusers{}", own.collect::<String>()) };
         self.report.compatibility.insert(Loader::Diffusers.to_string(), verdict);
         Ok(())
     }
 
     /// Every file that is copied, and the card.
     fn side_files(&mut self, context: &mut PlanContext) -> Result<BTreeMap<String, SideFile>> {
-        let mut files = self.pipeline.other_files(&Vec::from_iter(self.converted.keys().cloned()), &mut context.warnings)?;
+        let mut files = self
+            .pipeline
+            .other_files(&Vec::from_iter(self.converted.keys().cloned()), &mut context.warnings)?;
         files.copied.remove(Manifest::FILE);
         self.report.not_copied.extend(files.left_out);
-        let side_files = files.copied.into_iter().map(|(name, path)| (name, SideFile::Copied(path))).collect();
+        let side_files =
+            files.copied.into_iter().map(|(name, path)| (name, SideFile::Copied(path))).collect();
         let mut top = Checkpoint { side_files, ..Checkpoint::default() };
         // The card shows the longest of the recipes, which as a rule is the denoiser's and includes the others.
         let longest = self.converted.iter().max_by_key(|(_, recipe)| recipe.steps.len());
@@ -187,7 +218,13 @@ impl Whole<'_> {
         let card = Card {
             recipe,
             stages: &Vec::from_iter(self.report.stages.iter().filter(is_own).cloned()),
-            layouts: self.report.components.iter().flat_map(|component| &component.layouts).copied().collect(),
+            layouts: self
+                .report
+                .components
+                .iter()
+                .flat_map(|component| &component.layouts)
+                .copied()
+                .collect(),
             compatibility: &self.report.compatibility,
             source: &self.pipeline.folder,
         };
@@ -204,7 +241,9 @@ fn loader_for(library: Loader, recipe: &Recipe) -> Option<Loader> {
     };
     match recipe.settings.loader {
         Some(Loader::Diffusers) if library == Loader::Transformers => quantizes(|_| true).then_some(library),
-        None if library == Loader::Transformers => quantizes(|options| !options.has_format()).then_some(library),
+        None if library == Loader::Transformers => {
+            quantizes(|options| !options.has_format()).then_some(library)
+        }
         named => named,
     }
 }

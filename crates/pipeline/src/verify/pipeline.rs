@@ -21,7 +21,8 @@ pub(super) fn check(
     if checks.base.is_some() {
         return Err(Error::rejected(ComponentError::NotForPipeline("--base")));
     }
-    let open = |path| PipelineFolder::open(path)?.ok_or_else(|| Error::rejected(ComponentError::AgainstOneModel));
+    let open =
+        |path| PipelineFolder::open(path)?.ok_or_else(|| Error::rejected(ComponentError::AgainstOneModel));
     let source = checks.against.as_deref().map(open).transpose()?;
     let mut whole = Verification { warnings: pipeline.warnings.clone(), ..Verification::default() };
     let Some(manifest) = whole.blame(Manifest::find_in(&pipeline.folder))? else { return Ok(whole) };
@@ -88,8 +89,10 @@ fn check_files(folder: &Path, manifest: &Manifest, verification: &mut Verificati
             differing.push(name);
         }
     }
-    let problems =
-        [about("files in the manifest are missing", missing), about("files differ from their checksums", differing)];
+    let problems = [
+        about("files in the manifest are missing", missing),
+        about("files differ from their checksums", differing),
+    ];
     let claim = format!("{} files of the pipeline match their checksums", manifest.file_crc32.len());
     verification.conclude(claim, problems.into_iter().flatten().collect());
     Ok(())
@@ -117,7 +120,8 @@ fn compare(
         about("components come from nothing in the source", only_in(pipeline, source)),
         about("carried files differ from the source's", differing),
     ];
-    let claim = format!("no component is missing, and {} carried files have the source's checksums", carried.len());
+    let claim =
+        format!("no component is missing, and {} carried files have the source's checksums", carried.len());
     verification.conclude(claim, problems.into_iter().flatten().collect());
     Ok(())
 }
@@ -126,7 +130,8 @@ impl Verification {
     /// Adds the findings on the component `name`.
     fn take_in(&mut self, name: &str, mut own: Verification) {
         let skipped = own.not_checked.iter_mut().map(|skipped| &mut skipped.what);
-        let lines = own.checks.iter_mut().chain(&mut own.problems).chain(&mut own.warnings).chain(&mut own.on_cpu);
+        let lines =
+            own.checks.iter_mut().chain(&mut own.problems).chain(&mut own.warnings).chain(&mut own.on_cpu);
         for line in lines.chain(skipped) {
             *line = format!("{name}: {line}");
         }

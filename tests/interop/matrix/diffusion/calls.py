@@ -1,4 +1,4 @@
-"""The inputs of each model, which are the same in every loader, and the call of diffusers' and transformers' classes."""
+"""The inputs of each model, the same in every loader, and the calls of diffusers' and transformers' classes."""
 
 import torch
 
@@ -20,7 +20,7 @@ def wan_inputs(dtype):
 
 
 def call_flux(model, dtype):
-    """diffusers takes patches of 2 by 2, which ComfyUI cuts by itself. BF16 holds both times exactly, even times 1000."""
+    """diffusers takes patches of 2 by 2, which ComfyUI cuts by itself. BF16 holds 1000 times each time exactly."""
     latent, text, pooled = flux_inputs(dtype)
     patches = torch.nn.functional.pixel_unshuffle(latent, 2).flatten(2).transpose(1, 2)
     places = torch.cartesian_prod(torch.zeros(1), torch.arange(4.0), torch.arange(4.0))
@@ -58,7 +58,9 @@ def call(model):
         "Flux2Transformer2DModel": flux2,
         "QwenImageTransformer2DModel": lambda: model(latent(1, 16, 64), text, mask, half, [(1, 4, 4)])[0],
         "SD3Transformer2DModel": lambda: model(latent(1, 16, 8, 8), text, pooled, time)[0],
-        "HunyuanVideoTransformer3DModel": lambda: model(latent(1, 16, 2, 8, 8), time, text, mask, latent(1, 768), time)[0],
+        "HunyuanVideoTransformer3DModel": lambda: model(latent(1, 16, 2, 8, 8), time, text, mask, latent(1, 768), time)[
+            0
+        ],
         "LTXVideoTransformer3DModel": lambda: model(latent(1, 16, 128), text, time, mask, 1, 4, 4)[0],
         "ZImageTransformer2DModel": lambda: model([latent(16, 1, 8, 8)], half, [text[0]])[0][0],
         "UNet2DConditionModel": lambda: model(latent(1, 4, 8, 8), time, text)[0],

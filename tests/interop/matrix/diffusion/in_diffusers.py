@@ -13,7 +13,9 @@ def outputs(path, _):
     if not (path / "model_index.json").exists():
         model_class = getattr(diffusers, json.loads((path / "config.json").read_text())["_class_name"])
         return [(model_class.__name__, call(model_class.from_pretrained(path, torch_dtype=torch.bfloat16)))]
-    absent = {name: None for name, entry in json.loads((path / "model_index.json").read_text()).items() if entry == [None] * 2}
+    absent = {
+        name: None for name, entry in json.loads((path / "model_index.json").read_text()).items() if entry == [None] * 2
+    }
     pipeline = diffusers.DiffusionPipeline.from_pretrained(path, torch_dtype=torch.bfloat16, **absent)
     if pipeline.text_encoder:
         pipeline.set_progress_bar_config(disable=True)

@@ -9,7 +9,12 @@ HEADS = dict(num_attention_heads=2, attention_head_dim=128)
 SMALL_HEADS = dict(num_attention_heads=4, attention_head_dim=32)
 DENOISERS = {
     "FluxTransformer2DModel": dict(
-        **HEADS, num_layers=2, num_single_layers=2, joint_attention_dim=256, pooled_projection_dim=64, guidance_embeds=True
+        **HEADS,
+        num_layers=2,
+        num_single_layers=2,
+        joint_attention_dim=256,
+        pooled_projection_dim=64,
+        guidance_embeds=True,
     ),
     "WanTransformer3DModel": dict(**HEADS, ffn_dim=512, num_layers=2),
     "Flux2Transformer2DModel": dict(**HEADS, num_layers=1, num_single_layers=1, joint_attention_dim=256),
@@ -31,7 +36,9 @@ DENOISERS = {
         text_embed_dim=256,
     ),
     "LTXVideoTransformer3DModel": dict(**SMALL_HEADS, num_layers=1, cross_attention_dim=128, caption_channels=256),
-    "ZImageTransformer2DModel": dict(dim=256, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=256),
+    "ZImageTransformer2DModel": dict(
+        dim=256, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=256
+    ),
     "UNet2DConditionModel": dict(
         block_out_channels=(32, 128),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
@@ -42,9 +49,7 @@ DENOISERS = {
     ),
 }
 T5 = dict(d_model=256, d_kv=64, num_heads=4, d_ff=512, num_layers=2, vocab_size=64, feed_forward_proj="gated-gelu")
-CLIP = dict(
-    hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, eos_token_id=7
-)
+CLIP = dict(hidden_size=64, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, eos_token_id=7)
 
 
 def randomised(model):

@@ -26,7 +26,11 @@ COMFY = [
     ("quantize --format nvfp4", 4),
 ]
 # The other classes that ComfyUI builds at a tiny size, and their families.
-IN_COMFYUI = {"Flux2Transformer2DModel": "FLUX.2", "SD3Transformer2DModel": "SD3", "HunyuanVideoTransformer3DModel": "HunyuanVideo"}
+IN_COMFYUI = {
+    "Flux2Transformer2DModel": "FLUX.2",
+    "SD3Transformer2DModel": "SD3",
+    "HunyuanVideoTransformer3DModel": "HunyuanVideo",
+}
 EVERY_COMPONENT = "--component denoiser --component t5xxl --component clip_l"
 
 
@@ -79,7 +83,9 @@ def fault_of(job, bits):
         return job["raised"]
     # CLIP is never quantised.
     budgets = dict.fromkeys(TEXT_ENCODERS, TEXT_BUDGETS[bits]) | {"CLIPTextModel": BUDGETS[16]}
-    wrong = [f"{name} is {error:.3g} off" for name, error in job["errors"] if not error < budgets.get(name, BUDGETS[bits])]
+    wrong = [
+        f"{name} is {error:.3g} off" for name, error in job["errors"] if not error < budgets.get(name, BUDGETS[bits])
+    ]
     return ", ".join(wrong) or None
 
 

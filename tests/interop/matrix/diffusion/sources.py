@@ -63,9 +63,11 @@ def write_with_table(work):
 
 
 def write_animate(work):
-    """Wan with just enough of Animate for ComfyUI to build that, and a layer of its bare parameters. Returns its output."""
+    """Wan with enough of Animate for ComfyUI to build that. Returns the output of its one layer of bare parameters."""
     weight, bias = (torch.randn(shape).bfloat16() for shape in ((512, 512), (512,)))
-    tensors = load_file(work / "wan.safetensors") | prefixed("motion_encoder.enc.fc.0.", {"weight": weight, "bias": bias})
+    tensors = load_file(work / "wan.safetensors") | prefixed(
+        "motion_encoder.enc.fc.0.", {"weight": weight, "bias": bias}
+    )
     tensors["face_adapter.fuser_blocks.0.k_norm.weight"] = torch.ones(128).bfloat16()
     save_file(tensors, work / "wan-animate.safetensors")
     return noise(4, 512, dtype=torch.float32) @ weight.float().T / 512**0.5 + bias

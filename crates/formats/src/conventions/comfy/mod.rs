@@ -170,11 +170,12 @@ impl Convention for Comfy {
 /// Each weight in the legacy layout, with the name of the marker that ComfyUI needs for it. In an all-in-one file,
 /// each component has its own.
 fn legacy_markers(model: &Model) -> impl Iterator<Item = (&String, String)> {
-    let mut roots: Vec<String> = model.prefixed_components().into_iter().map(|component| component.root).collect();
+    let mut roots: Vec<String> =
+        model.prefixed_components().into_iter().map(|component| component.root).collect();
     roots.extend(PREFIXES.map(String::from));
-    let legacy = model
-        .quantized()
-        .filter(|(_, weight)| *weight.layout == FP8_LEGACY && weight.scheme.granularity == Granularity::Tensor);
+    let legacy = model.quantized().filter(|(_, weight)| {
+        *weight.layout == FP8_LEGACY && weight.scheme.granularity == Granularity::Tensor
+    });
     legacy.map(move |(name, _)| {
         let root = roots.iter().find(|root| name.starts_with(*root)).map_or("", String::as_str);
         (name, format!("{root}{LEGACY_MARKER}"))
@@ -184,20 +185,23 @@ fn legacy_markers(model: &Model) -> impl Iterator<Item = (&String, String)> {
 /// The weights in the legacy layout whose scales ComfyUI ignores: their marker is missing, or the header's table turns
 /// it off.
 pub(crate) fn unannounced(model: &Model) -> Vec<&String> {
-    let is_heeded = |marker: &String| model.weights.contains_key(marker) && !model.metadata.contains_key(HEADER_KEY);
+    let is_heeded =
+        |marker: &String| model.weights.contains_key(marker) && !model.metadata.contains_key(HEADER_KEY);
     legacy_markers(model).filter(|(_, marker)| !is_heeded(marker)).map(|(name, _)| name).collect()
 }
 
 /// The layout in which loaders find `weight`. FP8 that only the header marks has the tensors of another convention's.
 pub(crate) fn as_marked(model: &Model, name: &str, weight: &Quantized) -> &'static Layout {
-    let marker = model.declarations.tables.get(HEADER_KEY).and_then(|table| table.get(names::module_of(name)));
+    let marker =
+        model.declarations.tables.get(HEADER_KEY).and_then(|table| table.get(names::module_of(name)));
     let has_its_tensors = weight.layout.key() == "fp8-tensor";
     if marker.is_some_and(is_fp8) && has_its_tensors { &FP8_CURRENT } else { weight.layout }
 }
 
 /// Whether the header marks some weights, so that no other can be in the legacy layout.
 pub fn has_table_in_header(model: &Model) -> bool {
-    model.metadata.contains_key(HEADER_KEY) && model.declarations.tables.get(HEADER_KEY).is_none_or(|table| !table.is_empty())
+    model.metadata.contains_key(HEADER_KEY)
+        && model.declarations.tables.get(HEADER_KEY).is_none_or(|table| !table.is_empty())
 }
 
 fn header(model: &Model) -> Option<Value> {

@@ -38,7 +38,8 @@ pub(crate) fn namesakes(model: &Model) -> Vec<&String> {
 
 /// What the block calls the type of the codes, if all weights are quanto's and have one type that it can name.
 pub(crate) fn weights_dtype(model: &Model) -> Option<&'static str> {
-    let qtypes = model.quantized().map(|(_, weight)| (weight.layout.convention == NAME).then(|| qtype(weight)));
+    let qtypes =
+        model.quantized().map(|(_, weight)| (weight.layout.convention == NAME).then(|| qtype(weight)));
     match Vec::from_iter(qtypes.collect::<Option<BTreeSet<_>>>()?)[..] {
         ["qfloat8_e4m3fn"] => Some("float8"),
         ["qint8"] => Some("int8"),

@@ -14,15 +14,15 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::qtype::{NAME, NONE};
 pub(crate) use self::qtype::qtype;
+pub use self::qtype::{NAME, NONE};
 use crate::block::{Block, Object};
-use crate::diffusion;
-use crate::loaders::Loader;
 use crate::convention::{Convention, Made, Reading};
+use crate::diffusion;
 use crate::error::Unknown;
 use crate::layout::Spelling::{Sibling, Suffix};
 use crate::layout::{FLOAT, Layout, Purpose, ScaleUse, Slot};
+use crate::loaders::Loader;
 use crate::model::{Model, ModuleTable};
 use crate::scheme::{Element, Granularity, Scheme};
 use crate::unquantized::{self, Matching};
@@ -176,7 +176,8 @@ impl Convention for Quanto {
     /// Only diffusers reads a block, and every other loader the map.
     fn describe(&self, model: &Model, _: Option<&Object>) -> Option<Object> {
         let is_for_diffusers = model.loader.is_none_or(|loader| loader == Loader::Diffusers);
-        in_diffusers::describe(model).filter(|_| is_for_diffusers && diffusion::class_name(&model.config).is_some())
+        in_diffusers::describe(model)
+            .filter(|_| is_for_diffusers && diffusion::class_name(&model.config).is_some())
     }
 
     fn update(&self, model: &Model, block: Object) -> Option<Object> {
