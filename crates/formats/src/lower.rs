@@ -8,8 +8,8 @@ use ckptforge_engine::{
 
 use crate::conventions;
 use crate::error::FormatError;
-use crate::homes;
 use crate::model::Model;
+use crate::{embedded_config, homes, tied_map};
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
 /// A model that no stage has changed gives the checkpoint that it was lifted from.
@@ -18,6 +18,8 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     for convention in conventions::ALL {
         convention.lower(&mut model, stem, &mut contents.beside);
     }
+    tied_map::lower(&mut model);
+    let embeds_config = model.embeds_config();
     let Model { weights, config, side_files, metadata, naming, declarations, .. } = model;
     let mut tensors = Vec::new();
     contents.weights.reserve_exact(declarations.described.quantized);
@@ -37,6 +39,7 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     contents.checkpoint =
         Checkpoint { tensors, config, side_files, metadata, naming, ..Checkpoint::default() };
     homes::put(&mut contents.checkpoint, &declarations.found, declarations.blocks)?;
+    embedded_config::lower(&mut contents.checkpoint, embeds_config);
 
     Ok(contents)
 }
