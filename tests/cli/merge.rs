@@ -205,6 +205,17 @@ fn a_quantised_base_is_decoded_only_where_it_changes_and_can_be_quantised_again(
 }
 
 #[test]
+fn what_was_merged_into_another_tools_output_is_quantised_again_when_the_rest_moves() {
+    let sandbox = with_adapter();
+    sandbox.ok("quantize src theirs --format nvfp4 --layout modelopt");
+    std::fs::remove_file(sandbox.path("theirs/ckptforge.json")).unwrap();
+    let stages = json!([{"kind": "merge", "lora": "adapter"}, {"kind": "quantize", "format": "nvfp4"}]);
+    sandbox.write_json("again.json", json!({"stage": stages}));
+    assert_says(&sandbox.ok("run theirs out --recipe again.json --verify")["stages"], &["with no rounding"]);
+    assert_eq!(modules_with(&sandbox.load("out"), ".weight_scale").len(), 14);
+}
+
+#[test]
 fn verify_takes_the_recorded_adapter_and_no_other() {
     let sandbox = with_adapter();
     sandbox.ok("merge src out --lora adapter:0.5");

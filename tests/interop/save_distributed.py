@@ -87,6 +87,9 @@ def save_grids(folder: Path) -> None:
                 weights[f"{shape[0]}.axis{axis}.{second}"] = distribute_tensor(whole, mesh, [Shard(axis), second])
     save(folder / "axes", {"model": weights}, weights)
 
+    pieces = {"rows.weight": distribute_tensor(torch.randn(8, 4), line, [Shard(0)])}
+    dcp.save(pieces, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / "pieces"), save_distributed=True))
+
 
 def save_wrapped(folder: Path) -> None:
     """A plain `state_dict()` keeps what the wrappers add to the names."""

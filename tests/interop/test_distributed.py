@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from support import assert_same_bits, forge, load, load_strictly, logits
+from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -66,6 +67,17 @@ def test_fsdp_with_an_optimiser_gives_the_state_dict(saved, tmp_path, count, lay
 def test_shards_on_any_axes_are_joined(saved, tmp_path, name):
     forge("rename", saved / name, tmp_path / "out")
     assert_same_bits(load(tmp_path / "out"), torch.load(saved / f"{name}.pt"))
+
+
+def test_one_processs_safetensors_file_does_not_pass_for_the_model(saved, tmp_path):
+    first, second, *_ = sorted((saved / "pieces").rglob("*.safetensors"))
+    assert "one process's part of `rows.weight`" in refusal(second)
+    refusal(first.parent)
+    assert "its tensors are not whole" in str(forge("rename", first, tmp_path / "out")["warnings"])
+    (tmp_path / "joined").mkdir()
+    consolidate_safetensors_files(str(first.parent), str(tmp_path / "joined"), {"rows.weight": 1})
+    assert forge("rename", tmp_path / "joined", tmp_path / "whole")["warnings"] == []
+    assert load(tmp_path / "whole")["rows.weight"].shape == (8, 4)
 
 
 def test_the_saved_checkpoints_have_grids_and_uneven_and_empty_shards(saved):

@@ -199,6 +199,12 @@ def test_no_device_and_no_memory_are_clear_errors(driver: Driver, model: Path) -
         assert "out of memory" in driver.report(3, *command, STAND_IN_MEMORY="100000")["errors"][0]
 
 
+def test_gpu_check_reports_the_cases_before_the_device_failed(driver: Driver) -> None:
+    report = driver.report(3, "gpu-check", STAND_IN_MEMORY="100000")
+    assert not report["ok"] and "the case was " in report["errors"][0]
+    assert sum(check["cases"] for check in report["checks"]) > 500
+
+
 def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_path: Path) -> None:
     stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so")
     assert "lacks cuInit" in Driver(tmp_path).report(3, "gpu-check")["errors"][0]

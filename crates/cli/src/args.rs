@@ -10,7 +10,7 @@ use ckptforge_pipeline::{
 use clap::{Args, Parser, Subcommand};
 
 const COMMON: &str = "Common options";
-const CHECKPOINT: &str = "A .safetensors or PyTorch file, an index, a model folder, hf://org/model[@rev][/path], s3://... or gs://...";
+const CHECKPOINT: &str = "A .safetensors or PyTorch file, an index, a model folder, a distributed checkpoint, hf://org/model[@rev][/path], s3://... or gs://...";
 const DESTINATION: &str = "A new folder, or one file if it ends in .safetensors; also s3://... or gs://...";
 
 /// Renames, quantises and compresses model checkpoints in one streaming pass.

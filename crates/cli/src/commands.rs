@@ -85,7 +85,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
             let ptx = official_ptx.as_deref();
             let report = with_progress(global, |progress| pipeline::gpu_check(ptx, !no_timing, progress))?;
             let lines = gpu_summary::lines(&report);
-            Ok(Output::of_check(&report, lines, &report.warnings, &report.problems, global))
+            Ok(Output::with_failure(&report, lines, &report.warnings, gpu_summary::failure(&report), global))
         }
         Command::Maps { name } => {
             let maps = pipeline::maps(name.as_deref())?;

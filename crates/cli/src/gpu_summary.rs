@@ -1,6 +1,8 @@
 //! What `gpu-check` found, as lines for people.
 
-use ckptforge_pipeline::{GpuCheck, KernelCheck, KernelSpeed};
+use ckptforge_pipeline::{ErrorKind, GpuCheck, KernelCheck, KernelSpeed};
+
+use crate::output::Failure;
 
 pub fn lines(report: &GpuCheck) -> Vec<String> {
     let mut lines = vec![format!("device    {}", report.device)];
@@ -19,8 +21,20 @@ pub fn lines(report: &GpuCheck) -> Vec<String> {
         }
         lines.push(String::new());
     }
-    lines.push(if report.problems.is_empty() { "passed" } else { "FAILED" }.into());
+    let has_passed = report.problems.is_empty() && report.device_failure.is_none();
+    lines.push(if has_passed { "passed" } else { "FAILED" }.into());
     lines
+}
+
+pub fn failure(report: &GpuCheck) -> Failure {
+    let mut failure = Failure::default();
+    if !report.problems.is_empty() {
+        failure.add(ErrorKind::Check, report.problems.clone());
+    }
+    if let Some(message) = &report.device_failure {
+        failure.add(ErrorKind::Io, [message.clone()]);
+    }
+    failure
 }
 
 #[cfg(test)]

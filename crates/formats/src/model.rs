@@ -156,9 +156,11 @@ impl Model {
         self.metadata.contains_key(embedded_config::KEY) || takes.is_some_and(|takes| takes.embeds_config)
     }
 
-    /// Whether another tool quantised the source, and so has chosen which weights stay plain.
+    /// Whether another tool quantised the source, and so has chosen which weights stay plain. That no longer holds once
+    /// a stage has decoded some.
     pub fn was_quantized_elsewhere(&self) -> bool {
-        self.declarations.lifted.quantized > 0 && !self.declarations.is_own_output
+        let lifted = self.declarations.lifted.quantized;
+        lifted > 0 && !self.declarations.is_own_output && self.census().quantized >= lifted
     }
 
     /// Stores weights in another form, and forgets what was recorded about the old one.

@@ -208,6 +208,7 @@ impl Source {
     fn add(&mut self, opened: WeightsFile, is_listed_here: impl Fn(&str) -> Option<bool>) -> Result<()> {
         let WeightsFile { file, tensors, metadata, unreadable, warnings } = opened;
         let path = file.path();
+        dcp::check_whole(path, &metadata, &mut self.warnings)?;
         for (name, tensor) in tensors {
             // Where a tensor is in two shards, the index decides.
             match (self.tensors.get(&name), is_listed_here(&name)) {

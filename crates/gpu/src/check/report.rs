@@ -13,9 +13,12 @@ pub struct GpuCheck {
     pub speeds: Vec<KernelSpeed>,
     /// The speed of ckptforge's DF11 decoder divided by that of dfloat11's.
     pub df11_speedup: Option<f64>,
-    /// The device passed if there is nothing here.
+    /// The checks that have a failed case.
     #[serde(skip)]
     pub problems: Vec<String>,
+    /// The failure of the device that ended the run early. The report covers the cases before it.
+    #[serde(skip)]
+    pub device_failure: Option<String>,
     pub warnings: Vec<String>,
 }
 

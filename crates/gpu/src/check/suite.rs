@@ -17,6 +17,7 @@ pub(super) struct Suite<'a> {
     pub progress: &'a Progress,
     pub df11_kernels: Vec<Df11Kernel>,
     pub checks: BTreeMap<String, KernelCheck>,
+    pub current_case: String,
     /// While this is `Some`, cases are timed too.
     pub speeds: Option<Vec<KernelSpeed>>,
 }
@@ -30,6 +31,7 @@ impl Suite<'_> {
         run: impl FnOnce(&mut Lane) -> Result<Disagreement>,
     ) -> Result<()> {
         self.progress.check()?;
+        self.current_case = format!("{name}: {case}");
         self.lane.release()?;
         let disagreement = run(self.lane)?;
         let check = self.checks.entry(name.into()).or_default();

@@ -10,9 +10,11 @@ mod joined;
 mod metadata;
 mod model;
 mod open;
+mod pieces;
 mod shards;
 mod tiling;
 mod wrappers;
 
 pub(crate) use self::detect::is_meant;
 pub(crate) use self::open::open;
+pub(crate) use self::pieces::check_whole;

@@ -27,6 +27,10 @@ pub enum DcpFault {
     MissingFiles(Vec<String>),
     #[error("holds no model, only: {}; name the checkpoint that has the weights", some_of(.0))]
     NoModel(Vec<String>),
+    #[error(
+        "holds only one process's part of `{0}`; join the files with PyTorch's `consolidate_safetensors_files`, or name the joined model"
+    )]
+    Pieces(String),
     #[error("holds no tensors")]
     Empty,
     #[error("tensor `{tensor}` {problem}")]
