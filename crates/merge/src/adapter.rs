@@ -1,6 +1,6 @@
 //! An adapter's files, and what a recorded recipe keeps of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{
@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::error::{MergeError, Problem};
 use crate::options::Lora;
 use crate::peft::{CONFIG_FILE, METADATA_KEY, Settings, WEIGHTS_STEM};
+use crate::spellings::SPELLINGS;
 
 /// What tells one adapter from another, wherever it lies.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,13 @@ impl Lora {
     pub fn record(&self, executor: Executor) -> Result<Record> {
         let record = self.file.contents_or(|path| Ok(json!(Files::open(path)?.record(executor)?)))?;
         self.file.parse(record, "the name of an adapter")
+    }
+
+    /// The components of a pipeline that the adapter's names point to. A name with no prefix counts for `denoiser`.
+    pub fn components(&self) -> Result<BTreeSet<&'static str>> {
+        let Some(path) = self.file.path() else { return Ok(BTreeSet::new()) };
+        let tensors = Files::open(&path)?.checkpoint.tensors;
+        Ok(tensors.keys().map(|name| SPELLINGS.address(name).folder()).collect())
     }
 }
 
@@ -96,9 +104,13 @@ impl Adapter {
             (None, None) => Vec::new(),
         };
         lora.file.contents_or(|_| Ok(json!(files.record(executor)?)))?;
+        let mut tensors = files.checkpoint.tensors;
+        if let Some(component) = &lora.component {
+            tensors.retain(|name, _| SPELLINGS.address(name).folder() == component);
+        }
         Ok(Adapter {
             path,
-            tensors: files.checkpoint.tensors,
+            tensors,
             settings,
             is_peft: files.config.is_some(),
             strength: lora.strength(),

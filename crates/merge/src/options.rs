@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::error::BadStrength;
 
 const STRENGTH_KEY: &str = "strength";
+const COMPONENT_KEY: &str = "component";
 
 #[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
@@ -36,23 +37,29 @@ pub struct Lora {
     pub file: Input,
     /// `None` if the user gave none.
     pub strength: Option<f64>,
+    /// In a pipeline, the component whose tensors this merge takes. The merges of other components take the rest.
+    pub component: Option<String>,
 }
 
 impl Lora {
+    fn whole(file: Input, strength: Option<f64>) -> Lora {
+        Lora { file, strength, component: None }
+    }
+
     /// Reads `FILE[:STRENGTH]`. What follows the last colon is a strength only if it is a number, so `hf://a/b` and
     /// `C:\a` are files.
     pub fn parse(argument: OsString) -> Result<Lora, BadStrength> {
         let split = argument.to_str().and_then(|text| text.rsplit_once(':'));
         let Some((file, text)) = split else {
-            return Ok(Lora { file: Input::named(argument), strength: None });
+            return Ok(Lora::whole(Input::named(argument), None));
         };
         match text.parse::<f64>() {
             Ok(strength) if (strength as f32).is_finite() => {
-                Ok(Lora { file: Input::named(file), strength: Some(strength) })
+                Ok(Lora::whole(Input::named(file), Some(strength)))
             }
             Ok(_) => Err(BadStrength(text.into())),
             Err(_) if text.replace(',', ".").parse::<f64>().is_ok() => Err(BadStrength(text.into())),
-            Err(_) => Ok(Lora { file: Input::named(argument), strength: None }),
+            Err(_) => Ok(Lora::whole(Input::named(argument), None)),
         }
     }
 
@@ -76,6 +83,9 @@ impl Serialize for Lora {
             Some(record) => {
                 let mut record = record.clone();
                 record.insert(STRENGTH_KEY.into(), json!(self.strength()));
+                if let Some(component) = &self.component {
+                    record.insert(COMPONENT_KEY.into(), json!(component));
+                }
                 record.serialize(serializer)
             }
             None => self.argument().unwrap_or_default().to_string_lossy().serialize(serializer),
@@ -89,7 +99,12 @@ impl<'de> Deserialize<'de> for Lora {
             Value::String(argument) => Lora::parse(argument.into()).map_err(D::Error::custom),
             Value::Object(mut record) if record.contains_key("crc32") => {
                 let strength = record.shift_remove(STRENGTH_KEY).map(f64::deserialize).transpose();
-                Ok(Lora { file: Value::Object(record).into(), strength: strength.map_err(D::Error::custom)? })
+                let component = record.shift_remove(COMPONENT_KEY).map(String::deserialize).transpose();
+                Ok(Lora {
+                    file: Value::Object(record).into(),
+                    strength: strength.map_err(D::Error::custom)?,
+                    component: component.map_err(D::Error::custom)?,
+                })
             }
             other => Err(D::Error::custom(format!("expected \"FILE\" or \"FILE:STRENGTH\", found {other}"))),
         }

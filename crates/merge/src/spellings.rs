@@ -50,6 +50,7 @@ pub(crate) enum Role {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Component {
+    pub folder: String,
     adapter: Vec<String>,
     underscored: Vec<String>,
     pub file: Vec<String>,
@@ -76,6 +77,11 @@ pub(crate) struct Address {
 }
 
 impl Address {
+    /// The name of its component in a pipeline.
+    pub fn folder(&self) -> &'static str {
+        &SPELLINGS.components[self.component].folder
+    }
+
     pub fn within_component(&self) -> &str {
         &self.whole[self.prefix..]
     }

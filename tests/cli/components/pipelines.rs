@@ -243,6 +243,11 @@ fn a_single_file_takes_one_component_and_verify_finds_it_again() {
     });
     sandbox.refuses("quantize pipeline one.safetensors", &["transformer, transformer_2", "--component"]);
     assert_eq!(quantized(&sandbox.ok("quantize pipeline out --verify")), ["transformer", "transformer_2"]);
+    sandbox.save("lora.safetensors", &model_of(["transformer.proj_out.lora_A.weight"], &[4, 128]));
+    sandbox.refuses(
+        "merge pipeline merged --lora lora.safetensors",
+        &["transformer, transformer_2", "--component"],
+    );
 }
 
 #[test]
@@ -270,6 +275,42 @@ fn an_adapter_is_merged_into_the_denoiser_of_either_kind_of_source() {
     let merge = "merge all-in-one.safetensors one.safetensors --lora lora.safetensors --component";
     sandbox.refuses(&format!("{merge} t5xxl"), &["components that --component leaves out"]);
     sandbox.ok(&format!("{merge} denoiser --verify"));
+}
+
+#[test]
+fn an_adapter_for_two_components_is_shared_between_them() {
+    let sandbox = samples();
+    let modules = [
+        ("transformer", "transformer_blocks.0.attn.to_q"),
+        ("text_encoder_2", "encoder.block.0.layer.0.SelfAttention.q"),
+    ];
+    let mut both = Model::new();
+    for (component, module) in modules {
+        let shape = &sandbox.load(&format!("pipeline/{component}"))[&format!("{module}.weight")].shape;
+        let mut own = model_of([format!("{component}.{module}.lora_A.weight")], &[4, shape[1]]);
+        own.extend(model_of([format!("{component}.{module}.lora_B.weight")], &[shape[0], 4]));
+        sandbox.save(&format!("{component}.safetensors"), &own);
+        both.extend(own);
+    }
+    sandbox.save("both.safetensors", &both);
+
+    let adapters = "--lora both.safetensors:0.5 --lora transformer.safetensors";
+    sandbox.ok(&format!("merge pipeline out {adapters} --verify"));
+    sandbox.ok(&format!("verify out --against pipeline {adapters}"));
+    let stranger = format!("verify out --against pipeline {adapters} --lora text_encoder_2.safetensors");
+    sandbox.fails(1, &stranger, &["no adapter that the output was made with"]);
+    for (component, more) in [("transformer", " --lora transformer.safetensors"), ("text_encoder_2", "")] {
+        sandbox
+            .ok(&format!("merge pipeline/{component} {component} --lora {component}.safetensors:0.5{more}"));
+        let merged = sandbox.load(&format!("out/{component}"));
+        assert!(
+            merged == sandbox.load(component) && merged != sandbox.load(&format!("pipeline/{component}"))
+        );
+    }
+    sandbox.refuses(
+        "merge pipeline part --lora both.safetensors --component denoiser",
+        &["text_encoder_2.encoder"],
+    );
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! diffusers pipelines as sources and outputs. Each component is a checkpoint in a subfolder.
 
+mod adapters;
 mod claim;
 mod inspect;
 mod plan;

@@ -11,8 +11,8 @@ use ckptforge_rename::ranks;
 use ckptforge_store::{Destination, PipelineFolder};
 use serde_json::json;
 
-use super::claim;
 use super::inspect::Stored;
+use super::{adapters, claim};
 use crate::card::Card;
 use crate::components::{ComponentError, choose, in_component};
 use crate::options::Options;
@@ -109,6 +109,12 @@ fn steps_by_component(pipeline: &PipelineFolder, recipe: &Recipe) -> Result<BTre
     let known = &pipeline.components;
     let mut steps: BTreeMap<String, Vec<Step>> = BTreeMap::new();
     for step in &recipe.steps {
+        if let Step::Merge(merge) = step {
+            for (name, own) in adapters::share(merge, words, known)? {
+                steps.entry(name).or_default().push(Step::Merge(own));
+            }
+            continue;
+        }
         let with = |is_wanted: &dyn Fn(&ComponentReport) -> bool| -> Result<Vec<String>> {
             let mut chosen = Vec::new();
             for name in known {

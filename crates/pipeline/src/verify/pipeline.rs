@@ -1,11 +1,13 @@
 //! Checks a pipeline: each converted component as a checkpoint, and the copied files by their checksums.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Checksum, Error, Manifest, Result};
+use ckptforge_engine::{Checkpoint, Checksum, Error, Executor, Manifest, Progress, Result};
 use ckptforge_formats::diffusion::is_denoiser;
+use ckptforge_merge::Lora;
 use ckptforge_store::{Boundary, PipelineFolder, is_file};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::checks::Checks;
 use super::findings::{Verification, about};
@@ -27,6 +29,8 @@ pub(super) fn check(
     let mut whole = Verification { warnings: pipeline.warnings.clone(), ..Verification::default() };
     let Some(manifest) = whole.blame(Manifest::find_in(&pipeline.folder))? else { return Ok(whole) };
 
+    let takers = checks.lora.iter().map(|argument| Ok((argument, recorded_by(pipeline, argument)?)));
+    let takers: BTreeMap<_, _> = takers.collect::<Result<_>>()?;
     let mut carried = Vec::new();
     for name in &pipeline.components {
         let path = pipeline.path_of(name);
@@ -42,6 +46,8 @@ pub(super) fn check(
         if !is_taken_by(name, pipeline, |stage| stage["kind"] == "merge") {
             own.lora.clear();
         }
+        // An adapter that no component records stays, so that it is reported.
+        own.lora.retain(|argument| takers[argument].is_empty() || takers[argument].contains(&name));
         if !is_taken_by(name, pipeline, |stage| stage.get("importance").is_some()) {
             own.importance.clear();
         }
@@ -61,11 +67,23 @@ pub(super) fn check(
 /// Whether a file that the user gave, such as an adapter, is for the component `name`. It is for those whose recipes have
 /// a stage that `takes` one, or else for the denoisers.
 fn is_taken_by(name: &str, pipeline: &PipelineFolder, takes: fn(&Value) -> bool) -> bool {
-    let has_stage = |name: &str| {
-        let manifest = Manifest::find_in(&pipeline.path_of(name)).ok().flatten();
-        manifest.is_some_and(|manifest| manifest.recipe["stage"].as_array().into_iter().flatten().any(takes))
-    };
+    let has_stage = |name: &str| stages_of(name, pipeline).iter().any(takes);
     has_stage(name) || (is_denoiser(name) && !pipeline.components.iter().any(|other| has_stage(other)))
+}
+
+/// The components into which the adapter `FILE[:STRENGTH]` was merged.
+fn recorded_by<'a>(pipeline: &'a PipelineFolder, argument: &Path) -> Result<Vec<&'a String>> {
+    let lora = Lora::parse(argument.into()).map_err(Error::rejected)?;
+    let crc32 = json!(lora.record(Executor::new(&Progress::default()))?.crc32);
+    let has_it =
+        |stage: &Value| stage["lora"].as_array().into_iter().flatten().any(|own| own["crc32"] == crc32);
+    Ok(pipeline.components.iter().filter(|name| stages_of(name, pipeline).iter().any(has_it)).collect())
+}
+
+/// The stages that the manifest of the component `name` records.
+fn stages_of(name: &str, pipeline: &PipelineFolder) -> Vec<Value> {
+    let manifest = Manifest::find_in(&pipeline.path_of(name)).ok().flatten();
+    manifest.and_then(|manifest| manifest.recipe["stage"].as_array().cloned()).unwrap_or_default()
 }
 
 /// The files of the component `name` with their checksums, if it was copied whole. The weights files of a converted
