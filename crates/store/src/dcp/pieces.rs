@@ -27,7 +27,7 @@ pub(crate) fn check_whole(path: &Path, metadata: &Metadata, warnings: &mut Vec<S
     let placements: BTreeMap<String, Placement> = serde_json::from_str(record).unwrap_or_default();
     let starts_within = |placement: &Placement| placement.saved_offsets.iter().any(|offset| *offset > 0);
     if let Some((name, _)) = placements.iter().find(|(_, placement)| starts_within(placement)) {
-        return Err(Fault::from(DcpFault::Pieces(clipped(name).into())).at(path));
+        return Err(Fault::from(DcpFault::Pieces(clipped(name))).at(path));
     }
     // The header has no whole shapes, so the first process's shards look like whole tensors.
     if path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(NAME_START)) {
