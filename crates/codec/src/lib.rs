@@ -15,6 +15,7 @@ pub mod decode;
 pub mod df11;
 mod exact_sum;
 mod float;
+pub mod ggml;
 pub mod grouped;
 pub mod hadamard;
 pub mod integer;

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 
 use crate::error::{Fault, Result};
 use crate::file::{InputFile, StoredTensor};
-use crate::gguf::Gguf;
+use crate::gguf::{GgufFile, TensorType, Value};
 use crate::header_reader::HeaderReader;
 use crate::limits;
 
@@ -35,7 +35,7 @@ impl ImatrixFile {
     /// Reads only the names and sizes.
     pub fn open(path: &Path) -> Result<ImatrixFile> {
         let file = Arc::new(InputFile::open(path)?);
-        let entries = match Gguf::read(&file)? {
+        let entries = match GgufFile::read(&file)? {
             Some(gguf) => gguf_entries(gguf, path)?,
             None => older_entries(&file)?,
         };
@@ -43,14 +43,16 @@ impl ImatrixFile {
     }
 }
 
-fn gguf_entries(mut gguf: Gguf, path: &Path) -> Result<BTreeMap<String, ImatrixEntry>> {
-    if gguf.texts.get("general.type").is_none_or(|kind| kind != "imatrix") {
+fn gguf_entries(gguf: GgufFile, path: &Path) -> Result<BTreeMap<String, ImatrixEntry>> {
+    if gguf.keys.get("general.type").and_then(Value::as_str) != Some("imatrix") {
         return Err(Fault::Unsuitable(NOT_AN_IMATRIX).at(path));
     }
-    let all_sums: Vec<_> = gguf.tensors.extract_if(.., |name, _| name.ends_with(SUMS)).collect();
+    let floats = gguf.tensors.into_iter().filter(|(_, tensor)| tensor.kind == TensorType::F32);
+    let mut tensors: BTreeMap<_, _> = floats.map(|(name, tensor)| (name, tensor.stored)).collect();
+    let all_sums: Vec<_> = tensors.extract_if(.., |name, _| name.ends_with(SUMS)).collect();
     let entry = |(mut name, sums): (String, StoredTensor)| {
         name.truncate(name.len() - SUMS.len());
-        match gguf.tensors.remove(&format!("{name}{COUNTS}")) {
+        match tensors.remove(&format!("{name}{COUNTS}")) {
             Some(counts) => Ok((name, ImatrixEntry { sums, counts: Some(counts) })),
             None => Err(Fault::Gguf("an entry has sums and no counts").at(path)),
         }

@@ -14,7 +14,7 @@ pub mod document;
 mod error;
 mod file;
 pub mod format;
-mod gguf;
+pub mod gguf;
 mod guard;
 pub mod header;
 mod header_reader;

@@ -14,6 +14,7 @@ const fn limit(most: u64, unit: &'static str) -> Limit {
 /// The safetensors library's own limit. It also bounds a PyTorch file's zip directory.
 pub const HEADER_BYTES: Limit = limit(100_000_000, "bytes in a header");
 pub const TENSORS: Limit = limit(2_000_000, "tensors");
+pub const GGUF_KEYS: Limit = limit(100_000, "keys in a GGUF header");
 pub const SHARDS: Limit = limit(99_999, "shards");
 pub const RANKS: Limit = limit(256, "tensor-parallel ranks");
 pub const COMPONENTS: Limit = limit(256, "components in a pipeline");

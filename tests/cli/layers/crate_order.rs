@@ -11,7 +11,7 @@ use super::sources;
 const LAYERS: [&[&str]; 9] = [
     &["cli"],
     &["pipeline"],
-    &["hybrid", "merge"],
+    &["hybrid", "merge", "gguf"],
     &["rename", "quant", "df11"],
     &["gpu"],
     &["formats", "audit"],

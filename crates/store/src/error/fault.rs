@@ -50,6 +50,8 @@ pub enum Fault {
     Header(String),
     #[error("damaged GGUF header: {0}")]
     Gguf(&'static str),
+    #[error("tensor `{tensor}` has the GGUF type {id}, which ckptforge does not know")]
+    GgufType { tensor: String, id: u32 },
     #[error("tensor `{tensor}` {problem}")]
     Tensor { tensor: String, problem: TensorFault },
     #[error("its header would take {0} bytes, more than loaders accept; write a folder with smaller shards")]
@@ -152,6 +154,7 @@ impl Fault {
                 | Truncated { .. }
                 | TooLong { .. }
                 | Header(_)
+                | Gguf(_)
                 | Tensor { .. }
                 | Syntax { .. }
                 | Encoding { .. }

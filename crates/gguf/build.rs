@@ -1,0 +1,5 @@
+//! Rebuilds the crate when a family's file is added or removed.
+
+fn main() {
+    println!("cargo::rerun-if-changed=../../mappings/gguf");
+}
