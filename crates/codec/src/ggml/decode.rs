@@ -1,0 +1,160 @@
+//! Blocks to F32, with ggml's arithmetic. The loops have fixed lengths, so that the compiler vectorises them.
+
+use fearless_simd::prelude::*;
+use fearless_simd::u8x16;
+
+use super::BlockType::{self, *};
+use super::levels::{E2M1_DOUBLED, IQ4_LEVELS, half_of_e4m3, half_of_e8m0};
+use crate::float::{F16, FloatType};
+
+type Values = [[u8; 4]];
+
+#[inline(always)]
+pub fn decode<S: Simd>(simd: S, kind: BlockType, blocks: &[u8], values: &mut Values) {
+    macro_rules! each_block {
+        ($($kind:ident)*) => {
+            match kind {
+                $($kind => {
+                    let outputs = values.chunks_exact_mut($kind.block_values());
+                    for (block, values) in blocks.chunks_exact($kind.block_bytes()).zip(outputs) {
+                        decode_block(simd, $kind, block, values);
+                    }
+                })*
+            }
+        };
+    }
+    each_block!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4)
+}
+
+#[inline(always)]
+fn decode_block<S: Simd>(simd: S, kind: BlockType, block: &[u8], values: &mut Values) {
+    let half = |at: usize| F16::widen([block[at], block[at + 1]]);
+    match kind {
+        Q8_0 => scale(&block[2..], 0, half(0), values),
+        Q4_0 => scale(&unpack::<32, 4, 16>(&block[2..]), 8, half(0), values),
+        Q5_0 => scale(&five_bits(&block[2..]), 16, half(0), values),
+        Q4_1 => scale_and_add(&unpack::<32, 4, 16>(&block[4..]), half(0), half(2), values),
+        Q5_1 => scale_and_add(&five_bits(&block[4..]), half(0), half(2), values),
+        Q2_K => {
+            let codes = unpack::<256, 2, 32>(&block[16..]);
+            for (group, values) in values.chunks_exact_mut(16).enumerate() {
+                let unit = half(80) * f32::from(block[group] & 15);
+                let offset = half(82) * f32::from(block[group] >> 4);
+                scale_and_add(&codes[16 * group..][..16], unit, -offset, values);
+            }
+        }
+        Q3_K => {
+            let codes = join(unpack::<256, 2, 32>(&block[32..]), unpack::<256, 1, 32>(block), 2);
+            let scales = join(unpack::<16, 4, 8>(&block[96..]), unpack::<16, 2, 4>(&block[104..]), 4);
+            for (group, values) in values.chunks_exact_mut(16).enumerate() {
+                scale(&codes[16 * group..][..16], 4, half(108) * centred(scales[group], 32), values);
+            }
+        }
+        Q4_K | Q5_K => {
+            let mut codes = unpack::<256, 4, 32>(&block[block.len() - 128..]);
+            if kind == Q5_K {
+                codes = join(codes, unpack::<256, 1, 32>(&block[16..]), 4);
+            }
+            for (group, values) in values.chunks_exact_mut(32).enumerate() {
+                let unit = half(0) * f32::from(six_bits(&block[4..16], group, 0));
+                let offset = half(2) * f32::from(six_bits(&block[4..16], group, 4));
+                scale_and_add(&codes[32 * group..][..32], unit, -offset, values);
+            }
+        }
+        Q6_K => {
+            let codes = join(unpack::<256, 4, 64>(block), unpack::<256, 2, 32>(&block[128..]), 4);
+            for (group, values) in values.chunks_exact_mut(16).enumerate() {
+                scale(&codes[16 * group..][..16], 32, half(208) * centred(block[192 + group], 0), values);
+            }
+        }
+        IQ4_NL => look_up(simd, &unpack::<32, 4, 16>(&block[2..]), IQ4_LEVELS, half(0), values),
+        IQ4_XS => {
+            let scales = join(unpack::<8, 4, 1>(&block[4..]), unpack::<8, 2, 1>(&block[2..]), 4);
+            for (group, values) in values.chunks_exact_mut(32).enumerate() {
+                let codes = unpack::<32, 4, 16>(&block[8 + 16 * group..]);
+                look_up(simd, &codes, IQ4_LEVELS, half(0) * centred(scales[group], 32), values);
+            }
+        }
+        MXFP4 => {
+            look_up(simd, &unpack::<32, 4, 16>(&block[1..]), E2M1_DOUBLED, half_of_e8m0(block[0]), values)
+        }
+        NVFP4 => {
+            for (group, values) in values.chunks_exact_mut(16).enumerate() {
+                let codes = unpack::<16, 4, 8>(&block[4 + 8 * group..]);
+                look_up(simd, &codes, E2M1_DOUBLED, half_of_e4m3(block[group]), values);
+            }
+        }
+    }
+}
+
+/// Reads `N` fields of `BITS` bits. Fields that are `STRIDE` apart share a byte, the first in the low bits.
+#[inline(always)]
+fn unpack<const N: usize, const BITS: usize, const STRIDE: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut fields = [0; N];
+    for run in 0..N * BITS / 8 / STRIDE {
+        let bytes = &bytes[run * STRIDE..][..STRIDE];
+        for place in 0..8 / BITS {
+            let fields = &mut fields[(run * 8 / BITS + place) * STRIDE..][..STRIDE];
+            for at in 0..STRIDE {
+                fields[at] = (bytes[at] >> (place * BITS)) & ((1 << BITS) - 1);
+            }
+        }
+    }
+    fields
+}
+
+#[inline(always)]
+fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] {
+    for at in 0..N {
+        low[at] |= high[at] << shift;
+    }
+    low
+}
+
+/// Reads the codes of Q5_0 or Q5_1: a word of fifth bits, then the low four bits.
+#[inline(always)]
+fn five_bits(bytes: &[u8]) -> [u8; 32] {
+    let mut fifths = [[0; 8]; 4];
+    for (fifths, byte) in fifths.iter_mut().zip(bytes) {
+        // Byte `k` keeps bit `k`, and the addition carries that bit to the top of the byte.
+        let spread = (u64::from(*byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
+        *fifths = (((spread + 0x7f7f_7f7f_7f7f_7f7f) >> 7) & 0x0101_0101_0101_0101).to_le_bytes();
+    }
+    join(unpack::<32, 4, 16>(&bytes[4..]), bytemuck::cast(fifths), 4)
+}
+
+/// Reads the scale (`part` 0) or the offset (`part` 4) of one group of Q4_K or Q5_K.
+#[inline(always)]
+fn six_bits(packed: &[u8], group: usize, part: usize) -> u8 {
+    if group < 4 {
+        return packed[group + part] & 63;
+    }
+    (packed[group + 4] >> part) & 15 | (packed[group - 4 + part] >> 6) << 4
+}
+
+#[inline(always)]
+fn centred(code: u8, zero_point: u8) -> f32 {
+    f32::from(code.wrapping_sub(zero_point) as i8)
+}
+
+#[inline(always)]
+fn scale(codes: &[u8], zero_point: u8, unit: f32, values: &mut Values) {
+    for (value, code) in values.iter_mut().zip(codes) {
+        *value = (unit * centred(*code, zero_point)).to_le_bytes();
+    }
+}
+
+#[inline(always)]
+fn scale_and_add(codes: &[u8], unit: f32, lowest: f32, values: &mut Values) {
+    for (value, code) in values.iter_mut().zip(codes) {
+        *value = (unit * f32::from(*code) + lowest).to_le_bytes();
+    }
+}
+
+#[inline(always)]
+fn look_up<S: Simd>(simd: S, codes: &[u8], levels: [i8; 16], unit: f32, values: &mut Values) {
+    let levels = u8x16::from_slice(simd, bytemuck::cast_slice(&levels));
+    for (codes, values) in codes.chunks_exact(16).zip(values.chunks_exact_mut(16)) {
+        scale(levels.swizzle_dyn(u8x16::from_slice(simd, codes)).as_slice(), 0, unit, values);
+    }
+}
