@@ -58,6 +58,7 @@ pub use model::Model;
 pub use modules::{Modules, representative};
 pub use moves::Moves;
 pub use scheme::{Element, Granularity, Packing, Scheme, is_one_for_each_matrix};
+pub use spans::split_at_spans;
 pub use stage::Stage;
 pub use tied::TiedHead;
 pub use weight::{Cause, Opaque, Piece, Quantized, Unpacker, Weight};

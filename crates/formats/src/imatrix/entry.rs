@@ -12,6 +12,7 @@ pub(super) struct Entry {
     file: Arc<InputFile>,
     sums: Tensor,
     counts: Option<Tensor>,
+    calls: u32,
     /// For each row, whether any token reached it.
     reached: OnceLock<Vec<bool>>,
 }
@@ -20,7 +21,7 @@ impl Entry {
     pub fn new(name: String, stored: ImatrixEntry) -> Entry {
         let file = stored.sums.file.clone();
         let counts = stored.counts.map(Tensor::from);
-        Entry { name, file, sums: stored.sums.into(), counts, reached: OnceLock::new() }
+        Entry { name, file, sums: stored.sums.into(), counts, calls: stored.calls, reached: OnceLock::new() }
     }
 
     pub fn spec(&self) -> &Spec {
@@ -41,6 +42,32 @@ impl Entry {
 
     pub fn row(&self, row: usize, width: usize) -> Result<Vec<f32>> {
         self.read(&self.sums, row * width, width)
+    }
+
+    /// Fails unless the counts divide among so many rows. A matrix for each attention head has one count for all.
+    pub fn check_counts(&self, rows: usize) -> Result<()> {
+        match &self.counts {
+            Some(counts) if !(rows as u64).is_multiple_of(counts.spec.values()) => {
+                Err(Problem::Counts(self.name.clone()).at(self.file.path()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The row's mean squares, to the bit as llama-quantize works them out. They are all 1 if no token reached it.
+    pub fn means(&self, row: usize, width: usize) -> Result<Vec<f32>> {
+        let mut means = self.row(row, width)?;
+        let count = match &self.counts {
+            Some(counts) => {
+                let values_per_count = (self.spec().values() / counts.spec.values()) as usize;
+                self.read(counts, row * width / values_per_count, 1)?[0].round()
+            }
+            None => self.calls.max(1) as f32,
+        };
+        for mean in &mut means {
+            *mean = if count > 0.0 { *mean / count } else { 1.0 };
+        }
+        Ok(means)
     }
 
     fn read(&self, tensor: &Tensor, first: usize, count: usize) -> Result<Vec<f32>> {

@@ -15,6 +15,10 @@ use super::error::{NotHeld, Problem};
 pub struct Imatrix {
     file: Arc<InputFile>,
     pub(super) entries: BTreeMap<String, Arc<Entry>>,
+    /// The first of the texts that the statistics come from, if the file names any.
+    pub dataset: Option<String>,
+    /// How many chunks of text the model has read, or 0 if the file does not say.
+    pub chunks: u32,
 }
 
 /// What tells one imatrix from another, wherever it lies.
@@ -34,13 +38,13 @@ impl Record {
 
 impl Imatrix {
     pub fn open(path: &Path) -> Result<Imatrix> {
-        let ImatrixFile { file, entries } = ImatrixFile::open(path)?;
+        let ImatrixFile { file, entries, dataset, chunks } = ImatrixFile::open(path)?;
         if entries.is_empty() {
             return Err(Problem::Empty.at(path));
         }
         let entries =
             entries.into_iter().map(|(name, stored)| (name.clone(), Entry::new(name, stored).into()));
-        Ok(Imatrix { file, entries: entries.collect() })
+        Ok(Imatrix { file, entries: entries.collect(), dataset, chunks })
     }
 
     /// Opens the file that a stage's option names. From then on, the option serialises as its [`Record`].
@@ -60,6 +64,10 @@ impl Imatrix {
 
     pub fn path(&self) -> &Path {
         self.file.path()
+    }
+
+    pub fn entry_count(&self) -> usize {
+        self.entries.len()
     }
 
     /// Whether it says how often each expert was used, which llama.cpp's older format does not.

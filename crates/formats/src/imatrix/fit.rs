@@ -47,6 +47,26 @@ impl Imatrix {
         context.check()?;
         Ok(statistics)
     }
+
+    /// Names the entries that are outside a model's `layers`, or that are of experts where the model has none.
+    pub(super) fn describe_foreign_entries(
+        &self,
+        layers: &BTreeSet<u32>,
+        with_experts: &BTreeSet<u32>,
+    ) -> Option<String> {
+        let is_foreign = |entry: &&String| {
+            let own = if names::is_of_experts(entry) { with_experts } else { layers };
+            !layers.is_empty() && names::split_entry(entry).is_some_and(|(layer, _)| !own.contains(&layer))
+        };
+        let foreign = keys::fold(self.entries.keys().filter(is_foreign));
+        (!foreign.is_empty()).then(|| {
+            format!(
+                "{} seems to be of another model: this one has no such layers, or no experts in them: {}",
+                self.path().display(),
+                some_of(&foreign)
+            )
+        })
+    }
 }
 
 impl Statistics {
@@ -124,18 +144,7 @@ impl Statistics {
                 with_experts.insert(layer);
             }
         }
-        let is_foreign = |entry: &&String| {
-            let own = if names::is_of_experts(entry) { &with_experts } else { &layers };
-            !layers.is_empty() && names::split_entry(entry).is_some_and(|(layer, _)| !own.contains(&layer))
-        };
-        let foreign = keys::fold(self.imatrix.entries.keys().filter(is_foreign));
-        (!foreign.is_empty()).then(|| {
-            format!(
-                "{} seems to be of another model: this one has no such layers, or no experts in them: {}",
-                self.imatrix.path().display(),
-                some_of(&foreign)
-            )
-        })
+        self.imatrix.describe_foreign_entries(&layers, &with_experts)
     }
 
     /// The statistics of the plain `weight`, whose columns are its last axis unless it is an interleaved stack.

@@ -5,8 +5,10 @@ mod entry;
 mod error;
 mod file;
 mod fit;
+mod means;
 mod names;
 
 pub use self::columns::Columns;
 pub use self::file::{Imatrix, Record};
 pub use self::fit::{Lacking, Statistics};
+pub use self::means::Means;

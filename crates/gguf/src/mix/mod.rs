@@ -1,38 +1,31 @@
 //! llama.cpp's mixes: which type each tensor gets, and its encoding.
 
-use ckptforge_codec::Float;
-use ckptforge_engine::{Input, PlanContext, Result};
+mod apply;
+mod choice;
+pub(crate) mod denoisers;
+mod encode;
+mod error;
+mod keys;
+mod names;
+mod plain;
+mod rule;
+mod table;
+mod types;
 
-use crate::model::Gguf;
+pub use self::choice::Choice;
+pub use self::plain::cast;
+pub use self::table::Mix;
 
-/// The user's options on top of a mix.
-#[derive(Clone, Copy, Default)]
-pub struct Choice<'a> {
-    pub include: &'a [String],
-    pub exclude: &'a [String],
-    pub importance: Option<&'a Input>,
-}
+#[cfg(test)]
+mod tests {
+    use super::denoisers::DENOISERS;
+    use super::*;
 
-pub struct Mix {}
-
-impl Mix {
-    /// The mix called `name`, in any letter case.
-    pub fn named(_name: &str) -> Option<&'static Mix> {
-        None
+    #[test]
+    fn the_tables_name_only_mixes_that_exist() {
+        assert_eq!(Mix::named("q4_k").unwrap().name, "Q4_K_M");
+        for name in DENOISERS.rules.keys().chain(&DENOISERS.refused) {
+            assert_eq!(&Mix::named(name).unwrap().name, name);
+        }
     }
-
-    /// Encodes the tensors lazily, tallies them in `context`, and sets the file's type and the keys about the imatrix.
-    pub fn apply(&self, _gguf: &mut Gguf, _choice: Choice, _context: &mut PlanContext) -> Result<()> {
-        todo!()
-    }
-}
-
-/// Makes a plain file: casts the float matrices to `float`, or leaves them in their types, and sets the file's type.
-pub fn cast(
-    _gguf: &mut Gguf,
-    _float: Option<Float>,
-    _choice: Choice,
-    _context: &mut PlanContext,
-) -> Result<()> {
-    Ok(())
 }
