@@ -1,9 +1,16 @@
 //! llama.cpp's block types. Each stores a row as blocks that hold their own scales.
 
+mod batch;
 mod decode;
+mod direct;
+mod k_types;
+mod lanes;
 mod levels;
-mod plain;
+mod nibble_types;
+mod packer;
 mod repack;
+mod search;
+mod searched;
 
 use crate::isa::vectorised;
 use crate::{Float, Isa, NotFinite};
@@ -90,13 +97,30 @@ impl BlockType {
     /// Encodes whole rows of `width` values into `blocks`. `importance` has one value for each column.
     pub fn encode(
         self,
-        _isa: Isa,
+        isa: Isa,
         rows: (Float, &[u8]),
         width: usize,
         importance: Option<&[f32]>,
         blocks: &mut [u8],
     ) -> Result<(), Unencodable> {
-        blocks.copy_from_slice(&plain::encode(self, &rows.0.load(rows.1), width, importance)?);
+        use BlockType::*;
+        let (float, bytes) = rows;
+        assert_eq!(bytes.len() * self.block_bytes(), blocks.len() * self.block_values() * float.size());
+        assert!(
+            width.is_multiple_of(self.block_values()) && bytes.len().is_multiple_of(width * float.size())
+        );
+        assert!(importance.is_none_or(|importance| importance.len() == width));
+        let importance = importance.filter(|_| self.takes_importance() && width > 0);
+        let encoded = if importance.is_none() && matches!(self, Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0) {
+            vectorised!(isa, simd => direct::encode(simd, self, float, bytes, blocks))
+        } else {
+            vectorised!(isa, simd => searched::encode(simd, self, rows, importance, blocks))
+        };
+        if !encoded {
+            // If the rows hold both faults, NaN or infinity is the one reported, wherever the encoder stopped.
+            float.amax(isa, bytes)?;
+            return Err(Unencodable::TooLarge);
+        }
         Ok(())
     }
 
