@@ -53,6 +53,11 @@ impl Diffusion {
         self.denoiser().is_some_and(|member| member.family.is_some())
     }
 
+    /// The name of the denoiser's family, if it is known.
+    pub fn family_name(&self) -> Option<&'static str> {
+        Some(&self.denoiser()?.family?.name)
+    }
+
     pub(crate) fn denoiser(&self) -> Option<&Member> {
         self.members.iter().find(|member| member.is_denoiser)
     }

@@ -1,26 +1,25 @@
 //! Denoisers as ComfyUI-GGUF reads them.
 
-use ckptforge_engine::{Checkpoint, Config, PlanContext, Result};
-use ckptforge_formats::Model;
+mod error;
+mod export;
+mod header;
+mod import;
+mod native;
+mod reshape;
 
-use crate::model::Gguf;
+use ckptforge_formats::Model;
+use ckptforge_formats::diffusion::Diffusion;
+
+pub use self::export::export;
+pub use self::import::import;
+use crate::mix::denoisers::DENOISERS;
 
 /// Whether `model` is a denoiser or holds one, so that it is for [`export`] to convert or to refuse.
-pub fn is_denoiser(_model: &Model) -> bool {
-    false
+pub fn is_denoiser(model: &Model) -> bool {
+    Diffusion::of(model).has_denoiser() || native::find(model).is_some()
 }
 
 /// Whether this `general.architecture` is a denoiser's.
-pub fn is_architecture(_name: &str) -> bool {
-    false
-}
-
-/// Gives all keys but the file's type, and every tensor, in floats.
-pub fn export(_model: Model, _context: &mut PlanContext) -> Result<Gguf> {
-    todo!()
-}
-
-/// Gives the tensors in their own shapes. Every tensor of `gguf` is plain. `config` is the user's, if any.
-pub fn import(_gguf: &Gguf, _config: Option<Config>, _context: &mut PlanContext) -> Result<Checkpoint> {
-    todo!()
+pub fn is_architecture(name: &str) -> bool {
+    DENOISERS.architecture.contains_key(name)
 }

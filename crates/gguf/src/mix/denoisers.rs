@@ -11,6 +11,7 @@ use super::rule::{Role, Rule};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Denoisers {
+    pub prefixes: Vec<String>,
     small: usize,
     pub(super) refused: Vec<String>,
     pub(super) roles: IndexMap<Role, Names>,
@@ -22,9 +23,16 @@ pub(crate) struct Denoisers {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Denoiser {
+    #[serde(default)]
+    pub families: Vec<String>,
+    pub marks: Vec<String>,
     pub(super) never: Names,
     #[serde(default)]
-    f32: Names,
+    bare: Names,
+    #[serde(default)]
+    pub dropped: Names,
+    #[serde(default)]
+    pub reshaped: bool,
 }
 
 pub(crate) static DENOISERS: LazyLock<Denoisers> = LazyLock::new(|| {
@@ -32,10 +40,10 @@ pub(crate) static DENOISERS: LazyLock<Denoisers> = LazyLock::new(|| {
 });
 
 impl Denoiser {
-    /// Whether ComfyUI-GGUF's converter writes this tensor in F32.
-    pub fn wants_f32(&self, name: &str, shape: &[usize]) -> bool {
-        !(2..=4).contains(&shape.len())
-            || shape.iter().product::<usize>() <= DENOISERS.small
-            || self.f32.has(name)
+    /// Whether the tensor must be F32 or F16. ComfyUI-GGUF decodes other types, BF16 included, only in the weights of
+    /// Linear and Conv2d layers. Small tensors would save nothing.
+    pub fn needs_plain(&self, name: &str, shape: &[usize]) -> bool {
+        let is_decoded = name.ends_with(".weight") && matches!(shape.len(), 2 | 4) && !self.bare.has(name);
+        !is_decoded || shape.iter().product::<usize>() <= DENOISERS.small
     }
 }

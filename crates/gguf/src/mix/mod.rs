@@ -14,6 +14,7 @@ mod types;
 
 pub use self::choice::Choice;
 pub use self::plain::cast;
+pub(crate) use self::plain::cast_entry;
 pub use self::table::Mix;
 
 #[cfg(test)]

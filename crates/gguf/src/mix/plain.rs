@@ -23,11 +23,15 @@ const FLOAT_FILE_TYPES: [(TensorType, u32); 3] =
 /// Makes a plain file: casts the float matrices to `float`, or leaves them in their types, and sets the file's type.
 pub fn cast(gguf: &mut Gguf, float: Option<Float>, choice: Choice, context: &mut PlanContext) -> Result<()> {
     if let Some(float) = float {
-        let left_out =
-            choice.left_out(gguf, |name, entry| reason_to_keep(gguf, name, entry).is_none(), context)?;
-        let reason = |(name, entry)| reason_to_keep(gguf, name, entry).or(left_out.get(name).copied());
-        let reasons: Vec<_> =
-            gguf.tensors.iter().map(|(name, entry)| reason((name.as_str(), entry))).collect();
+        let left_out = choice.left_out(
+            gguf,
+            |name, entry| reason_to_keep(gguf, name, entry, float).is_none(),
+            context,
+        )?;
+        let reason = |(name, entry): (&String, _)| {
+            reason_to_keep(gguf, name, entry, float).or(left_out.get(name).copied())
+        };
+        let reasons: Vec<_> = gguf.tensors.iter().map(reason).collect();
         let dtype = dtype_of(float);
         for ((name, entry), reason) in gguf.tensors.iter_mut().zip(reasons) {
             if let Some(why) = reason {
@@ -59,20 +63,21 @@ pub(crate) fn cast_entry(name: &str, entry: &mut Entry, float: Float, context: &
     }
 }
 
-fn reason_to_keep(gguf: &Gguf, name: &str, entry: &Entry) -> Option<&'static str> {
+/// Why the tensor is not cast to `float`, or `None` if it may be.
+fn reason_to_keep(gguf: &Gguf, name: &str, entry: &Entry, float: Float) -> Option<&'static str> {
     if entry.is_in_blocks() {
         return Some("quantised");
     }
     if entry.data.spec.float().is_none() {
         return Some(NO_FLOAT);
     }
-    // A GGUF does not say which tensors must be F32. For llama.cpp, all of those are among what no mix takes.
+    // A GGUF does not say which tensors its loader needs as they are. For llama.cpp, no mix takes any of those.
     let shape = entry.shape();
-    let wants_f32 = match denoiser_of(gguf) {
-        Some(denoiser) => denoiser.wants_f32(name, &shape),
+    let is_delicate = match denoiser_of(gguf) {
+        Some(denoiser) => denoiser.needs_plain(name, &shape),
         None => entry.sources.is_empty() && reason_to_skip(gguf, name, &shape).is_some(),
     };
-    (entry.keeps_type || (wants_f32 && entry.kind == TensorType::F32)).then_some(NEEDED_AS_IT_IS)
+    (entry.keeps_type || (is_delicate && float != Float::F32)).then_some(NEEDED_AS_IT_IS)
 }
 
 /// `None` if the source's own file type is still true, since the blocks of its mix remain.
@@ -83,10 +88,8 @@ fn file_type(gguf: &Gguf) -> Option<u32> {
     }
     let fp4 = FP4_FILE_TYPES.into_iter().find(|(kind, _)| entries().any(|entry| entry.kind == *kind));
     let values = |(kind, _): &(TensorType, u32)| -> u128 {
-        let open = gguf.tensors.iter().filter(|(name, entry)| reason_to_keep(gguf, name, entry).is_none());
-        open.filter(|(_, entry)| entry.kind == *kind)
-            .map(|(_, entry)| u128::from(entry.data.spec.values()))
-            .sum()
+        let matrices = entries().filter(|entry| entry.kind == *kind && entry.shape().len() > 1);
+        matrices.map(|entry| u128::from(entry.data.spec.values())).sum()
     };
     let (_, file_type) = fp4.or_else(|| FLOAT_FILE_TYPES.into_iter().rev().max_by_key(values))?;
     Some(file_type)

@@ -11,6 +11,8 @@ use super::rule::{Encoding, Facts, Place, Role};
 use super::table::{Mix, TABLE};
 use crate::model::{ARCHITECTURE, Gguf};
 
+const NEVER: &str = "never quantised in a GGUF";
+
 /// What a mix makes of one tensor.
 #[derive(Clone, Copy)]
 pub(super) struct Target {
@@ -34,11 +36,12 @@ pub(super) fn reason_to_skip(gguf: &Gguf, name: &str, shape: &[usize]) -> Option
     }
     let own = match denoiser_of(gguf) {
         Some(_) if rank > 2 => return Some("more than two dimensions"),
+        Some(denoiser) if denoiser.needs_plain(name, shape) => return Some(NEVER),
         Some(denoiser) => Some(&denoiser.never),
         None => gguf.architecture().and_then(|architecture| TABLE.never_in.get(architecture)),
     };
     let is_never = TABLE.never.has(name) || own.is_some_and(|names| names.has(name));
-    is_never.then_some("never quantised in a GGUF")
+    is_never.then_some(NEVER)
 }
 
 impl Mix {
