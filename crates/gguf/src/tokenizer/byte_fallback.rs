@@ -3,26 +3,29 @@
 use ckptforge_engine::{PlanContext, Result, clipped, some_of};
 use ckptforge_store::gguf::Keys;
 
+use super::error::damaged;
 use super::files::{JSON, Source};
 use super::json::{Merges, TokenizerJson, steps};
 use super::keys;
-use super::tokens::{Kind, SPACE_MARK, Token, Tokens, halves, merged_ids};
+use super::tokens::{Kind, SPACE_MARK, Token, Tokens, halves, look_up_merges};
 
 /// The tokens, scored so that llama.cpp joins them in the order of the merges. Takes them out of `json`.
 pub fn read(source: &Source, json: &mut TokenizerJson, context: &mut PlanContext) -> Result<Tokens> {
     let mut tokens =
         Tokens::of_vocab(std::mem::take(&mut json.model.vocab), &json.added_tokens, source.rows)?;
-    let merged = match json.model.merges.take() {
-        Some(Merges(merges)) => merged_ids(&merges, &tokens.ids())?,
+    let merges = match json.model.merges.take() {
+        Some(Merges(merges)) => {
+            look_up_merges(&merges, &tokens.ids()).map_err(|problem| damaged(JSON, problem))?
+        }
         None => Vec::new(),
     };
     let mut first_ranks = vec![None; source.rows];
-    for (rank, id) in merged.iter().enumerate() {
-        first_ranks[*id].get_or_insert(rank);
+    for (rank, merge) in merges.iter().enumerate() {
+        first_ranks[merge.result as usize].get_or_insert(rank);
     }
     for (slot, rank) in tokens.slots.iter_mut().zip(&first_ranks) {
         let Some(token) = slot else { continue };
-        token.score = -(rank.unwrap_or(merged.len()) as f32);
+        token.score = -(rank.unwrap_or(merges.len()) as f32);
         if is_byte(&token.text) {
             token.kind = Kind::Byte;
         }

@@ -4,12 +4,12 @@ use ckptforge_engine::{PlanContext, Result, clipped};
 use ckptforge_store::gguf::Keys;
 use serde_json::Value;
 
-use super::error::{TokenizerError, shortened};
+use super::error::{TokenizerError, damaged, shortened};
 use super::files::{JSON, SETTINGS, Source};
 use super::json::{Merges, TokenizerJson, steps};
 use super::keys;
 use super::pre_tokenizers::Definition;
-use super::tokens::{Token, Tokens, merged_ids};
+use super::tokens::{Token, Tokens, look_up_merges};
 
 /// The setting in which an import keeps the pre-tokenizer's name, since several names share a definition.
 pub const NAME_SETTING: &str = "gguf_pre_tokenizer";
@@ -36,7 +36,7 @@ pub fn read(
     let mut tokens =
         Tokens::of_vocab(std::mem::take(&mut json.model.vocab), &json.added_tokens, source.rows)?;
     if let Some(Merges(merges)) = json.model.merges.take() {
-        merged_ids(&merges, &tokens.ids())?;
+        look_up_merges(&merges, &tokens.ids()).map_err(|problem| damaged(JSON, problem))?;
         keys.insert(keys::MERGES.into(), merges.into());
     }
     add_tokens(source, json, &mut tokens, context)?;

@@ -7,7 +7,7 @@ use super::error::{TokenizerError, damaged};
 use super::files::{MODEL, Source, read_model};
 use super::json::{AddedToken, TokenizerJson};
 use super::keys;
-use super::tokens::{ADDED_SCORE, Kind, Token, Tokens};
+use super::tokens::{ADDED_SCORE, Kind, Token, Tokens, padding};
 
 /// The `model_type` of BPE. The default is Unigram.
 const BPE: i32 = 2;
@@ -153,4 +153,26 @@ fn add_tokens(source: &Source, json: Option<&TokenizerJson>, tokens: &mut Tokens
     }
     tokens.mark_special(source.special_tokens());
     Ok(())
+}
+
+/// The tokenizer.model of these tokens. SentencePiece needs one piece of the type Unknown, which has the id `unknown`.
+pub fn encode(tokens: &Tokens, unknown: usize, adds_space: bool) -> Vec<u8> {
+    let end = tokens.slots.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+    let piece = |id| {
+        let token = tokens.get(id).cloned().unwrap_or_else(|| padding(id));
+        let kind = if id == unknown && token.kind == Kind::Control { Kind::Unknown } else { token.kind };
+        Piece { text: token.text.into(), score: token.score, kind: Some(kind as u64) }
+    };
+    let trainer_spec = TrainerSpec {
+        model_type: Some(BPE),
+        treat_whitespace_as_suffix: None,
+        byte_fallback: Some(tokens.iter().any(|(_, token)| token.kind == Kind::Byte)),
+    };
+    let normalizer_spec = NormalizerSpec {
+        name: Some("identity".into()),
+        precompiled_charsmap: None,
+        add_dummy_prefix: Some(adds_space),
+        remove_extra_whitespaces: Some(false),
+    };
+    ModelProto { pieces: (0..end).map(piece).collect(), trainer_spec, normalizer_spec }.encode_to_vec()
 }

@@ -37,6 +37,9 @@ pub struct Token {
     pub kind: Kind,
 }
 
+/// The id of each token, by its text.
+pub type Ids<'a> = HashMap<&'a str, u32>;
+
 /// The tokens by id. A row of the embedding may have none.
 pub struct Tokens {
     pub slots: Vec<Option<Token>>,
@@ -114,13 +117,18 @@ impl Tokens {
         self.slots.get(id)?.as_ref()
     }
 
+    /// The text of a token, which is empty if there is none.
+    pub fn text(&self, id: usize) -> &str {
+        self.get(id).map_or("", |token| &token.text)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Token)> {
         self.slots.iter().enumerate().filter_map(|(id, slot)| Some((id, slot.as_ref()?)))
     }
 
-    pub fn ids(&self) -> HashMap<&str, usize> {
+    pub fn ids(&self) -> Ids<'_> {
         let mut ids = HashMap::with_capacity(self.slots.len());
-        ids.extend(self.iter().map(|(id, token)| (&*token.text, id)));
+        ids.extend(self.iter().map(|(id, token)| (&*token.text, id as u32)));
         ids
     }
 
@@ -153,9 +161,9 @@ impl Tokens {
         }
         let ids = self.ids();
         if ids.len() < self.slots.len()
-            && let Some((first, token)) = self.iter().find(|(id, token)| ids[&*token.text] != *id)
+            && let Some((first, token)) = self.iter().find(|(id, token)| ids[&*token.text] as usize != *id)
         {
-            let second = ids[&*token.text];
+            let second = ids[&*token.text] as usize;
             return Err(TokenizerError::Repeated { token: clipped(&token.text), first, second }.into());
         }
         let tokens = || self.slots.iter().flatten();
@@ -194,7 +202,7 @@ impl Tokens {
 }
 
 /// Each way to cut `text` into two tokens, as their ids.
-pub fn halves(text: &str, ids: &HashMap<&str, usize>) -> Vec<(usize, usize)> {
+pub fn halves(text: &str, ids: &Ids) -> Vec<(u32, u32)> {
     // The work grows with the square of the length, and SentencePiece trains no longer token.
     const MOST_CHARACTERS: usize = 512;
     if text.chars().nth(MOST_CHARACTERS).is_some() {
@@ -204,19 +212,26 @@ pub fn halves(text: &str, ids: &HashMap<&str, usize>) -> Vec<(usize, usize)> {
     cuts.filter_map(|(left, right)| Some((*ids.get(left)?, *ids.get(right)?))).collect()
 }
 
-/// The id of the token that each merge makes, in their order. Fails if a part or the result is no token.
-pub fn merged_ids(merges: &Array, ids: &HashMap<&str, usize>) -> Result<Vec<usize>, TokenizerError> {
-    let merged_id = |merge: &str| {
+/// Two neighbours and the token that they make, as ids.
+#[derive(Clone, Copy)]
+pub struct Merge {
+    pub left: u32,
+    pub right: u32,
+    pub result: u32,
+}
+
+/// Looks up the merges of a GGUF. The error is the first one with a part or a result that is no token.
+pub fn look_up_merges(merges: &Array, ids: &Ids) -> Result<Vec<Merge>, String> {
+    let look_up = |merge: &str| {
         let (left, right) = merge.split_once(' ')?;
-        ids.get(left).and(ids.get(right))?;
-        ids.get(&*[left, right].concat()).copied()
+        let result = *ids.get(&*[left, right].concat())?;
+        Some(Merge { left: *ids.get(left)?, right: *ids.get(right)?, result })
     };
-    let mut merged = Vec::with_capacity(merges.len());
+    let mut found = Vec::with_capacity(merges.len());
     for merge in merges.iter() {
         let merge = merge.as_str().unwrap_or_default();
-        let lacking =
-            || damaged(JSON, format!("the merge `{}` needs a token that is not there", clipped(merge)));
-        merged.push(merged_id(merge).ok_or_else(lacking)?);
+        let lacking = || format!("the merge `{}` needs a token that is not there", clipped(merge));
+        found.push(look_up(merge).ok_or_else(lacking)?);
     }
-    Ok(merged)
+    Ok(found)
 }
