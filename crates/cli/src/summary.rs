@@ -303,6 +303,9 @@ pub fn inspection(inspection: &Inspection) -> Vec<String> {
     if let Some(method) = &inspection.quant_method {
         lines.push(format!("method     {method}"));
     }
+    if let Some(architecture) = &inspection.architecture {
+        lines.push(format!("GGUF       {architecture}, with {}", counted(inspection.metadata.len(), "key")));
+    }
     if let Some(family) = &inspection.family {
         let dialect = family.dialect.as_deref().unwrap_or("mixed or ambiguous");
         lines.push(format!("key map    {}, dialect {dialect}", family.map));

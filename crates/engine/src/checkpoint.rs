@@ -48,6 +48,8 @@ pub struct Origin {
     pub ranks: Vec<BTreeMap<String, Tensor>>,
     /// Whether the checkpoint is a lone file that holds one rank of several.
     pub is_one_rank: bool,
+    /// Whether the checkpoint's tensors were decoded from the files' blocks as it was opened.
+    pub is_decoded: bool,
     /// The entries of the folder that are neither this checkpoint nor a side file.
     pub left_out: Vec<String>,
     /// The source's own manifest. It is never copied into another output.

@@ -45,7 +45,7 @@ impl Manifest {
     /// The manifest's name in a folder.
     pub const FILE: &str = "ckptforge.json";
     /// The manifest's key in a single file's metadata.
-    pub const KEY: &str = "ckptforge";
+    pub const KEY: &str = ckptforge_store::MANIFEST_KEY;
 
     pub(crate) fn new(recipe: Value) -> Manifest {
         Manifest {
@@ -73,7 +73,8 @@ impl Manifest {
         is_file(&folder.join(Manifest::FILE)).then(|| Manifest::read_in(folder)).transpose()
     }
 
-    pub(crate) fn parse(text: &str, path: &Path) -> Result<Manifest> {
+    /// `path` is the file that holds `text`.
+    pub fn parse(text: &str, path: &Path) -> Result<Manifest> {
         let damaged = |problem: String| Error::rejected(Damaged { path: path.into(), problem });
         let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
         format::check(&value, path)?;

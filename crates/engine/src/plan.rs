@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, Destination, rank_file};
+use ckptforge_store::{Config, Container, Destination, FileNumber, rank_file};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -28,6 +28,7 @@ pub struct Contents {
     /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
     pub shapes: BTreeMap<String, Vec<usize>>,
     pub sharding: Sharding,
+    pub container: Container,
     /// For a single file, the texts that go beside it, by their file names.
     pub beside: BTreeMap<String, String>,
     /// Which loaders open the output.
@@ -37,6 +38,7 @@ pub struct Contents {
 /// Everything about an output that can be known without reading tensor data.
 pub struct Plan {
     pub(crate) shards: Vec<Shard>,
+    pub container: Container,
     pub(crate) metadata: Metadata,
     /// The index's name, if there is more than one shard.
     pub(crate) index: Option<String>,
@@ -44,6 +46,7 @@ pub struct Plan {
     pub(crate) copies: BTreeMap<String, PathBuf>,
     /// The manifest, without the files and checksums that the commit adds.
     pub(crate) manifest: Manifest,
+    /// Whether the output is no folder. It is one file then, or the splits that stand for one.
     pub(crate) is_single_file: bool,
     /// The checkpoints in the output's subfolders. If there are any, `shards` has their files in this order, and no others.
     pub(crate) nested: Vec<Nested>,
@@ -87,10 +90,11 @@ impl Plan {
         max_shard_bytes: u64,
         recipe: Value,
     ) -> Result<Plan> {
-        let Contents { mut checkpoint, weights, shapes, sharding, beside, loaders } = contents;
+        let Contents { mut checkpoint, weights, shapes, sharding, container, beside, loaders } = contents;
         let stem = destination.file_stem();
         let mut plan = Plan {
             shards: Vec::new(),
+            container,
             metadata: std::mem::take(&mut checkpoint.metadata),
             index: None,
             texts: BTreeMap::new(),
@@ -117,7 +121,8 @@ impl Plan {
         let units = sharding::units(tensors, weights, packers);
         plan.shards = match sharding {
             Sharding::BySize => {
-                sharding::by_size(units, if stem.is_some() { u64::MAX } else { max_shard_bytes })
+                let is_one_file = stem.is_some() && !plan.container.has_splits();
+                sharding::by_size(units, if is_one_file { u64::MAX } else { max_shard_bytes })
             }
             Sharding::AsSource(files) => sharding::as_source(units, &files, stem.is_some()),
             Sharding::Ranks(ranks) => {
@@ -129,9 +134,10 @@ impl Plan {
         };
         let count = plan.shards.len();
         for (index, shard) in plan.shards.iter_mut().enumerate() {
-            shard.name = destination.file_name().unwrap_or_else(|| naming.shard(index, count));
+            shard.number = FileNumber { index, count };
+            shard.name = plan.container.file_name(destination, &naming, shard.number);
         }
-        plan.index = (count > 1).then(|| naming.index());
+        plan.index = (count > 1 && stem.is_none()).then(|| naming.index());
         Ok(plan)
     }
 
@@ -140,6 +146,7 @@ impl Plan {
     pub fn nest(plans: Vec<(String, Plan)>, side_files: BTreeMap<String, SideFile>, recipe: Value) -> Plan {
         let mut whole = Plan {
             shards: Vec::new(),
+            container: Container::Safetensors,
             metadata: Metadata::new(),
             index: None,
             texts: BTreeMap::new(),

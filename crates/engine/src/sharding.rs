@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ckptforge_store::InputFile;
+use ckptforge_store::{FileNumber, InputFile};
 
 use crate::names;
 use crate::packer::Packer;
@@ -26,6 +26,7 @@ pub enum Sharding {
 #[derive(Clone, Default)]
 pub(crate) struct Shard {
     pub name: String,
+    pub number: FileNumber,
     pub tensors: Vec<(String, Tensor)>,
     pub packers: Vec<Arc<dyn Packer>>,
     /// Whether the tensors are written in this order, and cloned from the source where they can be.

@@ -20,7 +20,15 @@ pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
         is_own_output: origin.manifest.is_some(),
         ..Declarations::default()
     };
-    let mut model = Model { config, side_files, metadata, naming, declarations, ..Model::default() };
+    let mut model = Model {
+        config,
+        side_files,
+        metadata,
+        naming,
+        declarations,
+        is_decoded: origin.is_decoded,
+        ..Model::default()
+    };
 
     // ckptforge quantises only what it understands, so whatever it wrote beside its codes was a parameter.
     let own = origin.manifest.as_ref().filter(|manifest| has_quantized(manifest));

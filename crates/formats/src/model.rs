@@ -28,6 +28,8 @@ pub struct Model {
     pub loader: Option<Loader>,
     /// The components of an all-in-one file that the user has named. Stages leave the others as they are.
     pub chosen: Vec<Component>,
+    /// Whether its quantised weights were decoded as it was opened, as a GGUF's are.
+    pub is_decoded: bool,
     pub(crate) declarations: Declarations,
 }
 

@@ -8,9 +8,11 @@
 mod decode;
 pub mod diffusion;
 pub mod family;
+mod files;
 pub mod general;
 pub mod mix;
 mod model;
 pub mod tokenizer;
 
+pub use files::{Opened, STALE_RECORD, open};
 pub use model::{ARCHITECTURE, Entry, Gguf};

@@ -9,6 +9,7 @@ use ckptforge_rename::ranks;
 use ckptforge_store::Fault;
 
 use crate::error::Error;
+use crate::gguf::GgufError;
 use crate::loaders::Claim;
 use crate::options::Options;
 use crate::report::{Report, Totals, forecast};
@@ -44,6 +45,9 @@ pub fn apply(
             Report { input: Totals::of(&checkpoint), dry_run: options.dry_run, ..Report::default() };
         let destination =
             options.destination(destination, &[base_origin.paths(), vec![overlay.into()]].concat())?;
+        if destination.is_gguf() {
+            return Err(GgufError::WithOutput("apply").into());
+        }
         let mut applied = Applied::open(checkpoint, overlay, (!options.dry_run).then_some(executor))?;
 
         let max_error = options.gates.max_error;

@@ -6,10 +6,10 @@ use ckptforge_engine::{
     self as engine, Executor, Input, NameMap, Origin, Plan, PlanContext, Progress, Written, digest, is_file,
 };
 use ckptforge_formats::conventions::quanto;
-use ckptforge_rename::ranks;
-use ckptforge_store::{Destination, Guard, Pin, PipelineFolder, safetensors_stem};
+use ckptforge_store::{Destination, Guard, Pin, PipelineFolder, gguf_stem, output_stem};
 
 use crate::error::Error;
+use crate::gguf::{self, GgufError, Source};
 use crate::name_map::{self, MapFile};
 use crate::options::Options;
 use crate::overlays;
@@ -23,7 +23,7 @@ use crate::verify::{self, Checks};
 
 /// Converts the checkpoint at `source` by `recipe`, in one pass.
 ///
-/// `destination` is one file if it ends in `.safetensors`, and otherwise a folder. It is whole or
+/// `destination` is one file if it ends in `.safetensors` or `.gguf`, and otherwise a folder. It is whole or
 /// absent afterwards, and the source is only read.
 pub fn convert(
     source: impl AsRef<Path>,
@@ -155,11 +155,14 @@ fn plan(
     options: &Options,
     context: &mut PlanContext,
 ) -> engine::Result<Planned> {
+    if recipe.settings.pre_tokenizer.is_some() && gguf_stem(&destination.to_string_lossy()).is_none() {
+        return Err(GgufError::PreTokenizerUnused.into());
+    }
     let _pin = Pin::new(source)?;
     let Some(pipeline) = PipelineFolder::open(source)? else {
         return plan_one(source, None, destination, recipe, options, context);
     };
-    if safetensors_stem(&destination.to_string_lossy()).is_none() {
+    if output_stem(&destination.to_string_lossy()).is_none() {
         return pipelines::plan(&pipeline, destination, recipe, options, context);
     }
     let name = pipelines::single_component(&pipeline, &std::mem::take(&mut recipe.settings.component))?;
@@ -179,9 +182,13 @@ fn plan_one(
     options: &Options,
     context: &mut PlanContext,
 ) -> engine::Result<Planned> {
-    let (mut checkpoint, mut origin) = ranks::open(source, &recipe.renames())?;
+    let (source, mut origin) = Source::open(source, recipe)?;
     context.warnings.extend(origin.warnings.iter().cloned());
-    let input = Totals::as_stored(&checkpoint, &origin);
+    if gguf_stem(&destination.to_string_lossy()).is_some() {
+        return plan_gguf(source, origin, component, destination, recipe, options, context);
+    }
+    let input = source.totals(&origin);
+    let mut checkpoint = source.into_checkpoint(recipe, &mut origin, context)?;
 
     let (base, base_origin) = overlays::base_for(&recipe.settings, &mut checkpoint)?;
     let inputs =
@@ -232,6 +239,48 @@ fn plan_one(
         ..Report::default()
     };
     Ok(Planned { plan, origin, destination, report, carried: Vec::new(), tiers, map_file, has_other_base })
+}
+
+/// As [`plan_one`], for a destination that is a GGUF.
+fn plan_gguf(
+    source: Source,
+    mut origin: Origin,
+    component: Option<String>,
+    destination: &Path,
+    recipe: &mut Recipe,
+    options: &Options,
+    context: &mut PlanContext,
+) -> engine::Result<Planned> {
+    if options.emit_map.is_some() || recipe.settings.base.is_some() {
+        return Err(GgufError::WithOutput("--emit-map or --base").into());
+    }
+    let input = source.totals(&origin);
+    let destination = options.destination(destination, &[origin.paths(), recipe.paths()].concat())?;
+    let Converted { contents, stages, compatibility, .. } =
+        gguf::convert(recipe, source, &mut origin, context)?;
+    recipe.settings.component.extend(component);
+    let max_split_size = recipe.settings.max_shard_size;
+    let record = recipe.record_with(max_split_size);
+    let recipe_digest = digest(&record);
+    let plan = Plan::new(contents, &destination, max_split_size.map_or(u64::MAX, |size| size.0), record)?;
+    let report = Report {
+        input,
+        stages,
+        loaders: plan.loaders.clone(),
+        compatibility,
+        recipe_digest,
+        ..Report::default()
+    };
+    Ok(Planned {
+        plan,
+        origin,
+        destination,
+        report,
+        carried: Vec::new(),
+        tiers: Vec::new(),
+        map_file: None,
+        has_other_base: false,
+    })
 }
 
 impl Recipe {

@@ -21,6 +21,9 @@ pub struct Inspection {
     pub input: Totals,
     /// The model family and dialect of its names, if a built-in key map accounts for them all.
     pub family: Option<Family>,
+    /// For a GGUF, its `general.architecture`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub architecture: Option<String>,
     /// Its weights files.
     pub files: Vec<String>,
     /// For a folder of tensor-parallel ranks, how many. All else describes the merged model.
@@ -116,6 +119,8 @@ pub(crate) fn describe(checkpoint: Checkpoint, origin: Origin) -> Result<Inspect
     for layout in model.weights.values().filter_map(Weight::layout_name).chain(unscaled) {
         *layouts.entry(layout).or_default() += 1;
     }
+    let files = file_names(&origin);
+    let made_by = stage_kinds(&origin);
     let mut warnings = origin.warnings;
     if origin.is_one_rank {
         warnings.push(OneRank(origin.path).to_string());
@@ -123,15 +128,11 @@ pub(crate) fn describe(checkpoint: Checkpoint, origin: Origin) -> Result<Inspect
     let unknowns = model.unknown_declarations().into_iter().chain(model.unknown_weights());
     warnings.extend(unknowns.map(|unknown| unknown.to_string()));
 
-    let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
     Ok(Inspection {
         input,
         family: ckptforge_rename::identify(&model),
-        files: origin
-            .files
-            .iter()
-            .map(|file| file.path().file_name().unwrap_or_default().to_string_lossy().into())
-            .collect(),
+        architecture: None,
+        files,
         ranks: has_ranks.then_some(origin.ranks.len()),
         overlay: None,
         components: ComponentReport::all_in(&model),
@@ -141,13 +142,24 @@ pub(crate) fn describe(checkpoint: Checkpoint, origin: Origin) -> Result<Inspect
         compatibility: claim_of(&model).compatibility(),
         folded,
         tensors,
-        made_by: stages
-            .filter_map(|stage| stage.get("kind").and_then(Value::as_str))
-            .map(str::to_owned)
-            .collect(),
+        made_by,
         metadata: model.metadata,
         warnings,
     })
+}
+
+pub(crate) fn file_names(origin: &Origin) -> Vec<String> {
+    origin
+        .files
+        .iter()
+        .map(|file| file.path().file_name().unwrap_or_default().to_string_lossy().into())
+        .collect()
+}
+
+/// The kinds of the stages in the recorded recipe.
+pub(crate) fn stage_kinds(origin: &Origin) -> Vec<String> {
+    let stages = origin.manifest.iter().filter_map(|manifest| manifest.recipe["stage"].as_array()).flatten();
+    stages.filter_map(|stage| stage.get("kind").and_then(Value::as_str)).map(str::to_owned).collect()
 }
 
 /// What tensors must have in common to be folded into one line.

@@ -9,8 +9,8 @@ use ckptforge_store::PipelineFolder;
 
 use crate::describe::{Inspection, OverlayInfo, describe};
 use crate::error::Error;
-use crate::pipelines;
 use crate::report::Totals;
+use crate::{gguf, pipelines};
 
 /// Describes a weights file, an index, a model folder, a pipeline or an overlay, on disk or on the Hub. Reads no tensor data.
 pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
@@ -18,6 +18,9 @@ pub fn inspect(source: impl AsRef<Path>) -> Result<Inspection, Error> {
     let _pin = ckptforge_store::Pin::new(path).map_err(Error::new)?;
     if Unapplied::is_at(path) {
         return inspect_overlay(Unapplied::open(path).map_err(Error::new)?);
+    }
+    if let Some(opened) = ckptforge_gguf::open(path).map_err(Error::new)? {
+        return Ok(gguf::inspect(opened));
     }
     if let Some(pipeline) = PipelineFolder::open(path)? {
         return pipelines::inspect(&pipeline).map_err(Error::new);

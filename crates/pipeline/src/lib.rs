@@ -15,6 +15,7 @@ mod error;
 pub mod escape;
 mod files;
 mod gates;
+mod gguf;
 mod infer;
 mod inspect;
 mod loaders;

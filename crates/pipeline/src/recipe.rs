@@ -23,7 +23,7 @@ pub(crate) const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
-    /// The most tensor data in one file of a folder; GB is 10^9, GiB 2^30 [default: 5GB]
+    /// The most tensor data in one file of a folder, or in one split of a GGUF; GB is 10^9, GiB 2^30 [default: 5GB; a GGUF is not split]
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_shard_size: Option<Size>,
 
@@ -39,6 +39,10 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) component: Vec<String>,
+
+    /// For a GGUF: llama.cpp's name for the tokenizer's way to split text, or `none` to leave the vocabulary out [default: by its definition]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) pre_tokenizer: Option<String>,
 
     /// Only warn of a pattern or entry that matches nothing
     #[arg(long)]
@@ -186,6 +190,7 @@ impl Recipe {
     pub fn with(mut self, settings: Settings) -> Recipe {
         self.settings.max_shard_size = settings.max_shard_size.or(self.settings.max_shard_size);
         self.settings.config = settings.config.or(self.settings.config);
+        self.settings.pre_tokenizer = settings.pre_tokenizer.or(self.settings.pre_tokenizer);
         self.settings.base = settings.base.or(self.settings.base);
         if !settings.component.is_empty() {
             self.settings.component = settings.component;
@@ -310,10 +315,11 @@ impl Recipe {
 
     /// The recipe as a manifest keeps it: a recipe again, with the contents of the files that it read.
     pub(crate) fn record(&self) -> Value {
-        let mut record = given(json!(Settings {
-            max_shard_size: Some(Size(self.settings.shard_bytes())),
-            ..self.settings.clone()
-        }));
+        self.record_with(Some(Size(self.settings.shard_bytes())))
+    }
+
+    pub(crate) fn record_with(&self, max_shard_size: Option<Size>) -> Value {
+        let mut record = given(json!(Settings { max_shard_size, ..self.settings.clone() }));
         record["stage"] = self.steps.iter().map(|step| given(json!(step))).collect();
         record
     }

@@ -188,7 +188,7 @@ pub struct StageReport {
 pub struct TensorInfo {
     /// Its full name.
     pub name: String,
-    /// As safetensors spells it, such as `BF16`.
+    /// As safetensors spells it, such as `BF16`, or as llama.cpp does, such as `Q4_K`.
     pub dtype: String,
     /// Its size along each axis.
     pub shape: Vec<usize>,
@@ -223,7 +223,8 @@ pub(crate) fn forecast(plan: &Plan) -> (Totals, Vec<TensorInfo>) {
     for PlannedTensor { name, spec, is_estimate } in plan.tensors() {
         totals.add(&spec);
         totals.estimate |= is_estimate;
-        tensors.push(TensorInfo::new(name, spec, is_estimate));
+        let (dtype, shape) = plan.container.stated(&name, spec.dtype, &spec.shape);
+        tensors.push(TensorInfo { dtype, shape, ..TensorInfo::new(name, spec, is_estimate) });
     }
     tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
     (totals, tensors)

@@ -12,6 +12,9 @@ use ckptforge_formats::decode::{Decoded, Decoder, Undecodable};
 use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Model, Unknown, Weight, df11, lift};
 
+use ckptforge_gguf::Opened;
+
+use crate::gguf;
 use crate::overlays::open_over;
 use crate::report::Totals;
 
@@ -23,13 +26,23 @@ pub(crate) struct Source {
 }
 
 /// Opens two checkpoints. Each gives the shapes that the other's DF11 groups may lack. An overlay is laid over one
-/// of `bases`, or if there are none over the other checkpoint.
+/// of `bases`, or if there are none over the other checkpoint. Two GGUFs keep their own names, and one is imported.
 pub(crate) fn open_both(a: &Path, b: &Path, bases: &[PathBuf], executor: Executor) -> Result<[Source; 2]> {
     let bases = if bases.is_empty() { vec![a, b] } else { bases.iter().map(PathBuf::as_path).collect() };
-    let (a, a_origin) = open_over(a, &bases, executor)?;
-    let (b, b_origin) = open_over(b, &bases, executor)?;
-    let a_stored = Totals::as_stored(&a, &a_origin);
-    let b_stored = Totals::as_stored(&b, &b_origin);
+    let a_gguf = ckptforge_gguf::open(a)?;
+    let b_gguf = ckptforge_gguf::open(b)?;
+    let are_ggufs = a_gguf.is_some() && b_gguf.is_some();
+    let open = |path, gguf: Option<Opened>| -> Result<_> {
+        let Some(Opened { gguf, mut origin, .. }) = gguf else {
+            let (checkpoint, origin) = open_over(path, &bases, executor)?;
+            return Ok((Totals::as_stored(&checkpoint, &origin), checkpoint, origin));
+        };
+        let stored = gguf::totals(&gguf);
+        let checkpoint = if are_ggufs { gguf::as_stored(gguf)? } else { gguf::imported(gguf, &mut origin)? };
+        Ok((stored, checkpoint, origin))
+    };
+    let (a_stored, a, a_origin) = open(a, a_gguf)?;
+    let (b_stored, b, b_origin) = open(b, b_gguf)?;
     let a = decompress_and_lift(a, &a_origin, || Ok(lift(b.clone(), &b_origin)?.shapes()))?;
     let b = decompress_and_lift(b, &b_origin, || Ok(a.shapes()))?;
     Ok([

@@ -58,16 +58,7 @@ pub(crate) fn run(
     let mut course = Course { source: Lossy::of(&model), ..Course::default() };
     let compress = recipe.steps.pop_if(|step| matches!(step, Step::Compress(_)));
     let written = std::mem::take(&mut recipe.steps);
-    for (index, step) in written.iter().enumerate() {
-        if let Some(rename) = arrange::rename_before(&written[index..], &model) {
-            course.take(rename, &mut model, context)?;
-        }
-        course.take_written(step.clone(), &mut model, context)?;
-        let wanted = arrange::wanted_after(step, &written[index + 1..], &model).filter(|_| !has_ranks);
-        if let Some(rename) = wanted.and_then(|loader| arrange::rename_for(loader, &model)) {
-            course.take(rename, &mut model, context)?;
-        }
-    }
+    course.take_all(&written, has_ranks, &mut model, context)?;
     if let Some(rename) =
         model.loader.filter(|_| !has_ranks).and_then(|loader| arrange::rename_for(loader, &model))
     {
@@ -143,9 +134,9 @@ pub(crate) fn run(
 
 /// The steps that have run, those that the recipe gained included.
 #[derive(Default)]
-struct Course {
-    steps: Vec<Step>,
-    stages: Vec<StageReport>,
+pub(crate) struct Course {
+    pub steps: Vec<Step>,
+    pub stages: Vec<StageReport>,
     tiers: Vec<TierPlan>,
     source: Lossy,
     /// The parameters that had a tensor until one of the user's renames.
@@ -153,6 +144,27 @@ struct Course {
 }
 
 impl Course {
+    /// Runs the steps that the user has `written`, and the renames that they call for.
+    pub fn take_all(
+        &mut self,
+        written: &[Step],
+        has_ranks: bool,
+        model: &mut Model,
+        context: &mut PlanContext,
+    ) -> Result<()> {
+        for (index, step) in written.iter().enumerate() {
+            if let Some(rename) = arrange::rename_before(&written[index..], model) {
+                self.take(rename, model, context)?;
+            }
+            self.take_written(step.clone(), model, context)?;
+            let wanted = arrange::wanted_after(step, &written[index + 1..], model).filter(|_| !has_ranks);
+            if let Some(rename) = wanted.and_then(|loader| arrange::rename_for(loader, model)) {
+                self.take(rename, model, context)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Runs a step of the user's own.
     fn take_written(&mut self, mut step: Step, model: &mut Model, context: &mut PlanContext) -> Result<()> {
         if matches!(step, Step::Quantize(_) | Step::Hybrid(_)) {
@@ -206,7 +218,17 @@ impl Course {
         Ok(Some(Sharding::Ranks(tensors)))
     }
 
-    fn record(&mut self, step: Step, context: &mut PlanContext) {
+    /// Adds what has happened since the last stage to its report.
+    pub fn add_to_last(&mut self, context: &mut PlanContext) {
+        let Tallies { renamed, changed, left_alone } = context.take_tallies();
+        if let Some(last) = self.stages.last_mut() {
+            last.renamed.extend(renamed);
+            last.changed.extend(changed);
+            last.left_alone.extend(left_alone);
+        }
+    }
+
+    pub fn record(&mut self, step: Step, context: &mut PlanContext) {
         let Tallies { renamed, changed, left_alone } = context.take_tallies();
         self.stages.push(StageReport { kind: step.kind(), component: None, renamed, changed, left_alone });
         self.steps.push(step);
@@ -255,7 +277,7 @@ pub(crate) fn open(
     Ok(model)
 }
 
-fn read_config(input: &Input, context: &mut PlanContext) -> Result<Config> {
+pub(crate) fn read_config(input: &Input, context: &mut PlanContext) -> Result<Config> {
     let contents = input.contents_or(|path| {
         let document = Config::read_record(path)?;
         context.warn_repaired(path, &document.repairs);

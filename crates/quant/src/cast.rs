@@ -26,15 +26,20 @@ pub struct Cast {
     /// Take only the tensors that match
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
-    include: Vec<String>,
+    pub include: Vec<String>,
 
     /// Leave alone the tensors that match
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
-    exclude: Vec<String>,
+    pub exclude: Vec<String>,
 }
 
 impl Cast {
+    /// The type to write, unless that is FP8.
+    pub fn float(&self) -> Option<Float> {
+        Spec::new(self.dtype?.dtype(), []).float()
+    }
+
     pub fn precision(&self) -> Option<Precision> {
         precision_of(self.dtype?.dtype())
     }

@@ -48,6 +48,21 @@ impl Dequantize {
         Dequantize { dtype: Some(FloatName::Bf16), ..Dequantize::default() }
     }
 
+    /// Decodes every quantised weight to F32, which loses nothing more.
+    pub fn to_f32() -> Dequantize {
+        Dequantize { dtype: Some(FloatName::F32), ..Dequantize::default() }
+    }
+
+    /// The type that the user has asked for.
+    pub fn float(&self) -> Option<Float> {
+        self.dtype.map(FloatName::float)
+    }
+
+    /// Whether it has patterns, and so may leave some weights quantised.
+    pub fn has_patterns(&self) -> bool {
+        !self.include.is_empty() || !self.exclude.is_empty()
+    }
+
     /// Takes only the weights that match one of `include`.
     pub fn only(self, include: Vec<String>) -> Dequantize {
         Dequantize { include, ..self }
@@ -66,7 +81,7 @@ impl Stage for Dequantize {
         let exclude = Patterns::new(&self.exclude)?;
         model.require_understood("dequantise")?;
         let stated = || Spec::new(config::stated_dtype(&model.config)?, []).float();
-        let float = self.dtype.map(FloatName::float).or_else(stated).unwrap_or(Float::Bf16);
+        let float = self.float().or_else(stated).unwrap_or(Float::Bf16);
         let shapes = self.shapes.as_ref().map(|input| shapes::read(input, context)).transpose()?;
         let decoder = Decoder::new(model, shapes.unwrap_or_default(), context.diagnostics.clone());
 
@@ -97,7 +112,7 @@ impl Stage for Dequantize {
             context.problem(QuantError::LostScales(names::fold(&unscaled)));
         } else if !unscaled.is_empty() && !self.allow_unscaled {
             context.problem(QuantError::Unscaled(names::fold(&unscaled)));
-        } else if quantized.is_empty() && unscaled.is_empty() {
+        } else if quantized.is_empty() && unscaled.is_empty() && !model.is_decoded {
             context.mismatch(Some("there is no quantised weight to dequantise".into()));
         }
 

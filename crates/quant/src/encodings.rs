@@ -12,7 +12,8 @@ use ckptforge_formats::encode::{Codec, Encoding};
 use ckptforge_formats::{Layout, Model};
 
 use crate::error::QuantError;
-use crate::options::{Format, LayoutName, Qtype, Quantize, ScaleRule, spelling};
+use crate::format::{Format, spelling};
+use crate::options::{LayoutName, Qtype, Quantize, ScaleRule};
 
 fn power_rule(rule: ScaleRule) -> Option<PowerRule> {
     match rule {
@@ -66,7 +67,7 @@ pub(crate) fn quanto(qtype: Qtype) -> Encoding {
 /// The encoding that `options` ask for. Without `--layout`, MXFP8 joins the convention that `model` has.
 pub(crate) fn from_options(options: &Quantize, model: &Model) -> Result<Encoding, QuantError> {
     use LayoutName::*;
-    let format = options.format.unwrap_or_default();
+    let format = options.safetensors_format()?;
     let rule = options.scale_rule;
     let unwanted = |option, value: Option<String>| QuantError::NotForFormat {
         format: spelling(&format),

@@ -14,6 +14,10 @@ pub enum QuantError {
         "--importance chooses the scales of --format nf3, nvfp4, mxfp4 and int4, and would do nothing for {0}"
     )]
     NoUseForImportance(&'static str),
+    #[error("--format {0} is one of GGUF's mixes, so DST must end in .gguf, and no stage may follow")]
+    MixOutsideGguf(&'static str),
+    #[error("a GGUF cannot hold this format; give --format one of llama.cpp's mixes, such as q4_k_m or q8_0")]
+    NotInGguf,
     #[error("--format {format} takes a --group-size among {sizes:?}, and not {size}")]
     GroupSize { format: String, size: usize, sizes: &'static [usize] },
     #[error("--format {format} takes no {}", format!("{option} {value}").trim_end())]

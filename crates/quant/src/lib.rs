@@ -7,6 +7,8 @@ mod defaults;
 mod dequantize;
 pub mod encodings;
 mod error;
+mod for_gguf;
+mod format;
 mod moves;
 mod options;
 mod quantize;

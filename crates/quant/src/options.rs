@@ -5,13 +5,15 @@ use ckptforge_engine::{Dtype, Input, one_or_many};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::format::FormatName;
+
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Quantize {
-    /// The format to write [default: quanto, or one that suits --loader]
-    #[arg(long, value_enum)]
-    pub(crate) format: Option<Format>,
+    /// The format to write [default: quanto, or one that suits --loader; for a GGUF, q8_0]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub(crate) format: Option<FormatName>,
 
     /// Quantise the modules that this quanto map lists, each to its qtype
     #[arg(long, value_name = "QUANTO_MAP")]
@@ -24,12 +26,12 @@ pub struct Quantize {
     /// Take only the linear layers that match; a pattern that matches none (lm_head) adds what it names
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
-    pub(crate) include: Vec<String>,
+    pub include: Vec<String>,
 
     /// Leave alone the weights that match
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
-    pub(crate) exclude: Vec<String>,
+    pub exclude: Vec<String>,
 
     /// For quanto: the type of the codes [default: qfloat8_e4m3fn]
     #[arg(long, value_enum, value_name = "Q")]
@@ -53,37 +55,9 @@ pub struct Quantize {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) asymmetric: bool,
 
-    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4, mxfp4 and int4 by its activation statistics
+    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4, mxfp4, int4 and GGUF's mixes by its activation statistics
     #[arg(long, value_name = "FILE")]
     pub importance: Option<Input>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Format {
-    /// optimum-quanto's types, by --qtype or the map
-    #[default]
-    Quanto,
-    /// FP8 with a scale for each row: compressed-tensors' FP8_DYNAMIC
-    Fp8Channel,
-    /// FP8 with a scale for each block of 128 by 128
-    Fp8Block,
-    /// FP8 with one scale for each tensor, for ComfyUI
-    Fp8Comfy,
-    /// FP8 with a power-of-two scale for every 32 values
-    Mxfp8,
-    /// FP4 with a power-of-two scale for every 32 values
-    Mxfp4,
-    /// FP4 with an FP8 scale for every 16 values, and one for the tensor
-    Nvfp4,
-    /// Three bits with an FP8 scale for every 32 values
-    Nf3,
-    /// INT4 with a scale for each group: compressed-tensors' W4A16
-    Int4,
-    /// INT8 with a scale for each row: compressed-tensors' W8A8
-    Int8,
-    /// INT8 with a scale for each row, after a rotation, for ComfyUI
-    Int8Convrot,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -199,9 +173,4 @@ impl CastType {
             CastType::E5m2 => Dtype::F8_E5M2,
         }
     }
-}
-
-/// A value as the command line spells it.
-pub(crate) fn spelling(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

@@ -10,7 +10,8 @@ use ckptforge_formats::{Model, Modules, Stage, Weight};
 
 use crate::encodings;
 use crate::error::QuantError;
-use crate::options::{Format, Quantize};
+use crate::format::Format;
+use crate::options::Quantize;
 use crate::select::select;
 use crate::target;
 use crate::weights::{Choice, quantize_weights};
@@ -134,7 +135,7 @@ impl Quantize {
         match &self.map {
             Some(_) if self.tier.is_some() => Err(QuantError::Exclusive("--map", "--tier")),
             Some(_) if self.qtype.is_some() => Err(QuantError::Exclusive("--map", "--qtype")),
-            Some(_) if self.format.unwrap_or_default() != Format::Quanto => Err(QuantError::MapNeedsQuanto),
+            Some(_) if self.safetensors_format()? != Format::Quanto => Err(QuantError::MapNeedsQuanto),
             _ => encodings::from_options(self, model),
         }
     }

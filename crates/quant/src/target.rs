@@ -11,7 +11,9 @@ use ckptforge_formats::{Model, Modules, config, representative, roles};
 use clap::ValueEnum;
 
 use crate::encodings;
-use crate::options::{Format, LayoutName, Quantize, spelling};
+use crate::error::QuantError;
+use crate::format::{Format, FormatName, spelling};
+use crate::options::{LayoutName, Quantize};
 use crate::select::select;
 use crate::weights::Choice;
 
@@ -21,11 +23,21 @@ impl Quantize {
         self.format.is_some() || self.map.is_some() || self.qtype.is_some()
     }
 
+    /// The format, where the output is no GGUF.
+    pub(crate) fn safetensors_format(&self) -> Result<Format, QuantError> {
+        match self.format {
+            None => Ok(Format::default()),
+            Some(FormatName::Safetensors(format)) => Ok(format),
+            Some(FormatName::Mix(mix)) => Err(QuantError::MixOutsideGguf(&mix.name)),
+        }
+    }
+
     /// Fills in the format and the layout that the user left open, so that the recorded recipe has them.
     pub fn resolve(&mut self, model: &Model) {
-        let may_be_for_stacks = self.format == Some(Format::Mxfp4);
+        let may_be_for_stacks = matches!(self.format, Some(FormatName::Safetensors(Format::Mxfp4)));
         if self.layout.is_some()
             || (model.loader.is_none() && !may_be_for_stacks)
+            || self.safetensors_format().is_err()
             || (self.has_format() && self.format.is_none())
         {
             return;
@@ -66,7 +78,7 @@ impl Quantize {
         let Some(takes) = Judge::new(loader, model, &modules).best(chosen, is_wanted).or_else(first) else {
             return;
         };
-        self.format = takes.format.as_ref().and_then(|format| Format::from_str(format, false).ok());
+        self.format = takes.format.as_ref().and_then(|format| FormatName::from_str(format, false).ok());
         self.layout = takes.layout.as_ref().and_then(|layout| LayoutName::from_str(layout, false).ok());
     }
 }

@@ -9,15 +9,16 @@ use crate::bucket::Object;
 use crate::bystanders::{is_bystander, is_litter};
 use crate::document;
 use crate::error::{Fault, Result, failed};
+use crate::gguf::splits::{first_splits_of, is_split_of, splits_of};
 use crate::guard::{Guard, check_is_local};
-use crate::location::{file_size, files_beneath};
-use crate::naming::safetensors_stem;
-use crate::partial::{self, COMMIT, was_committing};
+use crate::location::{exists, file_size, files_beneath};
+use crate::naming::{gguf_stem, output_stem};
+use crate::partial::{self, COMMIT, MOVING, RECORDS, was_committing};
 use crate::paths::{is_in_bucket, resolve, resolve_parent};
 
 /// The suffixes of containers that ckptforge does not write. A folder with such a name would mislead.
-const OTHER_CONTAINERS: [&str; 10] =
-    [".onnx", ".pt", ".pth", ".pt.tar", ".pth.tar", ".bin", ".ckpt", ".npz", ".h5", ".gguf"];
+const OTHER_CONTAINERS: [&str; 9] =
+    [".onnx", ".pt", ".pth", ".pt.tar", ".pth.tar", ".bin", ".ckpt", ".npz", ".h5"];
 
 /// A checkpoint's file or folder that may be written. Making one changes nothing on disk.
 #[derive(Debug)]
@@ -64,11 +65,11 @@ impl Destination {
         inputs: &[PathBuf],
     ) -> Result<Destination> {
         Destination::check_name(path)?;
-        let is_single_file = safetensors_stem(&path.to_string_lossy()).is_some();
+        let is_single_file = output_stem(&path.to_string_lossy()).is_some();
         // A link to a file is replaced itself, because its target may be a blob that other models share.
         let resolved = if is_single_file { resolve_parent(path)? } else { resolve(path)? };
         let name = resolved.file_name().ok_or_else(|| Fault::FixedFolder.at(path))?.to_string_lossy();
-        let stem = safetensors_stem(&name).filter(|_| is_single_file).map(str::to_owned);
+        let stem = output_stem(&name).filter(|_| is_single_file).map(str::to_owned);
 
         let partial = partial::folder_for(&resolved);
         let destination =
@@ -83,8 +84,15 @@ impl Destination {
     pub fn overlapped_input<'g>(&self, guard: &'g Guard) -> Option<&'g Path> {
         // A second weights file in a source's folder would change which checkpoint that folder holds.
         let folder = self.path.parent().filter(|_| self.stem.is_some());
+        let is_split = |input: &Path| {
+            let name = input.file_name().unwrap_or_default().to_string_lossy();
+            input.parent() == folder && self.file_name().is_some_and(|whole| is_split_of(&name, &whole))
+        };
         guard.inputs().find(|input| {
-            input.starts_with(&self.path) || input.starts_with(&self.partial) || Some(*input) == folder
+            is_split(input)
+                || input.starts_with(&self.path)
+                || input.starts_with(&self.partial)
+                || Some(*input) == folder
         })
     }
 
@@ -111,12 +119,21 @@ impl Destination {
         self.force
     }
 
-    /// For a single file, its name without `.safetensors`; `None` for a folder.
+    /// For a single file, its name without its suffix; `None` for a folder.
     pub fn file_stem(&self) -> Option<&str> {
         self.stem.as_deref()
     }
 
-    /// For a single file, its name.
+    /// Whether anything is at the destination `path`, or a split that stands for it.
+    pub fn exists(path: &Path) -> bool {
+        exists(path) || splits_of(path).is_ok_and(|splits| !splits.is_empty())
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.file_name().is_some_and(|name| gguf_stem(&name).is_some())
+    }
+
+    /// For a single file, its name. A GGUF's splits are named after that.
     pub fn file_name(&self) -> Option<String> {
         self.stem.as_ref().and(self.path.file_name()).map(|name| name.to_string_lossy().into())
     }
@@ -149,6 +166,14 @@ impl Destination {
 
     /// Fails unless the path is vacant, or holds only what this run may replace.
     pub fn check_is_free(&self) -> Result<()> {
+        if !self.force {
+            // The first split is moved last, so the others may be left by this output's own commit.
+            let is_moving = !self.is_in_bucket() && self.partial.join(RECORDS).join(MOVING).exists();
+            let splits = if is_moving { first_splits_of(&self.path)? } else { splits_of(&self.path)? };
+            if let Some(split) = splits.first() {
+                return Err(Fault::Exists.at(split));
+            }
+        }
         if self.is_in_bucket() {
             return self.check_prefix_is_free();
         }

@@ -1,4 +1,4 @@
-//! Files: safetensors and PyTorch files, model folders, the Hub, object stores, documents that users write, and atomic output.
+//! Files: safetensors, GGUF and PyTorch files, model folders, the Hub, object stores, documents that users write, and atomic output.
 //!
 //! Internal to ckptforge: this API may change in any release.
 
@@ -7,6 +7,7 @@ mod bucket;
 mod bystanders;
 mod cloning;
 mod config;
+mod container;
 mod dcp;
 mod destination;
 mod disk;
@@ -43,6 +44,7 @@ mod weights_file;
 pub use boundary::Boundary;
 pub use cloning::CLONE_BLOCK;
 pub use config::Config;
+pub use container::{Container, MANIFEST_KEY};
 pub use destination::Destination;
 pub use error::{Error, Fault, Result, clipped, some_of};
 pub use file::{InputFile, StoredTensor};
@@ -51,8 +53,8 @@ pub use hub::hub_model;
 pub use imatrix::{ImatrixEntry, ImatrixFile};
 pub use index::Index;
 pub use location::{Pin, exists, file_size, is_file};
-pub use naming::{Naming, safetensors_stem, weights_stem};
-pub use new_header::{HeaderEntry, NewHeader};
+pub use naming::{Naming, gguf_stem, output_stem, safetensors_stem, weights_stem};
+pub use new_header::{FileNumber, HeaderEntry, NewHeader};
 pub use output::OutputFile;
 pub use paths::{is_on_hub, is_plain_name, is_remote, relative_to, resolve, stays_inside};
 pub use pipeline_folder::PipelineFolder;

@@ -15,6 +15,7 @@ const fn limit(most: u64, unit: &'static str) -> Limit {
 pub const HEADER_BYTES: Limit = limit(100_000_000, "bytes in a header");
 pub const TENSORS: Limit = limit(2_000_000, "tensors");
 pub const GGUF_KEYS: Limit = limit(100_000, "keys in a GGUF header");
+pub const GGUF_SPLITS: Limit = limit(u16::MAX as u64, "splits of a GGUF");
 pub const SHARDS: Limit = limit(99_999, "shards");
 pub const RANKS: Limit = limit(256, "tensor-parallel ranks");
 pub const COMPONENTS: Limit = limit(256, "components in a pipeline");

@@ -1,6 +1,6 @@
 //! Questions about a path that may be on disk, on the Hub or in an object store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +8,7 @@ use crate::bucket::Object;
 use crate::disk;
 use crate::error::{Fault, Result, unreadable};
 use crate::hub::HubPath;
+use crate::paths::is_remote;
 
 /// While this lives, a revision on the Hub stays at one commit and is not listed again.
 pub struct Pin {
@@ -54,6 +55,18 @@ pub(crate) fn is_folder(path: &Path) -> Result<bool> {
         return Ok(true);
     }
     size.map(|_| false).ok_or_else(|| Fault::NotFound.at(path))
+}
+
+/// The names directly in `folder`, in order. None if it is not there.
+pub(crate) fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
+    if is_remote(folder) {
+        return Ok(files_beneath(folder, |_| false)?
+            .into_keys()
+            .filter(|name| !name.contains('/'))
+            .collect());
+    }
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    Ok(entries.map(|entry| entry.file_name().to_string_lossy().into()).collect())
 }
 
 /// Every file beneath `folder`, by its relative name, but for those with a segment that `is_ignored`.

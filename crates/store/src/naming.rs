@@ -50,6 +50,15 @@ pub fn safetensors_stem(file_name: &str) -> Option<&str> {
     stem_before(file_name, &EXTENSIONS)
 }
 
+pub fn gguf_stem(file_name: &str) -> Option<&str> {
+    stem_before(file_name, &[".gguf"])
+}
+
+/// The name of an output without its suffix, if it is a file. Any other name is a folder's.
+pub fn output_stem(file_name: &str) -> Option<&str> {
+    safetensors_stem(file_name).or_else(|| gguf_stem(file_name))
+}
+
 /// `file_name` without the one of `extensions` that it ends in, in any letter case.
 fn stem_before<'a>(file_name: &'a str, extensions: &[&str]) -> Option<&'a str> {
     extensions.iter().find_map(|extension| {

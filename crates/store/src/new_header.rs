@@ -1,4 +1,4 @@
-//! The header of a safetensors file that is being written. It is streamed, since it can be too large to hold.
+//! The header of a file that is being written, and its safetensors form. That is streamed, since it can be too large to hold.
 
 use std::io::{self, Write};
 
@@ -18,7 +18,16 @@ pub struct HeaderEntry<'a> {
     pub data_offsets: [u64; 2],
 }
 
+/// Which of an output's weights files one is.
+#[derive(Clone, Copy, Default)]
+pub struct FileNumber {
+    /// Counted from 0.
+    pub index: usize,
+    pub count: usize,
+}
+
 pub struct NewHeader<I> {
+    pub file: FileNumber,
     pub metadata: Metadata,
     /// The tensors, in the order of their data.
     pub tensors: I,
@@ -26,7 +35,7 @@ pub struct NewHeader<I> {
 
 impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
     /// The bytes that the header takes, with its length field and its padding to a multiple of eight.
-    pub fn room(&self) -> Result<u64, Fault> {
+    pub(crate) fn room(&self) -> Result<u64, Fault> {
         let mut counted = Counted { writer: io::sink(), bytes: 0 };
         serde_json::to_writer(&mut counted, self).map_err(|error| Fault::Header(error.to_string()))?;
         match counted.bytes.next_multiple_of(8) {
@@ -36,7 +45,7 @@ impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
     }
 
     /// Fills the first `room` bytes of `file`: length, JSON, and spaces.
-    pub fn write(&self, file: &OutputFile, room: u64) -> Result<()> {
+    pub(crate) fn write(&self, file: &OutputFile, room: u64) -> Result<()> {
         file.stream(|stream| {
             let mut counted = Counted { writer: stream, bytes: 0 };
             counted.write_all(&(room - LENGTH_BYTES).to_le_bytes())?;

@@ -22,6 +22,8 @@ pub(crate) const FORMAT: &str = "format.json";
 pub(crate) const NEW: &str = "new";
 /// One record for each finished file of the output.
 pub(crate) const RECORDS: &str = "records";
+/// Among the records, the mark that a commit has begun to move splits, so that those at the destination are its own.
+pub(crate) const MOVING: &str = "moving";
 /// In an object store, the note that a commit has begun.
 pub(crate) const COMMIT: &str = "commit.json";
 /// The folder that the commit has moved out of the way.

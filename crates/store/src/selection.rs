@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use crate::error::Fault;
+use crate::gguf::splits::SplitName;
 use crate::limits;
 use crate::naming::{
-    Naming, PIPELINE_INDEX, ShardName, as_safetensors, is_dcp_file, is_index, is_safetensors_file,
+    Naming, PIPELINE_INDEX, ShardName, as_safetensors, gguf_stem, is_dcp_file, is_index, is_safetensors_file,
     is_torch_file, is_torch_index,
 };
 use crate::ranks::in_rank_order;
@@ -84,8 +85,13 @@ pub(crate) fn select(
         beneath.filter(|(_, name)| is_safetensors_file(name) || is_torch_weights(name) || is_dcp_file(name));
     let candidates: BTreeSet<String> =
         beneath.map(|(folder, _)| format!("{folder}/")).chain(weights).collect();
+    let is_head = |name: &&String| {
+        gguf_stem(name).is_some() && SplitName::parse(name).is_none_or(|split| split.number == 1)
+    };
+    let ggufs: Vec<String> = present.keys().filter(is_head).cloned().collect();
     Err(match candidates.len() {
         0 if present.keys().any(|name| name.ends_with(".pkl")) => Fault::Pickles,
+        0 if !ggufs.is_empty() => Fault::OnlyGguf(ggufs),
         0 => Fault::NoWeights,
         _ => Fault::SeveralCandidates(candidates.into_iter().collect()),
     })

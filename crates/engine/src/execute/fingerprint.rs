@@ -65,7 +65,7 @@ impl Plan {
             });
         let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
         let nested: Vec<_> = self.nested.iter().map(|nested| (&nested.metadata, &nested.outline)).collect();
-        let described = (stamps, texts, names, &self.metadata, nested);
+        let described = (stamps, texts, names, &self.metadata, nested, self.container.fingerprint());
         digest(&(described, &self.manifest, places.collect::<Vec<_>>()))
     }
 

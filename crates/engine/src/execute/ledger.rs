@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use ckptforge_store::{Config, Index, Source, Staging};
+use ckptforge_store::{Config, Container, Index, Staging};
 
 use serde::{Deserialize, Serialize};
 
@@ -53,11 +53,10 @@ impl Finished<'_> {
     ) -> Result<Option<Finished<'static>>> {
         let Some(stamp) = staging.stamp_of(name) else { return Ok(None) };
         let Some(found) = staging.record::<Finished>(&index.to_string())? else { return Ok(None) };
-        let stored = match Source::open(&staging.path_of(name)?) {
+        let mut tensors = match Container::tensors_in(&staging.path_of(name)?) {
             Err(ckptforge_store::Error::Refused { .. }) => return Ok(None),
             opened => opened?,
         };
-        let mut tensors = stored.tensors;
         let is_touched = found.stamp != Some(stamp);
         if is_touched {
             executor.progress.expect(found.size);

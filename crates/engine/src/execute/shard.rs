@@ -1,7 +1,7 @@
 //! Writes one weights file.
 //!
 //! Fixed-size tensors come first, widest dtype first, so that all are aligned; scanned ones follow.
-//! A file that keeps its source's order does not sort them.
+//! They are not sorted in a file that keeps its source's order, or in a container that pads them.
 //! The header's room is reserved from the largest sizes, and the header is written last.
 
 use std::borrow::Cow;
@@ -71,7 +71,7 @@ enum Attempt<'a> {
 }
 
 fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Staging) -> Result<Attempt<'a>> {
-    let FixedSlots { mut slots, places, end: fixed_end } = place_fixed(shard);
+    let FixedSlots { mut slots, places, end: fixed_end } = place_fixed(shard, plan.container.alignment());
     let mut largest_end = fixed_end;
     let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
     let largest: Vec<Slot> = scanned
@@ -79,7 +79,7 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
         .collect();
     let unscanned =
         shard.packers.iter().map(|packer| (packer.name().into(), packer.longest_record())).collect();
-    let room = header(plan, shard, slots.iter().chain(&largest), unscanned).room();
+    let room = plan.container.room(header(plan, shard, slots.iter().chain(&largest), unscanned));
     let start = room.map_err(|fault| fault.at(shard.name.as_ref()))?;
     let clones = shard.keeps_order.then(|| Clones::of(&shard.tensors));
     let start = clones.as_ref().map_or(start, |clones| clones.data_start(start));
@@ -105,11 +105,11 @@ fn attempt<'a>(executor: Executor, plan: &Plan, shard: &'a Shard, staging: &Stag
         }
     }
 
+    let size = body.start + fixed_end + packed.slots.iter().map(|slot| slot.spec.bytes()).sum::<u64>();
     slots.extend(packed.slots);
     slots.iter().try_for_each(Slot::check_is_full)?;
-    let size = body.start + slots.iter().map(|slot| slot.spec.bytes()).sum::<u64>();
     body.file.set_size(size)?;
-    header(plan, shard, slots.iter(), packed.records).write(&body.file, body.start)?;
+    plan.container.write_header(header(plan, shard, slots.iter(), packed.records), &body.file, body.start)?;
     body.file.sync()?;
     let record =
         |slot: Slot<'a>| Record { bytes: slot.spec.bytes(), checksum: slot.checksum(), name: slot.name };
@@ -132,7 +132,7 @@ struct FixedSlots<'a> {
     end: u64,
 }
 
-fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
+fn place_fixed(shard: &Shard, alignment: u64) -> FixedSlots<'_> {
     let packed: Vec<_> = shard.packers.iter().flat_map(|packer| packer.fixed_outputs()).collect();
     let fixed = |index: usize| match shard.tensors.get(index) {
         Some((name, tensor)) => (Cow::Borrowed(name.as_str()), Cow::Borrowed(&tensor.spec)),
@@ -149,7 +149,7 @@ fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
         }
     };
     let mut order = Vec::from_iter(0..shard.tensors.len() + packed.len());
-    if !shard.keeps_order {
+    if !shard.keeps_order && alignment == 1 {
         order.sort_by_key(key);
     }
     let mut slots = Vec::with_capacity(order.len());
@@ -159,6 +159,7 @@ fn place_fixed(shard: &Shard) -> FixedSlots<'_> {
         places[index] = slots.len();
         let (name, spec) = fixed(index);
         slots.push(Slot::place(name, spec, &mut end));
+        end = end.next_multiple_of(alignment);
     }
     FixedSlots { slots, places, end }
 }
@@ -181,5 +182,5 @@ fn header<'a>(
     if metadata.len() > plan.metadata_of(shard).len() {
         metadata.entry("format".into()).or_insert("pt".into());
     }
-    NewHeader { metadata, tensors: slots.map(Slot::header_entry) }
+    NewHeader { file: shard.number, metadata, tensors: slots.map(Slot::header_entry) }
 }

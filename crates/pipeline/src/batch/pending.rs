@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ckptforge_engine::{self as engine, Checkpoint, ErrorKind, Progress, digest};
-use ckptforge_store::{Fault, Guard, SmallFile, exists};
+use ckptforge_store::{Destination, Fault, Guard, SmallFile};
 
 use super::job::Job;
 use super::receipt::Receipt;
@@ -56,7 +56,11 @@ pub(super) fn plan<'a>(
         Ok(Pending { job, recipe, options, receipt_file, plan, need })
     };
     let reason = if !is_own {
-        if exists(destination) { "no batch wrote what is at its destination" } else { "it has no output yet" }
+        if Destination::exists(destination) {
+            "no batch wrote what is at its destination"
+        } else {
+            "it has no output yet"
+        }
     } else if redoes {
         "--redo"
     } else {
@@ -115,7 +119,7 @@ impl Pending<'_> {
         let is_forced_by_receipt = !self.options.force && receipt.owns(destination);
         let options = Options { force: self.options.force || is_forced_by_receipt, ..self.options.clone() };
         let before_commit = |staged: &Path| {
-            if is_forced_by_receipt && exists(destination) && !receipt.owns(destination) {
+            if is_forced_by_receipt && Destination::exists(destination) && !receipt.owns(destination) {
                 return Err(Fault::Exists.at(destination).into());
             }
             // If the process is killed just after the commit, this is how the next batch knows its own output.

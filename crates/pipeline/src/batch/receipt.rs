@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 
 use ckptforge_engine::{Checkpoint, Manifest, digest};
 use ckptforge_store::{
-    self as store, Fault, SmallFile, Source, document, exists, file_size, is_file, safetensors_stem,
+    self as store, Fault, SmallFile, Source, document, exists, file_size, gguf_stem, is_file,
+    safetensors_stem,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::report::{Report, Totals};
 
@@ -142,6 +144,10 @@ fn read_if_there(path: &Path) -> Option<String> {
 
 /// The manifest as it is stored, with its checksums. `None` for what ckptforge did not write.
 fn manifest_text(output: &Path) -> Option<String> {
+    if gguf_stem(&output.to_string_lossy()).is_some() {
+        let manifest = ckptforge_gguf::open(output).ok()??.origin.manifest?;
+        return Some(json!([&manifest, manifest.crc32]).to_string());
+    }
     if safetensors_stem(&output.to_string_lossy()).is_none() {
         return read_if_there(&output.join(Manifest::FILE));
     }

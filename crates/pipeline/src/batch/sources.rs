@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckptforge_engine::limits;
-use ckptforge_store::{is_on_hub, is_remote, relative_to, weights_stem};
+use ckptforge_store::{gguf_stem, is_on_hub, is_remote, relative_to, weights_stem};
 
 use super::error::GlobFault;
 
@@ -33,5 +33,5 @@ pub(super) fn expand(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, GlobF
 pub(super) fn name_of(source: &Path) -> String {
     let name = source.file_name().unwrap_or_default().to_string_lossy();
     let name = if is_on_hub(source) { name.split('@').next().unwrap_or_default() } else { &name };
-    weights_stem(name).unwrap_or(name).into()
+    weights_stem(name).or(gguf_stem(name)).unwrap_or(name).into()
 }

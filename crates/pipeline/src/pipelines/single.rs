@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use ckptforge_engine::{Checkpoint, Result};
+use ckptforge_engine::Result;
 use ckptforge_store::PipelineFolder;
 
 use crate::components::choose;
+use crate::gguf::Source;
+use crate::recipe::Recipe;
 
 /// The component that becomes a single file: the one that `words` name, or else the denoiser.
 pub(crate) fn single_component(pipeline: &PipelineFolder, words: &[String]) -> Result<String> {
@@ -16,7 +18,7 @@ pub(crate) fn single_component(pipeline: &PipelineFolder, words: &[String]) -> R
 /// named after, or else the denoiser.
 pub(crate) fn source_component(pipeline: &PipelineFolder, output: &Path) -> Result<String> {
     let recorded = || {
-        let manifest = Checkpoint::open_unmerged(output).ok()?.1.manifest?;
+        let manifest = Source::open(output, &Recipe::default()).ok()?.1.manifest?;
         manifest.recipe["component"][0].as_str().map(str::to_owned)
     };
     let own_name = || {

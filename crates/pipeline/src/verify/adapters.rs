@@ -27,6 +27,10 @@ impl Adapters {
         Ok(Adapters(arguments.iter().map(parse).collect::<Result<_>>()?))
     }
 
+    pub fn into_inner(self) -> Vec<Lora> {
+        self.0
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
         self.0.iter().filter_map(|lora| lora.file.path())
     }

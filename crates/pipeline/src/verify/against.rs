@@ -46,7 +46,9 @@ impl Against<'_> {
         if !self.adapters.supply(&mut recipe, self.executor, verification)? {
             return Ok(());
         }
-        let has_importance = self.importance.supply(&mut recipe, verification)?;
+        let decodes = |step: &Step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_));
+        let replayed = recipe.steps.iter().rposition(decodes).unwrap_or(0);
+        let has_importance = self.importance.supply(&mut recipe, replayed, verification)?;
         let compared = decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))
             .and_then(|output| self.by_recipe(recipe, has_importance, output, source, verification));
         verification.blame(compared).map(drop)
@@ -213,7 +215,7 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
     problems.into_iter().flatten().collect()
 }
 
-fn conclude(
+pub(super) fn conclude(
     verdicts: BTreeMap<&String, Verdict>,
     mut problems: Vec<String>,
     source: &Lossy,

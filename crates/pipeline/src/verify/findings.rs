@@ -64,6 +64,13 @@ impl Verification {
         }
     }
 
+    /// Records that the tensors have no checksums, and `why`.
+    pub(super) fn lack_checksums(&mut self, why: &str) {
+        self.warnings
+            .push("there are no checksums to check, so only --against can show damage to the data".into());
+        self.not_checked.push(NotChecked::new("the tensors' checksums", why));
+    }
+
     /// Itself if it passed, and otherwise its problems as an error.
     pub(crate) fn into_result(self) -> engine::Result<Verification> {
         let errors: Vec<_> = self

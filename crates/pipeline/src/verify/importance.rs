@@ -8,7 +8,6 @@ use ckptforge_formats::imatrix::{Imatrix, Record, Statistics};
 
 use super::findings::{Measured, Verification};
 use crate::recipe::Recipe;
-use crate::step::Step;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -25,20 +24,21 @@ impl Given {
         Ok(Given(paths.iter().map(read).collect::<Result<_>>()?))
     }
 
-    /// Names the files in the steps that need them to be replayed, and takes the option from the others.
+    /// Names the files in the first `replayed` steps, whose encoders run again, and takes the option from the others.
     /// Returns whether the recipe had any.
-    pub fn supply(&self, recipe: &mut Recipe, verification: &mut Verification) -> Result<bool> {
-        let last_decoding = recipe
-            .steps
-            .iter()
-            .rposition(|step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_)));
+    pub fn supply(
+        &self,
+        recipe: &mut Recipe,
+        replayed: usize,
+        verification: &mut Verification,
+    ) -> Result<bool> {
         let mut recorded = Vec::new();
         for (index, step) in recipe.steps.iter_mut().enumerate() {
             let Some(option) = step.importance() else { continue };
             let Some(input) = option.take() else { continue };
             let record = Record::of(&input)?;
             recorded.push(record);
-            if last_decoding.is_some_and(|decoding| decoding > index) {
+            if index < replayed {
                 let given = self.0.iter().find(|(_, given)| *given == record);
                 let (path, _) = given.ok_or_else(|| Error::rejected(Needed(record.crc32)))?;
                 *option = Some(Input::named(path));

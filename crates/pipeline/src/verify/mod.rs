@@ -6,6 +6,8 @@ mod checks;
 mod declarations;
 mod device;
 mod findings;
+mod gguf;
+mod gguf_values;
 mod html;
 mod importance;
 mod pipeline;
@@ -31,6 +33,7 @@ pub use self::device::gpu_check;
 pub use self::findings::{Measured, Verification};
 use self::importance::Given;
 use crate::error::Error;
+use crate::gguf::Source;
 use crate::options::Options;
 use crate::pipelines;
 use crate::recipe::Recipe;
@@ -83,6 +86,12 @@ pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::
 fn run_one(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     let mut verification = Verification::default();
     let executor = Executor::new(progress);
+    match ckptforge_gguf::open(path) {
+        Ok(Some(opened)) => return gguf::check(opened, checks, executor),
+        Ok(None) => {}
+        Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
+        Err(error) => return Err(error),
+    }
     let cuda = Cuda::open(checks)?;
     // The output's recipe has the map that says how a source's ranks were merged, and drops what cannot be read of it.
     let open = |source| {
@@ -93,7 +102,11 @@ fn run_one(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<
         match Checkpoint::open_unmerged(source) {
             Ok((checkpoint, origin)) if origin.ranks.is_empty() => Ok((checkpoint, origin)),
             Err(error) if error.kind() >= ErrorKind::Io => Err(error),
-            _ => ranks::open(source, &recorded().unwrap_or_default().renames()),
+            _ => {
+                let mut recipe = recorded().unwrap_or_default();
+                let (source, mut origin) = Source::open(source, &recipe)?;
+                Ok((source.into_checkpoint(&mut recipe, &mut origin, &mut PlanContext::default())?, origin))
+            }
         }
     };
     let has_other_source =

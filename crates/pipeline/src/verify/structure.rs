@@ -44,18 +44,19 @@ pub(super) fn check(
     }
     match origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty()) {
         Some(manifest) => {
-            let problems = check_tensors(checkpoint, origin, manifest, executor)?;
+            let files = if origin.ranks.is_empty() {
+                std::slice::from_ref(&checkpoint.tensors)
+            } else {
+                &origin.ranks
+            };
+            let problems = check_tensors(files, manifest, executor)?;
             verification
                 .conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
             check_files(checkpoint, origin, manifest, verification)?;
         }
         None => {
             check_copies(checkpoint, origin, executor, verification)?;
-            let warning = "there are no checksums to check, so only --against can show damage to the data";
-            verification.warnings.push(warning.into());
-            verification
-                .not_checked
-                .push(NotChecked::new("the tensors' checksums", "no manifest lists them"));
+            verification.lack_checksums("no manifest lists them");
             verification.skip(
                 "side files' checksums",
                 "no manifest lists them",
@@ -130,14 +131,12 @@ fn check_weights(model: &Model, verification: &mut Verification) -> Result<Vec<S
     Ok(problems)
 }
 
-fn check_tensors(
-    checkpoint: &Checkpoint,
-    origin: &Origin,
+/// `files` has the tensors of each rank, or all tensors at once.
+pub(super) fn check_tensors(
+    files: &[BTreeMap<String, Tensor>],
     manifest: &Manifest,
     executor: Executor,
 ) -> Result<Vec<String>> {
-    let files =
-        if origin.ranks.is_empty() { std::slice::from_ref(&checkpoint.tensors) } else { &origin.ranks };
     let stored =
         Manifest::keyed(files.iter().map(|file| file.iter().map(|(name, tensor)| (name.as_str(), tensor))));
     executor.progress.expect(stored.values().map(|tensor| tensor.spec.bytes()).sum());

@@ -52,6 +52,12 @@ pub enum Fault {
     Gguf(&'static str),
     #[error("tensor `{tensor}` has the GGUF type {id}, which ckptforge does not know")]
     GgufType { tensor: String, id: u32 },
+    #[error(
+        "is one of {count} splits, and its name does not lead to the others; name them as in `model-00001-of-{count:05}.gguf`"
+    )]
+    RenamedSplit { count: u64 },
+    #[error("holds its weights only as GGUF; name the file itself: {}", some_of(.0))]
+    OnlyGguf(Vec<String>),
     #[error("tensor `{tensor}` {problem}")]
     Tensor { tensor: String, problem: TensorFault },
     #[error("its header would take {0} bytes, more than loaders accept; write a folder with smaller shards")]

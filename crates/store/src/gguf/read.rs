@@ -12,7 +12,7 @@ use crate::header_reader::HeaderReader;
 use crate::limits;
 
 pub(super) const MAGIC: &[u8; 4] = b"GGUF";
-pub(super) const ALIGNMENT_KEY: &str = "general.alignment";
+const ALIGNMENT_KEY: &str = "general.alignment";
 pub(super) const DEFAULT_ALIGNMENT: u64 = 32;
 
 pub struct GgufFile {

@@ -28,7 +28,7 @@ const PLAIN: [(Dtype, TensorType); 9] = [
     (Dtype::I16, row("I16", 25, 1, 2)),
     (Dtype::I32, row("I32", 26, 1, 4)),
     (Dtype::I64, row("I64", 27, 1, 8)),
-    (Dtype::F8_E4M3, row("F8_E4M3", 43, 1, 1)),
+    (Dtype::F8_E4M3, TensorType::F8_E4M3),
 ];
 
 const IN_BLOCKS: [TensorType; 27] = [
@@ -65,6 +65,7 @@ impl TensorType {
     pub const F32: TensorType = row("F32", 0, 1, 4);
     pub const F16: TensorType = row("F16", 1, 1, 2);
     pub const BF16: TensorType = row("BF16", 30, 1, 2);
+    pub const F8_E4M3: TensorType = row("F8_E4M3", 43, 1, 1);
     pub const MXFP4: TensorType = row("MXFP4", 39, 32, 17);
     pub const NVFP4: TensorType = row("NVFP4", 40, 64, 36);
 

@@ -75,7 +75,7 @@ macro_rules! values {
             }
 
             /// Appends the value as a file has it, without its type.
-            pub(super) fn encode(&self, out: &mut Vec<u8>) {
+            fn encode(&self, out: &mut Vec<u8>) {
                 match self {
                     $(Value::$variant(number) => out.extend(number.to_le_bytes()),)*
                     Value::Bool(flag) => out.push(u8::from(*flag)),
@@ -124,6 +124,12 @@ pub(super) fn encode_text(text: &str, out: &mut Vec<u8>) {
 }
 
 impl Value {
+    /// Appends the value as a key has it.
+    pub(super) fn encode_with_type(&self, out: &mut Vec<u8>) {
+        out.extend(self.kind().map_or(ARRAY, |kind| kind as u32).to_le_bytes());
+        self.encode(out);
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         if let Value::String(text) = self { Some(text) } else { None }
     }

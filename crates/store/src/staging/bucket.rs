@@ -18,6 +18,7 @@ use crate::bystanders::is_bystander;
 use crate::destination::Destination;
 use crate::error::{Fault, Result, failed};
 use crate::format;
+use crate::gguf::splits::{is_head_of, splits_of};
 use crate::naming::is_index;
 use crate::output::OutputFile;
 use crate::partial::{COMMIT, FINGERPRINT, FORMAT, NEW, RECORDS};
@@ -202,7 +203,8 @@ impl<'a> BucketStaging<'a> {
         let folder =
             if file_name.is_some() { destination.path.parent() } else { Some(destination.path.as_path()) };
         let target = folder.map(Object::at).transpose()?.flatten().expect("a destination in a bucket");
-        let last: Vec<String> = file_name.into_iter().chain(last.iter().cloned()).collect();
+        let is_head = |name: &&String| file_name.as_ref().is_some_and(|whole| is_head_of(name, whole));
+        let last: Vec<String> = staged.keys().filter(is_head).chain(last).cloned().collect();
 
         note.fingerprint = self.fingerprint.clone();
         note.ours.extend(destination.ours.iter().chain(staged.keys()).cloned());
@@ -217,6 +219,12 @@ impl<'a> BucketStaging<'a> {
             for names in [marks, others] {
                 in_parallel(&names, |name| target.join(name)?.remove())?;
             }
+        }
+        // An old GGUF's first split goes first, so that no loader meets old and new splits together.
+        let is_split =
+            destination.is_gguf() && file_name.as_ref().is_some_and(|whole| !staged.contains_key(whole));
+        for old in splits_of(&destination.path)?.iter().chain(is_split.then_some(&destination.path)) {
+            Object::at(old)?.expect("a destination in a bucket").remove()?;
         }
         let copy = |name: &&String| new.join(name)?.copy(&staged[*name], &target.join(name)?);
         let first: Vec<&String> = staged.keys().filter(|name| !last.contains(name)).collect();

@@ -2,22 +2,31 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::disk::sync;
+use crate::gguf::splits::{is_head_of, is_split_of};
 use crate::naming::safetensors_stem;
 
-/// Moves a single file's companions first, so that the file itself never appears without them.
-pub(super) fn move_files(new: &Path, target: &Path) -> io::Result<()> {
+/// Moves a single file's companions first, so that the file itself never appears without them. A GGUF's splits go
+/// alike, with the first one last. `old_splits` are those of the GGUF that is being replaced, in order.
+pub(super) fn move_files(new: &Path, target: &Path, old_splits: &[PathBuf]) -> io::Result<()> {
     let mut names = fs::read_dir(new)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    let stem = target.file_name().unwrap_or_default().to_string_lossy();
-    let prefix = format!("{}_", safetensors_stem(&stem).unwrap_or(&stem));
+    let whole = target.file_name().unwrap_or_default().to_string_lossy();
+    let prefix = format!("{}_", safetensors_stem(&whole).unwrap_or(&whole));
     let is_companion = |name: &str| name.starts_with(&prefix) && name.ends_with(".json");
     // Any other file in the staging folder could replace an unrelated file beside the target.
-    names
-        .retain(|name| Some(name.as_os_str()) == target.file_name() || is_companion(&name.to_string_lossy()));
-    names.sort_by_key(|name| Some(name.as_os_str()) == target.file_name());
-    keep_mode(target, &new.join(target.file_name().unwrap_or_default()))?;
+    names.retain(|name| {
+        let text = name.to_string_lossy();
+        Some(name.as_os_str()) == target.file_name() || is_companion(&text) || is_split_of(&text, &whole)
+    });
+    names.sort_by_key(|name| is_head_of(&name.to_string_lossy(), &whole));
+    old_splits.iter().try_for_each(fs::remove_file)?;
+    if names.iter().any(|name| Some(name.as_os_str()) == target.file_name()) {
+        keep_mode(target, &new.join(target.file_name().unwrap_or_default()))?;
+    } else if fs::symlink_metadata(target).is_ok() {
+        fs::remove_file(target)?;
+    }
     names.iter().try_for_each(|name| fs::rename(new.join(name), target.with_file_name(name)))
 }
 

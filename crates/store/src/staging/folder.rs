@@ -18,9 +18,11 @@ use crate::destination::Destination;
 use crate::disk::version_of;
 use crate::error::{Fault, Result, failed};
 use crate::format;
+use crate::gguf::splits::{first_splits_of, splits_of};
 use crate::output::{OutputFile, Stream};
 use crate::partial::{
-    FINGERPRINT, FORMAT, NEW, RECORDS, REPLACED, RUN_LOCK, SETUP_LOCK, has_note, is_foreign, note_beside,
+    FINGERPRINT, FORMAT, MOVING, NEW, RECORDS, REPLACED, RUN_LOCK, SETUP_LOCK, has_note, is_foreign,
+    note_beside,
 };
 use crate::paths::stays_inside;
 
@@ -112,7 +114,9 @@ impl<'a> FolderStaging<'a> {
 
     /// Whether the last rename of a commit has happened.
     fn is_committed(&self) -> bool {
-        self.destination.path.exists() && !self.output().exists()
+        let is_there =
+            |path: &Path| path.exists() || first_splits_of(path).is_ok_and(|splits| !splits.is_empty());
+        is_there(&self.destination.path) && !is_there(&self.output())
     }
 
     /// The output so far: the folder, or the single file.
@@ -182,9 +186,13 @@ impl<'a> FolderStaging<'a> {
         let new = self.partial.join(NEW);
         let target = &self.destination.path;
         let kept = if target.is_dir() { self.destination.bystanders()? } else { Vec::new() };
+        let old_splits = splits_of(target)?;
+        if self.destination.is_gguf() {
+            self.keep_record(MOVING, &true)?;
+        }
         let move_into_place = || {
             if self.destination.file_stem().is_some() {
-                move_files(&new, target)?;
+                move_files(&new, target, &old_splits)?;
             } else {
                 sync_folder(&new)?;
                 replace_folder(&new, target, &self.partial.join(REPLACED), &kept)?;

@@ -1,0 +1,174 @@
+//! Checks a GGUF against itself, and against what its source gives under GGUF's names.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ckptforge_engine::{Error, Executor, Origin, PlanContext, Result, some_of};
+use ckptforge_formats::Lossy;
+use ckptforge_gguf::{Entry, Gguf, Opened, STALE_RECORD};
+use ckptforge_merge::Merge;
+use rayon::prelude::*;
+
+use super::adapters::Adapters;
+use super::against::conclude;
+use super::checks::{Checks, Device};
+use super::findings::{Verification, about};
+use super::gguf_values::Comparison;
+use super::importance::Given;
+use super::structure::check_tensors;
+use crate::gguf::{GgufError, Source, totals, unencoded};
+use crate::recipe::Recipe;
+use crate::report::NotChecked;
+use crate::step::Step;
+
+/// The keys that say how a file was quantised or what it is called, and not what the model computes.
+const DESCRIPTIVE_KEYS: [&str; 2] = ["general.", "quantize."];
+
+pub(super) fn check(opened: Opened, checks: &Checks, executor: Executor) -> Result<Verification> {
+    if checks.base.is_some() || checks.map.is_some() || checks.device == Device::Cuda {
+        return Err(Error::rejected(GgufError::WithSource("--base, --map or --device cuda")));
+    }
+    let mut verification = Verification { input: totals(&opened.gguf), ..Verification::default() };
+    for entry in opened.gguf.tensors.values() {
+        verification.formats.entry(entry.kind.to_string()).or_default().add(&entry.data.spec);
+    }
+    verification
+        .conclude("the headers are sound, and every tensor is whole".into(), token_problems(&opened.gguf));
+    check_record(&opened, executor, &mut verification)?;
+    if let Some(source) = &checks.against {
+        compare(&opened, source, checks, executor, &mut verification)?;
+    }
+    Ok(verification)
+}
+
+/// llama.cpp refuses a file whose lists of tokens differ in length from each other or from the embedding.
+fn token_problems(gguf: &Gguf) -> Vec<String> {
+    let length = |name: &str| Some(gguf.keys.get(&format!("tokenizer.ggml.{name}"))?.as_array()?.len());
+    let Some(tokens) = length("tokens") else { return Vec::new() };
+    let rows = gguf.tensors.get("token_embd.weight").and_then(|entry| entry.shape().first().copied());
+    let counts = [
+        ("token types", length("token_type")),
+        ("scores", length("scores")),
+        ("rows of the embedding", rows),
+    ];
+    let differing =
+        counts.into_iter().filter_map(|(what, count)| Some((what, count.filter(|count| *count != tokens)?)));
+    differing.map(|(what, count)| format!("there are {tokens} tokens, and {count} {what}")).collect()
+}
+
+fn check_record(opened: &Opened, executor: Executor, verification: &mut Verification) -> Result<()> {
+    let Some(manifest) = &opened.origin.manifest else {
+        let why = if opened.has_stale_record { STALE_RECORD } else { "no manifest lists them" };
+        verification.lack_checksums(why);
+        return Ok(());
+    };
+    let changed = about(
+        "the keys, names or shapes have changed since ckptforge wrote them, in",
+        &opened.changed_headers,
+    );
+    verification.conclude("the keys match their checksum".into(), Vec::from_iter(changed));
+    let tensors =
+        opened.gguf.tensors.iter().map(|(name, entry)| (name.clone(), entry.data.clone())).collect();
+    let problems = check_tensors(&[tensors], manifest, executor)?;
+    verification.conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
+    Ok(())
+}
+
+fn compare(
+    opened: &Opened,
+    source: &Path,
+    checks: &Checks,
+    executor: Executor,
+    verification: &mut Verification,
+) -> Result<()> {
+    let found = &opened.gguf;
+    let Some(recipe) = recipe_of(&opened.origin, checks, executor, verification)? else { return Ok(()) };
+    let (source, mut origin) = Source::open(source, &recipe)?;
+    let has_record = opened.origin.manifest.is_some();
+    let expected = unencoded(recipe, source, &mut origin);
+    // If its own recipe does not fit this source, the output was not made from it.
+    let Some(expected) = (if has_record { verification.blame(expected)? } else { Some(expected?) }) else {
+        return Ok(());
+    };
+    if has_record {
+        compare_keys(found, &expected, verification);
+    } else {
+        // Converters differ in which keys they write, and llama.cpp has defaults for most.
+        let mut shared = expected.clone();
+        shared.keys.retain(|name, _| found.keys.contains_key(name));
+        let absent =
+            expected.keys.keys().filter(|name| !found.keys.contains_key(*name) && !is_descriptive(name));
+        verification.skip("some keys", "the file lacks them", absent);
+        compare_keys(found, &shared, verification);
+    }
+
+    let missing = expected.tensors.keys().filter(|name| !found.tensors.contains_key(*name));
+    let extra = found.tensors.keys().filter(|name| !expected.tensors.contains_key(*name));
+    let problems =
+        [about("tensors are missing", missing), about("tensors come from nothing in the source", extra)];
+    let pairs =
+        found.tensors.iter().filter_map(|(name, entry)| Some((name, entry, expected.tensors.get(name)?)));
+    let pairs: Vec<(&String, &Entry, &Entry)> = pairs.collect();
+    executor.progress.expect(pairs.iter().map(|(_, _, original)| original.data.spec.bytes()).sum());
+    let has_importance = found.keys.contains_key("quantize.imatrix.entries_count");
+    let comparison = Comparison { has_importance, max_error: checks.max_error, executor };
+    let verdicts = pairs
+        .into_par_iter()
+        .with_max_len(4)
+        .map(|(name, found, original)| Ok((name, comparison.judge(name, found, original)?)));
+    let verdicts = verdicts.collect::<Result<BTreeMap<_, _>>>()?;
+    conclude(
+        verdicts,
+        problems.into_iter().flatten().collect(),
+        &Lossy::default(),
+        "the source's",
+        verification,
+    );
+    Ok(())
+}
+
+/// The recorded recipe with its adapters and imatrices, or for another tool's file one that only merges the user's
+/// adapters. `None` if it cannot be run again, and then `verification` has the reason.
+fn recipe_of(
+    origin: &Origin,
+    checks: &Checks,
+    executor: Executor,
+    verification: &mut Verification,
+) -> Result<Option<Recipe>> {
+    let adapters = Adapters::parse(&checks.lora)?;
+    let Some(manifest) = &origin.manifest else {
+        let merge = (!checks.lora.is_empty()).then(|| Step::Merge(Merge { lora: adapters.into_inner() }));
+        if !checks.importance.is_empty() {
+            verification.not_checked.push(NotChecked::new("the imatrix", "no recipe is recorded"));
+        }
+        return Ok(Some(Recipe { steps: Vec::from_iter(merge), ..Recipe::default() }));
+    };
+    let Some(mut recipe) =
+        verification.blame(Recipe::from_record(&manifest.recipe, &mut PlanContext::default()))?
+    else {
+        return Ok(None);
+    };
+    if !adapters.supply(&mut recipe, executor, verification)? {
+        return Ok(None);
+    }
+    // Every step runs again but for a last one that is a mix.
+    let is_mix = |step: &mut Step| matches!(step, Step::Quantize(quantize) if quantize.clone().resolve_mix().is_ok_and(|mix| mix.is_some()));
+    let replayed = recipe.steps.len() - usize::from(recipe.steps.last_mut().is_some_and(is_mix));
+    Given::read(&checks.importance, executor)?.supply(&mut recipe, replayed, verification)?;
+    Ok(Some(recipe))
+}
+
+fn is_descriptive(key: &str) -> bool {
+    key != ckptforge_gguf::ARCHITECTURE && DESCRIPTIVE_KEYS.iter().any(|prefix| key.starts_with(prefix))
+}
+
+fn compare_keys(found: &Gguf, expected: &Gguf, verification: &mut Verification) {
+    let keys = Vec::from_iter(expected.keys.iter().filter(|(name, _)| !is_descriptive(name)));
+    let differing = Vec::from_iter(
+        keys.iter().filter(|(name, value)| found.keys.get(*name) != Some(value)).map(|(name, _)| name),
+    );
+    let problem = (!differing.is_empty())
+        .then(|| format!("keys differ from what the source gives: {}", some_of(&differing)));
+    verification
+        .conclude(format!("{} keys equal those that the source gives", keys.len()), Vec::from_iter(problem));
+}
