@@ -219,11 +219,10 @@ fn a_scheme_or_a_container_that_is_not_written_is_refused_by_every_command() {
     ];
     for command in commands {
         sandbox.refuses(&format!("{command} az://bucket/out"), &["does not write to az://"]);
-        sandbox.refuses(&format!("{command} out.gguf"), &["does not write .gguf"]);
+        sandbox.refuses(&format!("{command} out.onnx"), &["does not write .onnx"]);
     }
     let schemes = ["ftp://host/out", "az://bucket/out.safetensors", "file:///out"].map(String::from);
-    let files =
-        ["onnx", "pt", "pth", "bin", "ckpt", "npz", "h5", "GGUF"].map(|suffix| format!("out.{suffix}"));
+    let files = ["onnx", "pt", "pth", "bin", "ckpt", "npz", "H5"].map(|suffix| format!("out.{suffix}"));
     for dst in schemes.iter().chain(&files) {
         sandbox.refuses(&format!("rename src {dst} --force"), &[dst, "does not write"]);
         sandbox.write("ci/jobs.toml", job("../src", dst, "kind = 'rename'"));

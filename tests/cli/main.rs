@@ -24,6 +24,8 @@ mod faults;
 mod folders;
 mod formats;
 mod gates;
+mod gguf_files;
+mod gguf_recipes;
 mod gpu;
 mod guard;
 mod hub;

@@ -86,6 +86,45 @@ fn a_run_killed_at_any_point_goes_on_to_the_same_bytes() {
 }
 
 #[test]
+fn splits_of_a_gguf_that_are_killed_at_any_point_are_whole_or_cannot_be_opened() {
+    if !has_strace() {
+        return;
+    }
+    let source = Sandbox::new();
+    source.write("m.gguf", crate::gguf_files::plain_file());
+    let old = "quantize m.gguf out/m.gguf --format q4_0 --max-shard-size 10kB";
+    let new = "quantize m.gguf out/m.gguf --format q8_0 --max-shard-size 20kB --threads 1";
+    let prepare = |first: Option<&str>| {
+        let sandbox = Sandbox::new();
+        sandbox.write("m.gguf", source.read("m.gguf"));
+        sandbox.write("out/notes.txt", "stays");
+        first.map(|line| sandbox.ok(line));
+        sandbox
+    };
+    let expected = prepare(Some(new)).contents("out");
+    for (first, line) in [(None, new.to_owned()), (Some(old), format!("{new} --force"))] {
+        let kills = kill_everywhere(
+            || prepare(first),
+            &line,
+            |sandbox| {
+                let has_head = sandbox.list("out").iter().any(|name| name.contains("-00001-of-"));
+                if has_head {
+                    sandbox.ok("verify out/m.gguf --against m.gguf");
+                }
+                if !has_head
+                    || first.is_some()
+                    || sandbox.list("out").iter().any(|name| name.ends_with(".partial"))
+                {
+                    sandbox.ok(&line);
+                }
+                assert_eq!(sandbox.contents("out"), expected);
+            },
+        );
+        assert!(kills > 20);
+    }
+}
+
+#[test]
 fn a_replacement_killed_at_any_point_leaves_the_old_output_or_the_new_or_none() {
     if !has_strace() {
         return;

@@ -73,6 +73,8 @@ def test_one_processs_safetensors_file_does_not_pass_for_the_model(saved, tmp_pa
     first, second, *_ = sorted((saved / "pieces").rglob("*.safetensors"))
     assert "one process's part of `rows.weight`" in refusal(second)
     refusal(first.parent)
+    (damaged := tmp_path / "damaged.safetensors").write_bytes(second.read_bytes().replace(b"saved_", b"other_"))
+    assert "DCP_SHARDING_INFO" in refusal(damaged)
     assert "its tensors are not whole" in str(forge("rename", first, tmp_path / "out")["warnings"])
     (tmp_path / "joined").mkdir()
     consolidate_safetensors_files(str(first.parent), str(tmp_path / "joined"), {"rows.weight": 1})

@@ -229,6 +229,18 @@ def test_a_source_that_is_replaced_is_noticed(store, source):
     assert "changed during the conversion" in fails(3, "rename", "s3://models/moving", "out")
 
 
+def test_a_split_gguf_is_written_replaced_and_read_in_a_store(store):
+    forge("demo", "try")
+    for size, format in [("300kB", "q4_0"), ("1GB", "q5_k_m"), ("900kB", "q8_0")]:
+        options = [f"--format={format}", f"--max-shard-size={size}", "--force", "--verify"]
+        forge("quantize", "try/llama", "local/m.gguf", *options)
+        forge("quantize", "try/llama", "s3://models/gguf/m.gguf", *options)
+        assert set(store.names("gguf")) == {f"gguf/{name}" for name in files("local")}
+        assert forge("diff", "s3://models/gguf/m.gguf", "local/m.gguf")["equal"]
+    assert len(files("local")) > 1
+    assert "--force" in fails(2, "quantize", "try/llama", "s3://models/gguf/m.gguf")
+
+
 def test_the_commands_of_the_ci_guide_run_on_a_store(store):
     guide = (Path(__file__).parents[2] / "docs/ci.md").read_text()
     script = "".join(re.findall(r"^```sh\n(.*?)^```", guide, re.DOTALL | re.MULTILINE))

@@ -3,6 +3,7 @@
 mod df11;
 mod distributed;
 mod documents;
+mod gguf;
 mod imatrix;
 mod maps;
 mod overlays;
@@ -24,4 +25,4 @@ macro_rules! targets {
 }
 
 pub const ALL: &[Target] =
-    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix];
+    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix, gguf];

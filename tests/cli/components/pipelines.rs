@@ -244,10 +244,12 @@ fn a_single_file_takes_one_component_and_verify_finds_it_again() {
     sandbox.refuses("quantize pipeline one.safetensors", &["transformer, transformer_2", "--component"]);
     assert_eq!(quantized(&sandbox.ok("quantize pipeline out --verify")), ["transformer", "transformer_2"]);
     sandbox.save("lora.safetensors", &model_of(["transformer.proj_out.lora_A.weight"], &[4, 128]));
-    sandbox.refuses(
-        "merge pipeline merged --lora lora.safetensors",
-        &["transformer, transformer_2", "--component"],
-    );
+    for choice in ["", " --component denoiser"] {
+        sandbox.refuses(
+            &format!("merge pipeline merged --lora lora.safetensors{choice}"),
+            &["transformer, transformer_2", "--component"],
+        );
+    }
 }
 
 #[test]

@@ -18,15 +18,26 @@ def error(found, wanted):
     return errors.max().item() if errors.numel() else 0.0
 
 
-def budget(wanted, bits):
-    """Trained weights have outliers, which cost even an exact rounding to 16 levels more than the usual budget."""
-    if bits != 4 or wanted.ndim != 2 or wanted.shape[1] % 128:
-        return BUDGETS[bits]
-    groups = wanted.float().reshape(-1, 128)
+def exact_roundings(wanted, bits):
+    """`wanted` rounded to the nearest of evenly spaced levels: with 4 bits in groups of 128, and with 8 by rows."""
+    width = 128 if bits == 4 else wanted.shape[1]
+    if wanted.shape[1] % width:
+        return
+    groups = wanted.float().reshape(-1, width)
+    steps = 2**bits - 1
     low, high = groups.aminmax(dim=1, keepdim=True)
-    step = ((high - low) / 15).clamp_min(1e-30)
-    rounded = ((groups - low) / step).round() * step + low
-    return max(BUDGETS[bits], 1.02 * error(rounded.reshape(wanted.shape), wanted))
+    step = ((high - low) / steps).clamp_min(1e-30)
+    yield ((groups - low) / step).round() * step + low
+    step = (2 * torch.maximum(-low, high) / steps).clamp_min(1e-30)
+    yield (groups / step).round().clamp(max=steps // 2) * step
+
+
+def budget(wanted, bits):
+    """Trained weights have outliers, which cost even an exact rounding to integers more than the usual budget."""
+    if bits not in (4, 8) or wanted.ndim != 2:
+        return BUDGETS[bits]
+    errors = [error(rounded.reshape(wanted.shape), wanted) for rounded in exact_roundings(wanted, bits)]
+    return max(BUDGETS[bits], 1.02 * max(errors, default=0))
 
 
 def check_weights(found, wanted, bits):

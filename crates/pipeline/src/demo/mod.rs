@@ -3,6 +3,7 @@
 
 mod diffusion;
 mod random;
+mod tokenizer;
 
 use std::path::{Path, PathBuf};
 
@@ -90,7 +91,9 @@ pub fn demo(
 
 fn write_samples(folder: &Path, source: &Path, options: &Options) -> Result<(), Error> {
     for (name, description) in MODELS {
-        write_model(random::generate(description), &folder.join(name), options).map_err(Error::new)?;
+        let mut model = random::generate(description);
+        model.side_files.insert(tokenizer::FILE.into(), SideFile::Text(tokenizer::of_bytes()));
+        write_model(model, &folder.join(name), options).map_err(Error::new)?;
     }
     let (name, description) = ADAPTER;
     write_model(as_adapter(random::generate(description)), &folder.join(name), options)

@@ -12,6 +12,8 @@ use super::error::GgufError;
 use super::read::is_denoiser;
 use crate::loaders::Compatibility;
 
+pub(super) const TOKENS_KEY: &str = "tokenizer.ggml.tokens";
+
 /// `mappings/gguf/tested.toml`.
 #[derive(Deserialize)]
 struct Tested {
@@ -34,7 +36,7 @@ impl Claim {
         let is_listed = |list: &[String], name: &str| list.iter().any(|listed| listed == name);
         let other_type =
             gguf.tensors.values().map(|entry| entry.kind).find(|kind| !is_listed(&TESTED.types, kind.name));
-        let has_vocabulary = gguf.keys.contains_key("tokenizer.ggml.tokens");
+        let has_vocabulary = gguf.keys.contains_key(TOKENS_KEY);
         let (status, reason) = match (gguf.architecture(), other_type) {
             (None, _) => (Status::No, "it needs the key general.architecture".into()),
             _ if loader == Loader::Comfyui => {

@@ -8,7 +8,7 @@ use ckptforge_gguf::{Gguf, diffusion, family, general, tokenizer};
 use ckptforge_store::gguf::Keys;
 use ckptforge_store::{gguf_stem, hub_model, resolve, weights_stem};
 
-use super::claim::Claim;
+use super::claim::{Claim, TOKENS_KEY};
 use super::ending::Ending;
 use super::error::GgufError;
 use super::read::{self, Source};
@@ -122,6 +122,13 @@ fn language_model(
     keys.extend(described);
     keys.extend(gguf.keys);
     keys.extend(tokenizer::export(&files, &config, &vocabulary, pre_tokenizer, context)?);
+    if !keys.contains_key(TOKENS_KEY) {
+        // With no tokens to count, llama.cpp needs their number.
+        keys.insert(
+            format!("{}.vocab_size", keys[ckptforge_gguf::ARCHITECTURE]),
+            (vocabulary.size as u32).into(),
+        );
+    }
     Ok(Gguf { keys, tensors: gguf.tensors })
 }
 

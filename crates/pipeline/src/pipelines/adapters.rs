@@ -15,7 +15,8 @@ pub(super) fn share(merge: &Merge, words: &[String], known: &[String]) -> Result
     let mut merges: BTreeMap<String, Merge> = BTreeMap::new();
     let mut give = |names: Vec<String>, lora: Lora| -> Result<()> {
         // Wan2.2's two denoisers have the same names, and each has adapters of its own.
-        let names = if words.is_empty() { vec![choose::only(names, "`merge`")?] } else { names };
+        let are_spelt_out = names.iter().all(|name| words.contains(name));
+        let names = if are_spelt_out { names } else { vec![choose::only(names, "`merge`")?] };
         for name in names {
             merges.entry(name).or_insert(Merge { lora: Vec::new() }).lora.push(lora.clone());
         }

@@ -24,7 +24,8 @@ struct Placement {
 /// Refuses a file that is known to hold parts of tensors, and warns of one that may.
 pub(crate) fn check_whole(path: &Path, metadata: &Metadata, warnings: &mut Vec<String>) -> Result<()> {
     let Some(record) = metadata.get(HEADER_KEY) else { return Ok(()) };
-    let placements: BTreeMap<String, Placement> = serde_json::from_str(record).unwrap_or_default();
+    let placements: BTreeMap<String, Placement> = serde_json::from_str(record)
+        .map_err(|error| Fault::Header(format!("`{HEADER_KEY}`: {error}")).at(path))?;
     let starts_within = |placement: &Placement| placement.saved_offsets.iter().any(|offset| *offset > 0);
     if let Some((name, _)) = placements.iter().find(|(_, placement)| starts_within(placement)) {
         return Err(Fault::from(DcpFault::Pieces(clipped(name))).at(path));
