@@ -76,6 +76,19 @@ fn quantised_and_compressed_sources_give_what_their_values_give() {
 }
 
 #[test]
+fn fp4_is_repacked_and_judged_against_the_source_itself() {
+    let sandbox = samples();
+    for format in ["nvfp4", "mxfp4"] {
+        let line = format!("quantize llama q.gguf --format {format} --force");
+        sandbox.fails(1, &format!("{line} --max-error 0.05"), &["--max-error"]);
+        sandbox.ok(&format!("{line} --verify"));
+        sandbox.ok(&line.replace("q.gguf", "fp4"));
+        sandbox.ok("dequantize fp4 decoded --dtype f32 --force");
+        sandbox.ok("diff q.gguf decoded --max-error 0.000001");
+    }
+}
+
+#[test]
 fn a_changed_tokenizer_fails_verify_and_is_not_resumed() {
     let sandbox = samples();
     let line = "quantize llama q.gguf --max-shard-size 500kB";

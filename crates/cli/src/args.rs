@@ -10,8 +10,9 @@ use ckptforge_pipeline::{
 use clap::{Args, Parser, Subcommand};
 
 const COMMON: &str = "Common options";
-const CHECKPOINT: &str = "A .safetensors or PyTorch file, an index, a model folder, a distributed checkpoint, hf://org/model[@rev][/path], s3://... or gs://...";
-const DESTINATION: &str = "A new folder, or one file if it ends in .safetensors; also s3://... or gs://...";
+const CHECKPOINT: &str = "A .safetensors, .gguf or PyTorch file, an index, a model folder, a distributed checkpoint, hf://org/model[@rev][/path], s3://... or gs://...";
+const DESTINATION: &str =
+    "A new folder, or one file if it ends in .safetensors or .gguf; also s3://... or gs://...";
 
 /// Renames, quantises and compresses model checkpoints in one streaming pass.
 #[derive(Parser)]
@@ -67,7 +68,8 @@ pub enum Command {
     /// Quantise chosen layers
     #[command(
         after_help = "Examples:\n  ckptforge quantize t5.safetensors t5_fp8.safetensors --map quanto_map.json\n  \
-                            ckptforge quantize model/ mxfp8/ --format mxfp8 --exclude layers.0"
+                            ckptforge quantize model/ mxfp8/ --format mxfp8 --exclude layers.0\n  \
+                            ckptforge quantize model/ model.gguf --format q4_k_m"
     )]
     Quantize {
         #[command(flatten)]

@@ -34,7 +34,8 @@ impl Entry {
         self.scaled_values(name, None)
     }
 
-    fn scaled_values(&self, name: &str, global_scales: Option<Tensor>) -> Result<Tensor> {
+    /// As [`Entry::values`], times what [`Gguf::take_global_scales`] has given.
+    pub fn scaled_values(&self, name: &str, global_scales: Option<Tensor>) -> Result<Tensor> {
         let kind = self.kind;
         if !self.is_decodable() {
             return Err(Error::rejected(Undecodable::Type { kind, names: vec![name.into()] }));
@@ -67,10 +68,9 @@ impl Gguf {
         }
         context.check()?;
 
-        let in_blocks: Vec<_> = self.tensors.extract_if(.., |_, entry| entry.is_in_blocks()).collect();
-        for (name, entry) in in_blocks {
-            let global_scales = self.take_global_scales(&name, &entry, context)?;
-            let mut data = entry.scaled_values(&name, global_scales)?;
+        let in_blocks = self.tensors.iter().filter(|(_, entry)| entry.is_in_blocks());
+        for (name, entry) in Vec::from_iter(in_blocks.map(|(name, entry)| (name.clone(), entry.clone()))) {
+            let mut data = entry.scaled_values(&name, self.take_global_scales(&name, context)?)?;
             if float != Float::F32 {
                 data = Output { name: name.as_str().into(), float, diagnostics: context.diagnostics.clone() }
                     .cast(&data);
@@ -81,13 +81,10 @@ impl Gguf {
         Ok(())
     }
 
-    fn take_global_scales(
-        &mut self,
-        name: &str,
-        weight: &Entry,
-        context: &mut PlanContext,
-    ) -> Result<Option<Tensor>> {
-        let Some(module) = names::module_of_weight(name).filter(|_| weight.kind == TensorType::NVFP4) else {
+    /// Removes the scales that lie beside the tensor `name` if that is NVFP4, and returns those of its matrices.
+    pub fn take_global_scales(&mut self, name: &str, context: &mut PlanContext) -> Result<Option<Tensor>> {
+        let weight = self.tensors.get(name).filter(|weight| weight.kind == TensorType::NVFP4);
+        let Some((module, shape)) = names::module_of_weight(name).zip(weight.map(Entry::shape)) else {
             return Ok(None);
         };
         if self.tensors.remove(&format!("{module}.input_scale")).is_some() {
@@ -96,7 +93,7 @@ impl Gguf {
         let Some((name, scales)) = self.tensors.remove_entry(&format!("{module}.scale")) else {
             return Ok(None);
         };
-        let matrices: usize = weight.shape().iter().rev().skip(2).product();
+        let matrices: usize = shape.iter().rev().skip(2).product();
         let spec = &scales.data.spec;
         if spec.dtype != Dtype::F32 || spec.values() == 0 || ![1, matrices as u64].contains(&spec.values()) {
             return Err(Error::rejected(Undecodable::GlobalScale(name)));

@@ -47,9 +47,11 @@ pub(crate) fn convert(
     })
 }
 
-/// What `recipe` makes of `source` before its mix or its cast, which is what `verify` compares with.
+/// What `recipe` makes of `source` before its last quantisation or cast, which is what `verify` compares with.
 pub(crate) fn unencoded(mut recipe: Recipe, source: Source, origin: &mut Origin) -> Result<Gguf> {
-    Ending::take(&mut recipe)?;
+    if matches!(Ending::take(&mut recipe)?, Ending::Plain) {
+        recipe.steps.pop_if(|step| matches!(step, Step::Quantize(_)));
+    }
     export(&mut recipe, source, origin, &mut PlanContext::default()).map(|(gguf, _)| gguf)
 }
 

@@ -83,6 +83,12 @@ fn compare(
 ) -> Result<()> {
     let found = &opened.gguf;
     let Some(recipe) = recipe_of(&opened.origin, checks, executor, verification)? else { return Ok(()) };
+    let has_importance = opened.origin.manifest.as_ref().is_some_and(|manifest| {
+        manifest.recipe["stage"]
+            .as_array()
+            .and_then(|stages| stages.last())
+            .is_some_and(|last| !last["importance"].is_null())
+    });
     let (source, mut origin) = Source::open(source, &recipe)?;
     let has_record = opened.origin.manifest.is_some();
     let expected = unencoded(recipe, source, &mut origin);
@@ -102,6 +108,13 @@ fn compare(
         compare_keys(found, &shared, verification);
     }
 
+    // An NVFP4 weight that was plain has a scale beside it, which belongs to its values.
+    let mut found = found.clone();
+    let mut global_scales = BTreeMap::new();
+    for (name, _) in expected.tensors.iter().filter(|(_, original)| !original.is_in_blocks()) {
+        let scales = found.take_global_scales(name, &mut PlanContext::default());
+        global_scales.extend(verification.blame(scales)?.flatten().map(|scales| (name, scales)));
+    }
     let missing = expected.tensors.keys().filter(|name| !found.tensors.contains_key(*name));
     let extra = found.tensors.keys().filter(|name| !expected.tensors.contains_key(*name));
     let problems =
@@ -110,8 +123,8 @@ fn compare(
         found.tensors.iter().filter_map(|(name, entry)| Some((name, entry, expected.tensors.get(name)?)));
     let pairs: Vec<(&String, &Entry, &Entry)> = pairs.collect();
     executor.progress.expect(pairs.iter().map(|(_, _, original)| original.data.spec.bytes()).sum());
-    let has_importance = found.keys.contains_key("quantize.imatrix.entries_count");
-    let comparison = Comparison { has_importance, max_error: checks.max_error, executor };
+    let has_importance = has_importance || found.keys.contains_key("quantize.imatrix.entries_count");
+    let comparison = Comparison { global_scales, has_importance, max_error: checks.max_error, executor };
     let verdicts = pairs
         .into_par_iter()
         .with_max_len(4)
@@ -151,9 +164,12 @@ fn recipe_of(
     if !adapters.supply(&mut recipe, executor, verification)? {
         return Ok(None);
     }
-    // Every step runs again but for a last one that is a mix.
-    let is_mix = |step: &mut Step| matches!(step, Step::Quantize(quantize) if quantize.clone().resolve_mix().is_ok_and(|mix| mix.is_some()));
-    let replayed = recipe.steps.len() - usize::from(recipe.steps.last_mut().is_some_and(is_mix));
+    let is_lossy = |step: &Step| matches!(step, Step::Quantize(_) | Step::Cast(_) | Step::Hybrid(_));
+    let replayed = recipe.steps.len() - usize::from(recipe.steps.last().is_some_and(is_lossy));
+    if recipe.steps[..replayed].iter().any(is_lossy) {
+        let why = "they run again, and the file is compared with their result";
+        verification.not_checked.push(NotChecked::new("what the lossy stages before the last one cost", why));
+    }
     Given::read(&checks.importance, executor)?.supply(&mut recipe, replayed, verification)?;
     Ok(Some(recipe))
 }

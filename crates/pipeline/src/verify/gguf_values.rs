@@ -1,5 +1,7 @@
 //! Compares one tensor of a GGUF with its original.
 
+use std::collections::BTreeMap;
+
 use ckptforge_codec::compare::{Difference, Limit, Precision, compare};
 use ckptforge_codec::ggml::BlockType;
 use ckptforge_codec::{Float, Isa};
@@ -17,6 +19,8 @@ const SEARCHED_STEP: f32 = 1.1;
 const SCALE_FLOOR: f32 = 128.0 / (1 << 24) as f32;
 
 pub(super) struct Comparison<'a> {
+    /// The scales that the file has beside its NVFP4 weights, by the weights' names.
+    pub global_scales: BTreeMap<&'a String, Tensor>,
     /// Whether an imatrix chose the file's scales.
     pub has_importance: bool,
     pub max_error: Option<f64>,
@@ -24,14 +28,14 @@ pub(super) struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    pub fn judge(&self, name: &str, found: &Entry, original: &Entry) -> Result<Verdict> {
+    pub fn judge(&self, name: &String, found: &Entry, original: &Entry) -> Result<Verdict> {
         match self.verdict(name, found, original) {
             Err(error) if error.kind() < ErrorKind::Io => Ok(Verdict::Wrong(error.to_string())),
             verdict => verdict,
         }
     }
 
-    fn verdict(&self, name: &str, found: &Entry, original: &Entry) -> Result<Verdict> {
+    fn verdict(&self, name: &String, found: &Entry, original: &Entry) -> Result<Verdict> {
         let wrong = |why: &str| Ok(Verdict::Wrong(why.into()));
         if found.shape() != original.shape() {
             return wrong("tensors have another shape than the source's");
@@ -48,7 +52,8 @@ impl Comparison<'_> {
             let kind = if found.is_decodable() { original.kind } else { found.kind };
             return wrong(&format!("tensors cannot be compared, since ckptforge does not decode {kind}"));
         }
-        let values = [found.values(name)?, original.values(name)?];
+        let values =
+            [found.scaled_values(name, self.global_scales.get(name).cloned())?, original.values(name)?];
         let [Some(float), Some(_)] = values.each_ref().map(|values| values.spec.float()) else {
             return wrong("tensors have another type than the source's");
         };
