@@ -254,7 +254,8 @@ pub(crate) fn open(
         return Err(Error::rejected(OneRank(origin.path.clone())));
     }
     context.allow_unmatched = recipe.settings.allow_unmatched;
-    if let Some(input) = &recipe.settings.config {
+    // A GGUF's import has taken the config already, and has fitted it to the file.
+    if let Some(input) = recipe.settings.config.as_ref().filter(|_| !origin.is_decoded) {
         config::replace(&mut checkpoint, read_config(input, context)?);
     }
     let is_compressed = !df11::groups(&checkpoint.tensors).is_empty();
