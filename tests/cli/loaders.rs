@@ -14,6 +14,14 @@ fn qwen3_moe() -> Sandbox {
 }
 
 #[test]
+fn qint2_does_not_inherit_the_status_of_qint4() {
+    let sandbox = qwen3_moe();
+    for (qtype, expected) in [("qint4", "tested"), ("qint2", "untested")] {
+        assert_eq!(status(&sandbox.ok(&format!("quantize src {qtype} --qtype {qtype}")), "quanto"), expected);
+    }
+}
+
+#[test]
 fn a_loader_picks_the_format_and_the_record_keeps_it() {
     let sandbox = source(&llama(), "llama", "LlamaForCausalLM");
     for (loader, layout) in [("transformers", "fp8-channel"), ("vllm", "fp8-channel"), ("quanto", "quanto")] {

@@ -15,6 +15,7 @@ use crate::conventions::{comfy, compressed_tensors, deepseek, gpt_oss, modelopt}
 use crate::layout::Purpose;
 use crate::modules::is_representative;
 use crate::roles;
+use crate::scheme::Element;
 use crate::weight::{Quantized, Weight};
 use crate::{config, df11, stacks};
 
@@ -118,6 +119,10 @@ impl Judge<'_> {
         self.check_diffusion_names(storage)?;
         self.check_diffusion_declarations()?;
         self.check_block()?;
+        // The matrix records layouts, and it runs quanto's packed layout only with four bits.
+        if self.quantized().any(|(_, weight)| weight.scheme.element == Element::Unsigned { bits: 2 }) {
+            return Ok((Status::Untested, "no test has loaded qint2, and no obstacle is known".into()));
+        }
         if self.profile.diffusion.is_some() {
             return Ok(self.diffusion_status(&layouts));
         }
