@@ -26,6 +26,7 @@ mod formats;
 mod gates;
 mod gguf_files;
 mod gguf_recipes;
+mod gguf_tokenizers;
 mod gpu;
 mod guard;
 mod hub;

@@ -43,6 +43,7 @@ pub struct Plan {
     /// The index's name, if there is more than one shard.
     pub(crate) index: Option<String>,
     pub(crate) texts: BTreeMap<String, String>,
+    pub(crate) binaries: BTreeMap<String, Vec<u8>>,
     pub(crate) copies: BTreeMap<String, PathBuf>,
     /// The manifest, without the files and checksums that the commit adds.
     pub(crate) manifest: Manifest,
@@ -98,6 +99,7 @@ impl Plan {
             metadata: std::mem::take(&mut checkpoint.metadata),
             index: None,
             texts: BTreeMap::new(),
+            binaries: BTreeMap::new(),
             copies: BTreeMap::new(),
             manifest: Manifest {
                 layouts: layouts(&weights, &checkpoint.packers),
@@ -150,6 +152,7 @@ impl Plan {
             metadata: Metadata::new(),
             index: None,
             texts: BTreeMap::new(),
+            binaries: BTreeMap::new(),
             copies: BTreeMap::new(),
             manifest: Manifest::new(recipe),
             is_single_file: false,
@@ -165,6 +168,7 @@ impl Plan {
                 .shards
                 .extend(plan.shards.into_iter().map(|shard| Shard { name: within(shard.name), ..shard }));
             whole.texts.extend(plan.texts.into_iter().map(|(name, text)| (within(name), text)));
+            whole.binaries.extend(plan.binaries.into_iter().map(|(name, bytes)| (within(name), bytes)));
             whole.copies.extend(plan.copies.into_iter().map(|(name, path)| (within(name), path)));
             whole.nested.push(Nested { prefix, metadata: plan.metadata, outline });
         }
@@ -203,8 +207,15 @@ impl Plan {
                 SideFile::Text(text) => {
                     self.texts.insert(name, text);
                 }
+                SideFile::Bytes(bytes) => {
+                    self.binaries.insert(name, bytes);
+                }
             }
         }
+    }
+
+    pub(crate) fn side_file_names(&self) -> impl Iterator<Item = &String> {
+        self.texts.keys().chain(self.binaries.keys()).chain(self.copies.keys())
     }
 
     /// Every tensor that will be written. The name of one in a subfolder starts with that, as in `a/b.weight`.
@@ -230,13 +241,7 @@ impl Plan {
         let weights = self.shards.iter().map(|shard| &shard.name).chain(&self.index);
         let manifest = (!self.is_single_file).then(|| Manifest::FILE.to_owned());
         let nested = self.nested.iter().flat_map(|nested| nested.outline.added_files(&nested.prefix));
-        weights
-            .chain(self.texts.keys())
-            .chain(self.copies.keys())
-            .cloned()
-            .chain(nested)
-            .chain(manifest)
-            .collect()
+        weights.chain(self.side_file_names()).cloned().chain(nested).chain(manifest).collect()
     }
 }
 

@@ -10,6 +10,7 @@ mod overlays;
 mod pytorch;
 mod recipes;
 mod safetensors;
+mod tokenizer;
 
 use crate::runs::Outcome;
 
@@ -25,4 +26,8 @@ macro_rules! targets {
 }
 
 pub const ALL: &[Target] =
+<<<<<<< HEAD
     targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix, gguf];
+=======
+    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix, tokenizer];
+>>>>>>> e06d961 (wip)

@@ -67,7 +67,7 @@ impl Part {
     /// The names of the files that this part writes. The first part also has the side files.
     pub fn files(self, plan: &Plan) -> Vec<String> {
         let weights = self.numbers(plan).into_iter().map(|at| &plan.shards[at].name);
-        let side_files = plan.texts.keys().chain(plan.copies.keys()).filter(|_| self.index == 0);
+        let side_files = plan.side_file_names().filter(|_| self.index == 0);
         weights.chain(side_files).cloned().collect()
     }
 

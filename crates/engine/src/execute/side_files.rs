@@ -39,7 +39,7 @@ impl SideFiles {
 
     /// Writes those of `plan`, unless they are there already.
     pub fn write(plan: &Plan, staging: &Staging, executor: Executor) -> Result<SideFiles> {
-        let names = || plan.texts.keys().chain(plan.copies.keys());
+        let names = || plan.side_file_names();
         let fingerprint = plan.side_files_fingerprint()?;
         let is_same = |found: &SideFiles| {
             found.fingerprint == fingerprint
@@ -57,9 +57,10 @@ impl SideFiles {
         let checksums = names().map(|name| (name.clone(), Checksum::default())).collect();
         let mut record = SideFiles { fingerprint: String::new(), checksums };
         staging.keep_record(KEY, &record)?;
-        for (name, text) in &plan.texts {
-            staging.write(name, text)?;
-            record.checksums.insert(name.clone(), Checksum(Checksum::share(text.as_bytes(), 0)));
+        let texts = plan.texts.iter().map(|(name, text)| (name, text.as_bytes()));
+        for (name, bytes) in texts.chain(plan.binaries.iter().map(|(name, bytes)| (name, &bytes[..]))) {
+            staging.write(name, bytes)?;
+            record.checksums.insert(name.clone(), Checksum(Checksum::share(bytes, 0)));
         }
         for (name, path) in &plan.copies {
             record.checksums.insert(name.clone(), copy(path, name, staging, executor)?);

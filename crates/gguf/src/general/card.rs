@@ -1,6 +1,7 @@
 //! What the YAML at the top of a model card says of the model.
 
-use ckptforge_engine::{SideFile, document, limits};
+use ckptforge_engine::{SideFile, limits};
+use ckptforge_store::Fault;
 use ckptforge_store::gguf::{Array, Keys, ValueType};
 use yaml_rust2::parser::Parser;
 use yaml_rust2::{Event, ScanError, Yaml, YamlLoader};
@@ -57,14 +58,9 @@ pub enum CardError {
 
 /// The card's front matter, which is null if it has none.
 pub fn read(file: &SideFile) -> Result<Yaml, CardError> {
-    let card = match file {
-        SideFile::Copied(path) => match document::read_text(path) {
-            Err(ckptforge_store::Error::Refused { fault: ckptforge_store::Fault::Empty, .. }) => {
-                String::new()
-            }
-            text => text?,
-        },
-        SideFile::Text(text) => text.clone(),
+    let card = match file.read_text() {
+        Err(ckptforge_store::Error::Refused { fault: Fault::Empty, .. }) => return Ok(Yaml::Null),
+        text => text?,
     };
     let mut lines = card.trim_start().lines();
     if lines.next().map(str::trim_end) != Some(FENCE) {

@@ -31,15 +31,17 @@ pub fn read(source: &Source, json: &mut TokenizerJson, context: &mut PlanContext
         }
     }
 
+    tokens.mark_special(source.special_tokens());
     let in_settings = source.added_in_settings()?;
     for added in json.added_tokens.iter().chain(&in_settings) {
         // Gemma adds its runs of spaces, but spelt with marks. In a real text, it is the merges that make them.
         let is_merged = first_ranks.get(added.id).is_some_and(Option::is_some);
-        if added.special || !is_merged || !added.content.contains(SPACE_MARK) {
+        if is_merged && !added.special && added.content.contains(SPACE_MARK) {
+            tokens.slots[added.id].iter_mut().for_each(|token| token.kind = Kind::Normal);
+        } else {
             tokens.add(added, Token::of_added(added).unmarked());
         }
     }
-    tokens.mark_special(source.special_tokens());
     warn_of_unmerged(&tokens, &first_ranks, json.model.ignore_merges, context);
     Ok(tokens)
 }

@@ -7,7 +7,7 @@ use ckptforge_store::gguf::{Array, Keys, ValueType};
 use serde_json::Value;
 
 use super::error::damaged;
-use super::files::{Files, SETTINGS, Source, read_object, read_text};
+use super::files::{Files, SETTINGS, Source, read_object};
 
 const KEY: &str = "tokenizer.chat_template";
 const NAMES_KEY: &str = "tokenizer.chat_templates";
@@ -46,7 +46,7 @@ fn templates(source: &Source) -> Result<Vec<(String, String)>> {
         let additional = path.strip_prefix(FOLDER).and_then(|rest| rest.strip_suffix(".jinja"));
         if let Some(name) = if path == JINJA_FILE { Some(DEFAULT) } else { additional } {
             // Python reads these files as text, so transformers sees no carriage returns.
-            templates.push((name.into(), read_text(file)?.replace("\r\n", "\n").replace('\r', "\n")));
+            templates.push((name.into(), file.read_text()?.replace("\r\n", "\n").replace('\r', "\n")));
         }
     }
     if !templates.is_empty() {

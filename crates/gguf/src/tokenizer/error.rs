@@ -38,6 +38,11 @@ pub enum TokenizerError {
     )]
     NameIgnored(String),
     #[error(
+        "--pre-tokenizer: with a GGUF as SRC, it only renames the pre-tokenizer of a byte-level BPE vocabulary; leave \
+         the option out"
+    )]
+    NotOverridable,
+    #[error(
         "{file}: the token `{token}` has the id {id}, but the embedding has only {rows} rows; check that the \
          tokenizer belongs to this model"
     )]

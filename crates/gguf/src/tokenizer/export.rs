@@ -56,6 +56,16 @@ pub fn export(
     Ok(keys)
 }
 
+/// Gives the `keys` of an existing GGUF another pre-tokenizer. Early files have none, and so split text wrongly.
+pub fn override_pre(keys: &mut Keys, name: &str) -> Result<()> {
+    let name = known_name(name)?;
+    if name == NO_VOCABULARY || keys.get(keys::MODEL).and_then(Value::as_str) != Some(keys::BYTE_LEVEL) {
+        return Err(TokenizerError::NotOverridable.into());
+    }
+    keys.insert(keys::PRE.into(), name.into());
+    Ok(())
+}
+
 fn known_name(name: &str) -> Result<&'static str, TokenizerError> {
     let known = pre_tokenizers::known_names();
     let found = known.iter().chain(&[NO_VOCABULARY]).find(|own| own.eq_ignore_ascii_case(name));
@@ -78,7 +88,7 @@ fn read_tokens(
         (Some(json), Some(file)) => {
             // The tokenizer.model has the tokens too, with their scores.
             json.model = Default::default();
-            let model = sentencepiece::read(source, file, Some(json), context)?;
+            let model = sentencepiece::read(source, file, Some(json), keys, context)?;
             let adds_space = byte_fallback::adds_space(source, json, &model.tokens, keys, context)?;
             write_sentencepiece(source, model.tokens, adds_space, keys, context)
         }
@@ -89,7 +99,7 @@ fn read_tokens(
         }
         (Some(_), None) => Err(unsupported("BPE with neither a ByteLevel step nor `byte_fallback`").into()),
         (None, Some(file)) => {
-            let model = sentencepiece::read(source, file, None, context)?;
+            let model = sentencepiece::read(source, file, None, keys, context)?;
             write_sentencepiece(source, model.tokens, model.adds_space, keys, context)
         }
         (None, None) => {

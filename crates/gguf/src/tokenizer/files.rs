@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Config, Error, InputFile, PlanContext, Result, SideFile, clipped, document, limits};
+use ckptforge_engine::{Config, Error, InputFile, PlanContext, Result, SideFile, clipped, limits};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -29,15 +29,12 @@ pub struct Source<'a> {
     pub chosen: Option<&'a str>,
 }
 
-pub fn read_text(file: &SideFile) -> Result<String> {
-    match file {
-        SideFile::Copied(path) => Ok(document::read_text(path)?),
-        SideFile::Text(text) => Ok(text.clone()),
-    }
-}
-
 pub fn read_model(file: &SideFile) -> Result<Vec<u8>> {
-    let SideFile::Copied(path) = file else { return Ok(read_text(file)?.into()) };
+    let path = match file {
+        SideFile::Copied(path) => path,
+        SideFile::Text(text) => return Ok(text.as_bytes().into()),
+        SideFile::Bytes(bytes) => return Ok(bytes.clone()),
+    };
     let file = InputFile::open(path)?;
     limits::DOCUMENT_BYTES.check(file.size()).map_err(|limit| Error::beyond(MODEL, limit))?;
     let mut bytes = vec![0; file.size() as usize];
@@ -47,7 +44,7 @@ pub fn read_model(file: &SideFile) -> Result<Vec<u8>> {
 
 pub fn read_json(files: &Files) -> Result<Option<TokenizerJson>> {
     let Some(file) = files.get(JSON) else { return Ok(None) };
-    Ok(Some(serde_json::from_str(&read_text(file)?).map_err(|error| damaged(JSON, error))?))
+    Ok(Some(serde_json::from_str(&file.read_text()?).map_err(|error| damaged(JSON, error))?))
 }
 
 /// The JSON object in the file `name`, or an empty one if there is no such file.
@@ -92,8 +89,9 @@ impl Source<'_> {
         for (id, entry) in entries.into_iter().flatten() {
             let bad =
                 || damaged(SETTINGS, format!("the added token `{}` lacks an id or a text", clipped(id)));
-            let token = AddedToken::deserialize(entry).map_err(|_| bad())?;
-            tokens.push(AddedToken { id: id.parse().map_err(|_| bad())?, ..token });
+            let mut fields = entry.as_object().ok_or_else(bad)?.clone();
+            fields.insert("id".into(), id.parse::<usize>().map_err(|_| bad())?.into());
+            tokens.push(AddedToken::deserialize(fields).map_err(|_| bad())?);
         }
         Ok(tokens)
     }

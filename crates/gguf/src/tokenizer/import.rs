@@ -10,7 +10,7 @@ use super::files::{self, Files};
 use super::pre_tokenizers::{self, Definition};
 use super::rebuild::{Frame, Pipeline, added_token};
 use super::tokens::{ADDED_SCORE, Kind, SPACE_MARK, Token, Tokens, look_up_merges, padding};
-use super::{chat, keys};
+use super::{chat, keys, sentencepiece};
 
 /// Each setting of tokenizer_config.json that is a flag, and its key.
 const FLAGS: [(&str, &str); 5] = [
@@ -88,6 +88,11 @@ fn rebuild(keys: &Keys, kind: &str) -> Result<Files, Unrebuilt> {
         let adds_space = flag(keys, keys::ADD_SPACE_PREFIX).unwrap_or(true);
         let of_type = tokens.iter().find(|(_, token)| token.kind == Kind::Unknown).map(|(id, _)| id);
         let unknown = of_type.or(id(keys, keys::UNKNOWN_ID)).unwrap_or(0);
+        // transformers reads the tokenizer.json, but only a tokenizer.model can hold the scores.
+        files.insert(
+            files::MODEL.into(),
+            SideFile::Bytes(sentencepiece::encode(&tokens, unknown, adds_space)),
+        );
         // llama.cpp's converter gives this score to the tokens that the settings list, so they are listed again.
         let listed = tokens.iter().filter(|(_, token)| token.kind.is_added() && token.score == ADDED_SCORE);
         settings["added_tokens_decoder"] =
@@ -103,11 +108,10 @@ fn rebuild(keys: &Keys, kind: &str) -> Result<Files, Unrebuilt> {
 
     let adds_bos = flag(keys, keys::ADD_BOS).unwrap_or(is_sentencepiece || pre_tokenizers::adds_bos(name));
     let adds_eos = flag(keys, keys::ADD_EOS) == Some(true);
-    // Without a key, llama.cpp takes SentencePiece's usual ids.
     let id_or = |key, usual| id(keys, key).or(is_sentencepiece.then_some(usual));
     let frame = Frame {
-        first: id_or(keys::BOS_ID, 1).filter(|id| adds_bos && tokens.get(*id).is_some()),
-        last: id_or(keys::EOS_ID, 2).filter(|id| adds_eos && tokens.get(*id).is_some()),
+        first: id_or(keys::BOS_ID, keys::USUAL_BOS).filter(|id| adds_bos && tokens.get(*id).is_some()),
+        last: id_or(keys::EOS_ID, keys::USUAL_EOS).filter(|id| adds_eos && tokens.get(*id).is_some()),
         separates: flag(keys, keys::ADD_SEP) == Some(true),
     };
     files.insert(files::JSON.into(), SideFile::Text(pipeline.render(&tokens, &frame)));

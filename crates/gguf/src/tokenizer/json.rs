@@ -25,8 +25,6 @@ pub struct TokenizerJson {
 #[derive(Default, Deserialize)]
 #[serde(expecting = "an added token")]
 pub struct AddedToken {
-    /// In tokenizer_config.json the id is the entry's key instead.
-    #[serde(default)]
     pub id: usize,
     pub content: String,
     #[serde(default)]

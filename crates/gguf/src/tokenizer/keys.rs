@@ -36,3 +36,6 @@ pub const BYTE_LEVEL: &str = "gpt2";
 pub const SENTENCEPIECE: &str = "llama";
 /// The [`PRE`] of SentencePiece, which has no pre-tokenizer.
 pub const NO_PRE: &str = "default";
+/// The ids that llama.cpp assumes for SentencePiece if no key gives them.
+pub const USUAL_BOS: usize = 1;
+pub const USUAL_EOS: usize = 2;

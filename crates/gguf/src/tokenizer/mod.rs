@@ -19,5 +19,5 @@ mod sentencepiece;
 mod special;
 mod tokens;
 
-pub use self::export::{NO_VOCABULARY, Vocabulary, export};
+pub use self::export::{NO_VOCABULARY, Vocabulary, export, override_pre};
 pub use self::import::import;

@@ -1,6 +1,7 @@
 //! SentencePiece's tokenizer.model, which is a protocol buffer. Only the fields that decide the ids are declared.
 
 use ckptforge_engine::{PlanContext, Result, SideFile, clipped, limits};
+use ckptforge_store::gguf::Keys;
 use prost::Message;
 
 use super::error::{TokenizerError, damaged};
@@ -47,6 +48,10 @@ struct TrainerSpec {
     treat_whitespace_as_suffix: Option<bool>,
     #[prost(bool, optional, tag = "35")]
     byte_fallback: Option<bool>,
+    #[prost(int32, optional, tag = "41")]
+    bos_id: Option<i32>,
+    #[prost(int32, optional, tag = "42")]
+    eos_id: Option<i32>,
 }
 
 #[derive(Message)]
@@ -72,6 +77,7 @@ pub fn read(
     source: &Source,
     file: &SideFile,
     json: Option<&TokenizerJson>,
+    keys: &mut Keys,
     context: &mut PlanContext,
 ) -> Result<Model> {
     let proto = decode(&read_model(file)?)?;
@@ -82,6 +88,17 @@ pub fn read(
     // transformers reads only the tokenizer.json if there is one, and so does not normalise as this file says.
     if json.is_none() {
         check_options(&proto, source, context)?;
+    }
+
+    // These ids stand if the other files name no such tokens.
+    let trainer = &proto.trainer_spec;
+    for (key, id, usual) in
+        [(keys::BOS_ID, trainer.bos_id, keys::USUAL_BOS), (keys::EOS_ID, trainer.eos_id, keys::USUAL_EOS)]
+    {
+        let id = id.and_then(|id| usize::try_from(id).ok());
+        if let Some(id) = id.filter(|id| *id != usual && *id < source.rows) {
+            keys.insert(key.into(), (id as u32).into());
+        }
     }
 
     let mut tokens = Tokens::new(vec![None; source.rows]);
@@ -165,8 +182,8 @@ pub fn encode(tokens: &Tokens, unknown: usize, adds_space: bool) -> Vec<u8> {
     };
     let trainer_spec = TrainerSpec {
         model_type: Some(BPE),
-        treat_whitespace_as_suffix: None,
         byte_fallback: Some(tokens.iter().any(|(_, token)| token.kind == Kind::Byte)),
+        ..TrainerSpec::default()
     };
     let normalizer_spec = NormalizerSpec {
         name: Some("identity".into()),

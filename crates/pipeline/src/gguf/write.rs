@@ -10,7 +10,6 @@ use ckptforge_store::{gguf_stem, hub_model, resolve, weights_stem};
 
 use super::claim::{Claim, TOKENS_KEY};
 use super::ending::Ending;
-use super::error::GgufError;
 use super::read::{self, Source};
 use crate::components::all_in_one;
 use crate::recipe::Recipe;
@@ -57,16 +56,16 @@ pub(crate) fn unencoded(mut recipe: Recipe, source: Source, origin: &mut Origin)
 
 fn export(
     recipe: &mut Recipe,
-    source: Source,
+    mut source: Source,
     origin: &mut Origin,
     context: &mut PlanContext,
 ) -> Result<(Gguf, Course)> {
     context.allow_unmatched = recipe.settings.allow_unmatched;
+    if let (Source::Gguf(gguf), Some(name)) = (&mut source, &recipe.settings.pre_tokenizer) {
+        tokenizer::override_pre(&mut gguf.keys, name)?;
+    }
     let (checkpoint, kept_keys) = match source {
         Source::Checkpoint(checkpoint) => (checkpoint, None),
-        Source::Gguf(_) if recipe.settings.pre_tokenizer.is_some() => {
-            return Err(GgufError::WithSource("--pre-tokenizer").into());
-        }
         Source::Gguf(gguf) if keeps_names(recipe) => return pass_through(recipe, gguf, context),
         Source::Gguf(mut gguf) => (read::import(&mut gguf, recipe, origin, context)?, Some(gguf.keys)),
     };

@@ -75,9 +75,9 @@ impl<'a> Staging<'a> {
         }
     }
 
-    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         let file = self.create(name)?;
-        file.write_at(0, text.as_bytes())?;
+        file.write_at(0, contents.as_ref())?;
         file.sync()?;
         self.publish(name)
     }
