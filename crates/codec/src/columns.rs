@@ -21,7 +21,7 @@ pub(crate) fn load<S: Simd, const N: usize, const HALF: usize>(
         Float::Bf16 => widen::<S, Bf16, HALF>(simd, rows, columns),
         Float::F16 => widen::<S, F16, HALF>(simd, rows, columns),
         Float::F32 => {
-            for (column, words) in columns.iter_mut().zip(load_words::<S, N>(simd, rows)) {
+            for (column, words) in columns.iter_mut().zip(&load_words::<S, N>(simd, rows)) {
                 *column = words.bitcast();
             }
         }

@@ -43,7 +43,7 @@ fn encode_strip<S: Simd>(simd: S, kind: BlockType, top: i8, values: &[Block], ou
     let mut lows = [0.0; BLOCKS];
     for ((block, span), low) in values.iter().zip(&mut spans).zip(&mut lows) {
         match kind {
-            Q8_0 => *span = F32::amax(bytemuck::cast_slice(block)),
+            Q8_0 => *span = amax(simd, block),
             Q4_0 | Q5_0 => *span = peak(simd, block),
             _ => (*low, *span) = low_and_span(block),
         }
@@ -96,6 +96,16 @@ fn store<S: Simd>(codes: i8x32<S>, top: i8, out: &mut [u8]) {
     }
     let (first, second) = codes.to_bytes().split();
     (first & 15 | second << 4).store_slice(low_bits);
+}
+
+#[inline(always)]
+fn amax<S: Simd>(simd: S, block: &Block) -> f32 {
+    // Without the sign, floats order as their bits do, and NaN comes last.
+    let mut amax = S::u32s::splat(simd, 0);
+    for values in block.chunks_exact(Floats::<S>::LEN) {
+        amax = amax.max(Floats::<S>::from_slice(simd, values).to_bits() & !SIGN);
+    }
+    f32::from_bits(amax.reduce_max())
 }
 
 /// Returns the first value of the largest magnitude, or +0 for a block of zeros.

@@ -48,10 +48,16 @@ impl<S: Simd> Batch<S> {
                     *weight = floor + value.abs();
                 }
             }
-            let fit =
-                affine::search(simd, values, weights, top, steps, &mut self.searched[group * size..][..size]);
-            scales[group] = fit.scale;
-            offsets[group] = -fit.low;
+        }
+        for pair in 0..groups / 2 {
+            let place = 2 * pair * size..2 * (pair + 1) * size;
+            let values = &self.values[place.clone()];
+            let weights = &self.weights[place.clone()];
+            let fits = affine::search::<S, 2>(simd, values, weights, top, steps, &mut self.searched[place]);
+            for (group, fit) in (2 * pair..).zip(fits) {
+                scales[group] = fit.scale;
+                offsets[group] = -fit.low;
+            }
         }
         let mut scales = self.quantize_positive(kind, &scales[..groups], &totals[..groups]);
         let mut offsets = self.quantize_positive(kind, &offsets[..groups], &totals[..groups]);

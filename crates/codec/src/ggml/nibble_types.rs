@@ -31,7 +31,7 @@ impl<S: Simd> Batch<S> {
     pub fn shifted(&mut self, bits: u32) {
         let top = ((1 << bits) - 1) as f32;
         let codes = &mut self.searched[..32];
-        let fit = affine::search(
+        let [fit] = affine::search(
             self.simd,
             &self.values[..32],
             &self.weights[..32],

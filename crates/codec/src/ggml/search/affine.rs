@@ -33,103 +33,175 @@ struct Grid<S: Simd> {
     origin: Floats<S>,
 }
 
+/// A group, and the best candidate for it so far.
+#[derive(Clone, Copy)]
 struct Group<'a, S: Simd> {
     values: &'a [Floats<S>],
     weights: &'a [Floats<S>],
-    top: f32,
+    least: Floats<S>,
+    high: Floats<S>,
+    /// The lanes that need no scale, since their range is empty.
+    flat: S::mask32s,
+    total_weight: Floats<S>,
+    weighted_sum: Floats<S>,
+    grid: Grid<S>,
+    fit: Fit<S>,
+    error: Floats<S>,
 }
 
-/// Returns the fit of one group, and writes its `codes`, which are in `0..=top`.
+/// Returns the fits of `N` groups of at most 32 values, and writes their `codes`, which are in `0..=top`. Each
+/// addition to a sum waits for the one before, so two groups at once take little longer than one.
 #[inline(never)]
-pub fn search<S: Simd>(
+pub fn search<S: Simd, const N: usize>(
     simd: S,
     values: &[Floats<S>],
     weights: &[Floats<S>],
     top: f32,
     steps: Steps,
     codes: &mut [Floats<S>],
-) -> Fit<S> {
+) -> [Fit<S>; N] {
     outlined!(simd, {
-        let group = Group { values, weights, top };
-        let zeros = splat(simd, 0.0);
-        let (least, high) = range::<S>(values);
-        let low = least.simd_gt(0.0).select(zeros, least);
-        let flat = high.simd_eq(low);
-        let total = sum(simd, weights);
-        let mut moment = zeros;
-        for (value, weight) in values.iter().zip(weights) {
-            moment += *weight * *value;
+        let size = values.len() / N;
+        let mut groups = [Group::new(simd, &values[..size], &weights[..size], top); N];
+        for at in 1..N {
+            groups[at] = Group::new(simd, &values[at * size..][..size], &weights[at * size..][..size], top);
         }
-
-        let mut best_grid = Grid::<S> { factor: splat(simd, top) / (high - low), origin: low };
-        let mut best = Fit::<S> { scale: best_grid.factor.recip(), low };
-        group.code(best_grid, codes);
-        let mut least_error = group.error(simd, codes, best, steps.absolute);
+        let mut grids = groups.map(|group| group.grid);
+        let mut fits = groups.map(|group| group.fit);
+        let mut candidates = [[splat(simd, 0.0); N]; 32];
+        let candidates = &mut candidates[..size];
+        moments::<S, N, false>(simd, &groups, grids, top, candidates);
+        for (error, group) in errors(simd, &groups, fits, steps, candidates).into_iter().zip(&mut groups) {
+            group.error = error;
+        }
         for step in 0..=steps.last_step {
-            // Each candidate starts from the best low so far, and not from the least value.
-            let stretched = steps.first + steps.stride * f32::from(step) + top;
-            let grid = Grid::<S> { factor: splat(simd, stretched) / (high - best.low), origin: best.low };
-            let small =
-                flat | (grid.factor * (least - grid.origin)).abs().simd_lt(1e6) & grid.factor.is_finite();
-            let [linear, square, cross] = match small.all_true() {
-                true => group.moments::<true>(simd, grid, codes),
-                false => group.moments::<false>(simd, grid, codes),
+            let stretched = splat(simd, steps.first + steps.stride * f32::from(step) + top);
+            let mut small = S::mask32s::splat(simd, true);
+            for (grid, group) in grids.iter_mut().zip(&groups) {
+                // Each candidate starts from the best low so far, and not from the least value.
+                *grid = Grid { factor: stretched / (group.high - group.fit.low), origin: group.fit.low };
+                small &= group.flat | (grid.factor * (group.least - grid.origin)).abs().simd_lt(1e6);
+            }
+            let moments = match small.all_true() {
+                true => moments::<S, N, true>(simd, &groups, grids, top, candidates),
+                false => moments::<S, N, false>(simd, &groups, grids, top, candidates),
             };
-            let determinant = total * square - linear * linear;
-            let fitted_low = (square * moment - linear * cross) / determinant;
-            let positive = fitted_low.simd_gt(0.0);
-            let fit = Fit::<S> {
-                scale: positive.select(cross, total * cross - moment * linear)
-                    / positive.select(square, determinant),
-                low: positive.select(zeros, fitted_low),
-            };
-            let error = group.error(simd, codes, fit, steps.absolute);
-            let better = determinant.simd_gt(0.0) & error.simd_lt(least_error);
-            least_error = better.select(error, least_error);
-            best.scale = better.select(fit.scale, best.scale);
-            best.low = better.select(fit.low, best.low);
-            best_grid.factor = better.select(grid.factor, best_grid.factor);
-            best_grid.origin = better.select(grid.origin, best_grid.origin);
+            let mut solved = [small; N];
+            for at in 0..N {
+                (fits[at], solved[at]) = groups[at].solve(simd, moments[at]);
+            }
+            let errors = errors(simd, &groups, fits, steps, candidates);
+            for at in 0..N {
+                groups[at].consider(grids[at], fits[at], solved[at], errors[at]);
+            }
         }
-        best_grid.factor = flat.select(zeros, best_grid.factor);
-        group.code(best_grid, codes);
-        Fit { scale: flat.select(zeros, best.scale), low: flat.select(low, best.low) }
+        for ((fit, group), codes) in fits.iter_mut().zip(&groups).zip(codes.chunks_exact_mut(size)) {
+            *fit = group.finish(simd, top, codes);
+        }
+        fits
     })
 }
 
-impl<S: Simd> Group<'_, S> {
+impl<'a, S: Simd> Group<'a, S> {
     #[inline(always)]
-    fn code(&self, grid: Grid<S>, codes: &mut [Floats<S>]) {
+    fn new(simd: S, values: &'a [Floats<S>], weights: &'a [Floats<S>], top: f32) -> Self {
+        let zeros = splat(simd, 0.0);
+        let (least, high) = range::<S>(values);
+        let low = least.simd_gt(0.0).select(zeros, least);
+        let mut weighted_sum = zeros;
+        for (value, weight) in values.iter().zip(weights) {
+            weighted_sum += *weight * *value;
+        }
+        let factor = splat(simd, top) / (high - low);
+        Group {
+            values,
+            weights,
+            least,
+            high,
+            flat: high.simd_eq(low),
+            total_weight: sum(simd, weights),
+            weighted_sum,
+            grid: Grid { factor, origin: low },
+            fit: Fit { scale: factor.recip(), low },
+            error: zeros,
+        }
+    }
+
+    /// Returns the least-squares fit, and the lanes that have one.
+    #[inline(always)]
+    fn solve(&self, simd: S, [linear, square, cross]: [Floats<S>; 3]) -> (Fit<S>, S::mask32s) {
+        let determinant = self.total_weight * square - linear * linear;
+        let scale = (self.total_weight * cross - self.weighted_sum * linear) / determinant;
+        let low = (square * self.weighted_sum - linear * cross) / determinant;
+        let positive = low.simd_gt(0.0);
+        let fit = Fit {
+            scale: positive.select(cross / square, scale),
+            low: positive.select(splat(simd, 0.0), low),
+        };
+        (fit, determinant.simd_gt(0.0) & !self.flat)
+    }
+
+    #[inline(always)]
+    fn consider(&mut self, grid: Grid<S>, fit: Fit<S>, solved: S::mask32s, error: Floats<S>) {
+        let better = solved & error.simd_lt(self.error);
+        self.error = better.select(error, self.error);
+        self.fit.scale = better.select(fit.scale, self.fit.scale);
+        self.fit.low = better.select(fit.low, self.fit.low);
+        self.grid.factor = better.select(grid.factor, self.grid.factor);
+        self.grid.origin = better.select(grid.origin, self.grid.origin);
+    }
+
+    #[inline(always)]
+    fn finish(&self, simd: S, top: f32, codes: &mut [Floats<S>]) -> Fit<S> {
+        let factor = self.flat.select(splat(simd, 0.0), self.grid.factor);
         for (code, value) in codes.iter_mut().zip(self.values) {
-            *code = nearest::<S>(grid.factor * (*value - grid.origin)).max(0.0).min(self.top);
+            *code = nearest::<S>(factor * (*value - self.grid.origin)).max(0.0).min(top);
         }
+        Fit { scale: self.flat.select(splat(simd, 0.0), self.fit.scale), low: self.fit.low }
     }
+}
 
-    /// Writes the `codes`, and returns the weighted sums of them, of their squares, and of their products
-    /// with the values. `SMALL` promises that no scaled value reaches 2^22.
-    #[inline(always)]
-    fn moments<const SMALL: bool>(&self, simd: S, grid: Grid<S>, codes: &mut [Floats<S>]) -> [Floats<S>; 3] {
-        let [mut linear, mut square, mut cross] = [splat(simd, 0.0); 3];
-        for ((code, value), weight) in codes.iter_mut().zip(self.values).zip(self.weights) {
-            let scaled = grid.factor * (*value - grid.origin);
+/// Writes each group's `codes`, and returns the weighted sums of them, of their squares, and of their products
+/// with the values. `SMALL` promises that no scaled value reaches 2^22.
+#[inline(always)]
+fn moments<S: Simd, const N: usize, const SMALL: bool>(
+    simd: S,
+    groups: &[Group<S>; N],
+    grids: [Grid<S>; N],
+    top: f32,
+    codes: &mut [[Floats<S>; N]],
+) -> [[Floats<S>; 3]; N] {
+    let mut sums = [[splat(simd, 0.0); 3]; N];
+    for (place, codes) in codes.iter_mut().enumerate() {
+        for at in 0..N {
+            let value = groups[at].values[place];
+            let scaled = grids[at].factor * (value - grids[at].origin);
             let rounded = if SMALL { nearest_small::<S>(scaled) } else { nearest::<S>(scaled) };
-            let clamped = rounded.max(0.0).min(self.top);
-            let weighted = *weight * clamped;
-            linear += weighted;
-            square += weighted * clamped;
-            cross += weighted * *value;
-            *code = clamped;
+            codes[at] = rounded.max(0.0).min(top);
+            let weighted = groups[at].weights[place] * codes[at];
+            let [linear, square, cross] = &mut sums[at];
+            *linear += weighted;
+            *square += weighted * codes[at];
+            *cross += weighted * value;
         }
-        [linear, square, cross]
     }
+    sums
+}
 
-    #[inline(always)]
-    fn error(&self, simd: S, codes: &[Floats<S>], fit: Fit<S>, absolute: bool) -> Floats<S> {
-        let mut sum = splat(simd, 0.0);
-        for ((code, value), weight) in codes.iter().zip(self.values).zip(self.weights) {
-            let error = fit.scale * *code + fit.low - *value;
-            sum += *weight * if absolute { error.abs() } else { error * error };
+#[inline(always)]
+fn errors<S: Simd, const N: usize>(
+    simd: S,
+    groups: &[Group<S>; N],
+    fits: [Fit<S>; N],
+    steps: Steps,
+    codes: &[[Floats<S>; N]],
+) -> [Floats<S>; N] {
+    let mut sums = [splat(simd, 0.0); N];
+    for (place, codes) in codes.iter().enumerate() {
+        for at in 0..N {
+            let error = fits[at].scale * codes[at] + fits[at].low - groups[at].values[place];
+            sums[at] += groups[at].weights[place] * if steps.absolute { error.abs() } else { error * error };
         }
-        sum
     }
+    sums
 }

@@ -1,5 +1,7 @@
 //! The searches that end by changing one code at a time for as long as the fit improves.
 
+use std::num::NonZero;
+
 use fearless_simd::prelude::*;
 
 use crate::ggml::lanes::{TINY, low_byte, nearest, nearest_small, outlined, peak, splat, to_floats};
@@ -34,8 +36,8 @@ impl<S: Simd> Moments<S> {
 
     /// Returns the code of `value` under the scale that these moments give.
     #[inline(always)]
-    fn code(self, value: Floats<S>) -> Floats<S> {
-        nearest::<S>(value * self.square / self.cross)
+    fn unrounded_code(self, value: Floats<S>) -> Floats<S> {
+        value * self.square / self.cross
     }
 
     /// Takes `new` in the `allowed` lanes where it fits better, and returns those lanes.
@@ -43,8 +45,11 @@ impl<S: Simd> Moments<S> {
     fn improve(&mut self, new: Self, allowed: S::mask32s) -> S::mask32s {
         let better =
             allowed & (new.cross * new.cross * self.square).simd_gt(self.cross * self.cross * new.square);
-        self.cross = better.select(new.cross, self.cross);
-        self.square = better.select(new.square, self.square);
+        // After `select` the compiler would use masked stores, which are very slow on AMD's processors.
+        let mask = std::hint::black_box(better.to_vector()).cast_unsigned();
+        for (old, new) in [(&mut self.cross, new.cross), (&mut self.square, new.square)] {
+            *old = Floats::<S>::from_bits(old.to_bits() & !mask | new.to_bits() & mask);
+        }
         better
     }
 
@@ -70,46 +75,47 @@ pub fn three_bits<S: Simd>(
         {
             *moments = start(simd, values, codes);
         }
-        // A group has settled once no lane changed in a whole round of its values.
-        let mut settled_at = [16; 16];
-        let mut unsettled: [usize; 16] = std::array::from_fn(|group| group);
-        let mut count = 16;
         let mut others = moments;
         let mut wanted = [splat(simd, 0.0); 16];
-        for step in 0..SWEEPS * 16 {
-            // Both lists are built without a branch, since one would often be mispredicted.
-            let mut changing = [0; 16];
-            let mut changes = 0;
-            for group in &unsettled[..count] {
-                let group = group % 16;
-                let at = 16 * group + step % 16;
-                let value = values[at];
-                others[group] = moments[group].without(value, value * value, codes[at]);
-                wanted[group] = others[group].code(value).max(-4.0).min(3.0);
-                changing[changes % 16] = group;
-                changes += usize::from(wanted[group].simd_ne(codes[at]).any_true());
+        // For each place in a group, a bit for each group that changed there or later in the last sweep.
+        let mut changed_since = [u16::MAX; 16];
+        for _ in 0..SWEEPS {
+            let mut changed = 0;
+            for (place, changed_here) in changed_since.iter_mut().enumerate() {
+                // A group that has not changed since this place was last tried never will.
+                let unsettled = changed | std::mem::take(changed_here);
+                for group in Groups(unsettled) {
+                    let value = values[16 * group + place];
+                    others[group] = moments[group].without(value, value * value, codes[16 * group + place]);
+                    wanted[group] = others[group].unrounded_code(value);
+                }
+                // Most codes stay. The others are noted without a branch, which would often be mispredicted.
+                let mut differing = 0;
+                for group in Groups(unsettled) {
+                    let code = nearest::<S>(wanted[group]).max(-4.0).min(3.0);
+                    let change = others[group]
+                        .cross
+                        .simd_gt(0.0)
+                        .select(code - codes[16 * group + place], splat(simd, 0.0));
+                    wanted[group] = change;
+                    differing |= u16::from(change.simd_ne(0.0).any_true()) << group;
+                }
+                for group in Groups(differing) {
+                    let at = 16 * group + place;
+                    let value = values[at];
+                    let change = wanted[group];
+                    let new = others[group].with(value, value * value, codes[at] + change);
+                    let better = moments[group].improve(new, change.simd_ne(0.0) & new.square.simd_gt(0.0));
+                    codes[at] += better.select(change, splat(simd, 0.0));
+                    *changed_here |= u16::from(better.any_true()) << group;
+                }
+                changed |= *changed_here;
             }
-            for group in &changing[..changes] {
-                let group = group % 16;
-                let at = 16 * group + step % 16;
-                let value = values[at];
-                let new = others[group].with(value, value * value, wanted[group]);
-                let allowed = others[group].cross.simd_gt(0.0)
-                    & wanted[group].simd_ne(codes[at])
-                    & new.square.simd_gt(0.0);
-                let better = moments[group].improve(new, allowed);
-                codes[at] = better.select(wanted[group], codes[at]);
-                settled_at[group] =
-                    std::hint::select_unpredictable(better.any_true(), step + 17, settled_at[group]);
-            }
-            let before = std::mem::take(&mut count);
-            for index in 0..before {
-                let group = unsettled[index] % 16;
-                unsettled[count % 16] = group;
-                count += usize::from(settled_at[group] > step + 1);
-            }
-            if count == 0 {
+            if changed == 0 {
                 break;
+            }
+            for place in (0..15).rev() {
+                changed_since[place] |= changed_since[place + 1];
             }
         }
         let mut scales = [splat(simd, 0.0); 16];
@@ -118,6 +124,20 @@ pub fn three_bits<S: Simd>(
         }
         scales
     })
+}
+
+/// The groups whose bits are set.
+struct Groups(u16);
+
+impl Iterator for Groups {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        let group = NonZero::new(self.0)?.trailing_zeros();
+        self.0 &= self.0 - 1;
+        Some(group as usize)
+    }
 }
 
 /// Codes a group so that its peak is -4. A tiny group gets moments of 0, which no change is allowed to improve.
@@ -164,7 +184,7 @@ pub fn positive<S: Simd>(
             let mut changed = false;
             for ((code, value), weight) in codes.iter_mut().zip(values).zip(weights) {
                 let others = moments.without(*value, *weight, *code);
-                let wanted = others.code(*value).min(top);
+                let wanted = nearest::<S>(others.unrounded_code(*value)).min(top);
                 let allowed = others.cross.simd_gt(0.0) & others.square.simd_gt(0.0) & wanted.simd_ne(*code);
                 let better = moments.improve(others.with(*value, *weight, wanted), allowed);
                 *code = better.select(wrapped::<S>(wanted), *code);
