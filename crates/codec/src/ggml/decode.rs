@@ -1,9 +1,9 @@
 //! Blocks to F32, with ggml's arithmetic.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, u8x16};
+use fearless_simd::{f32x16, mask8x16, u8x16};
 
-use super::BlockType::{self, *};
+use super::block_type::BlockType::{self, *};
 use super::levels::{E2M1_DOUBLED, IQ4_LEVELS, half_of_e4m3, half_of_e8m0};
 use crate::float::{F16, FloatType};
 
@@ -132,13 +132,13 @@ fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] 
 /// Reads the codes of Q5_0 or Q5_1: a word of fifth bits, then the low four bits.
 #[inline(always)]
 fn five_bits<S: Simd>(simd: S, bytes: &[u8]) -> [u8; 32] {
-    let mut fifths = [[0; 8]; 4];
-    for (fifths, byte) in fifths.iter_mut().zip(bytes) {
-        // Byte `k` keeps bit `k`, and the addition carries that bit to the top of the byte.
-        let spread = (u64::from(*byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
-        *fifths = (((spread + 0x7f7f_7f7f_7f7f_7f7f) >> 7) & 0x0101_0101_0101_0101).to_le_bytes();
+    let mut codes = unpack::<S, 32, 4, 16>(simd, &bytes[4..]);
+    for (codes, fifths) in codes.chunks_exact_mut(16).zip(bytes.chunks_exact(2)) {
+        let is_set = mask8x16::from_bitmask(simd, u16::from_le_bytes([fifths[0], fifths[1]]).into());
+        let low_bits = u8x16::from_slice(simd, codes);
+        is_set.select(low_bits | 16, low_bits).store_slice(codes);
     }
-    join(unpack::<S, 32, 4, 16>(simd, &bytes[4..]), bytemuck::cast(fifths), 4)
+    codes
 }
 
 /// Reads the scale (`part` 0) or the offset (`part` 4) of one group of Q4_K or Q5_K.

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i8x32, i16x32, i32x16};
 
-use super::BlockType::{self, *};
+use super::block_type::BlockType::{self, *};
 use crate::Float;
 use crate::float::{F16, F32, FloatType, SIGN};
 use crate::isa::Floats;

@@ -2,11 +2,11 @@
 
 use fearless_simd::prelude::*;
 
-use super::BlockType::{self, *};
 use super::batch::Batch;
+use super::block_type::BlockType::{self, *};
 use super::lanes::{TINY, low_byte, nearest, peak, splat, sum, sum_of_squares, to_floats};
 use super::search::affine::{self, Steps};
-use super::search::{polish, symmetric};
+use super::search::{positive, symmetric, three_bits};
 use crate::float::{F16, FloatType};
 use crate::isa::{Floats, Words};
 
@@ -33,11 +33,10 @@ impl<S: Simd> Batch<S> {
         };
         let groups = 256 / size;
         let [mut scales, mut offsets, mut totals] = [[splat(simd, 0.0); 16]; 3];
-        for group in 0..groups {
-            let values = &self.values[group * size..][..size];
-            let weights = &mut self.weights[group * size..][..size];
+        let weighted = self.values.chunks_exact(size).zip(self.weights.chunks_exact_mut(size));
+        for (total, (values, weights)) in totals.iter_mut().zip(weighted) {
             if self.has_importance {
-                totals[group] = sum(simd, weights);
+                *total = sum(simd, weights);
             } else {
                 let floor = if kind == Q2_K {
                     splat(simd, 0.0)
@@ -99,7 +98,7 @@ impl<S: Simd> Batch<S> {
         let zeros = splat(simd, 0.0);
         let mut rounded = [zeros; 16];
         let unit = if self.has_importance {
-            polish::positive(simd, values, totals, top, &mut rounded[..values.len()])
+            positive::search(simd, values, totals, top, &mut rounded[..values.len()])
         } else {
             let mut most = zeros;
             for value in values {
@@ -132,7 +131,7 @@ impl<S: Simd> Batch<S> {
             }
             symmetric::search(simd, &wanted, &totals, 32.0, &mut scales)
         } else {
-            let wanted = polish::three_bits(simd, &self.values, &mut self.searched);
+            let wanted = three_bits::search(simd, &self.values, &mut self.searched);
             let peak = peak(simd, &wanted);
             let factor = splat(simd, -32.0) / peak;
             for (scale, wanted) in scales.iter_mut().zip(wanted) {

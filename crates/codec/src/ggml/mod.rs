@@ -1,6 +1,10 @@
 //! llama.cpp's block types. Each stores a row as blocks that hold their own scales.
+//!
+//! The encoders give the bytes of llama.cpp on x86-64, on every CPU. So they keep the order of its operations,
+//! and never fuse a multiplication with an addition.
 
 mod batch;
+mod block_type;
 mod decode;
 mod direct;
 mod k_types;
@@ -11,89 +15,14 @@ mod packer;
 mod repack;
 mod search;
 mod searched;
+#[cfg(test)]
+mod tests;
 
+pub use self::block_type::BlockType;
 use crate::isa::vectorised;
 use crate::{Float, Isa, NotFinite};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(non_camel_case_types, reason = "these are llama.cpp's names")]
-pub enum BlockType {
-    Q4_0,
-    Q4_1,
-    Q5_0,
-    Q5_1,
-    Q8_0,
-    Q2_K,
-    Q3_K,
-    Q4_K,
-    Q5_K,
-    Q6_K,
-    IQ4_NL,
-    IQ4_XS,
-    MXFP4,
-    NVFP4,
-}
-
 impl BlockType {
-    pub const ALL: [BlockType; 14] = {
-        use BlockType::*;
-        [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4]
-    };
-
-    /// The type that llama.cpp calls `name`, such as `Q4_K`.
-    pub fn named(name: &str) -> Option<BlockType> {
-        BlockType::ALL.into_iter().find(|kind| format!("{kind:?}") == name)
-    }
-
-    /// The number of values in a block.
-    pub const fn block_values(self) -> usize {
-        use BlockType::*;
-        match self {
-            Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => 32,
-            NVFP4 => 64,
-            Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => 256,
-        }
-    }
-
-    pub const fn block_bytes(self) -> usize {
-        use BlockType::*;
-        match self {
-            MXFP4 => 17,
-            Q4_0 | IQ4_NL => 18,
-            Q4_1 => 20,
-            Q5_0 => 22,
-            Q5_1 => 24,
-            Q8_0 => 34,
-            NVFP4 => 36,
-            Q2_K => 84,
-            Q3_K => 110,
-            IQ4_XS => 136,
-            Q4_K => 144,
-            Q5_K => 176,
-            Q6_K => 210,
-        }
-    }
-
-    /// A larger magnitude is refused before any search. No F16 scale reaches 2^30, and far above it llama.cpp's
-    /// sums overflow and give blocks of zeros. NVFP4 would clip what lies half a step above 6 * 448.
-    fn limit(self) -> f32 {
-        match self {
-            BlockType::MXFP4 => f32::MAX,
-            BlockType::NVFP4 => 7.0 * 448.0,
-            _ => (1 << 30) as f32,
-        }
-    }
-
-    /// Whether importance changes the blocks.
-    pub fn takes_importance(self) -> bool {
-        !matches!(self, BlockType::Q8_0 | BlockType::MXFP4 | BlockType::NVFP4)
-    }
-
-    /// The most that the RMS of a tensor's error may be, over the RMS of its values.
-    pub fn error_budget(self, _has_importance: bool) -> f64 {
-        1.0
-    }
-
     /// Encodes whole rows of `width` values into `blocks`. `importance` has one value for each column.
     pub fn encode(
         self,
@@ -130,8 +59,9 @@ impl BlockType {
         vectorised!(isa, simd => decode::decode(simd, self, blocks, bytemuck::cast_slice_mut(values)))
     }
 
-    /// Makes MXFP4 or NVFP4 `blocks` of E2M1 `codes`, two a byte with the first in the low bits, and of a scale byte
-    /// for each group. No value is rounded.
+    /// Makes MXFP4 or NVFP4 `blocks` of E2M1 `codes`, two a byte with the first in the low bits, and of a
+    /// scale byte for each group. No value is rounded. As in llama.cpp's converter, NVFP4's scales lose their
+    /// sign.
     pub fn repack(self, codes: &[u8], scales: &[u8], blocks: &mut [u8]) {
         assert_eq!(blocks.len(), codes.len() + scales.len());
         match self {

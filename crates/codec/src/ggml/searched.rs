@@ -2,8 +2,8 @@
 
 use fearless_simd::prelude::*;
 
-use super::BlockType::{self, *};
 use super::batch::{Batch, load};
+use super::block_type::BlockType::{self, *};
 use super::lanes::sum_of_squares;
 use crate::Float;
 use crate::float::{FloatType, SIGN, with_float_type};

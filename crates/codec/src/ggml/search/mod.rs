@@ -3,5 +3,7 @@
 
 pub mod affine;
 pub mod nonlinear;
-pub mod polish;
+mod polish;
+pub mod positive;
 pub mod symmetric;
+pub mod three_bits;

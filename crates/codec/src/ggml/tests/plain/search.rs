@@ -5,6 +5,9 @@ use crate::ggml::levels::IQ4_LEVELS;
 /// A group with no magnitude of this or more counts as zeros.
 pub const TINY: f32 = 1e-15;
 
+/// The candidates of [`Group::affine`] with importance.
+pub const THOROUGH: (f32, f32, i32) = (-0.9, 0.05, 36);
+
 /// Rounds to the nearest integer, ties to even. Beyond 2^22 it wraps, as llama.cpp's rounding does.
 pub fn nearest(value: f32) -> i32 {
     ((value + 12_582_912.0).to_bits() & 0x7f_ffff) as i32 - 0x40_0000
@@ -21,6 +24,18 @@ pub fn inverse(scale: f32) -> f32 {
 
 pub fn sum(terms: impl Iterator<Item = f32>) -> f32 {
     terms.fold(0.0, |sum, term| sum + term)
+}
+
+pub fn mean_square(values: &[f32]) -> f32 {
+    sum(values.iter().map(|x| x * x)) / values.len() as f32
+}
+
+pub fn map<T: Copy, U>(items: &[T], change: impl Fn(T) -> U) -> Vec<U> {
+    items.iter().map(|item| change(*item)).collect()
+}
+
+pub fn groups<'a>(values: &'a [f32], weights: &'a [f32], size: usize) -> impl Iterator<Item = Group<'a>> {
+    values.chunks(size).zip(weights.chunks(size)).map(|(values, weights)| Group(values, weights))
 }
 
 /// A value is `scale * code - offset`.
