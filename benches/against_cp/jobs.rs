@@ -13,6 +13,7 @@ use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 pub const SOURCE: &str = "source";
 pub const MOE: &str = "moe";
 pub const V4: &str = "v4";
+pub const WIDE: &str = "wide";
 pub const PREPARED: &str = "prepared";
 const ADAPTER: &str = "adapter";
 
@@ -125,6 +126,8 @@ const JOBS: &[Job] = &[
     job("write mxfp8, comfy", 0.8, "quantize v4 output --format mxfp8 --layout comfy"),
     on(Published::GptOss, "write mxfp4, gpt-oss", 0.8, "quantize prepared output --format mxfp4"),
     job("write unscaled e4m3", 0.8, "cast v4 output --dtype e4m3"),
+    job("GGUF, Q8_0", 1.0, "quantize wide output/model.gguf --format q8_0"),
+    job("GGUF, Q4_0", 1.0, "quantize wide output/model.gguf --format q4_0"),
     after("quantize v4 prepared --format int4 --asymmetric", "read int4", 1.1, DEQUANTIZE),
     after("quantize v4 prepared --format int8", "read int8", 1.1, DEQUANTIZE),
     after("quantize v4 prepared --format int8-convrot", "read int8-convrot", 1.1, DEQUANTIZE),
@@ -182,7 +185,8 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
 
     // cp copies the largest of what the job reads and writes.
     bench.forge(job.command)?;
-    let folders = job.command.split(' ').filter(|word| [SOURCE, MOE, V4, PREPARED, OUTPUT].contains(word));
+    let folders =
+        job.command.split(' ').filter(|word| [SOURCE, MOE, V4, WIDE, PREPARED, OUTPUT].contains(word));
     let copied = match folders.max_by_key(|folder| bench.size_of(folder)).ok_or("a job needs a source")? {
         OUTPUT => fs::rename(bench.path(OUTPUT), bench.path(LARGER)).map(|()| LARGER)?,
         input => input,

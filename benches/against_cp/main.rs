@@ -4,6 +4,7 @@ mod adapter;
 mod disk;
 mod distributed;
 mod error;
+mod gguf;
 mod imatrix;
 mod jobs;
 mod model;
@@ -13,6 +14,7 @@ mod published;
 mod recipe;
 mod scaling;
 mod timing;
+mod wide;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -38,7 +40,7 @@ struct Arguments {
     /// A folder with a BF16 Granite mixture of experts [default: a generated one]
     #[arg(long)]
     moe: Option<PathBuf>,
-    /// Where to work: a tmpfs with 19 GB free, or 8 GB without the scaling table
+    /// Where to work: a tmpfs with 19 GB free, or 9 GB without the scaling table
     #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
     /// Where to work for the disk table
@@ -60,6 +62,7 @@ struct Arguments {
 enum Table {
     Jobs,
     Recipe,
+    Gguf,
     Peers,
     Disk,
     Scaling,
@@ -91,6 +94,8 @@ fn main() -> Result<ExitCode> {
             bytes => println!("{name}: {} MB", bytes / 1_000_000),
         }
     }
+    wide::generate(&bench.path(jobs::WIDE))?;
+    println!("{}: {} MB", jobs::WIDE, bench.size_of(jobs::WIDE) / 1_000_000);
     jobs::write_maps(&bench)?;
 
     let mut all_met = true;
@@ -103,6 +108,9 @@ fn main() -> Result<ExitCode> {
     }
     if wants(Table::Recipe) {
         all_met &= recipe::table(&bench)?;
+    }
+    if wants(Table::Gguf) {
+        all_met &= gguf::table(&bench)?;
     }
     match (wants(Table::Peers), &arguments.model) {
         (true, Some(_)) => all_met &= peers::table(&bench)?,
