@@ -25,6 +25,7 @@ mod folders;
 mod formats;
 mod gates;
 mod gguf_files;
+mod gguf_mixes;
 mod gguf_recipes;
 mod gguf_tokenizers;
 mod gpu;

@@ -25,7 +25,7 @@ pub fn export(mut model: Model, context: &mut PlanContext) -> Result<Gguf> {
             continue;
         }
         let shape = weight.shape();
-        let values = weight.plain().filter(|_| !shape.is_empty() && !shape.contains(&0));
+        let values = weight.plain().filter(|_| !shape.is_empty());
         let Some(mut entry) = values.and_then(|tensor| Entry::plain(as_floats(name, tensor)?)) else {
             unloadable.push(name);
             continue;

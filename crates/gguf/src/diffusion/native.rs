@@ -40,13 +40,8 @@ pub(super) fn make_native(model: &mut Model, context: &mut PlanContext) -> Resul
     }
     let is_asked_for = !std::mem::take(&mut model.chosen).is_empty();
     let mut sources: Sources = model.weights.keys().map(|name| (name.clone(), vec![name.clone()])).collect();
-    let has_prefix = |prefix: &&str| model.weights.keys().any(|name| name.starts_with(prefix));
-    let prefix = find(model).map(|found| found.prefix).or(DENOISERS
-        .prefixes
-        .first()
-        .map(String::as_str)
-        .filter(has_prefix));
-    if let Some(prefix) = prefix.filter(|prefix| !prefix.is_empty()) {
+    let prefix = prefix_of(model);
+    if !prefix.is_empty() {
         if !is_asked_for {
             warn_of_others(model, prefix, context);
         }
@@ -63,22 +58,33 @@ pub(super) fn make_native(model: &mut Model, context: &mut PlanContext) -> Resul
     let family = Diffusion::of(model).family_name();
     let class = diffusion::class_name(&model.config).map(clipped);
     let renamed = rename(model, &json!({"to": "native"}), &mut sources, context);
-    match (renamed, family, find(model)) {
-        (Ok(()), _, Some(found)) => Ok((found, sources)),
-        (Err(why), Some(family), _)
-            if DENOISERS.architecture.values().any(|own| own.families.iter().any(|own| own == family)) =>
-        {
-            Err(DenoiserError::NotNative { family, why: why.to_string() }.into())
+    match (renamed.map(|()| find(model)), family.filter(|family| has_architecture(family))) {
+        (Ok(Some(found)), _) => {
+            for name in model.weights.keys() {
+                context.changed("given their makers' names", name);
+            }
+            Ok((found, sources))
         }
+        (Err(why), Some(family)) => Err(DenoiserError::NotNative { family, why: why.to_string() }.into()),
         _ => {
             let model = class.or(family.map(str::to_owned)).unwrap_or("this denoiser".into());
-            Err(DenoiserError::Unknown {
-                model,
-                known: DENOISERS.architecture.keys().map(String::as_str).collect(),
-            }
-            .into())
+            let known = DENOISERS.architecture.keys().map(String::as_str).collect();
+            Err(DenoiserError::Unknown { model, known }.into())
         }
     }
+}
+
+fn has_architecture(family: &str) -> bool {
+    DENOISERS.architecture.values().flat_map(|denoiser| &denoiser.families).any(|own| own == family)
+}
+
+/// What stands before the denoiser's own names. Under diffusers' names, only an all-in-one file's prefix is known.
+fn prefix_of(model: &Model) -> &'static str {
+    if let Some(found) = find(model) {
+        return found.prefix;
+    }
+    let usual = &DENOISERS.prefixes[0];
+    if model.weights.keys().any(|name| name.starts_with(usual)) { usual } else { "" }
 }
 
 fn warn_of_others(model: &Model, prefix: &str, context: &mut PlanContext) {
@@ -116,11 +122,14 @@ fn rename(
     context: &mut PlanContext,
 ) -> Result<()> {
     let stage: Rename = parse_value(options).expect("valid built-in options");
-    let unchanged: NameMap = model.weights.keys().map(|name| (name.clone(), vec![name.clone()])).collect();
-    let outer = context.name_map.replace(unchanged);
-    let done = model.run(&stage, context);
-    let moves = std::mem::replace(&mut context.name_map, outer).unwrap_or_default();
-    done?;
+    // The stage's own account would fill the summary with a line for each kind of weight.
+    let mut own = PlanContext::default();
+    own.name_map = Some(model.weights.keys().map(|name| (name.clone(), vec![name.clone()])).collect());
+    model.run(&stage, &mut own)?;
+    let moves = own.name_map.take().unwrap_or_default();
+    for warning in own.warnings {
+        context.warn(warning);
+    }
 
     let old = std::mem::take(sources);
     for (name, targets) in &moves {
