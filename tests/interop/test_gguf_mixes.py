@@ -200,6 +200,13 @@ def test_aliases_in_any_letter_case(tmp_path):
         compare(tmp_path, plain, alias)
 
 
+def test_rows_that_fit_no_block_are_f16(tmp_path):
+    """This release of llama-quantize gives up on such rows where a mix starts from blocks of 32."""
+    plain = Skeleton("llama", [DENSE], widths=dict.fromkeys(["attn_q", "ffn_down"], 40)).write(tmp_path / "plain.gguf")
+    for mix in ("Q2_K", "Q4_K_M", "Q6_K", "IQ4_XS"):
+        compare(tmp_path, plain, mix)
+
+
 def test_rows_that_are_encoded_in_pieces(tmp_path):
     plain = Skeleton("llama", [["attn_q"]], widths={"attn_q": 300 * 256}).write(tmp_path / "plain.gguf")
     imatrix = write_imatrix(plain, tmp_path / "imatrix.gguf")
