@@ -154,17 +154,20 @@ fn what_a_gguf_cannot_hold_is_warned_of() {
 }
 
 #[test]
-fn a_bad_card_or_generation_config_only_warns() {
+fn a_fault_that_changes_no_id_only_warns() {
     let nested = format!("---\ntags:\n{}a\n---\n", "- ".repeat(100_000));
     for (file, contents, word) in [
         ("README.md", "---\ntags: [a\n---\n", "not valid"),
         ("README.md", "---\na: &a [b, b]\ntags: [*a, *a]\n---\n", "alias"),
         ("README.md", &nested, "nested too deeply"),
         ("generation_config.json", "{", "sampling defaults"),
+        ("generation_config.json", r#"{"top_k": 2.5}"#, "`top_k` has the wrong type"),
+        ("tokenizer_config.json", r#"{"eos_token": "<end>"}"#, "`<end>` is not in the vocabulary"),
+        ("chat_template.json", r#"{"chat_template": {"a b": "1", "a-b": "2"}}"#, "left out: a-b"),
     ] {
         let sandbox = sandbox(8);
         sandbox.write(&format!("src/{file}"), contents);
-        assert_says(&sandbox.ok(CAST)["warnings"], &[file, word]);
+        assert_says(&sandbox.ok(CAST)["warnings"], &[word]);
     }
 }
 

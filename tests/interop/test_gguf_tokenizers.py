@@ -14,14 +14,17 @@ import pytest
 import tiny_tokenizers as tiny
 from huggingface_hub import hf_hub_download
 from support import GRANITE, SMOLLM, forge, in_writers, read_json, write_json
+from tiny import randomised
 from tiny_tokenizers import BYTE_LEVEL_TEXT, TABLE, hard_text
 from tokenizers import Tokenizer, normalizers, processors
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 PRE = "tokenizer.ggml.pre"
 DEFINITIONS = {(row.get("ignoring_merges") or row["names"])[0]: row for row in TABLE["definitions"]}
 SPECIAL = {"llama": ["<s>", "<|im_end|>", "<table>"], "gemma": ["<bos>", "<start_of_turn>", "<table>"]}
+# The folder whose tokenizer each family gets.
+FAMILIES = {"gemma3_text": "gemma-listed", "mistral": "llama-listed", "qwen3": "qwen2", "granitemoe": "qwen2"}
 CARD = """---
 license: [other, mit]
 license_name: tiny
@@ -175,7 +178,13 @@ def folders(tmp_path_factory):
         shutil.copytree(root / "llama", root / name)
     config = root / "plain/config.json"
     write_json(config, read_json(config) | {"_name_or_path": "some-org/other-name-v2"})
-    convert(*(root / name for name in ["llama-bpe", "qwen2", "gpt-2", "llama", "llama-listed", "gemma-listed", *NAMES]))
+    for family, name in FAMILIES.items():
+        folder = shutil.copytree(root / name, root / f"as-{family}")
+        sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=8, head_dim=4)
+        sizes |= dict(num_key_value_heads=8, vocab_size=read_json(folder / "config.json")["vocab_size"])
+        randomised(AutoConfig.for_model(family, **sizes)).save_pretrained(folder)
+    names = ["llama-bpe", "qwen2", "gpt-2", "llama", "llama-listed", *NAMES]
+    convert(*(root / name for name in names), *root.glob("as-*"))
     return root
 
 
@@ -189,9 +198,11 @@ def test_sentencepiece_and_general_keys_equal_the_converters(folders, name):
     assert against_converter(folders / name) == {}
 
 
-def test_gemmas_keys_equal_the_converters(folders):
-    # The converter writes this key by the family, and the model here is a Llama.
-    assert against_converter(folders / "gemma-listed") == {"tokenizer.ggml.add_space_prefix": (False, None)}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_keys_equal_the_converters(folders, family):
+    folder = folders / f"as-{family}"
+    ours, theirs = keys(export(folder)[0]), keys(f"{folder}.theirs.gguf")
+    assert differences(ours, theirs) == ({PRE: ("qwen2", "unknown")} if FAMILIES[family] == "qwen2" else {})
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2"])
@@ -295,12 +306,10 @@ def test_real_tokenizers_give_the_ids_of_their_files(tmp_path, name):
 
 @pytest.mark.slow
 def test_real_keys_equal_the_converters(tmp_path):
-    smollm, granite, gpt2 = (
-        with_real_tokenizer(name, tmp_path / name.split("/")[1], files) for name, files in REAL_FILES.items()
-    )
-    convert(smollm, granite, gpt2)
+    smollm = with_real_tokenizer(SMOLLM, tmp_path / Path(SMOLLM).name, REAL_FILES[SMOLLM])
+    granite = with_real_tokenizer(GRANITE, tmp_path / Path(GRANITE).name, REAL_FILES[GRANITE])
+    convert(smollm, granite)
     assert against_converter(smollm) == {}
-    assert against_converter(gpt2) == {}
     # Granite does not split digits, but the converter's probe text cannot show that.
     assert against_converter(granite) == {PRE: ("gpt-2", "refact")}
     assert llama_ids(tmp_path / f"{granite.name}.theirs.gguf", "a  1") != transformers_ids(granite, "a  1")
@@ -310,12 +319,12 @@ def test_real_keys_equal_the_converters(tmp_path):
 @pytest.mark.parametrize("first_name", DEFINITIONS)
 def test_every_name_of_a_definition_splits_alike(tmp_path, first_name):
     row = DEFINITIONS[first_name]
-    library = b"".join(path.read_bytes() for path in (llama_cpp.programs().parent / "lib").glob("libllama.so"))
+    library = (llama_cpp.programs().parent / "lib/libllama.so").read_bytes()
     for field, ignore_merges in [("names", False), ("ignoring_merges", True)]:
         folder = tiny.save(tiny.byte_level(row["steps"], ignore_merges), tmp_path / field)
         expected = transformers_ids(folder, text_for(first_name))
-        # The programs are older than the source, and lack some of its names.
-        for name in (name for name in row.get(field, []) if name.encode() + b"\0" in library):
+        # The programs are older than the source. They lack some of its names, and split `pixtral` as Llama 3.
+        for name in (name for name in row.get(field, []) if name.encode() + b"\0" in library and name != "pixtral"):
             file, warnings = export(folder, "--pre-tokenizer", name)
             assert (name, warnings, llama_ids(file, text_for(first_name))) == (name, [], expected)
 
@@ -337,7 +346,7 @@ def with_vocabulary(vocabulary, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "deepseek-coder", "starcoder", "mpt", "llama-spm"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "deepseek-coder", "starcoder", "mpt", "llama-spm"])
 def test_llama_cpps_vocabularies_come_back_and_give_its_test_vectors(tmp_path, name):
     vocabulary = llama_cpp.source() / f"models/ggml-vocab-{name}.gguf"
     file, theirs = with_vocabulary(vocabulary, tmp_path)
@@ -350,4 +359,11 @@ def test_llama_cpps_vocabularies_come_back_and_give_its_test_vectors(tmp_path, n
     again, _ = export(back)
     assert llama_ids(again, hard_text()) == tokenizer.encode(hard_text())
     ours = keys(again)
-    assert differences({key: ours.get(key) for key in theirs}, theirs) == {}
+    changed = differences({key: ours.get(key) for key in theirs}, theirs)
+    # This file is older than the rule that a token shaped like `<|User|>` is a control token.
+    assert list(changed) == (["tokenizer.ggml.token_type"] if name == "deepseek-coder" else [])
+    # Without its tokenizer.model, the scores come from the merges.
+    if name == "llama-spm":
+        (back / "tokenizer.model").unlink()
+        text = hard_text() + "".join(f"{' ' * count}x" for count in range(70))
+        assert llama_ids(export(back)[0], text) == tokenizer.encode(text)

@@ -1,8 +1,8 @@
 """Small tokenizers of each kind, each in a folder with a tiny Llama, and text that is hard for them."""
 
-import tomllib
 from pathlib import Path
 
+import tomllib
 import torch
 from safetensors.torch import save_file
 from support import write_json

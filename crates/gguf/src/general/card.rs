@@ -62,6 +62,7 @@ pub fn read(file: &SideFile) -> Result<Yaml, CardError> {
         Err(ckptforge_store::Error::Refused { fault: Fault::Empty, .. }) => return Ok(Yaml::Null),
         text => text?,
     };
+    let card = card.replace("\r\n", "\n").replace('\r', "\n");
     let mut lines = card.trim_start().lines();
     if lines.next().map(str::trim_end) != Some(FENCE) {
         return Ok(Yaml::Null);

@@ -39,7 +39,7 @@ pub fn export(
 ) -> Result<Keys> {
     let mut keys = Keys::from([("type".into(), "model".into())]);
     match files.get(GENERATION_CONFIG).map(|file| file.read_object(GENERATION_CONFIG)) {
-        Some(Ok(settings)) => add_sampling(&settings, &mut keys),
+        Some(Ok(settings)) => add_sampling(&settings, &mut keys, context),
         Some(Err(error)) => context.warn(format!("the sampling defaults are left out: {error}")),
         None => {}
     }
@@ -74,16 +74,26 @@ fn add_text(name: &str, text: String, keys: &mut Keys) {
     }
 }
 
-fn add_sampling(settings: &Config, keys: &mut Keys) {
-    let mut set = |name: &str, value: Option<Value>| {
-        keys.extend(value.map(|value| (format!("sampling.{name}"), value)))
-    };
-    set("sequence", settings.get("sequence").and_then(|text| Some(text.as_str()?.into())));
+fn add_sampling(settings: &Config, keys: &mut Keys, context: &mut PlanContext) {
+    let mut copy =
+        |name: &str, setting: &str, convert: fn(&serde_json::Value) -> Option<Value>| match settings
+            .get(setting)
+            .map(convert)
+        {
+            Some(Some(value)) => drop(keys.insert(format!("sampling.{name}"), value)),
+            Some(None) => {
+                context.warn(format!("{GENERATION_CONFIG}: `{setting}` has the wrong type, and is left out"))
+            }
+            None => {}
+        };
+    copy("sequence", "sequence", |text| text.as_str().map(Value::from));
     for name in SAMPLING_INTEGERS {
-        set(name, settings.get(name).and_then(|number| Some(i32::try_from(number.as_i64()?).ok()?.into())));
+        copy(name, name, |number| {
+            number.as_f64().filter(|number| number.fract() == 0.0).map(|number| Value::I32(number as i32))
+        });
     }
     for (name, setting) in SAMPLING_REALS {
-        set(name, settings.get(setting).and_then(|number| Some((number.as_f64()? as f32).into())));
+        copy(name, setting, |number| number.as_f64().map(|number| Value::F32(number as f32)));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Result, SideFile};
+use ckptforge_engine::{PlanContext, Result, SideFile, some_of};
 use ckptforge_store::gguf::{Array, Keys, ValueType};
 use serde_json::Value;
 
@@ -15,15 +15,31 @@ const JINJA_FILE: &str = "chat_template.jinja";
 const JSON_FILE: &str = "chat_template.json";
 const FOLDER: &str = "additional_chat_templates/";
 const DEFAULT: &str = "default";
+/// Each template takes a key, and a file with too many keys could not be read again.
+const MOST_NAMED: usize = 1000;
 
-pub fn write(source: &Source, keys: &mut Keys) -> Result<()> {
+pub fn write(source: &Source, keys: &mut Keys, context: &mut PlanContext) -> Result<()> {
     let mut names = BTreeMap::new();
+    let mut left_out = Vec::new();
     for (name, template) in templates(source)? {
-        if name == DEFAULT && !template.is_empty() {
-            keys.insert(KEY.into(), template.into());
-        } else if !name.is_empty() && !template.is_empty() {
-            names.insert(plain_name(&name), template);
+        if template.is_empty() {
+            continue;
         }
+        let plain = plain_name(&name);
+        if name == DEFAULT {
+            keys.insert(KEY.into(), template.into());
+        } else if plain.is_empty() || names.contains_key(&plain) || names.len() == MOST_NAMED {
+            left_out.push(name);
+        } else {
+            names.insert(plain, template);
+        }
+    }
+    if !left_out.is_empty() {
+        context.warn(format!(
+            "a GGUF takes up to {MOST_NAMED} chat templates, whose names must differ in ASCII letters or digits, so \
+             these are left out: {}",
+            some_of(&left_out)
+        ));
     }
     if !names.is_empty() {
         keys.insert(NAMES_KEY.into(), Array::new(ValueType::String, names.keys().cloned()).into());

@@ -45,7 +45,7 @@ pub fn export(
     tokens.write(is_sentencepiece, &mut keys, context)?;
     let adds_bos = is_sentencepiece || keys[keys::PRE].as_str().is_some_and(pre_tokenizers::adds_bos);
     special::write(&source, json.as_ref(), &tokens, adds_bos, &mut keys, context)?;
-    chat::write(&source, &mut keys)?;
+    chat::write(&source, &mut keys, context)?;
     if let Some(flag) = source.flag("clean_up_tokenization_spaces") {
         keys.insert(keys::CLEAN_SPACES.into(), flag.into());
     }

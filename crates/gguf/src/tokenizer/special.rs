@@ -4,7 +4,7 @@ use ckptforge_engine::{PlanContext, Result, clipped};
 use ckptforge_store::gguf::Keys;
 use serde_json::Value;
 
-use super::files::{JSON, Source};
+use super::files::{JSON, SETTINGS, Source};
 use super::json::{TokenizerJson, steps};
 use super::keys;
 use super::tokens::{Kind, Tokens};
@@ -95,8 +95,12 @@ fn find_id(
     let is_added =
         |text: &&str| json.iter().flat_map(|json| &json.added_tokens).any(|added| added.content == *text);
     let named = source.token_for(role).filter(|text| is_needed || is_added(text));
-    if let Some(id) = named.and_then(|text| id_of(text, tokens)) {
-        return Some(id);
+    if let Some(text) = named {
+        match id_of(text, tokens) {
+            Some(id) => return Some(id),
+            None => context
+                .warn(format!("{SETTINGS}: the `{role}_token` `{}` is not in the vocabulary", clipped(text))),
+        }
     }
     let name = format!("{role}_token_id");
     let stated = source.config.get(&name).or_else(|| source.config.get("text_config")?.get(&name))?;
