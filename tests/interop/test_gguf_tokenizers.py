@@ -182,6 +182,8 @@ def folders(tmp_path_factory):
         folder = shutil.copytree(root / name, root / f"as-{family}")
         sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=8, head_dim=4)
         sizes |= dict(num_key_value_heads=8, vocab_size=read_json(folder / "config.json")["vocab_size"])
+        if family == "gemma3_text":
+            sizes["query_pre_attn_scalar"] = sizes["head_dim"]
         randomised(AutoConfig.for_model(family, **sizes)).save_pretrained(folder)
     names = ["llama-bpe", "qwen2", "gpt-2", "llama", "llama-listed", *NAMES]
     convert(*(root / name for name in names), *root.glob("as-*"))
