@@ -12,20 +12,28 @@ const TOKENIZER: &str = r#"{"pre_tokenizer": {"type": "ByteLevel", "add_prefix_s
 
 fn write(source: &str, destination: &str, recipe: &str) -> Outcome {
     let recipe = Recipe::from_toml(recipe)?;
-    runs::blaming_input(convert(source, destination, &recipe, &runs::options(), &Progress::default())).map(drop)
+    runs::blaming_input(convert(source, destination, &recipe, &runs::options(), &Progress::default()))
+        .map(drop)
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let matrices = ["q", "k", "v", "o"].map(|part| format!("self_attn.{part}")).into_iter();
     let matrices = matrices.chain(["gate", "up", "down"].map(|part| format!("mlp.{part}")));
-    let mut lines = Vec::from_iter(matrices.map(|name| format!("model.layers.0.{name}_proj.weight BF16 32,32")));
-    lines.extend(["input", "post_attention"].map(|name| format!("model.layers.0.{name}_layernorm.weight BF16 32")));
+    let mut lines =
+        Vec::from_iter(matrices.map(|name| format!("model.layers.0.{name}_proj.weight BF16 32,32")));
+    lines.extend(
+        ["input", "post_attention"].map(|name| format!("model.layers.0.{name}_layernorm.weight BF16 32")),
+    );
     lines.extend(["model.norm.weight BF16 32", "model.embed_tokens.weight BF16 3,32"].map(String::from));
-    let model =
-        [file("hf/model.tensors", lines.join("\n")), file("hf/config.json", CONFIG), file("hf/tokenizer.json", TOKENIZER)];
+    let model = [
+        file("hf/model.tensors", lines.join("\n")),
+        file("hf/config.json", CONFIG),
+        file("hf/tokenizer.json", TOKENIZER),
+    ];
     let seed = |(settings, format)| {
         bundle::unpack(&model.concat());
-        write("hf", "src/m.gguf", &format!("{settings}\n[[stage]]\nkind = 'quantize'\nformat = '{format}'")).unwrap();
+        write("hf", "src/m.gguf", &format!("{settings}\n[[stage]]\nkind = 'quantize'\nformat = '{format}'"))
+            .unwrap();
         bundle::pack("src")
     };
     [("", "q4_0"), ("max-shard-size = '4kB'", "iq4_nl")].map(seed).into()
@@ -37,7 +45,11 @@ pub fn run(input: &[u8]) -> Outcome {
     let verified = runs::verify("src/m.gguf", None, None);
     runs::clear_output();
     let dequantize = "[[stage]]\nkind = 'dequantize'\n";
-    let again = write("src/m.gguf", "out/m.gguf", &format!("{dequantize}[[stage]]\nkind = 'quantize'\nformat = 'q5_k_m'"));
+    let again = write(
+        "src/m.gguf",
+        "out/m.gguf",
+        &format!("{dequantize}[[stage]]\nkind = 'quantize'\nformat = 'q5_k_m'"),
+    );
     if again.is_ok() {
         inspect("out/m.gguf").expect("our own output opens");
     }

@@ -25,9 +25,16 @@ macro_rules! targets {
     ($($name:ident),*) => { &[$(Target { name: stringify!($name), seeds: $name::seeds, run: $name::run }),*] };
 }
 
-pub const ALL: &[Target] =
-<<<<<<< HEAD
-    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix, gguf];
-=======
-    targets![safetensors, pytorch, distributed, documents, maps, recipes, df11, overlays, imatrix, tokenizer];
->>>>>>> e06d961 (wip)
+pub const ALL: &[Target] = targets![
+    safetensors,
+    pytorch,
+    distributed,
+    documents,
+    maps,
+    recipes,
+    df11,
+    overlays,
+    imatrix,
+    gguf,
+    tokenizer
+];

@@ -10,7 +10,8 @@ use walkdir::WalkDir;
 use crate::bundle::{self, file};
 use crate::runs::Outcome;
 
-const CONFIG: &str = r#"{"model_type": "llama", "eos_token_id": [1], "_name_or_path": "org/tiny-1b7-chat-v0.1"}"#;
+const CONFIG: &str =
+    r#"{"model_type": "llama", "eos_token_id": [1], "_name_or_path": "org/tiny-1b7-chat-v0.1"}"#;
 
 const SETTINGS: &str = r#"{"bos_token": {"content": "<s>"}, "add_bos_token": true, "add_prefix_space": false,
 "added_tokens_decoder": {"6": {"content": "<|end|>", "special": true}}, "extra_special_tokens": ["b"],
