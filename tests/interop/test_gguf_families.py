@@ -1,0 +1,216 @@
+"""Each family's GGUF against llama.cpp's converter, against llama.cpp itself, and read back into transformers."""
+
+import dataclasses
+import shutil
+import tomllib
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import pytest
+import tiny_gguf
+import torch
+import transformers
+from support import GRANITE, assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
+
+LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=3.0)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256)
+LINEAR = dict(rope_type="linear", factor=4.0)
+VARIANTS = {
+    "llama-llama3": dict(rope_scaling=LLAMA3 | dict(original_max_position_embeddings=64), tie_word_embeddings=True),
+    "llama-linear": dict(rope_scaling=LINEAR, attention_bias=True, mlp_bias=True),
+    "qwen3-yarn": dict(rope_scaling=YARN, tie_word_embeddings=True),
+    "gemma3_text-linear": dict(rope_scaling=LINEAR, final_logit_softcapping=6.0),
+    "deepseek_v2-lite": dict(q_lora_rank=None),
+    "deepseek_v3-yarn": dict(rope_scaling=YARN | dict(mscale=0.7, mscale_all_dim=0.7, beta_fast=32, beta_slow=1)),
+}
+# The converter takes DeepSeek-V4 only in the release's form, so it has tests of its own.
+CASES = {family: {} for family in tiny_gguf.FAMILIES if family != "deepseek_v4"} | VARIANTS
+FAST = [case for case in CASES if case in VARIANTS or case in ("mixtral", "qwen2", "qwen3_moe", "granitemoe")]
+EVERY_CASE = [case if case in FAST else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+TYPES = ["f32", "f16", "bf16"]
+
+# The keys that ckptforge writes on purpose and the converter does not.
+OWN_KEYS = {
+    # A config that transformers saves has no `scoring_func`, and without this key llama.cpp scores by softmax.
+    "deepseek_v3": {"deepseek2.expert_gating_func"},
+    "deepseek_v3-yarn": {"deepseek2.expert_gating_func"},
+    # llama.cpp does without this key only in a model as deep as DeepSeek-V2-Lite.
+    "deepseek_v2-lite": {"deepseek2.attention.q_lora_rank"},
+}
+PROMPT = "the work and any derivative works thereof, you may not use this file except in compliance with the license"
+RUNNING = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
+
+
+@pytest.fixture(scope="module")
+def models(request, tmp_path_factory):
+    """A folder with each case that this run needs, and beside each the converter's files."""
+    folder = tmp_path_factory.mktemp("families")
+    specs = [item.callspec for item in request.session.items if item.module is request.module and "case" in item.fixturenames]
+    cases = sorted({spec.params["case"] for spec in specs})
+    for case in cases:
+        tiny_gguf.save(case.split("-")[0], folder / case, **CASES[case])
+    tiny_gguf.convert_all([(folder / case, folder / f"{case}-{kind}.gguf", kind) for case in cases for kind in TYPES])
+    return folder
+
+
+def cast(source, output, dtype="f32"):
+    forge("cast", source, output, "--dtype", dtype)
+    return output
+
+
+def assert_same(ours, theirs):
+    assert sorted(ours) == sorted(theirs) and ours
+    assert [name for name in theirs if ours[name] != theirs[name]] == []
+
+
+def assert_same_keys(ours, theirs, own=frozenset()):
+    ours, theirs = llama_cpp.keys(ours), llama_cpp.keys(theirs)
+    assert set(ours) - set(theirs) == own
+    assert {name: ours.get(name) for name in theirs} == theirs
+
+
+def in_transformers(folder):
+    # Only the eager attention caps its logits, as Gemma 2 asks.
+    return load_strictly(transformers.AutoModelForCausalLM, folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def last_logits(file, scratch):
+    """The prompt's ids, and llama.cpp's logits after them."""
+    llama_cpp.run("llama-debug", "-m", file, "-p", PROMPT, "--save-logits", "--logits-output-dir", scratch, *RUNNING)
+    ids = np.fromfile(scratch / f"llamacpp-{file.stem}-tokens.bin", np.int32)
+    return torch.tensor(ids).long()[None], torch.tensor(np.fromfile(scratch / f"llamacpp-{file.stem}.bin", np.float32))
+
+
+def assert_runs_as_in_transformers(file, folder, scratch):
+    model = in_transformers(folder)
+    prompt, found = last_logits(file, scratch)
+    expected = logits(model, prompt)[0, -1]
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+
+    # The cache of a prompt has a magic number, a version, a count, and then the ids of prompt and continuation.
+    cache = scratch / "cache"
+    greedy = ["-n", 12, "--temp", 0, "-no-cnv", "--prompt-cache", cache, "--prompt-cache-all"]
+    llama_cpp.run("llama-completion", "-m", file, "-p", PROMPT, *greedy, *RUNNING)
+    words = np.fromfile(cache, np.int32)
+    ids = torch.tensor(words[3 : 3 + words[2]]).long()[None]
+    length = prompt.shape[1]
+    assert ids.shape[1] > length
+    assert logits(model, ids)[0, length - 1 : -1].argmax(-1).tolist() == ids[0, length:].tolist()
+
+
+@pytest.mark.parametrize("case", EVERY_CASE)
+def test_tensors_and_keys_equal_the_converters(models, case, tmp_path):
+    for kind in TYPES:
+        ours, theirs = cast(models / case, tmp_path / f"{kind}.gguf", kind), models / f"{case}-{kind}.gguf"
+        assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
+        assert_same_keys(ours, theirs, OWN_KEYS.get(case, set()))
+
+
+@pytest.mark.parametrize("case", EVERY_CASE)
+def test_llama_cpp_runs_it_as_transformers_does(models, case, tmp_path):
+    assert_runs_as_in_transformers(cast(models / case, tmp_path / "ours.gguf"), models / case, tmp_path)
+
+
+@pytest.mark.parametrize("case", EVERY_CASE)
+def test_the_converters_file_reads_back(models, case, tmp_path):
+    source = {name: tensor.float() for name, tensor in load(models / case).items()}
+    expected = logits(in_transformers(models / case), torch.arange(300)[None])
+    for back, options in [(tmp_path / "rebuilt", []), (tmp_path / "given", ["--config", models / case / "config.json"])]:
+        forge("dequantize", models / f"{case}-f32.gguf", back, "--dtype", "f32", *options)
+        # Adding 1 to one of Gemma's norms rounds it, and nothing else may change.
+        torch.testing.assert_close(load(back), source, rtol=0, atol=1e-7 if "gemma" in case else 0)
+        torch.testing.assert_close(logits(in_transformers(back), torch.arange(300)[None]), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["llama-llama3", "qwen3-yarn", "gemma3_text-linear", "deepseek_v3-yarn"])
+def test_the_rope_may_be_spelt_as_in_transformers_4(models, case, tmp_path):
+    old = shutil.copytree(models / case, tmp_path / case)
+    config = read_json(old / "config.json")
+    rope = config.pop("rope_parameters")
+    if "full_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    rope["type"] = rope.pop("rope_type")
+    write_json(old / "config.json", config | dict(rope_theta=rope.pop("rope_theta"), rope_scaling=rope))
+    ours, theirs = cast(old, tmp_path / "old.gguf"), models / f"{case}-f32.gguf"
+    assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
+    assert_same_keys(ours, theirs, OWN_KEYS.get(case, set()))
+
+
+@pytest.mark.parametrize(
+    "case, rename",
+    [
+        ("llama-linear", "--map llama --to native"),
+        ("mixtral", "--map mistral --to native"),
+        ("mixtral", "--map mistral --to early-mixtral"),
+        ("mixtral", "--map experts --to stacked"),
+        ("qwen3_moe", "--map experts --to stacked"),
+        ("granitemoe", "--map experts --to granite-stacked"),
+        ("deepseek_v3-yarn", "--map dsv3 --to native"),
+        ("deepseek_v3-yarn", "--map experts --to stacked"),
+    ],
+)
+def test_other_dialects_give_the_same_tensors(models, case, rename, tmp_path):
+    forge("rename", models / case, tmp_path / "other", *rename.split())
+    assert sorted(load(tmp_path / "other")) != sorted(load(models / case))
+    ours = cast(tmp_path / "other", tmp_path / "ours.gguf", "bf16")
+    assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(models / f"{case}-bf16.gguf"))
+
+
+@pytest.mark.parametrize("family", tiny_gguf.FAMILIES)
+def test_the_defaults_are_those_of_transformers(family):
+    def defaults(name):
+        file = tomllib.loads((Path(__file__).parents[2] / f"mappings/gguf/families/{name}.toml").read_text())
+        return {key: value for base in file.get("extends", []) for key, value in defaults(base).items()} | file.get("defaults", {})
+
+    config = transformers.AutoConfig.for_model(family)
+    theirs = {field.name: field.default for field in dataclasses.fields(config)}
+    rope = config.rope_parameters
+    theirs["rope_theta"] = rope.get("full_attention", rope.get("main", rope))["rope_theta"]
+    ours = {key: value.get("or-null") if isinstance(value, dict) else value for key, value in defaults(family).items()}
+    shared = sorted(set(ours) & set(theirs))
+    assert len(shared) > 8
+    assert {key: ours[key] or None for key in shared} == {key: theirs[key] or None for key in shared}
+
+
+@pytest.mark.parametrize("case", ["gemma3_text-linear"])
+@pytest.mark.parametrize("is_as_released", [True, False])
+def test_gemma_3_loses_only_its_vision_tower(models, case, is_as_released, tmp_path):
+    text = in_transformers(models / case)
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path / "whole", save_original_format=is_as_released)
+    tiny_gguf.save_sentencepiece(tmp_path / "whole")
+
+    report = forge("cast", tmp_path / "whole", tmp_path / "ours.gguf", "--dtype", "f32")
+    assert any("vision tower" in warning for warning in report["warnings"])
+    assert_same(llama_cpp.tensors(tmp_path / "ours.gguf"), llama_cpp.tensors(models / f"{case}-f32.gguf"))
+    forge("dequantize", tmp_path / "ours.gguf", tmp_path / "back", "--config", tmp_path / "whole/config.json", "--dtype", "f32")
+    torch.testing.assert_close(logits(in_transformers(tmp_path / "back")), logits(text), rtol=0, atol=1e-4)
+
+
+def assert_whole_model(folder, scratch, own=frozenset()):
+    theirs = llama_cpp.convert(folder, scratch / "theirs.gguf", "bf16")
+    ours = cast(folder, scratch / "ours.gguf", "bf16")
+    assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
+    ours_keys, their_keys = llama_cpp.keys(ours), llama_cpp.keys(theirs)
+    assert {name for name in ours_keys | their_keys if ours_keys.get(name) != their_keys.get(name)} == own
+    ours.unlink()
+    forge("dequantize", theirs, scratch / "back", "--dtype", "bf16")
+    theirs.unlink()
+    assert_same_bits(load(scratch / "back"), load(folder))
+    shutil.rmtree(scratch / "back")
+    assert_runs_as_in_transformers(cast(folder, scratch / "f32.gguf"), folder, scratch)
+
+
+def test_smollm(smollm, tmp_path):
+    assert_whole_model(smollm, tmp_path)
+
+
+@pytest.mark.slow
+def test_granite(tmp_path):
+    # The converter names the pre-tokenizer `refact` by its hash, though tokenizer.json defines GPT-2's.
+    assert_whole_model(download(GRANITE), tmp_path, {"tokenizer.ggml.pre"})
