@@ -24,6 +24,7 @@ mod faults;
 mod folders;
 mod formats;
 mod gates;
+mod gguf_families;
 mod gguf_files;
 mod gguf_mixes;
 mod gguf_recipes;

@@ -6,12 +6,12 @@ import tomllib
 from pathlib import Path
 
 import llama_cpp
-import numpy as np
 import pytest
 import tiny_gguf
 import torch
 import transformers
-from support import GRANITE, assert_same_bits, download, forge, load, load_strictly, logits, read_json, write_json
+from gguf_checks import assert_runs_as_in_transformers, assert_same, cast, differing_keys, in_transformers
+from support import GRANITE, assert_same_bits, download, forge, load, logits, read_json, write_json
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=3.0)
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256)
@@ -30,16 +30,20 @@ FAST = [case for case in CASES if case in VARIANTS or case in ("mixtral", "qwen2
 EVERY_CASE = [case if case in FAST else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 TYPES = ["f32", "f16", "bf16"]
 
-# The keys that ckptforge writes on purpose and the converter does not.
-OWN_KEYS = {
-    # A config that transformers saves has no `scoring_func`, and without this key llama.cpp scores by softmax.
+# The keys in which ckptforge differs from the converter on purpose.
+DIFFERENCES = {
+    # A config that transformers saves has no `scoring_func`. The converter then omits this key, and llama.cpp scores
+    # the experts by softmax.
     "deepseek_v3": {"deepseek2.expert_gating_func"},
     "deepseek_v3-yarn": {"deepseek2.expert_gating_func"},
-    # llama.cpp does without this key only in a model as deep as DeepSeek-V2-Lite.
+    # The converter omits this key, and llama.cpp does without it only in a model as deep as DeepSeek-V2-Lite.
     "deepseek_v2-lite": {"deepseek2.attention.q_lora_rank"},
+    # The converter takes token 107 for the end of a turn, whatever the vocabulary.
+    "gemma": {"tokenizer.ggml.eot_token_id"},
+    # `refact` splits as `smollm` does, which is the name that these tests give the converter for every family.
+    "granite": {"tokenizer.ggml.pre"},
+    "granitemoe": {"tokenizer.ggml.pre"},
 }
-PROMPT = "the work and any derivative works thereof, you may not use this file except in compliance with the license"
-RUNNING = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
 
 
 @pytest.fixture(scope="module")
@@ -54,57 +58,12 @@ def models(request, tmp_path_factory):
     return folder
 
 
-def cast(source, output, dtype="f32"):
-    forge("cast", source, output, "--dtype", dtype)
-    return output
-
-
-def assert_same(ours, theirs):
-    assert sorted(ours) == sorted(theirs) and ours
-    assert [name for name in theirs if ours[name] != theirs[name]] == []
-
-
-def assert_same_keys(ours, theirs, own=frozenset()):
-    ours, theirs = llama_cpp.keys(ours), llama_cpp.keys(theirs)
-    assert set(ours) - set(theirs) == own
-    assert {name: ours.get(name) for name in theirs} == theirs
-
-
-def in_transformers(folder):
-    # Only the eager attention caps its logits, as Gemma 2 asks.
-    return load_strictly(transformers.AutoModelForCausalLM, folder, dtype=torch.float32, attn_implementation="eager")
-
-
-def last_logits(file, scratch):
-    """The prompt's ids, and llama.cpp's logits after them."""
-    llama_cpp.run("llama-debug", "-m", file, "-p", PROMPT, "--save-logits", "--logits-output-dir", scratch, *RUNNING)
-    ids = np.fromfile(scratch / f"llamacpp-{file.stem}-tokens.bin", np.int32)
-    return torch.tensor(ids).long()[None], torch.tensor(np.fromfile(scratch / f"llamacpp-{file.stem}.bin", np.float32))
-
-
-def assert_runs_as_in_transformers(file, folder, scratch):
-    model = in_transformers(folder)
-    prompt, found = last_logits(file, scratch)
-    expected = logits(model, prompt)[0, -1]
-    assert (found - expected).norm() < 2e-3 * expected.norm()
-
-    # The cache of a prompt has a magic number, a version, a count, and then the ids of prompt and continuation.
-    cache = scratch / "cache"
-    greedy = ["-n", 12, "--temp", 0, "-no-cnv", "--prompt-cache", cache, "--prompt-cache-all"]
-    llama_cpp.run("llama-completion", "-m", file, "-p", PROMPT, *greedy, *RUNNING)
-    words = np.fromfile(cache, np.int32)
-    ids = torch.tensor(words[3 : 3 + words[2]]).long()[None]
-    length = prompt.shape[1]
-    assert ids.shape[1] > length
-    assert logits(model, ids)[0, length - 1 : -1].argmax(-1).tolist() == ids[0, length:].tolist()
-
-
 @pytest.mark.parametrize("case", EVERY_CASE)
 def test_tensors_and_keys_equal_the_converters(models, case, tmp_path):
     for kind in TYPES:
         ours, theirs = cast(models / case, tmp_path / f"{kind}.gguf", kind), models / f"{case}-{kind}.gguf"
         assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
-        assert_same_keys(ours, theirs, OWN_KEYS.get(case, set()))
+        assert differing_keys(ours, theirs) == DIFFERENCES.get(case, set())
 
 
 @pytest.mark.parametrize("case", EVERY_CASE)
@@ -135,7 +94,7 @@ def test_the_rope_may_be_spelt_as_in_transformers_4(models, case, tmp_path):
     write_json(old / "config.json", config | dict(rope_theta=rope.pop("rope_theta"), rope_scaling=rope))
     ours, theirs = cast(old, tmp_path / "old.gguf"), models / f"{case}-f32.gguf"
     assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
-    assert_same_keys(ours, theirs, OWN_KEYS.get(case, set()))
+    assert differing_keys(ours, theirs) == DIFFERENCES.get(case, set())
 
 
 @pytest.mark.parametrize(
@@ -192,12 +151,11 @@ def test_gemma_3_loses_only_its_vision_tower(models, case, is_as_released, tmp_p
     torch.testing.assert_close(logits(in_transformers(tmp_path / "back")), logits(text), rtol=0, atol=1e-4)
 
 
-def assert_whole_model(folder, scratch, own=frozenset()):
+def assert_whole_model(folder, scratch, differences=frozenset()):
     theirs = llama_cpp.convert(folder, scratch / "theirs.gguf", "bf16")
     ours = cast(folder, scratch / "ours.gguf", "bf16")
     assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
-    ours_keys, their_keys = llama_cpp.keys(ours), llama_cpp.keys(theirs)
-    assert {name for name in ours_keys | their_keys if ours_keys.get(name) != their_keys.get(name)} == own
+    assert differing_keys(ours, theirs) == differences
     ours.unlink()
     forge("dequantize", theirs, scratch / "back", "--dtype", "bf16")
     theirs.unlink()
