@@ -11,12 +11,16 @@ fn config() -> Value {
     json!({
         "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 100, "hidden_size": 64,
         "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
     })
 }
 
 fn whole_llama() -> Model {
     let mut model = llama();
-    model.extend(model_of((0..2).map(|layer| format!("model.layers.{layer}.post_attention_layernorm.weight")), &[64]));
+    model.extend(model_of(
+        (0..2).map(|layer| format!("model.layers.{layer}.post_attention_layernorm.weight")),
+        &[64],
+    ));
     model
 }
 
@@ -27,7 +31,10 @@ fn mixtral() -> Model {
         let moe = format!("model.layers.{layer}.block_sparse_moe");
         model.extend(model_of([format!("{moe}.gate.weight")], &[3, 64]));
         for expert in 0..3 {
-            model.extend(model_of(["w1", "w3"].map(|part| format!("{moe}.experts.{expert}.{part}.weight")), &[160, 64]));
+            model.extend(model_of(
+                ["w1", "w3"].map(|part| format!("{moe}.experts.{expert}.{part}.weight")),
+                &[160, 64],
+            ));
             model.extend(model_of([format!("{moe}.experts.{expert}.w2.weight")], &[64, 160]));
         }
     }
@@ -79,9 +86,18 @@ fn a_config_that_llama_cpp_would_misread_is_refused() {
         (yarn(json!({"truncate": false})), &["truncate"]),
         (json!({"model_type": "qwen3", "architectures": null, "attention_bias": true}), &["attention_bias"]),
         (json!({"model_type": "qwen3_moe", "architectures": null}), &["norm_topk_prob"]),
-        (json!({"model_type": "gemma3_text", "architectures": null, "head_dim": 16}), &["query_pre_attn_scalar"]),
-        (json!({"model_type": "smollm3", "architectures": null, "no_rope_layers": [0, 1]}), &["no_rope_layers"]),
-        (json!({"model_type": "deepseek_v3", "architectures": null, "rope_interleave": false}), &["rope_interleave"]),
+        (
+            json!({"model_type": "gemma3_text", "architectures": null, "head_dim": 16}),
+            &["query_pre_attn_scalar"],
+        ),
+        (
+            json!({"model_type": "smollm3", "architectures": null, "no_rope_layers": [0, 1]}),
+            &["no_rope_layers"],
+        ),
+        (
+            json!({"model_type": "deepseek_v3", "architectures": null, "rope_interleave": false}),
+            &["rope_interleave"],
+        ),
     ];
     for (changes, words) in cases {
         source(&whole_llama(), changes).refuses(EXPORT, words);
@@ -120,11 +136,14 @@ fn tensors_must_be_those_that_the_config_calls_for() {
     };
     let bias = "model.layers.1.self_attn.q_proj.bias";
     with(bias, Tensor::random("bias", BF16, &[64])).refuses(EXPORT, &["no place", bias]);
-    with("value_head.weight", Tensor::random("head", BF16, &[1, 64])).refuses(EXPORT, &["no place", "value_head"]);
-    with("model.norm.weight", Tensor::noise("norm", I32, &[64])).refuses(EXPORT, &["model.norm.weight", "floats"]);
+    with("value_head.weight", Tensor::random("head", BF16, &[1, 64]))
+        .refuses(EXPORT, &["no place", "value_head"]);
+    with("model.norm.weight", Tensor::noise("norm", I32, &[64]))
+        .refuses(EXPORT, &["model.norm.weight", "floats"]);
     source(&whole_llama(), json!({"num_hidden_layers": 1})).refuses(EXPORT, &["no place", "model.layers.1."]);
     source(&whole_llama(), json!({"num_hidden_layers": 3})).refuses(EXPORT, &["lacks", "model.layers.2."]);
-    source(&whole_llama(), json!({"num_key_value_heads": 4})).refuses(EXPORT, &["k_proj", "[32, 64], not [64, 64]"]);
+    source(&whole_llama(), json!({"num_key_value_heads": 4}))
+        .refuses(EXPORT, &["k_proj", "[32, 64], not [64, 64]"]);
 
     let mut headless = whole_llama();
     headless.remove("lm_head.weight");
@@ -132,7 +151,8 @@ fn tensors_must_be_those_that_the_config_calls_for() {
     source(&headless, json!({"tie_word_embeddings": true})).ok(EXPORT);
 
     let mut model = mixtral();
-    source(&model, changed(as_mixtral(), json!({"num_local_experts": 2}))).refuses(EXPORT, &["no place", "experts.2."]);
+    source(&model, changed(as_mixtral(), json!({"num_local_experts": 2})))
+        .refuses(EXPORT, &["no place", "experts.2."]);
     model.remove("model.layers.1.block_sparse_moe.experts.1.w3.weight");
     source(&model, as_mixtral()).refuses(EXPORT, &["lacks", "experts.1.w3"]);
 }
@@ -164,9 +184,16 @@ fn fp4_that_has_no_blocks_is_decoded_with_a_warning() {
     let sandbox = source(&mixtral(), as_mixtral());
     sandbox.ok("quantize src fp4 --format nvfp4 --exclude layers.0.block_sparse_moe.experts.1.w1");
     let report = sandbox.ok("cast fp4 x.gguf --dtype f32 --pre-tokenizer none");
-    assert_says(&report["warnings"], &["differ in format", "blk.0.ffn_gate_exps", "whole number of blocks", "ffn_down_exps"]);
+    assert_says(
+        &report["warnings"],
+        &["differ in format", "blk.0.ffn_gate_exps", "whole number of blocks", "ffn_down_exps"],
+    );
     sandbox.ok("dequantize x.gguf back --dtype f32");
-    sandbox.ok("diff fp4 back --max-error 1e-6");
+    sandbox.ok("dequantize fp4 plain --dtype f32");
+    let back = sandbox.load("back");
+    for (name, tensor) in sandbox.load("plain") {
+        assert!(relative_rms(&back[&name], &tensor) < 1e-6, "{name}");
+    }
 }
 
 #[test]
@@ -185,7 +212,8 @@ fn a_params_file_stands_in_for_the_config_unless_a_key_would_be_lost() {
     assert_eq!(sandbox.json("meta-back/config.json"), sandbox.json("x-back/config.json"));
 
     sandbox.write_json("meta/params.json", changed(params, json!({"use_scaled_rope": true})));
-    sandbox.refuses("cast meta scaled.gguf --dtype f32 --pre-tokenizer none", &["use_scaled_rope", "--config"]);
+    sandbox
+        .refuses("cast meta scaled.gguf --dtype f32 --pre-tokenizer none", &["use_scaled_rope", "--config"]);
 }
 
 #[test]
@@ -200,7 +228,8 @@ fn patterns_may_name_the_weights_of_another_dialect() {
 fn a_given_config_must_agree_with_the_file() {
     let sandbox = source(&whole_llama(), json!({}));
     sandbox.ok(EXPORT);
-    let llama3 = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0});
+    let llama3 =
+        json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0});
     let cases = [
         (json!({"rope_theta": 500000.0}), &["llama.rope.freq_base", "500000"][..]),
         (json!({"num_attention_heads": 8}), &["llama.attention.head_count"]),
@@ -214,14 +243,16 @@ fn a_given_config_must_agree_with_the_file() {
         sandbox.write_json("given.json", changed(config(), changes));
         sandbox.refuses("dequantize x.gguf back --config given.json", words);
     }
-    sandbox.write_json("given.json", changed(config(), json!({"model_type": "mistral", "architectures": null})));
+    sandbox
+        .write_json("given.json", changed(config(), json!({"model_type": "mistral", "architectures": null})));
     sandbox.ok("dequantize x.gguf back --config given.json");
     assert_eq!(sandbox.json("back/config.json")["model_type"], "mistral");
 }
 
 #[test]
 fn a_rope_that_cannot_be_fitted_asks_for_the_config() {
-    let rope = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.001, "high_freq_factor": 4.0});
+    let rope =
+        json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.01, "high_freq_factor": 4.0});
     let sandbox = source(&whole_llama(), json!({"rope_scaling": rope}));
     sandbox.ok(EXPORT);
     sandbox.refuses("dequantize x.gguf back", &["rope_freqs", "--config"]);

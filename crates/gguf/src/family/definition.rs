@@ -41,6 +41,9 @@ pub struct Family {
     pub tensors: IndexMap<String, Rule>,
     /// What llama.cpp's norms hold more than transformers' do.
     pub norm_offset: Option<f32>,
+    /// Whether llama.cpp b9222 applies NVFP4's global scales in the architecture. Later releases do in every one.
+    #[serde(default)]
+    pub runs_nvfp4: bool,
     /// Beginnings of source names, and what replaces each.
     #[serde(default)]
     pub prefixes: IndexMap<String, String>,
@@ -136,6 +139,9 @@ pub struct CutRule {
 pub enum FixedType {
     F32,
     I32,
+    /// Whichever float type the source has.
+    #[serde(rename = "source")]
+    Source,
 }
 
 #[derive(Deserialize)]

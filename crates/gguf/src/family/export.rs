@@ -2,22 +2,19 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use ckptforge_engine::{Dtype, PlanContext, Result, Spec, Tensor, names, some_of};
+use ckptforge_engine::{Dtype, PlanContext, Result, names};
 use ckptforge_formats::{Model, Weight};
-use ckptforge_store::gguf::{Keys, TensorType};
+use ckptforge_store::gguf::Keys;
 
 use super::definition::{Family, FixedType};
 use super::dialect::{self, Origins};
 use super::error::FamilyError;
-use super::fp4::Fp4;
 use super::place::{Misfits, Place};
+use super::repack::Repacker;
 use super::scope::Scope;
 use super::{floats, keys, rope};
 use crate::model::{ARCHITECTURE, Entry, Gguf};
 use crate::tokenizer::Vocabulary;
-
-/// A source weight with its name.
-type Source = (String, Weight);
 
 /// Gives `general.architecture`, the keys under the architecture's name, and every tensor. Matrices keep their float
 /// type, FP4 is repacked, and other quantised weights are decoded.
@@ -41,26 +38,34 @@ pub fn export(mut model: Model, context: &mut PlanContext) -> Result<(Gguf, Voca
     let places = family.places(&scope)?;
     check_weights(&family, &places, &model.weights, context)?;
 
-    let mut tensors = Tensors { entries: BTreeMap::new(), origins, decoded: BTreeMap::new() };
+    let mut gguf = Gguf { keys, tensors: BTreeMap::new() };
+    let mut repacker = Repacker::default();
     for place in &places {
         // Taking a weight frees it, but one that is cut serves several places.
-        let take = |name: String| match place.is_cut() {
-            true => Some((name.clone(), model.weights.get(&name)?.clone())),
-            false => model.weights.remove_entry(&name),
+        let take = |name: String| {
+            if place.is_cut() {
+                model.weights.get(&name).cloned().map(|weight| (name, weight))
+            } else {
+                model.weights.remove_entry(&name)
+            }
         };
-        let sources: Vec<Source> = place.sources().filter_map(take).collect();
-        if !sources.is_empty() {
-            tensors.add(place, sources, context)?;
+        let sources: Vec<(String, Weight)> = place.sources().filter_map(take).collect();
+        if sources.is_empty() {
+            continue;
         }
+        let mut entry = match repacker.repack(place, &sources, context) {
+            Some(entry) => entry,
+            None => plain(place, &sources, context)?,
+        };
+        entry.sources = sources.into_iter().flat_map(|(name, _)| origins.of(name)).collect();
+        entry.sources.dedup();
+        gguf.tensors.insert(place.name.clone(), entry);
     }
+    repacker.finish(&family, &mut gguf, context);
     if let Some(divisors) = rope::tensor(&scope)? {
-        tensors.add_f32(rope::TENSOR.into(), divisors);
+        gguf.tensors.insert(rope::TENSOR.into(), floats::fixed_f32(divisors));
     }
-    for (why, names) in &tensors.decoded {
-        context
-            .warn(format!("FP4 is decoded and not repacked where {why}: {}", some_of(&names::fold(names))));
-    }
-    Ok((Gguf { keys, tensors: tensors.entries }, vocabulary))
+    Ok((gguf, vocabulary))
 }
 
 /// Fails unless the weights are exactly those that the places call for.
@@ -94,103 +99,11 @@ fn check_weights(
     misfits.report(context)
 }
 
-/// The GGUF's tensors so far.
-struct Tensors {
-    entries: BTreeMap<String, Entry>,
-    origins: Origins,
-    /// The tensors whose FP4 could not be repacked, by the reason.
-    decoded: BTreeMap<&'static str, Vec<String>>,
-}
-
-impl Tensors {
-    fn add(&mut self, place: &Place, sources: Vec<Source>, context: &mut PlanContext) -> Result<()> {
-        let mut entry = None;
-        if sources.iter().any(|(_, weight)| weight.quantized().is_some()) {
-            match self.repack(place, &sources, context) {
-                Ok(repacked) => entry = Some(repacked),
-                Err(why) => self.decoded.entry(why).or_default().push(place.name.clone()),
-            }
-        }
-        let mut entry = entry.map_or_else(|| plain(place, &sources, context), Ok)?;
-        entry.sources = sources.into_iter().flat_map(|(name, _)| self.origins.of(name)).collect();
-        entry.sources.dedup();
-        self.entries.insert(place.name.clone(), entry);
-        Ok(())
-    }
-
-    fn add_f32(&mut self, name: String, data: Tensor) {
-        self.entries
-            .insert(name, Entry { kind: TensorType::F32, data, sources: Vec::new(), keeps_type: true });
-    }
-
-    /// Returns the blocks of FP4 `sources`, and adds their scales. The error says why they must be decoded instead.
-    fn repack(
-        &mut self,
-        place: &Place,
-        sources: &[Source],
-        context: &mut PlanContext,
-    ) -> Result<Entry, &'static str> {
-        if place.fixed_type().is_some() {
-            return Err("llama.cpp needs plain values");
-        }
-        if place.rule.transpose {
-            return Err("the weight is transposed");
-        }
-        if sources.iter().any(|(_, weight)| weight.quantized().is_none()) {
-            return Err(MIXED);
-        }
-        let weights = sources.iter().map(|(name, weight)| Fp4::of(name, weight.quantized()?));
-        let weights: Vec<Fp4> =
-            weights.collect::<Option<_>>().ok_or("its scales are not MXFP4's or NVFP4's")?;
-        let kind = weights[0].kind;
-        if weights.iter().any(|weight| weight.kind != kind) {
-            return Err(MIXED);
-        }
-        if place.rule.no_scale && kind == TensorType::NVFP4 {
-            return Err("llama.cpp reads no global scale for the tensor");
-        }
-        let blocks = weights
-            .iter()
-            .map(Fp4::blocks)
-            .collect::<Option<_>>()
-            .ok_or("a row is no whole number of blocks")?;
-        if kind == TensorType::NVFP4 {
-            let module = names::module_of(&place.name);
-            self.add_scales(format!("{module}.scale"), &weights, |weight| &weight.global_scale, context);
-            self.add_scales(format!("{module}.input_scale"), &weights, |weight| &weight.input_scale, context);
-        }
-        context.changed(&format!("repacked as {kind}"), &place.name);
-        Ok(Entry { kind, data: place.arrange(blocks), sources: Vec::new(), keeps_type: false })
-    }
-
-    /// Adds a tensor with the factor that `pick` gives of each of `weights`, unless all of them are 1.
-    fn add_scales(
-        &mut self,
-        name: String,
-        weights: &[Fp4],
-        pick: fn(&Fp4) -> &Option<Tensor>,
-        context: &PlanContext,
-    ) {
-        let one = Tensor::inline(Spec::new(Dtype::F32, [1]), 1f32.to_le_bytes());
-        let factor = |weight: &Fp4| {
-            let Some(scale) = pick(weight) else { return one.clone() };
-            let scale = floats::in_f32(&name, scale.clone(), context).viewed_as(one.spec.clone());
-            if weight.scales_divide { floats::map(&scale, f32::recip) } else { scale }
-        };
-        let factors: Vec<Tensor> = weights.iter().map(factor).collect();
-        if !factors.iter().all(|factor| factor.is_known_to_equal(&one)) {
-            self.add_f32(name, Tensor::joined(Spec::new(Dtype::F32, [factors.len()]), factors));
-        }
-    }
-}
-
-const MIXED: &str = "a layer's experts differ in format";
-
-fn plain(place: &Place, sources: &[Source], context: &PlanContext) -> Result<Entry> {
-    let values = |(name, weight): &Source| match place.fixed_type() {
+fn plain(place: &Place, sources: &[(String, Weight)], context: &PlanContext) -> Result<Entry> {
+    let values = |(name, weight): &(String, Weight)| match place.fixed_type() {
         Some(FixedType::I32) => floats::indices(name, weight.tensors()[0], Dtype::I32),
         Some(FixedType::F32) => Ok(floats::in_f32(name, floats::values(name, weight, context)?, context)),
-        None => floats::values(name, weight, context),
+        Some(FixedType::Source) | None => floats::values(name, weight, context),
     };
     let values = sources.iter().map(values).collect::<Result<_, _>>()?;
     let mut data = place.arrange(floats::alike(&place.name, values, context));

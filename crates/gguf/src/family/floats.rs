@@ -10,9 +10,11 @@ use ckptforge_engine::{
 use ckptforge_formats::decode::{Decoder, Output};
 use ckptforge_formats::{Model, Quantized, Weight};
 use ckptforge_quant::as_floats;
+use ckptforge_store::gguf::TensorType;
 
 use super::error::FamilyError;
 use super::fp4::Fp4;
+use crate::model::Entry;
 
 /// Decodes every quantised weight but those of FP4, and removes the tensors that only served the quantisation.
 pub fn decode_all(model: &mut Model, context: &mut PlanContext) -> Result<()> {
@@ -75,6 +77,11 @@ pub fn in_f32(name: &str, tensor: Tensor, context: &PlanContext) -> Tensor {
         return tensor;
     }
     Output { name: name.into(), float: Float::F32, diagnostics: context.diagnostics.clone() }.cast(&tensor)
+}
+
+/// An F32 tensor that no weight of the source is, and that no mix or cast may change.
+pub fn fixed_f32(data: Tensor) -> Entry {
+    Entry { kind: TensorType::F32, data, sources: Vec::new(), keeps_type: true }
 }
 
 /// Brings `tensors` into one type, so that they can be joined.

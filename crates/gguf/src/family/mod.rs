@@ -12,6 +12,7 @@ mod import;
 mod keys;
 mod place;
 mod rebuild;
+mod repack;
 mod rope;
 mod scope;
 
