@@ -251,8 +251,7 @@ fn a_given_config_must_agree_with_the_file() {
 
 #[test]
 fn a_rope_that_cannot_be_fitted_asks_for_the_config() {
-    let rope =
-        json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.01, "high_freq_factor": 4.0});
+    let rope = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 2.0, "high_freq_factor": 4.0});
     let sandbox = source(&whole_llama(), json!({"rope_scaling": rope}));
     sandbox.ok(EXPORT);
     sandbox.refuses("dequantize x.gguf back", &["rope_freqs", "--config"]);
@@ -263,7 +262,11 @@ fn a_rope_that_cannot_be_fitted_asks_for_the_config() {
 fn a_gguf_with_what_no_family_has_is_refused() {
     let cases: [(&[u8], &[u8], &[&str]); 4] = [
         (b"llama", b"alpac", &["`alpac`", "deepseek2"]),
-        (b"blk.1.attn_v.", b"blk.1.attn_w.", &["blk.1.attn_w.weight", "lacks", "blk.1.attn_v.weight"]),
+        (
+            b"blk.1.attn_v.weight\x02",
+            b"blk.1.attn_w.weight\x02",
+            &["blk.1.attn_w.weight", "lacks", "blk.1.attn_v.weight"],
+        ),
         (b"llama.rope.freq_base", b"llama.rope.freq_bass", &["llama.rope.freq_bass", "--config"]),
         (b"llama.context_length", b"other.context_length", &["lacks", "llama.context_length"]),
     ];

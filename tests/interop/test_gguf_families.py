@@ -2,12 +2,12 @@
 
 import dataclasses
 import shutil
-import tomllib
 from pathlib import Path
 
 import llama_cpp
 import pytest
 import tiny_gguf
+import tomllib
 import torch
 import transformers
 from gguf_checks import assert_runs_as_in_transformers, assert_same, cast, differing_keys, in_transformers
@@ -50,7 +50,9 @@ DIFFERENCES = {
 def models(request, tmp_path_factory):
     """A folder with each case that this run needs, and beside each the converter's files."""
     folder = tmp_path_factory.mktemp("families")
-    specs = [item.callspec for item in request.session.items if item.module is request.module and "case" in item.fixturenames]
+    specs = [
+        item.callspec for item in request.session.items if item.module is request.module and "case" in item.fixturenames
+    ]
     cases = sorted({spec.params["case"] for spec in specs})
     for case in cases:
         tiny_gguf.save(case.split("-")[0], folder / case, **CASES[case])
@@ -75,7 +77,10 @@ def test_llama_cpp_runs_it_as_transformers_does(models, case, tmp_path):
 def test_the_converters_file_reads_back(models, case, tmp_path):
     source = {name: tensor.float() for name, tensor in load(models / case).items()}
     expected = logits(in_transformers(models / case), torch.arange(300)[None])
-    for back, options in [(tmp_path / "rebuilt", []), (tmp_path / "given", ["--config", models / case / "config.json"])]:
+    for back, options in [
+        (tmp_path / "rebuilt", []),
+        (tmp_path / "given", ["--config", models / case / "config.json"]),
+    ]:
         forge("dequantize", models / f"{case}-f32.gguf", back, "--dtype", "f32", *options)
         # Adding 1 to one of Gemma's norms rounds it, and nothing else may change.
         torch.testing.assert_close(load(back), source, rtol=0, atol=1e-7 if "gemma" in case else 0)
@@ -121,7 +126,9 @@ def test_other_dialects_give_the_same_tensors(models, case, rename, tmp_path):
 def test_the_defaults_are_those_of_transformers(family):
     def defaults(name):
         file = tomllib.loads((Path(__file__).parents[2] / f"mappings/gguf/families/{name}.toml").read_text())
-        return {key: value for base in file.get("extends", []) for key, value in defaults(base).items()} | file.get("defaults", {})
+        return {key: value for base in file.get("extends", []) for key, value in defaults(base).items()} | file.get(
+            "defaults", {}
+        )
 
     config = transformers.AutoConfig.for_model(family)
     theirs = {field.name: field.default for field in dataclasses.fields(config)}
@@ -147,7 +154,15 @@ def test_gemma_3_loses_only_its_vision_tower(models, case, is_as_released, tmp_p
     report = forge("cast", tmp_path / "whole", tmp_path / "ours.gguf", "--dtype", "f32")
     assert any("vision tower" in warning for warning in report["warnings"])
     assert_same(llama_cpp.tensors(tmp_path / "ours.gguf"), llama_cpp.tensors(models / f"{case}-f32.gguf"))
-    forge("dequantize", tmp_path / "ours.gguf", tmp_path / "back", "--config", tmp_path / "whole/config.json", "--dtype", "f32")
+    forge(
+        "dequantize",
+        tmp_path / "ours.gguf",
+        tmp_path / "back",
+        "--config",
+        tmp_path / "whole/config.json",
+        "--dtype",
+        "f32",
+    )
     torch.testing.assert_close(logits(in_transformers(tmp_path / "back")), logits(text), rtol=0, atol=1e-4)
 
 

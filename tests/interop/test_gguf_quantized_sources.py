@@ -24,7 +24,14 @@ SOURCES = {
     "deepseek_v3-mxfp4": "--format mxfp4",
     "deepseek_v3-nvfp4": "--format nvfp4 --layout modelopt",
 }
-READ_BY_THE_CONVERTER = ["llama-fp8-block", "llama-fp8-channel", "llama-int4", "llama-nvfp4", "qwen3-nvfp4", "qwen3_moe-nvfp4"]
+READ_BY_THE_CONVERTER = [
+    "llama-fp8-block",
+    "llama-fp8-channel",
+    "llama-int4",
+    "llama-nvfp4",
+    "qwen3-nvfp4",
+    "qwen3_moe-nvfp4",
+]
 V4_YARN = dict(type="yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=32, beta_slow=1)
 
 
@@ -59,7 +66,9 @@ def models(tmp_path_factory):
         forge("quantize", folder / name.split("-")[0], folder / name, *options.split())
     calibrate(folder / "qwen3_moe-nvfp4")
     save_v4_release(folder)
-    tiny_gguf.convert_all([(folder / name, folder / f"{name}.gguf", "f32") for name in [*READ_BY_THE_CONVERTER, "release"]])
+    tiny_gguf.convert_all(
+        [(folder / name, folder / f"{name}.gguf", "f32") for name in [*READ_BY_THE_CONVERTER, "release"]]
+    )
     return folder
 
 
@@ -99,7 +108,9 @@ def test_the_values_are_those_that_dequantize_gives(models, name, tmp_path):
 
     if "fp4" in name:
         stored = types(ours)
-        matrices = [tensor for tensor in stored if tensor.endswith(("attn_output.weight", "_exps.weight", "ffn_up.weight"))]
+        matrices = [
+            tensor for tensor in stored if tensor.endswith(("attn_output.weight", "_exps.weight", "ffn_up.weight"))
+        ]
         assert {stored[tensor] for tensor in matrices} == {name.split("-")[1].upper()}
 
 

@@ -44,6 +44,7 @@ FAMILIES: dict[str, dict] = {
     "olmo2": {},
     "olmoe": dict(num_experts=4, num_experts_per_tok=2, num_key_value_heads=4, rms_norm_eps=1e-5),
     "smollm3": dict(num_hidden_layers=4),
+    "phi3": dict(original_max_position_embeddings=1024),
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK | dict(n_group=2, topk_group=1),
     "deepseek_v4": dict(
@@ -80,7 +81,7 @@ def save(family, folder, dtype=torch.bfloat16, **changes):
     """Saves a model with its tokenizer in `folder`, and returns that. `changes` are to its config."""
     model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes), dtype=dtype)
     randomise(model).save_pretrained(folder)
-    (save_sentencepiece if "gemma" in family else save_byte_level)(folder)
+    (save_sentencepiece if family.startswith(("gemma", "phi")) else save_byte_level)(folder)
     return folder
 
 

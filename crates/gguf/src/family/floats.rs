@@ -1,6 +1,5 @@
 //! Weights as lazy plain values, in the types that llama.cpp reads.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ckptforge_codec::Float;
@@ -25,26 +24,20 @@ pub fn decode_all(model: &mut Model, context: &mut PlanContext) -> Result<()> {
     if !unscaled.is_empty() {
         context.warn(format!("FP8 with no scale is taken at its face value: {}", some_of(&unscaled)));
     }
-    // The decoder seldom needs the weights, and taking them frees each as its replacement is made.
+    // The decoder borrows the model but seldom needs its weights, so they are copied only then.
     let needs_weights = Decoder::needs_shapes(model);
-    let weights = if needs_weights { model.weights.clone() } else { std::mem::take(&mut model.weights) };
+    let mut weights = if needs_weights { model.weights.clone() } else { std::mem::take(&mut model.weights) };
     let decoder = Decoder::new(model, Default::default(), context.diagnostics.clone());
-    let mut decoded = Vec::with_capacity(weights.len());
-    for (name, weight) in weights {
-        let weight = match weight {
-            Weight::Auxiliary(_) => {
-                context.changed("left out, as scales of activations", name);
-                continue;
-            }
-            Weight::Quantized(weight) if !Fp4::has_codes(&weight) => {
-                context.changed("decoded", &name);
-                Weight::Plain(decode(&decoder, &name, &weight)?)
-            }
-            other => other,
-        };
-        decoded.push((name, weight));
+    for (name, _) in weights.extract_if(.., |_, weight| matches!(weight, Weight::Auxiliary(_))) {
+        context.changed("left out, as scales of activations", name);
     }
-    model.weights = BTreeMap::from_iter(decoded);
+    for (name, weight) in &mut weights {
+        if let Some(quantized) = weight.quantized().filter(|quantized| !Fp4::has_codes(quantized)) {
+            *weight = Weight::Plain(decode(&decoder, name, quantized)?);
+            context.changed("decoded", name);
+        }
+    }
+    model.weights = weights;
     Ok(())
 }
 
