@@ -2,8 +2,10 @@
 
 import dataclasses
 import shutil
+import zlib
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import pytest
 import tiny_gguf
@@ -11,7 +13,7 @@ import tomllib
 import torch
 import transformers
 from gguf_checks import assert_runs_as_in_transformers, assert_same, cast, differing_keys, in_transformers
-from support import GRANITE, assert_same_bits, download, forge, load, logits, read_json, write_json
+from support import GRANITE, SMOLLM, assert_same_bits, download, forge, load, logits, read_json, write_json
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=3.0)
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256)
@@ -166,24 +168,31 @@ def test_gemma_3_loses_only_its_vision_tower(models, case, is_as_released, tmp_p
     torch.testing.assert_close(logits(in_transformers(tmp_path / "back")), logits(text), rtol=0, atol=1e-4)
 
 
-def assert_whole_model(folder, scratch, differences=frozenset()):
-    theirs = llama_cpp.convert(folder, scratch / "theirs.gguf", "bf16")
-    ours = cast(folder, scratch / "ours.gguf", "bf16")
-    assert_same(llama_cpp.tensors(ours), llama_cpp.tensors(theirs))
-    assert differing_keys(ours, theirs) == differences
-    ours.unlink()
-    forge("dequantize", theirs, scratch / "back", "--dtype", "bf16")
-    theirs.unlink()
-    assert_same_bits(load(scratch / "back"), load(folder))
-    shutil.rmtree(scratch / "back")
-    assert_runs_as_in_transformers(cast(folder, scratch / "f32.gguf"), folder, scratch)
+def digests(file):
+    """A large file's keys and its tensors' checksums. The file is removed, so that only one is on disk at a time."""
+    tensors = gguf.GGUFReader(file).tensors
+    found = {tensor.name: (tensor.tensor_type, list(tensor.shape), zlib.crc32(tensor.data)) for tensor in tensors}
+    found |= llama_cpp.keys(file)
+    file.unlink()
+    return found
 
 
-def test_smollm(smollm, tmp_path):
-    assert_whole_model(smollm, tmp_path)
+RELEASED = [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.slow)]
 
 
-@pytest.mark.slow
-def test_granite(tmp_path):
-    # The converter names the pre-tokenizer `refact` by its hash, though tokenizer.json defines GPT-2's.
-    assert_whole_model(download(GRANITE), tmp_path, {"tokenizer.ggml.pre"})
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_model_equals_the_converters(name, tmp_path):
+    theirs = digests(llama_cpp.convert(download(name), tmp_path / "theirs.gguf", "bf16"))
+    ours = digests(cast(download(name), tmp_path / "ours.gguf", "bf16"))
+    # The converter names Granite's pre-tokenizer `refact` by its hash, though tokenizer.json defines GPT-2's.
+    differences = {"tokenizer.ggml.pre"} if name == GRANITE else set()
+    assert {key for key in ours | theirs if ours.get(key) != theirs.get(key)} == differences
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_model_runs_and_reads_back(name, tmp_path):
+    ours = cast(download(name), tmp_path / "ours.gguf")
+    assert_runs_as_in_transformers(ours, download(name), tmp_path)
+    forge("dequantize", ours, tmp_path / "back", "--dtype", "f32")
+    back = load(tmp_path / "back")
+    assert_same_bits({key: tensor.bfloat16() for key, tensor in back.items()}, load(download(name)))

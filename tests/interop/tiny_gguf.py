@@ -9,7 +9,7 @@ import llama_cpp
 import tokenizers
 import torch
 import transformers
-from support import in_writers, write_json
+from support import in_writers, read_json, write_json
 
 VOCABULARY = 512
 TEXT = (Path(__file__).parents[2] / "LICENSE-APACHE").read_text()
@@ -81,7 +81,11 @@ def save(family, folder, dtype=torch.bfloat16, **changes):
     """Saves a model with its tokenizer in `folder`, and returns that. `changes` are to its config."""
     model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes), dtype=dtype)
     randomise(model).save_pretrained(folder)
-    (save_sentencepiece if family.startswith(("gemma", "phi")) else save_byte_level)(folder)
+    (save_sentencepiece if "gemma" in family else save_byte_level)(folder)
+    if family == "phi3":
+        # The converter tells Phi-4's kind of tokenizer from Phi-3's by this class.
+        settings = folder / "tokenizer_config.json"
+        write_json(settings, read_json(settings) | dict(tokenizer_class="GPT2Tokenizer"))
     return folder
 
 
