@@ -1,6 +1,7 @@
 """Each family's GGUF against llama.cpp's converter, against llama.cpp itself, and read back into transformers."""
 
 import dataclasses
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -28,6 +29,8 @@ VARIANTS = {
 }
 # The converter takes DeepSeek-V4 only in the release's form, so it has tests of its own.
 CASES = {family: {} for family in tiny_gguf.FAMILIES if family != "deepseek_v4"} | VARIANTS
+# llama.cpp looks for Phi-3's own tokens in any model whose name has `phi3`, and a model is named after its folder.
+CASES["phi4"] = CASES.pop("phi3")
 FAST = [case for case in CASES if case in VARIANTS or case in ("mixtral", "qwen2", "qwen3_moe", "granitemoe")]
 EVERY_CASE = [case if case in FAST else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 TYPES = ["f32", "f16", "bf16"]
@@ -57,7 +60,7 @@ def models(request, tmp_path_factory):
     ]
     cases = sorted({spec.params["case"] for spec in specs})
     for case in cases:
-        tiny_gguf.save(case.split("-")[0], folder / case, **CASES[case])
+        tiny_gguf.save(case.split("-")[0].replace("phi4", "phi3"), folder / case, **CASES[case])
     tiny_gguf.convert_all([(folder / case, folder / f"{case}-{kind}.gguf", kind) for case in cases for kind in TYPES])
     return folder
 
@@ -182,8 +185,10 @@ RELEASED = [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_model_equals_the_converters(name, tmp_path):
-    theirs = digests(llama_cpp.convert(download(name), tmp_path / "theirs.gguf", "bf16"))
-    ours = digests(cast(download(name), tmp_path / "ours.gguf", "bf16"))
+    # The converter would name the model after the hash that its folder has in the cache.
+    folder = shutil.copytree(download(name), tmp_path / name.split("/")[1], copy_function=os.symlink)
+    theirs = digests(llama_cpp.convert(folder, tmp_path / "theirs.gguf", "bf16"))
+    ours = digests(cast(folder, tmp_path / "ours.gguf", "bf16"))
     # The converter names Granite's pre-tokenizer `refact` by its hash, though tokenizer.json defines GPT-2's.
     differences = {"tokenizer.ggml.pre"} if name == GRANITE else set()
     assert {key for key in ours | theirs if ours.get(key) != theirs.get(key)} == differences

@@ -140,8 +140,8 @@ def test_deepseek_v4_equals_the_converters(models, tmp_path):
     forge("quantize", models / "release", tmp_path / "ours.gguf", "--format", "q8_0", *chosen)
     assert {"Q8_0", "MXFP4", "BF16", "F32", "I32"} == set(types(theirs).values())
     assert_same(llama_cpp.tensors(tmp_path / "ours.gguf"), llama_cpp.tensors(theirs))
-    # The release has no chat template, and the converter adds one of llama.cpp's.
-    assert differing_keys(tmp_path / "ours.gguf", theirs) == {"tokenizer.chat_template"}
+    # The release has no chat template, and the converter adds one of llama.cpp's. It calls every V4 MXFP4_MOE.
+    assert differing_keys(tmp_path / "ours.gguf", theirs) == {"tokenizer.chat_template", "general.file_type"}
 
 
 def test_deepseek_v4_reads_back(models, tmp_path):
