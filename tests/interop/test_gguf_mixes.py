@@ -113,7 +113,7 @@ def random_statistics(source):
             sums = random.lognormal(3, 2, (matrices, int(tensor.shape[0]))).astype(np.float32)
             if len(counts) > 1:
                 counts[1] = sums[1] = 0
-            found[tensor.name] = sums, counts[:, None]
+            found[tensor.name] = sums.reshape(len(counts), -1), counts[:, None]
     return found
 
 
@@ -194,6 +194,13 @@ def test_an_imatrix_in_the_older_format(trailer, tmp_path):
         compare(tmp_path, plain, mix, imatrix)
 
 
+def test_matrices_of_attention_heads_that_share_one_count(tmp_path):
+    plain = Skeleton("llama", [["attn_q"]], others={"blk.0.attn_v_b.weight": (4, 3, 256)}).write(
+        tmp_path / "plain.gguf"
+    )
+    compare(tmp_path, plain, "Q4_K_M", write_imatrix(plain, tmp_path / "imatrix.gguf"))
+
+
 def test_aliases_in_any_letter_case(tmp_path):
     plain = SKELETONS["grouped and tied"].write(tmp_path / "plain.gguf")
     for alias in ("q3_k", "Q4_K", "q5_K"):
@@ -242,6 +249,9 @@ def test_every_mix_of_each_family(family, converted, tmp_path):
     plain = converted / f"{family}.gguf"
     imatrix = write_imatrix(plain, tmp_path / "imatrix.gguf")
     for mix, has_imatrix in EVERY_CASE:
+        # This release takes attn_k_b and attn_v_b for experts, by their rank. Later ones and ckptforge go by names.
+        if mix == "MXFP4_MOE" and family.startswith("deepseek"):
+            continue
         compare(tmp_path, plain, mix, imatrix if has_imatrix else None, [plain, converted / family])
 
 

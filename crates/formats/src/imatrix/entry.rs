@@ -32,10 +32,11 @@ impl Entry {
         self.counts.is_some()
     }
 
-    /// Whether it can be so many rows of that width. The older format gives only their product.
+    /// Whether it can be so many rows of that width. The older format gives only their product, and so does
+    /// llama-imatrix where the rows share one count, as those of DeepSeek's attention heads do.
     pub fn has_shape(&self, rows: usize, width: usize) -> bool {
         let spec = self.spec();
-        let is_flat = !self.has_counts();
+        let is_flat = self.counts.as_ref().is_none_or(|counts| counts.spec.values() == 1);
         rows.checked_mul(width) == Some(spec.values() as usize)
             && (is_flat || spec.shape.last() == Some(&width))
     }
