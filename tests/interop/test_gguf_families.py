@@ -76,6 +76,7 @@ def test_tensors_and_keys_equal_the_converters(models, case, tmp_path):
 @pytest.mark.parametrize("case", EVERY_CASE)
 def test_llama_cpp_runs_it_as_transformers_does(models, case, tmp_path):
     assert_runs_as_in_transformers(cast(models / case, tmp_path / "ours.gguf"), models / case, tmp_path)
+    assert forge("inspect", tmp_path / "ours.gguf")["compatibility"]["llama.cpp"]["status"] == "tested"
 
 
 @pytest.mark.parametrize("case", EVERY_CASE)

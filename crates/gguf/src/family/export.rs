@@ -32,7 +32,7 @@ pub fn export(mut model: Model, context: &mut PlanContext) -> Result<(Gguf, Voca
 
     let mut keys = Keys::from([(ARCHITECTURE.into(), family.architecture.as_str().into())]);
     keys.extend(keys::written(&family, &scope)?);
-    let vocabulary = Vocabulary { size: scope.size("vocab_size")?, ..Vocabulary::default() };
+    let vocabulary = Vocabulary { size: scope.size("vocab_size")? };
 
     family.adopt(&mut model, &scope, &mut origins, context)?;
     let places = family.places(&scope)?;

@@ -14,12 +14,9 @@ use super::{byte_fallback, byte_level, chat, keys, pre_tokenizers, sentencepiece
 pub const NO_VOCABULARY: &str = "none";
 
 /// What a model's family says of its tokenizer.
-#[derive(Clone, Default)]
 pub struct Vocabulary {
     /// The rows of the embedding. A tokenizer with fewer tokens is padded to this.
     pub size: usize,
-    /// Keys that the family sets, whatever the tokenizer's files say.
-    pub overrides: Keys,
 }
 
 /// `pre_tokenizer` is the user's `--pre-tokenizer`.
@@ -52,7 +49,6 @@ pub fn export(
     if QUIRKS.llamas.iter().any(|llama| llama == source.model_type()) {
         add_llama_keys(&source, is_sentencepiece, &mut keys);
     }
-    keys.extend(vocabulary.overrides.clone());
     Ok(keys)
 }
 
