@@ -85,6 +85,14 @@ fn fp4_is_repacked_and_judged_against_the_source_itself() {
         sandbox.ok(&line.replace("q.gguf", "fp4"));
         sandbox.ok("dequantize fp4 decoded --dtype f32 --force");
         sandbox.ok("diff q.gguf decoded --max-error 0.000001");
+
+        let mut damaged = sandbox.load("fp4");
+        damaged.get_mut("model.layers.1.mlp.up_proj.weight_scale").unwrap().data[9] = 0xFF;
+        sandbox.save("nan/model.safetensors", &damaged);
+        for name in ["config.json", "tokenizer.json"] {
+            sandbox.write(&format!("nan/{name}"), sandbox.read(&format!("fp4/{name}")));
+        }
+        sandbox.refuses("quantize nan nan.gguf", &["layers.1.mlp.up_proj", "NaN"]);
     }
 }
 
@@ -100,6 +108,7 @@ fn a_changed_tokenizer_fails_verify_and_is_not_resumed() {
     });
     assert_eq!(sandbox.ok(line)["resumed"], 0);
     sandbox.fails(1, "verify whole.gguf --against llama", &["tokenizer.ggml.tokens"]);
+    assert_eq!(sandbox.run("diff whole.gguf q.gguf", 1)["config"][0]["key"], "tokenizer.ggml.tokens");
 }
 
 #[test]

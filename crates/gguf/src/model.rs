@@ -31,6 +31,12 @@ impl Gguf {
         self.keys.get(ARCHITECTURE)?.as_str()
     }
 
+    /// The keys that decide what the model computes. The others say what it is called, or how it was quantised.
+    pub fn decisive_keys(&self) -> impl Iterator<Item = (&String, &Value)> {
+        let describes = |name: &str| name.starts_with("general.") || name.starts_with("quantize.");
+        self.keys.iter().filter(move |(name, _)| *name == ARCHITECTURE || !describes(name))
+    }
+
     /// The key `<architecture>.<name>`.
     pub fn own_key(&self, name: &str) -> Option<&Value> {
         self.keys.get(&format!("{}.{name}", self.architecture()?))

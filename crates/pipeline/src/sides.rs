@@ -23,6 +23,8 @@ pub(crate) struct Source {
     pub model: Model,
     pub origin: Origin,
     pub stored: Totals,
+    /// Whether it has a config to compare with the other side's. The keys of two GGUFs count as their configs.
+    pub has_config: bool,
 }
 
 /// Opens two checkpoints. Each gives the shapes that the other's DF11 groups may lack. An overlay is laid over one
@@ -46,8 +48,18 @@ pub(crate) fn open_both(a: &Path, b: &Path, bases: &[PathBuf], executor: Executo
     let a = decompress_and_lift(a, &a_origin, || Ok(lift(b.clone(), &b_origin)?.shapes()))?;
     let b = decompress_and_lift(b, &b_origin, || Ok(a.shapes()))?;
     Ok([
-        Source { model: a, origin: a_origin, stored: a_stored },
-        Source { model: b, origin: b_origin, stored: b_stored },
+        Source {
+            model: a,
+            has_config: are_ggufs || a_origin.folder.is_some(),
+            origin: a_origin,
+            stored: a_stored,
+        },
+        Source {
+            model: b,
+            has_config: are_ggufs || b_origin.folder.is_some(),
+            origin: b_origin,
+            stored: b_stored,
+        },
     ])
 }
 

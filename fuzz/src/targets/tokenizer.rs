@@ -63,7 +63,7 @@ pub fn run(input: &[u8]) -> Outcome {
     let context = &mut PlanContext::default();
     general::export("tiny", &files, &config, &Gguf::default(), context).expect("a bad card only warns");
 
-    let vocabulary = Vocabulary { size: 16, ..Vocabulary::default() };
+    let vocabulary = Vocabulary { size: 16 };
     let keys = tokenizer::export(&files, &config, &vocabulary, None, context)?;
     let rebuilt = tokenizer::import(&keys, &mut config, context).expect("our own keys are read");
     tokenizer::export(&rebuilt, &config, &vocabulary, None, context)?;

@@ -61,6 +61,8 @@ pub enum FamilyError {
     RopeNotFitted,
     #[error("the config's rope scaling is not what the GGUF's `rope_freqs.weight`, or the lack of it, says")]
     RopeDisagrees,
+    #[error("`{0}` has a scale that is NaN or negative, which llama.cpp would read as another number")]
+    UnfitScale(String),
 }
 
 impl From<FamilyError> for Error {

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use ckptforge_codec::Number;
 use ckptforge_codec::ggml::BlockType;
-use ckptforge_engine::{Dtype, Prepared, Result, Spec, Tensor, Transform, Units};
+use ckptforge_engine::{Dtype, Prepared, Result, Spec, Tensor, Transform, Units, clipped};
 use ckptforge_formats::decode::{Form, Grid, View};
 use ckptforge_formats::{Element, Purpose, Quantized, ScaleUse};
 use ckptforge_store::gguf::TensorType;
+
+use super::error::FamilyError;
 
 /// An FP4 weight whose codes and scales are those of one of llama.cpp's types.
 pub struct Fp4 {
@@ -17,6 +19,7 @@ pub struct Fp4 {
     pub input_scale: Option<Tensor>,
     /// Whether those two hold the reciprocals of the factors that llama.cpp reads.
     pub scales_divide: bool,
+    name: String,
     shape: Vec<usize>,
     codes: Tensor,
     scales: Tensor,
@@ -51,6 +54,7 @@ impl Fp4 {
             global_scale: global,
             input_scale: weight.piece(Purpose::InputScale).filter(is_one_float).cloned(),
             scales_divide: arithmetic.scale_use == ScaleUse::DivideByGlobal,
+            name: clipped(name),
             shape: canonical.shape,
             codes: canonical.codes,
             scales: canonical.scales,
@@ -64,6 +68,7 @@ impl Fp4 {
         let block_bytes = self.kind.block_bytes as u64;
         let code_bytes = self.kind.block_values as u64 / 2;
         let repack = Repack {
+            name: self.name.clone(),
             codec: BlockType::named(self.kind.name)?,
             code_bytes,
             scale_bytes: block_bytes - code_bytes,
@@ -77,6 +82,7 @@ impl Fp4 {
 
 /// A unit is a block, which has so many bytes of codes and of scales.
 struct Repack {
+    name: String,
     codec: BlockType,
     code_bytes: u64,
     scale_bytes: u64,
@@ -86,6 +92,13 @@ impl Transform for Repack {
     fn run(&self, inputs: &[Prepared], blocks: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let codes = inputs[0].read(blocks.start * self.code_bytes..blocks.end * self.code_bytes)?;
         let scales = inputs[1].read(blocks.start * self.scale_bytes..blocks.end * self.scale_bytes)?;
+        // E8M0's NaN is 0xFF. E4M3's is 0x7F, and 0x80 is its -0, after which come the negative numbers.
+        let is_unfit = |scale: &u8| {
+            if self.codec == BlockType::MXFP4 { *scale == 0xFF } else { *scale == 0x7F || *scale > 0x80 }
+        };
+        if scales.iter().any(is_unfit) {
+            return Err(FamilyError::UnfitScale(self.name.clone()).into());
+        }
         self.codec.repack(&codes, &scales, outputs[0]);
         Ok(())
     }

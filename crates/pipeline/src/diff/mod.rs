@@ -51,7 +51,7 @@ pub fn diff(
 fn run(a: &Path, b: &Path, choice: &DiffOptions, executor: Executor) -> engine::Result<Diff> {
     let [a, b] = open_both(a, b, &choice.base, executor)?;
     let mut diff = Diff { a: a.stored, b: b.stored, max_error: choice.max_error, ..Diff::default() };
-    let have_configs = a.origin.folder.is_some() && b.origin.folder.is_some();
+    let have_configs = a.has_config && b.has_config;
     diff.warnings = [a.origin.warnings, b.origin.warnings].concat();
     let mut a = a.model;
     let mut b = b.model;

@@ -18,6 +18,7 @@ use crate::report::Totals;
 use crate::stages::read_config;
 use crate::step::Step;
 
+#[allow(clippy::large_enum_variant, reason = "a conversion has one")]
 pub(crate) enum Source {
     Checkpoint(Checkpoint),
     Gguf(Gguf),
@@ -144,7 +145,6 @@ pub(crate) fn imported(mut gguf: Gguf, origin: &mut Origin) -> Result<Checkpoint
 /// The values of `gguf` under its own names, with its keys as the config. A long list is there as its digest.
 pub(crate) fn as_stored(mut gguf: Gguf) -> Result<Checkpoint> {
     gguf.decode(Float::F32, &mut PlanContext::default())?;
-    let tensors = gguf.tensors.into_iter().map(|(name, entry)| (name, entry.data)).collect();
     let as_json = |value: &Value| match value {
         Value::Array(array) => json!(format!(
             "{value} {}",
@@ -153,6 +153,8 @@ pub(crate) fn as_stored(mut gguf: Gguf) -> Result<Checkpoint> {
         Value::String(text) => json!(text),
         number => serde_json::from_str(&number.to_string()).unwrap_or_default(),
     };
-    let config = Config::new(gguf.keys.iter().map(|(name, value)| (name.clone(), as_json(value))).collect());
+    let config =
+        Config::new(gguf.decisive_keys().map(|(name, value)| (name.clone(), as_json(value))).collect());
+    let tensors = gguf.tensors.into_iter().map(|(name, entry)| (name, entry.data)).collect();
     Ok(Checkpoint { tensors, config, ..Checkpoint::default() })
 }

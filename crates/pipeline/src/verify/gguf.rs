@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Error, Executor, Origin, PlanContext, Result, some_of};
+use ckptforge_engine::{Error, Executor, Origin, PlanContext, Result};
 use ckptforge_formats::Lossy;
 use ckptforge_gguf::{Entry, Gguf, Opened, STALE_RECORD};
 use ckptforge_merge::Merge;
@@ -20,9 +20,6 @@ use crate::gguf::{GgufError, Source, totals, unencoded};
 use crate::recipe::Recipe;
 use crate::report::NotChecked;
 use crate::step::Step;
-
-/// The keys that say how a file was quantised or what it is called, and not what the model computes.
-const DESCRIPTIVE_KEYS: [&str; 2] = ["general.", "quantize."];
 
 pub(super) fn check(opened: Opened, checks: &Checks, executor: Executor) -> Result<Verification> {
     if checks.base.is_some() || checks.map.is_some() || checks.device == Device::Cuda {
@@ -96,17 +93,7 @@ fn compare(
     let Some(expected) = (if has_record { verification.blame(expected)? } else { Some(expected?) }) else {
         return Ok(());
     };
-    if has_record {
-        compare_keys(found, &expected, verification);
-    } else {
-        // Converters differ in which keys they write, and llama.cpp has defaults for most.
-        let mut shared = expected.clone();
-        shared.keys.retain(|name, _| found.keys.contains_key(name));
-        let absent =
-            expected.keys.keys().filter(|name| !found.keys.contains_key(*name) && !is_descriptive(name));
-        verification.skip("some keys", "the file lacks them", absent);
-        compare_keys(found, &shared, verification);
-    }
+    compare_keys(found, &expected, has_record, verification);
 
     // An NVFP4 weight that was plain has a scale beside it, which belongs to its values.
     let mut found = found.clone();
@@ -174,17 +161,19 @@ fn recipe_of(
     Ok(Some(recipe))
 }
 
-fn is_descriptive(key: &str) -> bool {
-    key != ckptforge_gguf::ARCHITECTURE && DESCRIPTIVE_KEYS.iter().any(|prefix| key.starts_with(prefix))
-}
-
-fn compare_keys(found: &Gguf, expected: &Gguf, verification: &mut Verification) {
-    let keys = Vec::from_iter(expected.keys.iter().filter(|(name, _)| !is_descriptive(name)));
-    let differing = Vec::from_iter(
-        keys.iter().filter(|(name, value)| found.keys.get(*name) != Some(value)).map(|(name, _)| name),
+/// Converters differ in which keys they write, and llama.cpp has defaults for most. So only a file that `is_ours` must
+/// have them all.
+fn compare_keys(found: &Gguf, expected: &Gguf, is_ours: bool, verification: &mut Verification) {
+    let (compared, absent): (Vec<_>, Vec<_>) =
+        expected.decisive_keys().partition(|(name, _)| is_ours || found.keys.contains_key(*name));
+    verification.skip("some keys", "the file lacks them", absent.into_iter().map(|(name, _)| name));
+    let others =
+        found.decisive_keys().map(|(name, _)| name).filter(|name| !expected.keys.contains_key(*name));
+    verification.skip("some keys", "the source gives no value for them", others);
+    let differing = compared.iter().filter(|(name, value)| found.keys.get(*name) != Some(value));
+    let problem = about("keys differ from what the source gives", differing.map(|(name, _)| name));
+    verification.conclude(
+        format!("{} keys equal those that the source gives", compared.len()),
+        Vec::from_iter(problem),
     );
-    let problem = (!differing.is_empty())
-        .then(|| format!("keys differ from what the source gives: {}", some_of(&differing)));
-    verification
-        .conclude(format!("{} keys equal those that the source gives", keys.len()), Vec::from_iter(problem));
 }
