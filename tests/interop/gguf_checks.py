@@ -30,23 +30,23 @@ def in_transformers(folder):
     return load_strictly(transformers.AutoModelForCausalLM, folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def last_logits(file, scratch):
+def last_logits(file, scratch, text=PROMPT):
     """The prompt's ids, and llama.cpp's logits after them."""
-    llama_cpp.run("llama-debug", "-m", file, "-p", PROMPT, "--save-logits", "--logits-output-dir", scratch, *RUNNING)
+    llama_cpp.run("llama-debug", "-m", file, "-p", text, "--save-logits", "--logits-output-dir", scratch, *RUNNING)
     ids = np.fromfile(scratch / f"llamacpp-{file.stem}-tokens.bin", np.int32)
     return torch.tensor(ids).long()[None], torch.tensor(np.fromfile(scratch / f"llamacpp-{file.stem}.bin", np.float32))
 
 
-def assert_runs_as_in_transformers(file, folder, scratch):
+def assert_runs_as_in_transformers(file, folder, scratch, text=PROMPT):
     model = in_transformers(folder)
-    prompt, found = last_logits(file, scratch)
+    prompt, found = last_logits(file, scratch, text)
     expected = logits(model, prompt)[0, -1]
     assert (found - expected).norm() < 2e-3 * expected.norm()
 
     # The cache of a prompt has a magic number, a version, a count, and then the ids of prompt and continuation.
     cache = scratch / "cache"
     greedy = ["-n", 12, "--temp", 0, "-no-cnv", "--prompt-cache", cache, "--prompt-cache-all"]
-    llama_cpp.run("llama-completion", "-m", file, "-p", PROMPT, *greedy, *RUNNING)
+    llama_cpp.run("llama-completion", "-m", file, "-p", text, *greedy, *RUNNING)
     words = np.fromfile(cache, np.int32)
     ids = torch.tensor(words[3 : 3 + words[2]]).long()[None]
     length = prompt.shape[1]

@@ -198,7 +198,8 @@ def test_a_released_model_equals_the_converters(name, tmp_path):
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_model_runs_and_reads_back(name, tmp_path):
     ours = cast(download(name), tmp_path / "ours.gguf")
-    assert_runs_as_in_transformers(ours, download(name), tmp_path)
+    # On the usual prompt two of Granite's experts score within 6e-7 of each other, so rounding decides which one runs.
+    assert_runs_as_in_transformers(ours, download(name), tmp_path, "The capital of France is")
     forge("dequantize", ours, tmp_path / "back", "--dtype", "f32")
     back = load(tmp_path / "back")
     assert_same_bits({key: tensor.bfloat16() for key, tensor in back.items()}, load(download(name)))
