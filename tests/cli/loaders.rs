@@ -15,7 +15,7 @@ fn qwen3_moe() -> Sandbox {
 
 #[test]
 fn qint2_does_not_inherit_the_status_of_qint4() {
-    let sandbox = qwen3_moe();
+    let sandbox = source(&llama(), "llama", "LlamaForCausalLM");
     for (qtype, expected) in [("qint4", "tested"), ("qint2", "untested")] {
         assert_eq!(status(&sandbox.ok(&format!("quantize src {qtype} --qtype {qtype}")), "quanto"), expected);
     }

@@ -24,10 +24,7 @@ pub(crate) const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 const OTHER_FORMATS: [(&[u8], &str); 5] = [
     (b"PK\x03\x04", "it is a zip archive, such as a PyTorch file; if it is one, end its name in .pth"),
     (b"\x80\x02\x8a", "it is a PyTorch pickle; end its name in .pth"),
-    (
-        b"GGUF",
-        "it is a GGUF file, which is read only as SRC, and under a name that does not end in .safetensors",
-    ),
+    (b"GGUF", "it is a GGUF file; end its name in .gguf, and `ckptforge dequantize` makes safetensors of it"),
     (b"<!DOCTYPE", "it is a web page; download the file itself"),
     (b"<!doctype", "it is a web page; download the file itself"),
 ];
