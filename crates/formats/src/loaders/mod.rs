@@ -2,7 +2,10 @@
 //!
 //! `profile` has what a loader takes, `objection` judges one weight, `fit` a selection, and `verdict` a whole model.
 
+mod advice;
 mod aliases;
+mod block;
+mod config;
 mod declared;
 mod diffusion;
 mod fit;
@@ -11,6 +14,7 @@ mod objection;
 mod profile;
 mod ranks;
 mod verdict;
+mod weights;
 
 pub use fit::{Fit, Weights};
 pub use objection::Judge;
