@@ -1,20 +1,20 @@
 //! A chain of stages, from a file or from one command.
 
-use std::path::{Path, PathBuf};
+mod error;
+mod overrides;
+pub(crate) mod read;
+pub(crate) mod table;
 
-use ckptforge_engine::{
-    self as engine, Input, ParseError, PlanContext, Size, document, format, limits, one_or_many, parse_value,
-};
+use std::path::PathBuf;
+
+use ckptforge_engine::{Input, Size, one_or_many};
 use ckptforge_formats::loaders::Loader;
 use ckptforge_rename::Rename;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::error::Error;
 use crate::gates::{Gates, max_error_key};
-use crate::step::{Step, StepError};
-
-static BUILT_IN: include_dir::Dir = include_dir::include_dir!("$CARGO_MANIFEST_DIR/../../mappings/recipes");
+use crate::step::Step;
 
 pub(crate) const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 
@@ -98,88 +98,7 @@ pub struct Recipe {
     pub(crate) has_loader_gate: bool,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum BadRecipe {
-    #[error("{origin}: {problem}")]
-    Whole { origin: String, problem: RecipeError },
-    #[error("{origin}: stage {number}: {problem}")]
-    Stage { origin: String, number: usize, problem: StepError },
-    #[error("--set {assignment}: {problem}")]
-    Override { assignment: String, problem: OverrideError },
-}
-
-/// A fault in a recipe that belongs to no single stage.
-#[derive(Debug, thiserror::Error)]
-enum RecipeError {
-    #[error(transparent)]
-    Table(#[from] TableError),
-    #[error("`format-version` must be a whole number")]
-    Version,
-    /// The parser's message ends in a list of the settings, to which this adds the one other key.
-    #[error("{0}, or `stage`")]
-    Settings(ParseError),
-    #[error("it needs at least one [[stage]]")]
-    NoStages,
-    #[error(transparent)]
-    Limit(limits::Exceeded),
-    #[error("it names the file {}, where it should hold its contents", .0.display())]
-    NamesFile(PathBuf),
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum TableError {
-    #[error("expected a table of options")]
-    NotATable,
-    #[error("duplicate key `{0}`")]
-    DuplicateKey(String),
-}
-
-#[derive(Debug, thiserror::Error)]
-enum OverrideError {
-    #[error("expected STAGE.KEY=VALUE")]
-    Syntax,
-    #[error("the recipe has no such stage; give its kind, or its number from 1")]
-    NoSuchStage,
-    #[error("the recipe has several stages of that kind; give the number of one, from 1")]
-    SeveralStages,
-}
-
-/// An option that `--set` gave.
-struct Override {
-    /// The stage's index, from 0.
-    stage: usize,
-    key: String,
-}
-
-type Table = Map<String, Value>;
-
 impl Recipe {
-    /// Reads a recipe in TOML or JSON, or a built-in one by its name. Paths in it count from its folder.
-    ///
-    /// Each of `overrides` is `STAGE.KEY=VALUE`, where `STAGE` is a kind or a number from 1.
-    pub fn from_file(path: impl AsRef<Path>, overrides: &[String]) -> Result<Recipe, Error> {
-        let path = path.as_ref();
-        let mut context = PlanContext::default();
-        let document = match built_in(path) {
-            Some(text) => document::toml_from_str(text).map_err(|fault| fault.at(path)),
-            None => document::read_toml(path),
-        };
-        let document = document.map_err(Error::new)?;
-        context.warn_repaired(path, &document.repairs);
-        let recipe = Recipe::from_value(document.value, Some(path), overrides, &mut context);
-        match recipe {
-            Ok(recipe) => Ok(Recipe { warnings: context.warnings, ..recipe }),
-            Err(error) => Err(Error::after(context.warnings, error)),
-        }
-    }
-
-    /// Reads a recipe from TOML text. Paths in it count from the current folder.
-    pub fn from_toml(text: &str) -> Result<Recipe, Error> {
-        let document =
-            document::toml_from_str(text).map_err(|fault| Error::new(fault.at("the recipe".as_ref())))?;
-        Recipe::from_value(document.value, None, &[], &mut PlanContext::default()).map_err(Error::new)
-    }
-
     #[doc(hidden)]
     pub fn of_one(step: Step) -> Recipe {
         Recipe { steps: vec![step], ..Recipe::default() }
@@ -204,80 +123,6 @@ impl Recipe {
         self.settings.overlay |= settings.overlay;
         self.settings.allow_unmatched |= settings.allow_unmatched;
         self
-    }
-
-    pub(crate) fn from_value(
-        value: Value,
-        path: Option<&Path>,
-        overrides: &[String],
-        context: &mut PlanContext,
-    ) -> engine::Result<Recipe> {
-        let origin = path.map_or("the recipe".into(), |path| path.display().to_string());
-        let whole = |problem: RecipeError| {
-            engine::Error::rejected(BadRecipe::Whole { origin: origin.clone(), problem })
-        };
-        let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
-
-        format::check(&value, origin.as_ref())?;
-        let mut top = table(value).map_err(|error| whole(error.into()))?;
-        if top.shift_remove("format-version").is_some_and(|version| !version.is_u64()) {
-            context.problem(BadRecipe::Whole { origin: origin.clone(), problem: RecipeError::Version });
-        }
-        let stages = top.shift_remove("stage");
-        let settings = parse_value::<Settings>(&Value::Object(top))
-            .map_err(|problem| whole(RecipeError::Settings(problem)));
-        let mut settings = context.keep(settings).unwrap_or_default();
-        for (_, input) in settings.inputs() {
-            input.set_folder(folder);
-        }
-
-        let mut stages = context.keep(stage_tables(stages).map_err(whole)).unwrap_or_default();
-        // A recorded recipe may have a decompress stage that its author did not write.
-        let written = stages.iter().filter(|stage| stage.get("kind").is_none_or(|kind| kind != "decompress"));
-        limits::STAGES.check(written.count()).map_err(|limit| whole(RecipeError::Limit(limit)))?;
-        let overridden: Vec<Override> =
-            overrides.iter().filter_map(|assignment| context.keep(set(&mut stages, assignment))).collect();
-
-        let count = stages.len();
-        let mut steps = Vec::new();
-        for (index, options) in stages.into_iter().enumerate() {
-            match parse_step(options, index, count) {
-                Ok(mut step) => {
-                    for (key, input) in step.inputs() {
-                        // A path from `--set` is relative to the current folder, and not to the recipe's.
-                        if !overridden.iter().any(|set| set.stage == index && set.key == key) {
-                            input.set_folder(folder);
-                        }
-                    }
-                    steps.push(step);
-                }
-                Err(problem) => {
-                    context.problem(BadRecipe::Stage { origin: origin.clone(), number: index + 1, problem })
-                }
-            }
-        }
-        context.check()?;
-        Ok(Recipe {
-            steps,
-            has_loader_gate: settings.loader.is_some(),
-            settings,
-            path: path.map(Path::to_owned),
-            warnings: Vec::new(),
-        })
-    }
-
-    /// Reads the recipe in a manifest. ckptforge records the contents of every file, so a recipe that names
-    /// a file was written by someone else, and is refused.
-    pub(crate) fn from_record(record: &Value, context: &mut PlanContext) -> engine::Result<Recipe> {
-        let mut recipe = Recipe::from_value(record.clone(), None, &[], context)?;
-        if let Some(path) = recipe.inputs().find_map(|(_, input)| input.path()) {
-            let origin = "the manifest's recipe".into();
-            return Err(engine::Error::rejected(BadRecipe::Whole {
-                origin,
-                problem: RecipeError::NamesFile(path),
-            }));
-        }
-        Ok(recipe)
     }
 
     pub(crate) fn renames(&self) -> Vec<&Rename> {
@@ -325,69 +170,10 @@ impl Recipe {
     }
 }
 
-/// The text of the built-in recipe called `name`.
-pub(crate) fn built_in(name: &Path) -> Option<&'static str> {
-    BUILT_IN.get_file(format!("{}.toml", name.display())).filter(|_| !name.starts_with("."))?.contents_utf8()
-}
-
 /// The options that are not at their defaults.
 fn given(mut options: Value) -> Value {
     if let Some(options) = options.as_object_mut() {
         options.retain(|_, value| ![Value::Null, json!(false), json!([])].contains(value));
     }
     options
-}
-
-/// A table of options, in which `_` in a key means `-`.
-pub(crate) fn table(value: Value) -> Result<Table, TableError> {
-    let Value::Object(options) = value else { return Err(TableError::NotATable) };
-    let mut table = Table::new();
-    for (key, value) in options {
-        if table.insert(key.replace('_', "-"), value).is_some() {
-            return Err(TableError::DuplicateKey(key));
-        }
-    }
-    Ok(table)
-}
-
-/// The options of each stage, from the value of the recipe's `stage` key.
-fn stage_tables(stages: Option<Value>) -> Result<Vec<Table>, RecipeError> {
-    match stages {
-        Some(Value::Array(stages)) if !stages.is_empty() => {
-            Ok(stages.into_iter().map(table).collect::<Result<_, _>>()?)
-        }
-        _ => Err(RecipeError::NoStages),
-    }
-}
-
-fn parse_step(mut options: Table, index: usize, count: usize) -> Result<Step, StepError> {
-    let kind = options.shift_remove("kind").unwrap_or_default();
-    match Step::parse(kind.as_str().unwrap_or_default(), &Value::Object(options))? {
-        Step::Compress(_) if index + 1 < count => Err(StepError::CompressNotLast),
-        Step::Decompress(_) if index > 0 => Err(StepError::DecompressNotFirst),
-        step => Ok(step),
-    }
-}
-
-/// Applies `STAGE.KEY=VALUE` to `stages`.
-fn set(stages: &mut [Table], assignment: &str) -> engine::Result<Override> {
-    let bad =
-        |problem| engine::Error::rejected(BadRecipe::Override { assignment: assignment.into(), problem });
-    let (target, text) = assignment.split_once('=').ok_or_else(|| bad(OverrideError::Syntax))?;
-    let (stage, key) = target.split_once('.').ok_or_else(|| bad(OverrideError::Syntax))?;
-    let is_meant = |index: &usize| {
-        stage.parse() == Ok(index + 1) || stages[*index].get("kind").is_some_and(|kind| kind == stage)
-    };
-    let index = match (0..stages.len()).filter(is_meant).collect::<Vec<_>>()[..] {
-        [index] => index,
-        [] => return Err(bad(OverrideError::NoSuchStage)),
-        _ => return Err(bad(OverrideError::SeveralStages)),
-    };
-    // A value that is not valid TOML, such as `f16` without quotes, is taken as a string.
-    let typed = document::toml_from_str(&format!("value = {text}"))
-        .ok()
-        .map(|mut document| document.value["value"].take());
-    let key = key.replace('_', "-");
-    stages[index].insert(key.clone(), typed.unwrap_or(text.into()));
-    Ok(Override { stage: index, key })
 }

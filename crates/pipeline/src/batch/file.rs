@@ -12,7 +12,9 @@ use super::error::{Cause, JobsFault};
 use super::job::Job;
 use super::sources::{expand, name_of};
 use crate::error::Error;
-use crate::recipe::{Recipe, Settings, built_in, table};
+use crate::recipe::read::built_in;
+use crate::recipe::table::table;
+use crate::recipe::{Recipe, Settings};
 
 /// Stands for the source's name, in `dst` and `name`.
 const PLACEHOLDER: &str = "{name}";
