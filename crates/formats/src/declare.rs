@@ -30,6 +30,14 @@ impl Model {
         Ok(())
     }
 
+    /// Whether the weights, as they are now, have a block that describes them or can do without one.
+    pub fn can_be_described(&self) -> bool {
+        let census = self.census();
+        census == self.declarations.described
+            || self.next_block(&census).is_some()
+            || self.check_no_block_is_needed().is_ok()
+    }
+
     /// Describes the weights in a config that was written without regard to them. A model that is not wholly
     /// understood keeps what it declares.
     pub fn describe_anew(&mut self, context: &mut PlanContext) {

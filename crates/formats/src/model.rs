@@ -162,7 +162,8 @@ impl Model {
     /// a stage has decoded some.
     pub fn was_quantized_elsewhere(&self) -> bool {
         let lifted = self.declarations.lifted.quantized;
-        lifted > 0 && !self.declarations.is_own_output && self.census().quantized >= lifted
+        let quantized = self.weights.values().filter_map(Weight::layout_name);
+        lifted > 0 && !self.declarations.is_own_output && quantized.count() >= lifted
     }
 
     /// Stores weights in another form, and forgets what was recorded about the old one.

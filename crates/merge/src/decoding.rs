@@ -1,7 +1,7 @@
 //! Puts merged weights into a model that may be quantised.
 
 use ckptforge_engine::{Error, PlanContext, Result, Tensor};
-use ckptforge_formats::{Model, Stage, Weight};
+use ckptforge_formats::{Model, Weight};
 
 use crate::base::Base;
 use crate::error::MergeError;
@@ -18,7 +18,7 @@ pub(crate) fn replace(
     let quantized_before = model.quantized().count();
     let mut changed = store(model, merged, "", context);
     let quantized = model.quantized().count();
-    if quantized > 0 && quantized < quantized_before && !can_be_described(model) {
+    if quantized > 0 && quantized < quantized_before && !model.can_be_described() {
         let base = Base::new(model, context.diagnostics.clone());
         let decode = |name: &String| match base.original(name) {
             Ok(values) => Ok((name.clone(), values)),
@@ -48,18 +48,4 @@ fn store(
     let names = weights.iter().map(|(name, _)| name.clone()).collect();
     model.replace(weights.into_iter().map(|(name, tensor)| (name, Weight::Plain(tensor))).collect());
     names
-}
-
-/// The conventions describe a model anew after any stage, so a stage that does nothing asks them.
-fn can_be_described(model: &Model) -> bool {
-    struct Nothing;
-
-    impl Stage for Nothing {
-        fn apply(&self, _: &mut Model, _: &mut PlanContext) -> Result<()> {
-            Ok(())
-        }
-    }
-
-    let mut context = PlanContext::default();
-    model.clone().run(&Nothing, &mut context).is_ok() && context.check().is_ok()
 }

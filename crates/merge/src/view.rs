@@ -155,7 +155,7 @@ fn routes(model: &Model) -> Result<Vec<Route>> {
     let mut routes = Vec::new();
     for map in maps {
         let towards = Rename::towards(Input::named(&map.name), model, &mut PlanContext::default());
-        let Some(own) = towards.ok().and_then(|rename| Some(json!(rename)["to"].as_str()?.to_owned())) else {
+        let Some(own) = towards.ok().and_then(|rename| rename.target_dialect().map(str::to_owned)) else {
             continue;
         };
         for dialect in map.dialects.into_iter().filter(|dialect| !dialect.input_only && dialect.name != own) {

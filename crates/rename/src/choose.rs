@@ -32,6 +32,16 @@ impl Rename {
         Ok(rename)
     }
 
+    /// The dialect to write, if one is named.
+    pub fn target_dialect(&self) -> Option<&str> {
+        self.to.as_deref()
+    }
+
+    /// Whether it has patterns for the tensors to keep or to drop.
+    pub fn chooses_tensors(&self) -> bool {
+        !self.keep.is_empty() || !self.drop.is_empty()
+    }
+
     pub fn keeping_unmapped(self) -> Rename {
         Rename { unmapped: Some(Unmapped::Keep), ..self }
     }

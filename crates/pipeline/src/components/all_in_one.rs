@@ -3,7 +3,6 @@
 use ckptforge_engine::{Error, Naming, Result, parse_value};
 use ckptforge_formats::{Component, Model};
 use ckptforge_rename::Rename;
-use serde_json::json;
 
 use super::choose;
 use super::error::ComponentError;
@@ -46,7 +45,7 @@ fn needs_one_alone(recipe: &Recipe, model: &Model) -> Option<&'static str> {
     let takes = model.loader.map(|loader| loader.profile().diffusion.as_ref());
     if recipe.settings.component.is_empty() {
         let reads_one = takes.flatten().is_some_and(|takes| !takes.all_in_one);
-        return (reads_one && !recipe.renames().into_iter().any(chooses_tensors)).then_some("this loader");
+        return (reads_one && !recipe.renames().into_iter().any(Rename::chooses_tensors)).then_some("this loader");
     }
     if takes.is_some_and(|takes| takes.is_none_or(|takes| !takes.all_in_one)) {
         return Some("this loader");
@@ -54,12 +53,6 @@ fn needs_one_alone(recipe: &Recipe, model: &Model) -> Option<&'static str> {
     // ComfyUI would no longer find a component with other names, or a compressed one.
     let changes_names = |step: &&Step| matches!(step, Step::Rename(_) | Step::Hybrid(_) | Step::Compress(_));
     recipe.steps.iter().find(changes_names).map(Step::kind)
-}
-
-/// Whether the user has said, with `rename`, what to keep of the file.
-fn chooses_tensors(rename: &Rename) -> bool {
-    let options = json!(rename);
-    options["keep"] != json!([]) || options["drop"] != json!([])
 }
 
 /// Fails if `stage` has changed weights outside the chosen components. Only an adapter can name those.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ckptforge_engine::{Config, PlanContext};
-use ckptforge_formats::{Model, config};
+use ckptforge_formats::{Model, config, diffusion};
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Map, Value};
 
@@ -16,7 +16,7 @@ use super::template::Captures;
 type Object = Map<String, Value>;
 
 /// The keys by which diffusers' and transformers' configs name their kind of model.
-pub const CLASS_KEYS: [&str; 2] = ["_class_name", "model_type"];
+pub const CLASS_KEYS: [&str; 2] = [diffusion::CLASS_KEY, "model_type"];
 
 /// One `[[shape-config]]` of a map. The sections of a dialect apply in order, and a later value replaces an earlier.
 pub struct Section {
