@@ -1,14 +1,13 @@
 //! What the YAML at the top of a model card says of the model.
 
-use ckptforge_engine::{SideFile, limits};
+use ckptforge_engine::SideFile;
 use ckptforge_store::Fault;
+use ckptforge_store::document::front_matter::{self, FENCE, YamlError};
 use ckptforge_store::gguf::{Array, Keys, ValueType};
-use yaml_rust2::parser::Parser;
-use yaml_rust2::{Event, ScanError, Yaml, YamlLoader};
+use yaml_rust2::Yaml;
 
 use super::name::{ModelName, title};
 
-const FENCE: &str = "---";
 const HUB: &str = "https://huggingface.co/";
 
 /// Each key that holds a text, and the card's fields for it. The first that is there counts.
@@ -48,12 +47,10 @@ const MOST_SOURCES: usize = 1000;
 pub enum CardError {
     #[error(transparent)]
     Unreadable(#[from] ckptforge_store::Error),
-    #[error("the YAML at the top of README.md is not valid: {0}")]
-    Invalid(#[from] ScanError),
-    #[error(
-        "the YAML at the top of README.md has an alias, is nested too deeply, or lists over {MOST_SOURCES} sources"
-    )]
-    TooComplex,
+    #[error("the YAML at the top of README.md {0}")]
+    Yaml(#[from] YamlError),
+    #[error("the YAML at the top of README.md lists over {MOST_SOURCES} sources")]
+    TooManySources,
 }
 
 /// The card's front matter, which is null if it has none.
@@ -62,37 +59,13 @@ pub fn read(file: &SideFile) -> Result<Yaml, CardError> {
         Err(ckptforge_store::Error::Refused { fault: Fault::Empty, .. }) => return Ok(Yaml::Null),
         text => text?,
     };
-    let card = card.replace("\r\n", "\n").replace('\r', "\n");
-    let mut lines = card.trim_start().lines();
-    if lines.next().map(str::trim_end) != Some(FENCE) {
-        return Ok(Yaml::Null);
-    }
-    // Authors indent with tabs, which YAML forbids.
-    let text: String =
-        lines.take_while(|line| line.trim_end() != FENCE).flat_map(|line| [line, "\n"]).collect();
-    let text = text.replace('\t', "  ");
-    check_complexity(&text)?;
-    let card = YamlLoader::load_from_str(&text)?.into_iter().next().unwrap_or(Yaml::Null);
+    // llama.cpp's converter takes front matter that is never closed to run to the card's end.
+    let card = format!("{}\n{FENCE}", card.replace("\r\n", "\n").replace('\r', "\n"));
+    let card = front_matter::parse(front_matter::split(&card).0)?;
     if SOURCES.iter().flat_map(|(_, fields)| fields).any(|field| items(&card[*field]).len() > MOST_SOURCES) {
-        return Err(CardError::TooComplex);
+        return Err(CardError::TooManySources);
     }
     Ok(card)
-}
-
-/// An alias can stand for a whole tree, and the loader recurses, so either could exhaust memory.
-fn check_complexity(text: &str) -> Result<(), CardError> {
-    let mut parser = Parser::new_from_str(text);
-    let mut depth = 0;
-    loop {
-        match parser.next_token()?.0 {
-            Event::StreamEnd => return Ok(()),
-            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
-            Event::SequenceEnd | Event::MappingEnd => depth -= 1,
-            Event::Alias(_) => return Err(CardError::TooComplex),
-            _ => {}
-        }
-        limits::NESTING.check(depth).map_err(|_| CardError::TooComplex)?;
-    }
 }
 
 /// Adds the card's keys, without their prefix.

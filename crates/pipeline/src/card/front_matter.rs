@@ -1,9 +1,8 @@
-//! The YAML at the top of a model card. Only the keys that change are written anew, so the author's lines stay.
+//! Edits the YAML at the top of a model card. Only the keys that change are written anew, so the author's lines stay.
 
+use ckptforge_store::document::front_matter::{self, FENCE};
 use yaml_rust2::yaml::Hash;
-use yaml_rust2::{Yaml, YamlEmitter, YamlLoader};
-
-const FENCE: &str = "---";
+use yaml_rust2::{Yaml, YamlEmitter};
 
 pub(super) struct FrontMatter<'a> {
     lines: Vec<&'a str>,
@@ -11,31 +10,10 @@ pub(super) struct FrontMatter<'a> {
 }
 
 fn parse(text: &str) -> Option<Hash> {
-    // An alias can stand for a whole tree, so a small card could ask for any amount of memory. No card needs one.
-    let has_anchor =
-        text.split([' ', '\t', '\n', '[', '{', ',']).any(|word| word.len() > 1 && word.starts_with('&'));
-    if has_anchor {
-        return None;
+    match front_matter::parse(text).ok()? {
+        Yaml::Null => Some(Hash::new()),
+        values => values.into_hash(),
     }
-    match YamlLoader::load_from_str(text).ok()?.into_iter().next() {
-        None | Some(Yaml::Null | Yaml::BadValue) => Some(Hash::new()),
-        Some(values) => values.into_hash(),
-    }
-}
-
-/// Splits a card into its front matter, if it has any, and the rest.
-pub(super) fn split(card: &str) -> (&str, &str) {
-    let mut lines = card.trim_start().split_inclusive('\n');
-    let Some(first) = lines.next().filter(|line| line.trim_end() == FENCE) else { return ("", card) };
-    let start = card.len() - card.trim_start().len() + first.len();
-    let mut end = start;
-    for line in lines {
-        if line.trim_end() == FENCE {
-            return (&card[start..end], &card[end + line.len()..]);
-        }
-        end += line.len();
-    }
-    ("", card)
 }
 
 impl<'a> FrontMatter<'a> {

@@ -73,7 +73,7 @@ impl Card<'_> {
             }
             text => text?,
         };
-        let (front, body) = front_matter::split(&text);
+        let (front, body) = document::front_matter::split(&text);
         let earlier =
             body.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
         let front = match FrontMatter::parse(front) {

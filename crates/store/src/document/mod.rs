@@ -1,7 +1,8 @@
-//! JSON and TOML files, as editors save them and as people paste them off a web page.
+//! JSON and TOML files, as editors save them and as people paste them off a web page, and the YAML of model cards.
 //!
 //! Every repair keeps lines where they are, so that an error can name the line in the user's file.
 
+pub mod front_matter;
 mod json;
 mod numbers;
 mod pasted;
