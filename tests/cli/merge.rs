@@ -93,6 +93,7 @@ fn each_spelling_of_a_pair_means_the_same() {
         ("lycoris_mid_attn1_to_out_0", KOHYA),
         ("diffusion_model.mid.attn1.to_out.0", [".lora_A", ".lora_B"]),
         ("_orig_mod.mid.attn1.to_out.0", [".lora_A.default.weight", ".lora_B.default.weight"]),
+        ("mid._fsdp_wrapped_module._fpw_module.attn1.to_out.0", PEFT),
         ("unet.mid.attn1.to_out.0", [".lora.down.weight", ".lora.up.weight"]),
         ("unet.mid.attn1.processor.to_out", ["_lora.down.weight", "_lora.up.weight"]),
         (

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use ckptforge_store::is_training_wrapper;
 use serde::Deserialize;
 
 pub(crate) static SPELLINGS: LazyLock<Spellings> = LazyLock::new(|| {
@@ -102,7 +103,9 @@ impl Spellings {
     }
 
     pub fn address(&self, name: &str) -> Address {
-        let segments = name.split('.').filter(|segment| !self.wrappers.iter().any(|own| own == segment));
+        let is_wrapper =
+            |segment: &str| is_training_wrapper(segment) || self.wrappers.iter().any(|own| own == segment);
+        let segments = name.split('.').filter(|segment| !is_wrapper(segment));
         let unwrapped = segments.collect::<Vec<_>>().join(".");
         let whole = unwrapped.strip_prefix(&self.peft_prefix).unwrap_or(&unwrapped).to_owned();
         for (component, spelling) in self.components.iter().enumerate() {
@@ -113,5 +116,28 @@ impl Spellings {
             }
         }
         Address { whole, prefix: 0, component: 0, is_underscored: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ckptforge_engine::{Dtype, Spec, Tensor};
+    use ckptforge_formats::{Model, Weight};
+
+    use super::*;
+
+    #[test]
+    fn each_prefix_in_a_file_lies_in_a_component_that_can_be_chosen() {
+        for prefix in SPELLINGS.components.iter().flat_map(|component| &component.file) {
+            let mut model = Model::default();
+            for own in [prefix, "model.diffusion_model.", "vae."] {
+                let tensor = Tensor::inline(Spec::new(Dtype::U8, [1]), vec![0]);
+                model.weights.insert(format!("{own}weight"), Weight::Plain(tensor));
+            }
+            assert!(
+                model.components().iter().any(|component| prefix.starts_with(&component.prefix)),
+                "{prefix}"
+            );
+        }
     }
 }

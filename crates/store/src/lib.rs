@@ -39,6 +39,7 @@ mod source;
 mod staging;
 mod strided;
 mod torch;
+mod training;
 mod weights_file;
 
 pub use boundary::Boundary;
@@ -63,3 +64,4 @@ pub use safetensors::Dtype;
 pub use side_files::{OVERLAY_FILE, SideFiles};
 pub use source::{Source, Unreadable};
 pub use staging::{Claim, PreviousRun, Staging, StagingMode};
+pub use training::is_training_wrapper;

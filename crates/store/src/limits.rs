@@ -39,7 +39,7 @@ pub const DOCUMENT_ITEMS: Limit = limit(10_000_000, "items and lines");
 pub const NESTING: Limit = limit(32, "levels of nesting");
 /// The objects that describe one tensor take about a kilobyte.
 pub const PICKLE_BYTES: Limit = limit(512 << 20, "bytes of objects in a pickle");
-/// A distributed checkpoint describes every shard of every process, the optimiser's too, in about 3 KB each.
+/// A distributed checkpoint describes every shard of every process, the optimiser's too, each of which counts for about 3 KB.
 pub const DCP_PICKLE_BYTES: Limit =
     limit(8 << 30, "bytes of objects in a distributed checkpoint's .metadata");
 

@@ -45,7 +45,8 @@ fn needs_one_alone(recipe: &Recipe, model: &Model) -> Option<&'static str> {
     let takes = model.loader.map(|loader| loader.profile().diffusion.as_ref());
     if recipe.settings.component.is_empty() {
         let reads_one = takes.flatten().is_some_and(|takes| !takes.all_in_one);
-        return (reads_one && !recipe.renames().into_iter().any(Rename::chooses_tensors)).then_some("this loader");
+        return (reads_one && !recipe.renames().into_iter().any(Rename::chooses_tensors))
+            .then_some("this loader");
     }
     if takes.is_some_and(|takes| takes.is_none_or(|takes| !takes.all_in_one)) {
         return Some("this loader");

@@ -17,7 +17,7 @@ pub(super) struct Instance<'a> {
 
 impl<'a> Instance<'a> {
     pub fn read(pickle: &'a Pickle, id: Id) -> Option<Instance<'a>> {
-        let Object::Call(class, _) = pickle.objects[id] else { return None };
+        let Object::Call(class, _) = pickle.objects.get(id) else { return None };
         let class = pickle.global(class)?.rsplit('.').next()?;
         Some(Instance { pickle, class, state: pickle.states.get(&id).copied() })
     }
@@ -44,7 +44,7 @@ impl<'a> Instance<'a> {
     pub fn sides(&self, attribute: &str) -> Option<Vec<usize>> {
         let pickle = self.pickle;
         let mut id = self.get(attribute)?;
-        if let Object::Call(class, arguments) = pickle.objects[id]
+        if let Object::Call(class, arguments) = pickle.objects.get(id)
             && pickle.global(class) == Some("torch.Size")
         {
             id = *pickle.list(arguments)?.first()?;

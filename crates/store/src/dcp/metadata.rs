@@ -9,31 +9,7 @@ use super::instance::{Instance, name};
 use super::tiling::Region;
 use crate::error::{DcpFault, ShardFault, clipped};
 use crate::limits::{NESTING, TENSORS};
-use crate::torch::{Id, Object, Pickle};
-
-/// PyTorch's names for the dtypes that safetensors has.
-const DTYPES: [(&str, Dtype); 20] = [
-    ("bfloat16", Dtype::BF16),
-    ("float16", Dtype::F16),
-    ("float32", Dtype::F32),
-    ("float64", Dtype::F64),
-    ("complex64", Dtype::C64),
-    ("bool", Dtype::BOOL),
-    ("uint8", Dtype::U8),
-    ("uint16", Dtype::U16),
-    ("uint32", Dtype::U32),
-    ("uint64", Dtype::U64),
-    ("int8", Dtype::I8),
-    ("int16", Dtype::I16),
-    ("int32", Dtype::I32),
-    ("int64", Dtype::I64),
-    ("float8_e4m3fn", Dtype::F8_E4M3),
-    ("float8_e5m2", Dtype::F8_E5M2),
-    ("float8_e4m3fnuz", Dtype::F8_E4M3FNUZ),
-    ("float8_e5m2fnuz", Dtype::F8_E5M2FNUZ),
-    ("float8_e8m0fnu", Dtype::F8_E8M0),
-    ("float4_e2m1fn_x2", Dtype::F4),
-];
+use crate::torch::{self, Id, Object, Pickle};
 
 /// The attributes of a `_StorageInfo`. Any other might change what the bytes mean.
 const STORAGE_ATTRIBUTES: [&str; 4] = ["relative_path", "offset", "length", "transform_descriptors"];
@@ -99,7 +75,7 @@ impl<'a> Metadata<'a> {
             entries: Vec::new(),
             files: BTreeMap::new(),
             storage: HashMap::new(),
-            shards_left: pickle.objects.len(),
+            shards_left: pickle.objects.ids().len(),
         };
         for [key, value] in values {
             let key = name(pickle, *key).ok_or_else(|| malformed("state_dict_metadata"))?;
@@ -139,8 +115,7 @@ impl<'a> Metadata<'a> {
         let refuse = |problem| DcpFault::tensor(key, problem);
         let damaged = || malformed(key);
         let dtype_name = read_dtype(pickle, tensor).ok_or_else(damaged)?;
-        let known = DTYPES.iter().find(|(known, _)| dtype_name.strip_prefix("torch.") == Some(known));
-        let (_, dtype) = known.ok_or_else(|| refuse(ShardFault::Dtype(clipped(dtype_name))))?;
+        let dtype = torch::dtype(dtype_name).ok_or_else(|| refuse(ShardFault::Dtype(clipped(dtype_name))))?;
         let shape = tensor.sides("size").ok_or_else(damaged)?;
         let chunks = tensor.get("chunks").and_then(|id| pickle.list(id)).ok_or_else(damaged)?;
         self.shards_left = self.shards_left.checked_sub(chunks.len()).ok_or_else(damaged)?;
@@ -152,7 +127,7 @@ impl<'a> Metadata<'a> {
                 shards.push(self.locate(key, region).map_err(refuse)?);
             }
         }
-        Ok(ShardedTensor { dtype: *dtype, shape, shards })
+        Ok(ShardedTensor { dtype, shape, shards })
     }
 
     fn locate(&self, key: &'a str, region: Region) -> Result<Shard<'a>, ShardFault> {
@@ -168,9 +143,8 @@ impl<'a> Metadata<'a> {
             return Err(unknown(other));
         }
         if let Some(transforms) = info.get("transform_descriptors") {
-            match &self.pickle.objects[transforms] {
-                Object::Other => {}
-                Object::List(listed) if listed.is_empty() => {}
+            match self.pickle.objects.get(transforms) {
+                Object::Other | Object::List([]) => {}
                 Object::List(listed) => {
                     return Err(ShardFault::Transform(clipped(self.pickle.text(listed[0]).unwrap_or("?"))));
                 }

@@ -6,26 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::instance::Instance;
 use super::metadata::Entry;
 use crate::error::{DcpFault, some_of};
-
-/// The keys under which trainers keep the model. Where several are side by side, the first is taken.
-const MODEL_KEYS: [&str; 5] = ["model", "state_dict", "model_state_dict", "model_state", "module"];
-
-/// Words that mark the key of a dictionary as training state, as in `optimizer_0` or `lr_scheduler`.
-const STATE_WORDS: [&str; 12] = [
-    "opt",
-    "optim",
-    "optims",
-    "optimizer",
-    "optimizers",
-    "optimiser",
-    "scheduler",
-    "schedulers",
-    "scaler",
-    "dataloader",
-    "rng",
-    "metrics",
-];
-const STATE_KEYS: [&str; 3] = ["train_state", "trainer_state", "training_state"];
+use crate::training::TRAINING;
 
 pub(super) struct ModelTensor<'a> {
     /// The tensor's name in the model.
@@ -87,13 +68,14 @@ fn model_root<'a>(parents: &BTreeSet<&'a [String]>) -> Option<&'a [String]> {
     // The set is sorted, so what its first and last share, all share.
     let first = *parents.first()?;
     let common = &first[..shared_len(first, parents.last()?)];
-    for key in MODEL_KEYS {
+    let model_keys = &TRAINING.model_keys.distributed;
+    for key in model_keys {
         if let Some(keys) = parents.iter().find(|keys| keys.get(common.len()).is_some_and(|next| next == key))
         {
             return Some(&keys[..=common.len()]);
         }
     }
-    match common.iter().rposition(|key| MODEL_KEYS.contains(&key.as_str())) {
+    match common.iter().rposition(|key| model_keys.contains(key)) {
         Some(last) => Some(&common[..=last]),
         None if parents.len() == 1 => Some(common),
         None => None,
@@ -102,12 +84,9 @@ fn model_root<'a>(parents: &BTreeSet<&'a [String]>) -> Option<&'a [String]> {
 
 /// The dotted key of the training state that `path` lies in, if it lies in any.
 fn state_key(path: &[String]) -> Option<String> {
-    let is_state = |key: &String| {
-        STATE_KEYS.contains(&key.as_str()) || key.split('_').any(|word| STATE_WORDS.contains(&word))
-    };
     // `opt_model` and the like may well be a model.
     let is_model = |key: &String| key.split('_').any(|word| word == "model") && !key.contains("optim");
-    if let Some(at) = parent(path).iter().position(|key| is_state(key) && !is_model(key)) {
+    if let Some(at) = parent(path).iter().position(|key| TRAINING.state.is_under(key) && !is_model(key)) {
         return Some(path[..=at].join("."));
     }
     // A trainer may flatten the keys itself. A module can have any of the other names, so only this one counts.

@@ -1,8 +1,7 @@
 //! The segments that training wrappers add to tensor names, and that no loader expects.
 
-/// Added by `torch.compile`, activation checkpointing and FSDP, at any depth.
-const WRAPPERS: [&str; 4] =
-    ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"];
+use crate::training::{TRAINING, is_training_wrapper};
+
 /// Added by `DistributedDataParallel`. A model's own modules can have this name, so it counts only before all names.
 const DDP: &str = "module";
 
@@ -10,7 +9,7 @@ const DDP: &str = "module";
 pub(super) fn hint(names: &[&str]) -> Option<String> {
     let mut prefix = String::new();
     while let Some((segment, _)) = names.first()?[prefix.len()..].split_once('.')
-        && (segment == DDP || WRAPPERS.contains(&segment))
+        && (segment == DDP || is_training_wrapper(segment))
         && names
             .iter()
             .all(|name| name[prefix.len()..].split_once('.').is_some_and(|(own, _)| own == segment))
@@ -20,8 +19,8 @@ pub(super) fn hint(names: &[&str]) -> Option<String> {
     }
     let is_in =
         |name: &str, wrapper: &str| name[prefix.len()..].rsplit('.').skip(1).any(|own| own == wrapper);
-    let inner: Vec<&str> =
-        WRAPPERS.into_iter().filter(|wrapper| names.iter().any(|name| is_in(name, wrapper))).collect();
+    let wrappers = TRAINING.wrappers.iter().map(String::as_str);
+    let inner: Vec<&str> = wrappers.filter(|wrapper| names.iter().any(|name| is_in(name, wrapper))).collect();
 
     let mut options = Vec::new();
     if !prefix.is_empty() {

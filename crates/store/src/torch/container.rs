@@ -176,7 +176,7 @@ fn open_pickles(mut cursor: Cursor<'_>) -> io::Result<(Pickle, Storages<'_>)> {
     }
     let pickle = pickle::read(&mut cursor)?;
     let keys = pickle::read(&mut cursor)?;
-    let storages = (0..pickle.objects.len()).filter_map(|id| Storage::read(&pickle, id));
+    let storages = pickle.objects.ids().filter_map(|id| Storage::read(&pickle, id));
     let sizes: HashMap<&str, Option<u64>> = storages.map(|storage| (storage.key, storage.bytes())).collect();
 
     let mut listed = HashMap::new();

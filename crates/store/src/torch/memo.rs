@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::objects::Id;
+use super::heap::Id;
 
 /// Python numbers nearly every object, in order from 0. A list of those takes a fraction of a hash table's memory.
 #[derive(Default)]

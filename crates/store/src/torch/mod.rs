@@ -5,7 +5,9 @@
 
 mod container;
 mod cursor;
+mod dtypes;
 mod embedded;
+mod heap;
 mod memo;
 mod objects;
 mod pickle;
@@ -13,6 +15,8 @@ mod read;
 mod tensors;
 
 pub(crate) use self::container::read_pickle;
+pub(crate) use self::dtypes::dtype;
 pub(crate) use self::embedded::read_embedded;
-pub(crate) use self::objects::{Id, Object, Pickle};
+pub(crate) use self::heap::{Id, Object};
+pub(crate) use self::objects::Pickle;
 pub(crate) use self::read::{count_fp4_values, read};

@@ -2,15 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, Read};
+use std::num::TryFromIntError;
 
+use super::heap::{Heap, Id, NewObject, Object};
 use super::memo::Memo;
-use super::objects::{Id, Object, Pickle};
+use super::objects::Pickle;
 use crate::limits::{Limit, NAME_BYTES, PICKLE_BYTES};
 
 /// Longer text cannot be a name, so it is skipped rather than held.
 const MAX_TEXT_BYTES: u64 = 1 << 16;
 /// The most bytes that one opcode adds to the stack, the marks or the memo.
 const STEP_BYTES: usize = 16;
+/// What counts against the limit for an object, and for each of its items. Both allow for the spare room of a `Vec`.
+const OBJECT_BYTES: usize = 32;
+const ITEM_BYTES: usize = 8;
 
 /// Classes that are filled as a `dict` is.
 const DICTS: [&str; 2] = ["collections.OrderedDict", "collections.defaultdict"];
@@ -28,7 +33,7 @@ pub(super) fn read(input: &mut impl BufRead) -> io::Result<Pickle> {
 pub(super) fn read_within(input: &mut impl BufRead, limit: Limit) -> io::Result<Pickle> {
     let mut machine = Machine {
         input,
-        objects: Vec::new(),
+        objects: Heap::default(),
         stack: Vec::new(),
         marks: Vec::new(),
         memo: Memo::default(),
@@ -56,7 +61,7 @@ pub(super) fn read_within(input: &mut impl BufRead, limit: Limit) -> io::Result<
 
 struct Machine<'a, R> {
     input: &'a mut R,
-    objects: Vec<Object>,
+    objects: Heap,
     stack: Vec<Id>,
     /// The stack's height at each MARK.
     marks: Vec<usize>,
@@ -105,9 +110,13 @@ impl<R: BufRead> Machine<'_, R> {
             b'Q' => Object::Persistent(self.pop()?),       // BINPERSID
             _ => return Err(invalid(format!("its pickle has the unknown opcode {opcode:#04x}"))),
         };
-        self.bytes += object.bytes();
-        self.stack.push(self.objects.len());
-        self.objects.push(object);
+        self.bytes += OBJECT_BYTES
+            + match &object {
+                Object::Text(text) | Object::Global(text) => text.len(),
+                Object::List(items) | Object::Dict(items) => ITEM_BYTES * items.len(),
+                _ => 0,
+            };
+        self.stack.push(self.objects.push(object).map_err(too_large)?);
         Ok(())
     }
 
@@ -117,8 +126,8 @@ impl<R: BufRead> Machine<'_, R> {
         const SEARCHED_ITEMS: usize = 64;
         let state = self.pop()?;
         self.states.insert(self.top()?, state);
-        let is_mark = |key: &Id| matches!(&self.objects[*key], Object::Text(key) if key == "_parameters");
-        if matches!(&self.objects[state], Object::Dict(items) if items.iter().take(SEARCHED_ITEMS).any(is_mark))
+        let is_mark = |key: &Id| matches!(self.objects.get(*key), Object::Text(key) if key == "_parameters");
+        if matches!(self.objects.get(state), Object::Dict(items) if items.iter().take(SEARCHED_ITEMS).any(is_mark))
         {
             self.modules.insert(self.top()?);
         }
@@ -147,18 +156,18 @@ impl<R: BufRead> Machine<'_, R> {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    fn signed(&mut self, len: u64) -> io::Result<Object> {
+    fn signed(&mut self, len: u64) -> io::Result<NewObject> {
         let Some(spare) = 8u64.checked_sub(len).map(|bytes| 8 * bytes as u32) else { return self.skip(len) };
         Ok(Object::Int((self.number(len as usize)?.unbounded_shl(spare) as i64).unbounded_shr(spare)))
     }
 
-    fn skip(&mut self, len: u64) -> io::Result<Object> {
+    fn skip(&mut self, len: u64) -> io::Result<NewObject> {
         let skipped = io::copy(&mut self.input.take(len), &mut io::sink())?;
         if skipped == len { Ok(Object::Other) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
     /// Reads text whose length comes first, in `width` bytes.
-    fn text(&mut self, width: usize) -> io::Result<Object> {
+    fn text(&mut self, width: usize) -> io::Result<NewObject> {
         let len = self.number(width)?;
         if len > MAX_TEXT_BYTES {
             return self.skip(len);
@@ -193,42 +202,40 @@ impl<R: BufRead> Machine<'_, R> {
 
     fn add(&mut self, items: Vec<Id>) -> io::Result<()> {
         let target = self.top()?;
-        match &mut self.objects[target] {
-            Object::List(held) | Object::Dict(held) => held.extend(items),
-            // An object of an unknown class that is filled in pairs is a subclass of `dict`, as a rule.
-            unknown @ Object::Call(..) if items.len().is_multiple_of(2) => *unknown = Object::Dict(items),
-            _ => {}
-        }
-        Ok(())
+        self.objects.extend(target, &items).map_err(too_large)
     }
 
-    fn global(&mut self) -> io::Result<Object> {
+    fn global(&mut self) -> io::Result<NewObject> {
         let operands = self.pop_many(2)?;
-        match (&self.objects[operands[0]], &self.objects[operands[1]]) {
+        match (self.objects.get(operands[0]), self.objects.get(operands[1])) {
             (Object::Text(module), Object::Text(name)) => global(module, name),
             _ => Err(malformed()),
         }
     }
 
-    fn call(&mut self, count: usize) -> io::Result<Object> {
+    fn call(&mut self, count: usize) -> io::Result<NewObject> {
         let operands = self.pop_many(count)?;
-        if !matches!(&self.objects[operands[0]], Object::Global(name) if DICTS.contains(&name.as_str())) {
+        if !matches!(self.objects.get(operands[0]), Object::Global(name) if DICTS.contains(&name)) {
             return Ok(Object::Call(operands[0], operands[1]));
         }
         // Python 2 passed the items as a list of pairs.
-        let items = |id: &Id| if let Object::List(items) = &self.objects[*id] { &items[..] } else { &[] };
+        let items = |id: &Id| if let Object::List(items) = self.objects.get(*id) { items } else { &[] };
         let listed = items(&operands[1]).first().map_or(&[][..], items);
-        self.bytes += size_of_val(listed);
+        self.bytes += ITEM_BYTES * listed.len();
         let pairs = listed.iter().map(items).filter(|pair| pair.len() == 2);
         Ok(Object::Dict(pairs.flatten().copied().collect()))
     }
 }
 
-fn global(module: &str, name: &str) -> io::Result<Object> {
+fn global(module: &str, name: &str) -> io::Result<NewObject> {
     NAME_BYTES.check(module.len() + name.len()).map_err(io::Error::other)?;
     Ok(Object::Global(format!("{module}.{name}")))
 }
 
 fn malformed() -> io::Error {
     invalid("its pickle refers to something that is not there")
+}
+
+fn too_large(_: TryFromIntError) -> io::Error {
+    invalid("its pickle has more than 4 GiB of text")
 }

@@ -4,41 +4,16 @@ use std::collections::HashSet;
 
 use safetensors::Dtype;
 
-use super::objects::{Id, Object, Pickle};
+use super::dtypes::dtype;
+use super::heap::{Id, Object};
+use super::objects::Pickle;
 use crate::error::{TorchFault, UnsupportedTensor, clipped};
 use crate::limits::{NAME_BYTES, NESTING, PICKLE_BYTES, RANK};
-
-/// Keys under which a training checkpoint keeps the weights.
-const WRAPPERS: [&str; 4] = ["state_dict", "model", "module", "model_state_dict"];
+use crate::training::TRAINING;
 
 /// Containers can hold themselves, or each other many times over. So the walk stops once its findings take
 /// this many times the memory of the pickle.
 const MAX_GROWTH: usize = 64;
-
-/// The names in `torch` of storage classes, and of the dtypes that have none.
-const DTYPES: [(&str, Dtype); 21] = [
-    ("BFloat16Storage", Dtype::BF16),
-    ("HalfStorage", Dtype::F16),
-    ("FloatStorage", Dtype::F32),
-    ("DoubleStorage", Dtype::F64),
-    ("ComplexFloatStorage", Dtype::C64),
-    ("BoolStorage", Dtype::BOOL),
-    ("ByteStorage", Dtype::U8),
-    ("CharStorage", Dtype::I8),
-    ("ShortStorage", Dtype::I16),
-    ("IntStorage", Dtype::I32),
-    ("LongStorage", Dtype::I64),
-    ("UntypedStorage", Dtype::U8),
-    ("uint16", Dtype::U16),
-    ("uint32", Dtype::U32),
-    ("uint64", Dtype::U64),
-    ("float8_e4m3fn", Dtype::F8_E4M3),
-    ("float8_e5m2", Dtype::F8_E5M2),
-    ("float8_e4m3fnuz", Dtype::F8_E4M3FNUZ),
-    ("float8_e5m2fnuz", Dtype::F8_E5M2FNUZ),
-    ("float8_e8m0fnu", Dtype::F8_E8M0),
-    ("float4_e2m1fn_x2", Dtype::F4),
-];
 
 /// A tensor as a view of a storage. The offset and the strides count values.
 pub(super) struct View {
@@ -74,14 +49,14 @@ pub(super) fn collect(pickle: &Pickle) -> Result<Found, TorchFault> {
         return Err(TorchFault::SameName(clipped(name)));
     }
     // In a flat state dict, `model.` begins the tensors' own names, and must stay.
-    let Object::Dict(top) = &pickle.objects[pickle.root] else { return Ok(found) };
+    let Object::Dict(top) = pickle.objects.get(pickle.root) else { return Ok(found) };
     let is_wrapper = |key: &&str| {
         let is_it = |[name, value]: &[Id; 2]| {
-            pickle.text(*name) == Some(key) && matches!(pickle.objects[*value], Object::Dict(_))
+            pickle.text(*name) == Some(key) && matches!(pickle.objects.get(*value), Object::Dict(_))
         };
         top.as_chunks().0.iter().any(is_it)
     };
-    for key in WRAPPERS.into_iter().filter(is_wrapper) {
+    for key in TRAINING.model_keys.saved.iter().map(String::as_str).filter(is_wrapper) {
         let prefix = format!("{key}.");
         match found.tensors.iter().filter(|(name, _)| name.starts_with(&prefix)).count() {
             0 => continue,
@@ -109,11 +84,11 @@ impl Found {
         let tensors_before = self.tensors.len();
         let others_before = self.others.len();
         let inner = |key: String| if name.is_empty() { key } else { format!("{name}.{key}") };
-        match &pickle.objects[id] {
+        match pickle.objects.get(id) {
             Object::Dict(items) => {
                 for (place, [key, value]) in items.as_chunks().0.iter().enumerate() {
-                    let key = match &pickle.objects[*key] {
-                        Object::Text(text) | Object::Global(text) => text.clone(),
+                    let key = match pickle.objects.get(*key) {
+                        Object::Text(text) | Object::Global(text) => text.to_owned(),
                         Object::Int(number) => number.to_string(),
                         _ => place.to_string(),
                     };
@@ -125,7 +100,7 @@ impl Found {
                     self.visit(pickle, *item, inner(index.to_string()), depth + 1)?;
                 }
             }
-            Object::Call(function, arguments) => match rebuild(pickle, *function, *arguments, 0) {
+            Object::Call(function, arguments) => match rebuild(pickle, function, arguments, 0) {
                 Ok(Some(view)) => {
                     self.bytes += view.storage.len() + 16 * view.shape.len();
                     self.tensors.push((name.clone(), view));
@@ -151,7 +126,7 @@ impl Found {
 
 /// The tensor that is all a pickle holds; `None` if it holds something else.
 pub(super) fn lone(pickle: &Pickle) -> Result<Option<View>, UnsupportedTensor> {
-    match pickle.objects[pickle.root] {
+    match pickle.objects.get(pickle.root) {
         Object::Call(function, arguments) => rebuild(pickle, function, arguments, 0),
         _ => Ok(None),
     }
@@ -182,7 +157,7 @@ fn rebuild(
             ("tensor" | "tensor_v2" | "tensor_v3", arguments) => {
                 return view(pickle, kind, arguments).map(Some);
             }
-            ("parameter" | "parameter_with_state", [tensor, ..]) => match pickle.objects[*tensor] {
+            ("parameter" | "parameter_with_state", [tensor, ..]) => match pickle.objects.get(*tensor) {
                 Object::Call(function, arguments) => (function, arguments),
                 _ => return Err(unknown()),
             },
@@ -201,7 +176,7 @@ fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, Unsupport
         ("tensor_v3", [_, _, dtype, flags @ ..]) => (pickle.global(*dtype).ok_or_else(odd)?, flags.first()),
         _ => (storage.class, rest.get(2)),
     };
-    if flags.is_some_and(|flags| matches!(&pickle.objects[*flags], Object::Dict(set) if !set.is_empty())) {
+    if flags.is_some_and(|flags| matches!(pickle.objects.get(*flags), Object::Dict(set) if !set.is_empty())) {
         return Err(UnsupportedTensor::LazyView);
     }
     let rank = [shape, strides].map(|sides| pickle.list(*sides).map_or(0, <[Id]>::len));
@@ -217,11 +192,6 @@ fn view(pickle: &Pickle, kind: &str, arguments: &[Id]) -> Result<View, Unsupport
     })
 }
 
-fn dtype(name: &str) -> Option<Dtype> {
-    let name = name.strip_prefix("torch.")?.rsplit('.').next()?;
-    DTYPES.iter().find(|(known, _)| *known == name).map(|(_, dtype)| *dtype)
-}
-
 /// A reference to a run of bytes outside the pickle.
 pub(super) struct Storage<'a> {
     pub key: &'a str,
@@ -232,14 +202,14 @@ pub(super) struct Storage<'a> {
 impl Storage<'_> {
     /// From `("storage", class, key, device, values)`. Very old files add a view, which must be `None`.
     pub fn read(pickle: &Pickle, id: Id) -> Option<Storage<'_>> {
-        let Object::Persistent(reference) = pickle.objects[id] else { return None };
+        let Object::Persistent(reference) = pickle.objects.get(id) else { return None };
         let [_, class, key, _, values, view @ ..] = pickle.list(reference)? else { return None };
         let storage = Storage {
             key: pickle.text(*key).filter(|key| NAME_BYTES.check(key.len()).is_ok())?,
             class: pickle.global(*class)?,
             values: pickle.count(*values)?,
         };
-        view.first().is_none_or(|view| matches!(pickle.objects[*view], Object::Other)).then_some(storage)
+        view.first().is_none_or(|view| matches!(pickle.objects.get(*view), Object::Other)).then_some(storage)
     }
 
     pub fn bytes(&self) -> Option<u64> {
