@@ -57,9 +57,13 @@ fn a_lossy_stage_makes_the_card_true_and_keeps_the_authors_text() {
 fn cards_as_people_save_them_give_the_same_front_matter() {
     let clean = "---\nlicense: mit\ntags:\n- chat\n---\nWords.";
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-    let others =
-        ["\n---\nlicense: mit\ntags: chat\n---  \nWords.", "---\n{license: mit, tags: [chat]}\n---\nWords."];
-    for text in [clean, &windows].into_iter().chain(others) {
+    let old_mac = clean.replace('\n', "\r");
+    let others = [
+        "---\nlicense: mit\ntags:\n\t- chat\n---\nWords.",
+        "\n---\nlicense: mit\ntags: chat\n---  \nWords.",
+        "---\n{license: mit, tags: [chat]}\n---\nWords.",
+    ];
+    for text in [clean, &windows, &old_mac].into_iter().chain(others) {
         let sandbox = with_card(text);
         sandbox.ok("quantize src out --format nvfp4 --strict");
         let out = card(&sandbox, "out");
@@ -81,4 +85,20 @@ fn a_card_that_cannot_be_read_loses_nothing() {
         let out = sandbox.read("out/README.md");
         assert!(out.starts_with(&text[..text.len() - 6]) && out.ends_with(b"Words."));
     }
+}
+
+#[test]
+fn an_empty_card_is_copied_without_a_warning() {
+    let sandbox = with_card("\n");
+    sandbox.ok("quantize src out --format nvfp4 --strict");
+    assert_eq!(card(&sandbox, "out"), "\n");
+}
+
+#[test]
+fn front_matter_may_mention_an_ampersand_but_not_nest_without_end() {
+    let sandbox = with_card("---\ntitle: Q &A\n---\n");
+    sandbox.ok("quantize src out --format nvfp4 --strict");
+    assert!(card(&sandbox, "out").starts_with("---\ntitle: Q &A\ntags:\n  - nvfp4\n---\n"));
+    sandbox.write("src/README.md", format!("---\n{}a\n---\n", "- ".repeat(100_000)));
+    assert_says(&sandbox.ok("quantize src deep --format nvfp4")["warnings"], &["no plain YAML table"]);
 }

@@ -58,7 +58,7 @@ fn pasted_text_is_repaired_only_in_a_file_that_the_user_names() {
     for name in ["ours/config.json", "ours/model.safetensors.index.json", "ours/quanto_qmap.json"] {
         let clean = text_of(&sandbox, name);
         sandbox.write(name, format!("```json\n{clean}\n```"));
-        sandbox.refuses("rename ours out", &[name, "line 1: not valid JSON"]);
+        sandbox.refuses("rename ours out", &[name, "line 1: not valid JSON", "remove the code fence"]);
         sandbox.write(name, clean);
     }
 }
@@ -81,4 +81,51 @@ fn a_models_config_may_have_comments_of_every_kind() {
     sandbox.write("src/config.json", "{\"a\": \"#1\", # one\n \"b\": 2, // two\n /* three */}");
     sandbox.ok("rename src out");
     assert_eq!(sandbox.json("out/config.json"), serde_json::json!({"a": "#1", "b": 2}));
+}
+
+#[test]
+fn the_usual_mistakes_of_typing_are_named() {
+    let sandbox = Sandbox::with(&llama());
+    for (text, cause) in [
+        (r#"{"model\.layers\.\d+": []}"#, "a backslash is written twice"),
+        ("{“lm_head”: []}", "curly quotes"),
+        ("{'lm_head': []}", "Python's syntax"),
+        (r#"{r"lm_head": []}"#, "Python's syntax"),
+        (r#"{"model": ("a", "b")}"#, "Python's syntax"),
+        (r#"{"lm_head": None}"#, "Python's syntax"),
+    ] {
+        sandbox.write("groups.json", text);
+        sandbox.refuses("compress src out --patterns groups.json", &["groups.json: line 1", cause]);
+    }
+    for (text, cause) in [
+        ("[[stage]]\nkind = “rename”", "curly quotes"),
+        (r#"config = "C:\models\config.json""#, "single quotes"),
+        (r#"config = "C:\Users\config.json""#, "single quotes"),
+        ("stage:\n  - kind: rename", "not YAML"),
+        ("[stage]\nkind = 'rename'", "two pairs of brackets"),
+        ("[[stage]]\nkind = 'quantize'\ngroup-size = 32.0", "`32.0`, expected a whole number"),
+    ] {
+        sandbox.write("recipe.toml", text);
+        sandbox.refuses("run src out --recipe recipe.toml", &["recipe.toml", cause]);
+    }
+    sandbox.write("recipe.toml", "max-error = 'low'\n[[stage]]\nkind = 'rename'");
+    let report = sandbox.run("run src out --recipe recipe.toml", 2);
+    assert!(report["errors"][0].as_str().unwrap().ends_with("expected a number"), "{report}");
+}
+
+#[test]
+fn a_files_syntax_is_found_whatever_an_editor_named_it() {
+    let sandbox = Sandbox::with(&model_of(["a.weight"], &[2]));
+    let map = "[dialect.a]\n[dialect.b]\n[[group]]\nrules = [{ a = 'a.weight', b = 'b.weight' }]";
+    for name in ["map.TOML", "map.toml.txt", "map"] {
+        sandbox.write(name, map);
+        sandbox.ok(&format!("rename src out --map ./{name} --to b --force"));
+        assert_eq!(Vec::from_iter(sandbox.load("out").keys()), ["b.weight"]);
+    }
+    sandbox.write("map.json", map);
+    sandbox.refuses("rename src other --map map.json --to b", &["not valid JSON"]);
+    sandbox
+        .write("recipe.JSON", "```json\n{\"stage\": [{\"kind\": \"rename\", \"add-prefix\": \"p\"}]}\n```");
+    sandbox.ok("run src prefixed --recipe recipe.JSON");
+    assert_eq!(Vec::from_iter(sandbox.load("prefixed").keys()), ["p.a.weight"]);
 }

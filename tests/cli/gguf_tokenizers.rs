@@ -225,3 +225,23 @@ fn a_tokenizer_as_large_as_gemmas_converts_in_128_mib() {
     }
     assert_eq!(sandbox.json("back/tokenizer.json")["model"]["merges"].as_array().unwrap().len(), count);
 }
+
+#[test]
+fn an_empty_chat_template_is_no_template() {
+    let sandbox = sandbox(8);
+    sandbox.ok(CAST);
+    let without = sandbox.read("out.gguf");
+    sandbox.write("src/chat_template.jinja", "");
+    sandbox.ok(CAST);
+    assert!(sandbox.read("out.gguf") == without);
+}
+
+#[test]
+fn a_config_that_was_edited_wrongly_is_told_what_it_says() {
+    let sandbox = sandbox(8);
+    let config = String::from_utf8(sandbox.read("src/config.json")).unwrap();
+    sandbox.write("src/config.json", config.replacen('{', r#"{"rope_theta": NaN, "#, 1));
+    sandbox.refuses(CAST, &["`rope_theta` is NaN"]);
+    sandbox.write("src/config.json", config.replace(r#""model_type":"llama","#, ""));
+    sandbox.refuses(CAST, &["the config has no model_type"]);
+}

@@ -448,3 +448,10 @@ fn memory_grows_neither_with_a_weight_nor_with_the_adapter() {
     command.args("merge model.safetensors out --lora lora.safetensors --threads 2".split(' '));
     assert_eq!(report_of(command, 0)["stages"][0]["changed"][0]["count"], 49);
 }
+
+#[test]
+fn an_alpha_that_is_no_number_is_shown_as_it_was_written() {
+    let sandbox = with_adapter();
+    sandbox.write("adapter/adapter_config.json", r#"{"r": 4, "lora_alpha": NaN}"#);
+    sandbox.refuses("merge src out --lora adapter", &["`lora_alpha`", "`NaN`, expected a number"]);
+}

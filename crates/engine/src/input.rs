@@ -129,10 +129,18 @@ impl Serialize for Recorded {
 /// Why a value does not have the expected type.
 #[derive(Debug, thiserror::Error)]
 pub enum ParseError {
-    #[error("{0}")]
+    #[error("{}", document::describe_mismatch(.0))]
     AtTop(serde_json::Error),
-    #[error("at `{key}`: {problem}")]
+    #[error("at `{key}`: {}", document::describe_mismatch(problem))]
     AtKey { key: String, problem: serde_json::Error },
+}
+
+impl ParseError {
+    /// serde tells an unknown key from a bad value only by its message.
+    pub fn is_unknown_key(&self) -> bool {
+        let (ParseError::AtTop(problem) | ParseError::AtKey { problem, .. }) = self;
+        problem.to_string().starts_with("unknown field")
+    }
 }
 
 /// Reads `value` as a `T`. The error names the key at which that fails.

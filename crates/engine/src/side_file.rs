@@ -27,6 +27,11 @@ impl SideFile {
         }
     }
 
+    /// Reads the file as prose, which may be empty. A file on disk gets `\n` for each line end.
+    pub fn read_prose(&self) -> Result<String, ckptforge_store::Error> {
+        self.path().map_or_else(|| self.read_text(), |path| document::read_prose(path))
+    }
+
     /// Reads the file as a JSON object. `name` stands for it in errors if it has no path.
     pub fn read_object(&self, name: &str) -> Result<Config> {
         let path = self.path().map_or(Path::new(name), PathBuf::as_path);

@@ -51,9 +51,11 @@ fn rename(model: &mut Model, options: Value, context: &mut PlanContext) -> Resul
 
 /// Gives a model that has only its maker's own config, such as a params.json, the names and config of transformers.
 pub fn make_config(model: &mut Model, origins: &mut Origins) -> Result<()> {
+    let has_config = !model.config.values.is_empty();
     let warnings = origins.rename(model, json!({"to": "hf"})).map_err(|_| FamilyError::NoModelType)?;
     // The warnings are about keys that were lost or assumed, with which the GGUF would run otherwise.
     match warnings.into_iter().next() {
+        Some(_) if has_config => Err(FamilyError::NoModelType.into()),
         Some(warning) => Err(FamilyError::NoConfig(warning).into()),
         None => Ok(()),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Config, PlanContext, Result, clipped};
+use ckptforge_engine::{Config, PlanContext, Result, clipped, document};
 use ckptforge_formats::config;
 use minijinja::value::Serde;
 use minijinja::{Environment, UndefinedBehavior, Value};
@@ -140,7 +140,7 @@ fn whole(value: &Json) -> Option<usize> {
 }
 
 fn bad_value(what: &str, value: &Json, wanted: &'static str) -> FamilyError {
-    FamilyError::BadValue { what: what.into(), value: clipped(&value.to_string()), wanted }
+    FamilyError::BadValue { what: what.into(), value: clipped(&document::as_written(value)), wanted }
 }
 
 /// The value that a config key has: as `stated`, which must be of the default's type, or else by default.

@@ -1,7 +1,6 @@
 //! What the YAML at the top of a model card says of the model.
 
 use ckptforge_engine::SideFile;
-use ckptforge_store::Fault;
 use ckptforge_store::document::front_matter::{self, FENCE, YamlError};
 use ckptforge_store::gguf::{Array, Keys, ValueType};
 use yaml_rust2::Yaml;
@@ -55,12 +54,8 @@ pub enum CardError {
 
 /// The card's front matter, which is null if it has none.
 pub fn read(file: &SideFile) -> Result<Yaml, CardError> {
-    let card = match file.read_text() {
-        Err(ckptforge_store::Error::Refused { fault: Fault::Empty, .. }) => return Ok(Yaml::Null),
-        text => text?,
-    };
     // llama.cpp's converter takes front matter that is never closed to run to the card's end.
-    let card = format!("{}\n{FENCE}", card.replace("\r\n", "\n").replace('\r', "\n"));
+    let card = format!("{}\n{FENCE}", file.read_prose()?);
     let card = front_matter::parse(front_matter::split(&card).0)?;
     if SOURCES.iter().flat_map(|(_, fields)| fields).any(|field| items(&card[*field]).len() > MOST_SOURCES) {
         return Err(CardError::TooManySources);

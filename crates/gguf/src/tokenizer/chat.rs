@@ -62,7 +62,7 @@ fn templates(source: &Source) -> Result<Vec<(String, String)>> {
         let additional = path.strip_prefix(FOLDER).and_then(|rest| rest.strip_suffix(".jinja"));
         if let Some(name) = if path == JINJA_FILE { Some(DEFAULT) } else { additional } {
             // Python reads these files as text, so transformers sees no carriage returns.
-            templates.push((name.into(), file.read_text()?.replace("\r\n", "\n").replace('\r', "\n")));
+            templates.push((name.into(), file.read_prose()?));
         }
     }
     if !templates.is_empty() {

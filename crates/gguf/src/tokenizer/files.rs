@@ -100,7 +100,8 @@ impl Source<'_> {
     pub fn added_in_own_file(&self) -> Result<Vec<AddedToken>> {
         let mut tokens = Vec::new();
         for (content, id) in read_object(self.files, ADDED_TOKENS)?.values {
-            let bad = || damaged(ADDED_TOKENS, format!("`{}` has no id", clipped(&content)));
+            let bad =
+                || damaged(ADDED_TOKENS, format!("`{}` has no id that is a whole number", clipped(&content)));
             let id = usize::deserialize(id).map_err(|_| bad())?;
             tokens.push(AddedToken { id, content, ..AddedToken::default() });
         }

@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use ckptforge_engine::{self as engine, PlanContext, document, format, limits, one_or_many, parse_value};
+use ckptforge_engine::{
+    self as engine, ParseError, PlanContext, document, format, limits, one_or_many, parse_value,
+};
 use ckptforge_store::relative_to;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::conflicts;
-use super::error::{Cause, JobsFault};
+use super::error::JobsFault;
 use super::job::Job;
 use super::sources::{expand, name_of};
 use crate::error::Error;
@@ -85,13 +87,11 @@ fn parse(defaults: &Map<String, Value>, own: Map<String, Value>) -> Result<(Entr
     if entry.src.is_empty() { Err(JobsFault::NoSources) } else { Ok((entry, settings)) }
 }
 
-fn settings_fault(cause: impl Into<Cause>) -> JobsFault {
-    let cause = cause.into();
-    // serde tells an unknown key from a bad value only by its message.
-    if cause.to_string().contains("unknown field") {
-        JobsFault::UnknownKey { cause, job_keys: ENTRY_KEYS }
+fn settings_fault(cause: ParseError) -> JobsFault {
+    if cause.is_unknown_key() {
+        JobsFault::UnknownKey { cause: cause.into(), job_keys: ENTRY_KEYS }
     } else {
-        JobsFault::Key(cause)
+        JobsFault::key(cause)
     }
 }
 

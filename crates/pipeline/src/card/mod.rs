@@ -66,7 +66,9 @@ impl Card<'_> {
         {
             return Ok(());
         }
-        let text = match document::read_text(path).map_err(Error::from) {
+        let text = match document::read_prose(path).map_err(Error::from) {
+            // An empty card says nothing that could now be untrue.
+            Ok(text) if text.is_empty() => return Ok(()),
             Err(error) if error.kind() < ErrorKind::Io => {
                 context.warn(format!("the model card is copied as it is, and describes the source: {error}"));
                 return Ok(());

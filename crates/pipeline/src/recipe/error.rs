@@ -23,9 +23,11 @@ pub(super) enum RecipeError {
     Table(#[from] TableError),
     #[error("`format-version` must be a whole number")]
     Version,
-    /// The parser's message ends in a list of the settings, to which this adds the one other key.
-    #[error("{0}, or `stage`")]
+    /// For an unknown key, the parser's message ends in a list of the settings, to which this adds the one other key.
+    #[error("{0}{more}", more = if .0.is_unknown_key() { ", or `stage`" } else { "" })]
     Settings(ParseError),
+    #[error("a stage begins with [[stage]], in two pairs of brackets; in JSON, `stage` is a list")]
+    StageNotListed,
     #[error("it needs at least one [[stage]]")]
     NoStages,
     #[error(transparent)]

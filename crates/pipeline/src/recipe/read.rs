@@ -127,6 +127,7 @@ fn stage_tables(stages: Option<Value>) -> Result<Vec<Table>, RecipeError> {
         Some(Value::Array(stages)) if !stages.is_empty() => {
             Ok(stages.into_iter().map(table).collect::<Result<_, _>>()?)
         }
+        Some(Value::Object(_)) => Err(RecipeError::StageNotListed),
         _ => Err(RecipeError::NoStages),
     }
 }

@@ -8,6 +8,7 @@ use jsonc_parser::{
 };
 use serde_json::{Map, Number, Value};
 
+use super::mistakes;
 use super::numbers::{Spellings, mark_non_finite, push_segment};
 use super::text::line_at;
 use crate::error::{Fault, clipped};
@@ -45,19 +46,20 @@ pub(super) struct Parsed {
 
 pub(super) fn parse(text: &str, non_finite: NonFinite) -> Result<Parsed, Fault> {
     let collect = CollectOptions { comments: CommentCollectionStrategy::Separate, tokens: false };
-    let tree = parse_to_ast(text, &collect, &SYNTAX).map_err(syntax_fault)?;
+    let tree = parse_to_ast(text, &collect, &SYNTAX).map_err(|error| syntax_fault(text, &error))?;
     let mut converter = Converter { text, non_finite, pointer: String::new(), parsed: Parsed::default() };
     let value = converter.value(tree.value.ok_or(Fault::Empty)?, 0)?;
     let has_comments = tree.comments.is_some_and(|comments| !comments.is_empty());
     Ok(Parsed { value, has_comments, ..converter.parsed })
 }
 
-fn syntax_fault(error: ParseError) -> Fault {
+fn syntax_fault(text: &str, error: &ParseError) -> Fault {
+    let advice = mistakes::in_json(text.get(error.range().start..).unwrap_or_default());
     match error.kind() {
         ParseErrorKind::NestingDepthExceeded => Exceeded(NESTING).into(),
         kind => Fault::Syntax {
             line: error.line_display(),
-            problem: format!("not valid JSON at column {}: {kind}", error.column_display()),
+            problem: format!("not valid JSON at column {}: {kind}{advice}", error.column_display()),
         },
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod front_matter;
 mod json;
+mod mistakes;
 mod numbers;
 mod pasted;
 mod read;
@@ -12,7 +13,8 @@ mod tests;
 mod text;
 mod toml;
 
+pub use self::mistakes::{as_written, describe_mismatch};
 pub(crate) use self::numbers::Spellings;
 pub use self::read::{Document, read, read_generated, read_toml, toml_from_str};
 pub(crate) use self::read::{parse_model_json, read_pasted_config};
-pub use self::text::read_text;
+pub use self::text::{read_prose, read_text};

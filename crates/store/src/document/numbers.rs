@@ -17,7 +17,7 @@ pub(super) fn mark_non_finite(literal: &str) -> Value {
 }
 
 /// The literal that `text` stands for, if [`mark_non_finite`] made it.
-fn non_finite_literal(text: &str) -> Option<&str> {
+pub(super) fn non_finite_literal(text: &str) -> Option<&str> {
     static LITERAL: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"^-?(Infinity|NaN|(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?)$").expect("a valid regex")
     });

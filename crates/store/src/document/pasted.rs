@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::text::line_at;
+use super::text::{line_at, with_newlines};
 use crate::error::Fault;
 
 /// A quoted string. One that is never closed matches too, since searching again from each later quote
@@ -51,7 +51,7 @@ impl Pasted {
     }
 
     fn new(text: &str) -> Pasted {
-        Pasted { text: text.replace("\r\n", "\n").replace('\r', "\n"), repairs: Vec::new() }
+        Pasted { text: with_newlines(text), repairs: Vec::new() }
     }
 
     /// Takes `changed` as the text, and records `repair` if that differs.
@@ -151,7 +151,7 @@ fn remove_title(pasted: &mut Pasted) -> Result<(), Fault> {
     if let Some((at, _)) =
         pasted.text.lines().enumerate().take(start).find(|(at, line)| is_title(*at, line) && doubtful(line))
     {
-        let problem = "expected JSON that begins with `{` on a line of its own; restore the missing start, or remove this title";
+        let problem = "expected JSON that begins with `{` on a line of its own; restore the missing start, or remove what stands before it";
         return Err(Fault::Syntax { line: at + 1, problem: problem.into() });
     }
     if start > 0 {

@@ -20,16 +20,21 @@ pub struct Document {
     pub(crate) spellings: Spellings,
 }
 
-/// Reads a file that the user wrote or named: JSON, or TOML if its name says so. Pasted text is repaired.
+/// Reads a file that the user wrote or named: JSON or TOML, as its name says, and else whichever it is. Pasted text is repaired.
 pub fn read(path: &Path) -> Result<Document> {
     let text = read_text(path)?;
-    let document = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+    let document = if has_extension(path, "toml") {
         parse_pasted_toml(&text)
     } else if path.to_string_lossy().ends_with("config.json") {
         // A model's config can be given in place of the pattern_dict or the bit map that it holds.
         parse_pasted_json(&text, NonFinite::Keep)
-    } else {
+    } else if has_extension(path, "json") {
         parse_pasted_json(&text, NonFinite::Refuse)
+    } else {
+        // Notepad saves `map.toml.txt`, and a pipe has no extension.
+        let has_keys = |document: &Document| document.value.as_object().is_some_and(|keys| !keys.is_empty());
+        parse_pasted_json(&text, NonFinite::Refuse)
+            .or_else(|fault| parse_pasted_toml(&text).ok().filter(has_keys).ok_or(fault))
     };
     document.map_err(|fault| fault.at(path))
 }
@@ -37,11 +42,14 @@ pub fn read(path: &Path) -> Result<Document> {
 /// As [`read`], but the file is TOML unless its name or its first character says JSON.
 pub fn read_toml(path: &Path) -> Result<Document> {
     let text = read_text(path)?;
-    let is_json =
-        path.extension().is_some_and(|extension| extension == "json") || text.trim_start().starts_with('{');
+    let is_json = has_extension(path, "json") || text.trim_start().starts_with('{');
     let document =
         if is_json { parse_pasted_json(&text, NonFinite::Refuse) } else { parse_pasted_toml(&text) };
     document.map_err(|fault| fault.at(path))
+}
+
+fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
 /// Reads JSON that was found in a model's folder, such as its quanto map. Pasted text is not repaired.

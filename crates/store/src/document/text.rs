@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::error::{Fault, Result, unreadable};
+use crate::error::{Error, Fault, Result, unreadable};
 use crate::file::InputFile;
 use crate::header::LFS_SIGNATURE;
 use crate::limits::{self, DOCUMENT_BYTES};
@@ -27,6 +27,14 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(&bytes).map_err(|fault| fault.at(path))
 }
 
+/// Reads prose, such as a card or a chat template, which may be empty. Each line ends in `\n`.
+pub fn read_prose(path: &Path) -> Result<String> {
+    match read_text(path) {
+        Err(Error::Refused { fault: Fault::Empty, .. }) => Ok(String::new()),
+        text => Ok(with_newlines(&text?)),
+    }
+}
+
 pub(super) fn decode(bytes: &[u8]) -> Result<String, Fault> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // UTF-16 without a byte order mark is often valid UTF-8, with a NUL beside each ASCII character.
@@ -46,6 +54,11 @@ pub(super) fn check_text(text: &str) -> Result<(), Fault> {
     }
     limits::check_json_items(text)?;
     if text.trim().is_empty() { Err(Fault::Empty) } else { Ok(()) }
+}
+
+/// `text` with `\n` for each line end, as Python reads a text file.
+pub(super) fn with_newlines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// The number, from 1, of the line that holds byte `at`.

@@ -4,6 +4,7 @@ use serde_json::Value;
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
 
+use super::mistakes;
 use super::text::line_at;
 use crate::error::Fault;
 use crate::limits::{DOCUMENT_ITEMS, Exceeded, NESTING};
@@ -12,8 +13,10 @@ pub(super) fn parse(text: &str) -> Result<Value, Fault> {
     check_limits(text)?;
     ::toml::from_str(text).map_err(|error: ::toml::de::Error| {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
-        let shown: String = text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(60).collect();
-        Fault::Syntax { line, problem: format!("{} in `{shown}`", error.message()) }
+        let source = text.lines().nth(line - 1).unwrap_or_default().trim();
+        let shown: String = source.chars().take(60).collect();
+        let advice = mistakes::in_toml(source, error.message());
+        Fault::Syntax { line, problem: format!("{} in `{shown}`{advice}", error.message()) }
     })
 }
 
