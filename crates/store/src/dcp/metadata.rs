@@ -19,8 +19,8 @@ pub(super) struct Metadata<'a> {
     pub entries: Vec<Entry<'a>>,
     /// Every file that is named, with the size that it must have at least.
     pub files: BTreeMap<&'a str, u64>,
-    /// Each shard's `_StorageInfo`, by the key of its entry and its first index.
-    storage: HashMap<(&'a str, Vec<usize>), Id>,
+    /// Each shard's `MetadataIndex` and `_StorageInfo`, by the key of its entry. Most are the optimiser's, and stay unread.
+    storage: HashMap<&'a str, Vec<(Id, Id)>>,
     /// How many more shards may be listed. A pickle can name one long list of shards for every tensor.
     shards_left: usize,
 }
@@ -96,12 +96,8 @@ impl<'a> Metadata<'a> {
 
     /// Records one item of `storage_data`. Its `info` is judged only once its tensor is wanted.
     fn add_storage(&mut self, index: Id, info: Id) -> Option<()> {
-        let index = Instance::read(self.pickle, index)?;
-        let key = index.name("fqn")?;
-        // A value that was pickled whole has no offset.
-        if let Some(start) = index.sides("offset") {
-            self.storage.insert((key, start), info);
-        }
+        let key = Instance::read(self.pickle, index)?.name("fqn")?;
+        self.storage.entry(key).or_default().push((index, info));
         if let Some((file, bytes)) = Instance::read(self.pickle, info).and_then(read_place) {
             let size = self.files.entry(file).or_default();
             *size = bytes.end.max(*size);
@@ -120,19 +116,27 @@ impl<'a> Metadata<'a> {
         let chunks = tensor.get("chunks").and_then(|id| pickle.list(id)).ok_or_else(damaged)?;
         self.shards_left = self.shards_left.checked_sub(chunks.len()).ok_or_else(damaged)?;
 
-        let mut shards = Vec::new();
+        let stored = self.stored_shards(key);
+        let mut shards = Vec::with_capacity(chunks.len());
         for chunk in chunks {
             let region = read_region(pickle, *chunk, shape.len()).ok_or_else(damaged)?;
             if !region.shape.contains(&0) {
-                shards.push(self.locate(key, region).map_err(refuse)?);
+                shards.push(self.locate(&stored, region).map_err(refuse)?);
             }
         }
         Ok(ShardedTensor { dtype, shape, shards })
     }
 
-    fn locate(&self, key: &'a str, region: Region) -> Result<Shard<'a>, ShardFault> {
+    /// The `_StorageInfo` of each shard of the entry `key`, by the shard's first index.
+    fn stored_shards(&self, key: &str) -> HashMap<Vec<usize>, Id> {
+        let start = |index| Instance::read(self.pickle, index)?.sides("offset");
+        let listed = self.storage.get(key).into_iter().flatten();
+        listed.filter_map(|(index, info)| Some((start(*index)?, *info))).collect()
+    }
+
+    fn locate(&self, stored: &HashMap<Vec<usize>, Id>, region: Region) -> Result<Shard<'a>, ShardFault> {
         let unknown = |what: &str| ShardFault::UnknownStorage(clipped(what));
-        let Some(info) = self.storage.get(&(key, region.start.clone())) else {
+        let Some(info) = stored.get(&region.start) else {
             return Err(ShardFault::Missing(region.start));
         };
         let info = Instance::read(self.pickle, *info).ok_or_else(|| unknown("storage_data"))?;
