@@ -20,11 +20,12 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [text("general.alignment"), short(4), short(8)].concat(),
         [text("imatrix.datasets"), short(9), short(8), long(1), text("a")].concat(),
         tensor("in_sum2", 32, 0),
-        tensor("counts", 1, 0),
+        tensor("counts", 1, sums.len()),
     ]
     .concat();
     gguf.resize(gguf.len().next_multiple_of(8), 0);
     gguf.extend(&sums);
+    gguf.extend([3f32, 5.0].map(f32::to_le_bytes).concat());
     let older = [short(1), short(NAME.len()), NAME.into(), short(1), short(64), sums].concat();
     [gguf, older].map(|imatrix| [models::model("src", STACKED), file("imatrix", imatrix)].concat()).into()
 }
