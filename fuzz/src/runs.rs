@@ -36,7 +36,9 @@ pub fn check_output<T>(result: Result<T, Error>) -> Outcome {
     let outcome = blaming_input(result).map(drop);
     assert_eq!(Path::new("out").exists(), outcome.is_ok());
     assert!(!Path::new("out.partial").exists());
-    if outcome.is_ok() && !Path::new("out/ckptforge-overlay.json").exists() {
+    if outcome.is_ok() && Path::new("out/model_index.json").exists() {
+        ckptforge_pipeline::inspect("out").expect("our own pipeline opens");
+    } else if outcome.is_ok() && !Path::new("out/ckptforge-overlay.json").exists() {
         Checkpoint::open_unmerged("out".as_ref()).expect("our own output opens");
     }
     outcome

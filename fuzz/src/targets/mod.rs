@@ -1,5 +1,7 @@
 //! What is fuzzed. A target takes an input as far as it is accepted: through planning, writing and verifying.
 
+mod adapters;
+mod cards;
 mod df11;
 mod distributed;
 mod documents;
@@ -7,6 +9,8 @@ mod gguf;
 mod imatrix;
 mod maps;
 mod overlays;
+mod pipelines;
+mod published;
 mod pytorch;
 mod recipes;
 mod safetensors;
@@ -36,5 +40,9 @@ pub const ALL: &[Target] = targets![
     overlays,
     imatrix,
     gguf,
-    tokenizer
+    tokenizer,
+    adapters,
+    pipelines,
+    cards,
+    published
 ];
