@@ -1,6 +1,5 @@
 //! A system that fails us: each run ends with its exit status, and nothing is lost.
 
-use std::io::Write;
 use std::process::{Command, Stdio};
 
 use crate::resume::has_strace;
@@ -24,8 +23,7 @@ pub fn under(sandbox: &Sandbox, wrapper: &[&str], line: &str) -> Command {
 fn with_mounts(sandbox: &Sandbox, script: &str, line: &str) -> Option<String> {
     let run = |script| under(sandbox, &["unshare", "-rm", "sh", "-c", script, "sh"], line).output();
     if !run("mount -t tmpfs none src").is_ok_and(|output| output.status.success()) {
-        // Straight to the stream, since the test harness hides what a passing test prints.
-        std::io::stderr().write_all(b"SKIPPED: this test needs unshare and user namespaces\n").unwrap();
+        say_skipped("unshare and user namespaces");
         return None;
     }
     let output = run(script).unwrap();

@@ -82,7 +82,8 @@ fn a_long_wait_is_announced_and_ends_at_a_signal() {
     let mut run = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(run.stderr.take().unwrap()).lines();
     assert_says(&lines.next().unwrap().unwrap(), &["waiting: ", "429", "300 s"]);
-    assert!(sandbox.program("kill", &run.id().to_string()).status().unwrap().success());
+    // The shell's own `kill` needs no package.
+    assert!(sandbox.program("sh", "-c").arg(format!("kill {}", run.id())).status().unwrap().success());
     assert_eq!(run.wait().unwrap().code(), Some(130));
     assert_eq!(hub.state().requests.len(), 1);
 }

@@ -89,7 +89,7 @@ impl Drop for Xfs<'_> {
 fn on_xfs_a_rename_fits_where_no_copy_would() {
     let sandbox = Sandbox::new();
     let Some(xfs) = Xfs::mount(&sandbox) else {
-        return eprintln!("SKIPPED: cloning needs mkfs.xfs, and the right to mount a loop device");
+        return say_skipped("mkfs.xfs, and the right to mount a loop device");
     };
     save_shards(&sandbox, "xfs/src");
     sandbox.write("xfs/src/tokenizer.json", "token ".repeat(100_000));

@@ -12,8 +12,7 @@ pub fn has_strace() -> bool {
     let traced = Command::new("strace").args(["-o", "/dev/null", "true"]).output();
     let works = traced.is_ok_and(|output| output.status.success());
     if !works {
-        // Straight to the stream, since the test harness hides what a passing test prints.
-        std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED: this test needs strace\n").unwrap();
+        say_skipped("strace");
     }
     works
 }

@@ -95,6 +95,14 @@ pub fn llama() -> Model {
     model
 }
 
+/// Says that the running test is skipped, since it `needs` something that this machine lacks.
+pub fn say_skipped(needs: &str) {
+    let thread = std::thread::current();
+    let line = format!("SKIPPED {}: it needs {needs}\n", thread.name().unwrap_or("a test"));
+    // The harness hides what a passing test prints with `eprintln!`, but not what it writes to the stream.
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }

@@ -194,7 +194,9 @@ mod tests {
     #[test]
     fn a_write_beside_another_lands_at_any_offset_and_past_the_end() {
         let Ok(folder) = tempfile::tempdir_in("/dev/shm") else {
-            return eprintln!("SKIPPED: mapped writes need the tmpfs /dev/shm");
+            // The harness hides what a passing test prints with `eprintln!`, but not what it writes to the stream.
+            let line = b"SKIPPED: mapped writes need the tmpfs /dev/shm\n";
+            return std::io::Write::write_all(&mut std::io::stderr(), line).unwrap();
         };
         let file = OutputFile::create(folder.path().join("file")).unwrap();
         let mut expected = vec![0; 5 * LEAST_MAPPED_BYTES + 15];
