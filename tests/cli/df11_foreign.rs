@@ -100,7 +100,7 @@ fn comfyui_files_that_differ_in_one_member_are_told_apart() {
 fn any_other_file_with_no_config_needs_its_dict() {
     let sandbox = Sandbox::with(&llama());
     as_theirs(&sandbox, "llama");
-    sandbox.refuses("decompress theirs/model.safetensors back", &["--patterns", "may be it: llama"]);
+    sandbox.refuses("decompress theirs/model.safetensors back", &["--patterns", "could fit: llama"]);
     sandbox.refuses("decompress theirs/model.safetensors back --patterns phi4", &["7 members, but 4"]);
     for (index, patterns) in ["llama", "theirs/config.json"].iter().enumerate() {
         sandbox.ok(&format!("decompress theirs/model.safetensors back{index} --patterns {patterns}"));

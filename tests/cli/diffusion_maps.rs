@@ -250,15 +250,15 @@ fn a_faulty_formula_or_condition_is_refused() {
     let measured =
         |formula: &str| format!("{rule}\n[[shape-config]]\ndialect = 'b'\nmeasured.key = '{formula}'");
     for (rest, words) in [
-        (measured("x[0] + 1"), "is no formula"),
-        (measured("x[0] /"), "is no formula"),
-        (measured(""), "is no formula"),
-        (measured("1 == 1 == 1"), "is no formula"),
+        (measured("x[0] + 1"), "is not a formula"),
+        (measured("x[0] /"), "is not a formula"),
+        (measured(""), "is not a formula"),
+        (measured("1 == 1 == 1"), "is not a formula"),
         (measured("x.weight"), "is none of"),
         (measured("rows(x)"), "is none of"),
         (measured("numbers(x)"), "is none of"),
         (measured("x.{n}[0]"), "nothing gives a value to `{n}`"),
-        (format!("{rule}\n[[shape-config]]\ndialect = 'c'"), "no dialect"),
+        (format!("{rule}\n[[shape-config]]\ndialect = 'c'"), "not a dialect"),
         (format!("{rule}\nwhen.a = 'has(z.{{m}})'"), "nothing gives a value to `{m}`"),
         (format!("{rule}\nwhen.c = 'has(z)'"), "`c` is neither a dialect"),
         (format!("{rule}\nprefix = [{{ a = 'p.' }}, {{ a = 'q.{{m}}.' }}]"), "different placeholders"),

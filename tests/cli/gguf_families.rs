@@ -141,7 +141,8 @@ fn tensors_must_be_those_that_the_config_calls_for() {
     with("model.norm.weight", Tensor::noise("norm", I32, &[64]))
         .refuses(EXPORT, &["model.norm.weight", "floats"]);
     source(&whole_llama(), json!({"num_hidden_layers": 1})).refuses(EXPORT, &["no place", "model.layers.1."]);
-    source(&whole_llama(), json!({"num_hidden_layers": 3})).refuses(EXPORT, &["lacks", "model.layers.2."]);
+    source(&whole_llama(), json!({"num_hidden_layers": 3}))
+        .refuses(EXPORT, &["lacks", "block 2 of `model.layers`"]);
     source(&whole_llama(), json!({"num_key_value_heads": 4}))
         .refuses(EXPORT, &["k_proj", "[32, 64], not [64, 64]"]);
 

@@ -67,6 +67,17 @@ fn splits_hold_what_one_file_holds_and_any_of_their_names_opens_them() {
 }
 
 #[test]
+fn a_file_of_keys_alone_is_refused_as_having_no_tensors() {
+    let sandbox = Sandbox::new();
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let counts = [0u64, 1].map(u64::to_le_bytes).concat();
+    let key = [text("general.architecture"), 8u32.to_le_bytes().into(), text("llama")].concat();
+    sandbox.write("vocab.gguf", [b"GGUF".to_vec(), 3u32.to_le_bytes().into(), counts, key].concat());
+    assert_eq!(sandbox.ok("inspect vocab.gguf")["input"]["tensors"], 0);
+    sandbox.refuses("dequantize vocab.gguf out", &["holds no tensors"]);
+}
+
+#[test]
 fn parts_equal_one_run() {
     let sandbox = sandbox();
     for part in ["2/3", "0/3"] {

@@ -277,7 +277,7 @@ fn parts_a_batch_and_verify_know_the_file_by_its_checksum() {
     sandbox.ok("verify out --against src");
     sandbox.fails(1, "verify out --against src --importance other.gguf", &["is not the imatrix"]);
     sandbox.extract_recipe("out", "recorded.json");
-    sandbox.refuses("run src again --recipe recorded.json", &["does not hold"]);
+    sandbox.refuses("run src again --recipe recorded.json", &["records only its checksum"]);
     sandbox.ok("run src again --recipe recorded.json --set quantize.importance=i.gguf");
     assert_eq!(sandbox.contents("again"), sandbox.contents("out"));
 

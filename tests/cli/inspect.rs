@@ -50,6 +50,60 @@ fn layouts_are_told_apart_by_dtypes_and_shapes() {
     }
 }
 
+/// Each layer has other experts in 4 bits, so no two layers fold into one line.
+fn scattered_experts() -> Model {
+    let mut model = Model::new();
+    for layer in 0..60 {
+        for expert in 0..64 {
+            let name = format!("layers.{layer}.experts.{expert}.codes");
+            let dtype = if expert == layer { U8 } else { I8 };
+            model.insert(name.clone(), Tensor::noise(&name, dtype, &[2, 5]));
+        }
+    }
+    model
+}
+
+#[test]
+fn a_long_table_joins_its_layers_and_all_lists_them() {
+    let sandbox = Sandbox::with(&scattered_experts());
+    let short = sandbox.text("inspect src");
+    let rows: Vec<&str> = short.lines().take(3).collect();
+    assert_eq!(
+        rows,
+        [
+            "layers.*.experts.*.codes  U8  [2, 5]    x60    600 B",
+            "layers.*.experts.*.codes  I8  [2, 5]  x3780  37.8 kB",
+            "* stands for several numbers; --all lists them",
+        ]
+    );
+    assert_says(&short, &["60 tensors, 600 B (1.6%)"]);
+    let whole = sandbox.text("inspect src --all");
+    assert_eq!(whole.lines().filter(|line| line.starts_with("layers.")).count(), 120);
+    assert_eq!(sandbox.ok("inspect src"), sandbox.ok("inspect src --all"));
+}
+
+#[test]
+fn a_table_that_is_still_too_long_keeps_the_largest_and_counts_the_rest() {
+    let mut model = model_of((0..100).map(|at| format!("small_{at}")), &[1]);
+    model.extend(model_of(["very.large"], &[1000]));
+    let text = Sandbox::with(&model).text("inspect src");
+    assert_eq!(text.lines().count(), 40);
+    let hidden = 100 - text.lines().filter(|line| line.starts_with("small_")).count();
+    assert_says(&text, &["very.large", &format!("... and {hidden} more tensors, {} B", 2 * hidden)]);
+}
+
+#[test]
+fn a_summary_gives_shares_and_names_absent_blocks() {
+    let sandbox = Sandbox::with(&llama());
+    assert_says(&sandbox.text("quantize src out --format fp8-channel"), &[": 14 of 19 weights"]);
+    let entry = |layer| {
+        (format!("model.layers.{layer}.mlp.up_proj"), json!({"weights": "qint8", "activations": "none"}))
+    };
+    sandbox.write_json("map.json", (0..24).map(entry).collect());
+    let folded = "22 of its 24 entries: blocks 2 to 23 of `model.layers`";
+    sandbox.refuses("quantize src other --map map.json", &[folded]);
+}
+
 #[test]
 fn control_characters_in_names_never_reach_the_terminal() {
     let text = Sandbox::with(&model_of(["a\u{1b}[2Jb"], &[1])).text("inspect src");

@@ -279,7 +279,7 @@ fn a_tensor_that_cannot_be_used_is_refused_by_name() {
     let square = Tensor::random("", Dtype::BF16, &[4, 4]);
     let down = Tensor::random("", Dtype::F32, &[4, 64]);
     for (name, tensor, words) in [
-        ("stray.weight".into(), square.clone(), "no part of a LoRA"),
+        ("stray.weight".into(), square.clone(), "not part of any LoRA"),
         (of_q(".hada_w1_a"), square.clone(), "LoHa"),
         (of_q(".lokr_w1"), square.clone(), "LoKr"),
         (format!("{UP}.lora_down.weight"), down.clone(), "lack their module's"),

@@ -110,7 +110,7 @@ fn what_cannot_be_shared_is_refused_while_planning() {
     let (sandbox, _) = with_ranks();
     sandbox.refuses("rename src out --ranks 8", &["8 ranks", "4 experts"]);
     sandbox.refuses("rename src out --ranks 8 --drop experts", &["cannot split layers.0.attn.attn_sink"]);
-    sandbox.refuses("rename src out --ranks 4 --param heads=6", &["`heads`, which is 6"]);
+    sandbox.refuses("rename src out --ranks 4 --param heads=6", &["`heads` is 6"]);
     sandbox.refuses("rename src out --ranks 999", &["--ranks", "limit"]);
     sandbox.refuses("rename src out --ranks 2 --to hf", &["`native`"]);
     sandbox.refuses("rename src out.safetensors --ranks 2", &["single file"]);

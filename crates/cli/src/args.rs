@@ -9,14 +9,20 @@ use ckptforge_pipeline::{
 };
 use clap::{Args, Parser, Subcommand};
 
-const COMMON: &str = "Common options";
+pub const GENERAL: &str = "General";
 const CHECKPOINT: &str = "A .safetensors, .gguf or PyTorch file, an index, a model folder, a distributed checkpoint, hf://org/model[@rev][/path], s3://... or gs://...";
 const DESTINATION: &str =
     "A new folder, or one file if it ends in .safetensors or .gguf; also s3://... or gs://...";
 
+const ROOT_EXAMPLES: &str = "Examples:
+  ckptforge demo
+  ckptforge quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct smol/ --loader transformers
+
+For the flags of one command, add --help to it.";
+
 /// Renames, quantises and compresses model checkpoints in one streaming pass.
 #[derive(Parser)]
-#[command(name = "ckptforge", version, after_help = "Example:\n  ckptforge demo")]
+#[command(name = "ckptforge", version, after_help = ROOT_EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -25,19 +31,19 @@ pub struct Cli {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = COMMON)]
+#[command(next_help_heading = GENERAL)]
 pub struct GlobalArgs {
     /// Print one JSON object on stdout, on failure too
     #[arg(long, global = true, display_order = 100)]
     pub json: bool,
     /// Print only warnings and errors
-    #[arg(long, short, global = true, display_order = 100)]
+    #[arg(long, short, global = true, display_order = 101)]
     pub quiet: bool,
     /// How many threads to use [default: one for each core]
-    #[arg(long, global = true, value_name = "N", display_order = 100)]
+    #[arg(long, global = true, value_name = "N", display_order = 102)]
     pub threads: Option<NonZeroUsize>,
     /// Allow the links in a model's folder to lead out of it
-    #[arg(long, global = true, display_order = 100)]
+    #[arg(long, global = true, display_order = 103)]
     pub follow_links: bool,
     /// Print progress on stderr as lines of JSON, for the Python package to read
     #[arg(long, global = true, hide = true)]
@@ -52,6 +58,9 @@ pub enum Command {
     Inspect {
         #[arg(help = CHECKPOINT)]
         src: PathBuf,
+        /// List every tensor, folded by layer, even if that does not fit one screen
+        #[arg(long)]
+        all: bool,
     },
     /// Rename, split, stack or drop tensors
     #[command(after_help = "Examples:\n  ckptforge rename DeepSeek-V4-Flash/ hf/ --map dsv4 --to hf\n  \
@@ -59,18 +68,17 @@ pub enum Command {
     Rename {
         #[command(flatten)]
         stage: Rename,
-        /// Also write the run's literal map, {"old name": "new name"}, in a dry run too
+        /// Also write every tensor's old and new name to this JSON file, in a dry run too
         #[arg(long, value_name = "FILE")]
         emit_map: Option<PathBuf>,
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Quantise chosen layers
-    #[command(
-        after_help = "Examples:\n  ckptforge quantize t5.safetensors t5_fp8.safetensors --map quanto_map.json\n  \
+    /// Quantise a model, or chosen layers, to FP8, FP4, integers or GGUF
+    #[command(after_help = "Examples:\n  ckptforge quantize model/ fp8/ --loader vllm\n  \
+                            ckptforge quantize model/ model.gguf --format q4_k_m\n  \
                             ckptforge quantize model/ mxfp8/ --format mxfp8 --exclude layers.0\n  \
-                            ckptforge quantize model/ model.gguf --format q4_k_m"
-    )]
+                            ckptforge quantize t5.safetensors t5_fp8.safetensors --map quanto_map.json")]
     Quantize {
         #[command(flatten)]
         stage: Quantize,
@@ -85,7 +93,7 @@ pub enum Command {
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Change the type of float tensors
+    /// Change the dtype of float tensors
     #[command(after_help = "Example:\n  ckptforge cast model/ bf16/ --dtype bf16 --exclude '*norm*'")]
     Cast {
         #[command(flatten)]
@@ -102,7 +110,7 @@ pub enum Command {
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Write a tier file: the attention, shared experts and dense MLPs, under their runtime names
+    /// List the modules that a hybrid stores in MXFP8, as a tier file to edit
     #[command(after_help = "Example:\n  ckptforge tier model/ --exclude layers.0 -o mxfp8_tier.json")]
     Tier {
         #[command(flatten)]
@@ -110,7 +118,7 @@ pub enum Command {
         #[command(flatten)]
         selection: TierOptions,
     },
-    /// Rank each layer's experts: by an imatrix's activation statistics, or else by a heuristic from the weights
+    /// Rank each layer's experts for a hybrid, by an imatrix or a heuristic
     #[command(after_help = "Example:\n  ckptforge score model/ -o scores.json")]
     Score {
         #[command(flatten)]
@@ -122,7 +130,7 @@ pub enum Command {
         #[arg(long, requires = "importance")]
         allow_unmatched: bool,
     },
-    /// Build a mixture of experts with MXFP8 attention, NVFP4 for its best experts and NF3 for the rest
+    /// Quantise a mixture of experts: MXFP8 attention, NVFP4 and NF3 experts
     #[command(after_help = "Example:\n  ckptforge hybrid model/ hybrid/ --keep-experts 64")]
     Hybrid {
         #[command(flatten)]
@@ -154,7 +162,7 @@ pub enum Command {
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Get the BF16 weights back from DFloat11
+    /// Restore the BF16 weights from DFloat11
     #[command(after_help = "Example:\n  ckptforge decompress df11/ model/")]
     Decompress {
         #[command(flatten)]
@@ -162,7 +170,7 @@ pub enum Command {
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Run a chain of stages in one pass
+    /// Run a recipe: a chain of stages in one pass
     #[command(
         after_help = "Example:\n  ckptforge run model/ out/ --recipe recipe.toml --set quantize.format=mxfp8"
     )]
@@ -170,13 +178,13 @@ pub enum Command {
         /// A TOML file of [[stage]] tables, or a built-in one: dsv4-release, glm52
         #[arg(long, value_name = "NAME|FILE")]
         recipe: PathBuf,
-        /// Change one option; STAGE is a kind, or a number from 1
+        /// Change one option of the recipe; STAGE is a stage's kind, such as quantize, or its number from 1
         #[arg(long, value_name = "STAGE.KEY=VALUE")]
         set: Vec<String>,
         #[command(flatten)]
         conversion: ConversionArgs,
     },
-    /// Check a checkpoint's structure, config and checksums, and its values against its source
+    /// Check a checkpoint by itself, or against the source it was made from
     #[command(after_help = "Example:\n  ckptforge verify fp8/ --against model/ --report errors.html")]
     Verify {
         #[arg(help = CHECKPOINT)]
@@ -184,7 +192,7 @@ pub enum Command {
         #[command(flatten)]
         checks: Checks,
     },
-    /// Compare the names, dtypes, shapes, config and values of two checkpoints; exit 1 if they differ
+    /// Compare the tensors and configs of two checkpoints; exit 1 if they differ
     #[command(
         after_help = "Examples:\n  ckptforge diff native/ hf/ --map dsv4\n  ckptforge diff model/ fp8/ --max-error 0.05"
     )]
@@ -196,7 +204,7 @@ pub enum Command {
         #[command(flatten)]
         choice: DiffOptions,
     },
-    /// Write the key map between two copies of one model that have different names
+    /// Write the key map between two differently named copies of one model
     #[command(after_help = "Example:\n  ckptforge infer-map native/ diffusers/ -o map.toml")]
     InferMap {
         #[arg(help = CHECKPOINT)]
@@ -212,18 +220,18 @@ pub enum Command {
         /// Also check and measure this decode.ptx from dfloat11
         #[arg(long, value_name = "FILE")]
         official_ptx: Option<PathBuf>,
-        /// Only compare, on small inputs
+        /// Compare on small inputs, and do not measure speed
         #[arg(long)]
         no_timing: bool,
     },
     /// Run the conversions in a jobs file, and skip those that have not changed
     #[command(after_help = "Example:\n  ckptforge batch jobs.toml --keep-going --junit results.xml")]
     Batch(BatchArgs),
-    /// Commit an output that was written with --part, or name the parts that are missing
+    /// Commit an output that was written with --part, or list the missing parts
     #[command(after_help = "Example:\n  ckptforge compress model/ out/ --part 0/2\n  \
                             ckptforge compress model/ out/ --part 1/2\n  ckptforge finish out/")]
     Finish {
-        /// The DST that the parts were given
+        /// The DST of the commands that wrote the parts
         dst: PathBuf,
     },
     /// Print a script that completes commands and flags in a shell
@@ -232,16 +240,16 @@ pub enum Command {
         /// The shell to write it for
         shell: clap_complete::Shell,
     },
-    /// List the built-in key maps and their dialects, or print one to copy and edit
+    /// List the built-in key maps and their dialects, or print one to edit
     #[command(after_help = "Example:\n  ckptforge maps llama > mine.toml")]
     Maps {
         /// The map to print [default: list them all]
         name: Option<String>,
     },
-    /// Make a small model, run all four stages on it, and check the result
+    /// Make a small model, rename, quantise and compress it, and check the result
     #[command(after_help = "Example:\n  ckptforge demo try/")]
     Demo {
-        /// Where to keep the model, the recipe and the output, with more models and an adapter to try commands on [default: nowhere]
+        /// Keep the files in this folder, and add small models to try commands on [default: a temporary folder]
         dir: Option<PathBuf>,
         #[command(flatten)]
         output: OutputArgs,
@@ -254,15 +262,14 @@ pub struct ConversionArgs {
     pub src: PathBuf,
     #[arg(help = DESTINATION)]
     pub dst: PathBuf,
-    /// Write only share I (from 0) of N of the files; `finish DST` then commits
-    #[arg(long, value_name = "I/N", help_heading = COMMON, display_order = 99)]
+    /// Split the output files into N shares and write share I, counted from 0; `finish DST` then commits
+    #[arg(long, value_name = "I/N")]
     pub part: Option<Part>,
     #[command(flatten)]
     pub output: OutputArgs,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = COMMON)]
 pub struct OutputArgs {
     #[command(flatten)]
     pub settings: Settings,
@@ -271,7 +278,6 @@ pub struct OutputArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = COMMON)]
 pub struct WriteFlags {
     /// Plan and report, but write nothing
     #[arg(long)]

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use ckptforge_pipeline::{self as pipeline, Error, Recipe, Step};
-use clap::CommandFactory;
 use serde_json::json;
 
-use crate::args::{Cli, Command, ConversionArgs, GlobalArgs};
+use crate::args::{Command, ConversionArgs, GlobalArgs};
 use crate::output::Output;
 use crate::progress::with_progress;
-use crate::{batch, comparison, gpu_summary, summary};
+use crate::{batch, comparison, gpu_summary, help, inspection, summary};
 
 pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
     let run_stage = |step, conversion| convert(Recipe::of_one(step), conversion, None, global);
@@ -28,10 +27,9 @@ pub fn run(command: Command, global: &GlobalArgs) -> Result<Output, Error> {
             convert(Recipe::from_file(recipe, &set)?, conversion, None, global)
         }
         Command::Batch(args) => batch::run(&args, global),
-        Command::Inspect { src } => {
-            let inspection = pipeline::inspect(src)?;
-            let lines = summary::inspection(&inspection);
-            Ok(Output::new(&inspection, lines, &inspection.warnings, global))
+        Command::Inspect { src, all } => {
+            let found = pipeline::inspect(src)?;
+            Ok(Output::new(&found, inspection::lines(&found, all), &found.warnings, global))
         }
         Command::Verify { dst, checks } => {
             let options = global.options();
@@ -127,7 +125,7 @@ fn convert(
 
 fn completions(shell: clap_complete::Shell, global: &GlobalArgs) -> Output {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "ckptforge", &mut script);
+    clap_complete::generate(shell, &mut help::command(), "ckptforge", &mut script);
     let script = String::from_utf8_lossy(&script);
     let lines = script.lines().map(str::to_owned).collect();
     Output::new(&json!({"script": script, "warnings": []}), lines, &[], global)

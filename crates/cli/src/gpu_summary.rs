@@ -27,10 +27,7 @@ pub fn lines(report: &GpuCheck) -> Vec<String> {
 }
 
 pub fn failure(report: &GpuCheck) -> Failure {
-    let mut failure = Failure::default();
-    if !report.problems.is_empty() {
-        failure.add(ErrorKind::Check, report.problems.clone());
-    }
+    let mut failure = Failure::of_problems(&report.problems);
     if let Some(message) = &report.device_failure {
         failure.add(ErrorKind::Io, [message.clone()]);
     }

@@ -7,6 +7,8 @@ mod batch;
 mod commands;
 mod comparison;
 mod gpu_summary;
+mod help;
+mod inspection;
 mod output;
 mod progress;
 mod summary;
@@ -14,18 +16,15 @@ mod summary;
 use std::process::ExitCode;
 
 use ckptforge_store::process;
-use clap::{CommandFactory, Parser};
+use clap::FromArgMatches;
 
 use crate::args::Cli;
-
-/// The definition of the command line, for tests that read it without running it.
-pub fn command() -> clap::Command {
-    Cli::command()
-}
+pub use crate::help::command;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let Cli { command, global } = match Cli::try_parse() {
+    let parsed = command().try_get_matches().and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches));
+    let Cli { command, global } = match parsed {
         Ok(cli) => cli,
         Err(error) => return output::print_usage(&error),
     };

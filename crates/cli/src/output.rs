@@ -34,6 +34,12 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// A failed check if there are any `problems`, and otherwise success.
+    pub fn of_problems(problems: &[String]) -> Failure {
+        let kind = (!problems.is_empty()).then_some(ErrorKind::Check);
+        Failure { kind, messages: problems.to_vec() }
+    }
+
     pub fn add(&mut self, kind: ErrorKind, messages: impl IntoIterator<Item = String>) {
         self.kind = self.kind.max(Some(kind));
         self.messages.extend(messages);
@@ -72,11 +78,7 @@ impl Output {
         problems: &[String],
         global: &GlobalArgs,
     ) -> Output {
-        let mut failure = Failure::default();
-        if !problems.is_empty() {
-            failure.add(ErrorKind::Check, problems.to_vec());
-        }
-        Output::with_failure(body, summary, warnings, failure, global)
+        Output::with_failure(body, summary, warnings, Failure::of_problems(problems), global)
     }
 
     /// `body` is printed under `--json`, and `summary` otherwise.

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use ckptforge_pipeline::{
-    Compatibility, ComponentReport, Demo, Folded, Inspection, MapInfo, NotChecked, OverlayInfo, RENAMED,
-    Renamed, Report, StageReport, Tally, TierReport, Totals, Verification,
+    Compatibility, ComponentReport, Demo, MapInfo, NotChecked, RENAMED, Renamed, Report, StageReport, Tally,
+    TierReport, Totals, Verification,
 };
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
@@ -19,7 +19,11 @@ const NOT_A_MATRIX: &str = "no weight matrix";
 /// A scattered choice of experts can fold to a very long name, which is cut at this width.
 const WIDEST_NAME: usize = 110;
 /// A wider cell does not widen its column, since it would push every other row off the screen.
-const WIDEST_COLUMN: usize = 72;
+pub const WIDEST_COLUMN: usize = 72;
+
+const DEMO_INTRODUCTION: &str =
+    "The demo makes a small DeepSeek-V4 with random weights, and converts it with four stages in one pass.";
+const DEMO_MIXES_FORMATS: &str = "The demo mixes formats to show each stage. For a real model, --loader NAME picks one that the loader opens.";
 
 pub fn column_widths<const N: usize>(rows: &[[String; N]]) -> [usize; N] {
     std::array::from_fn(|column| {
@@ -36,6 +40,10 @@ pub fn size(bytes: u64) -> String {
 pub fn counted(count: usize, noun: &str) -> String {
     let plural = if count == 1 { "" } else { "s" };
     format!("{count} {noun}{plural}")
+}
+
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
 pub fn totals(totals: Totals) -> String {
@@ -62,9 +70,17 @@ pub fn listing(heading: String, entries: &[String], most: usize) -> Vec<String> 
     lines
 }
 
+/// A tally's count, with its share if it counts weights: `18 of 30 weights`.
+fn count_of(tally: &Tally) -> String {
+    match tally.among {
+        Some(all) => format!("{} of {}", tally.count, counted(all, "weight")),
+        None => tally.count.to_string(),
+    }
+}
+
 fn tally_lines(heading: &str, tally: &Tally, most: usize) -> Vec<String> {
     let names: Vec<String> = tally.names.iter().map(|name| clipped(name)).collect();
-    listing(format!("  {heading}: {}", tally.count), &names, most)
+    listing(format!("  {heading}: {}", count_of(tally)), &names, most)
 }
 
 /// Old names and new, as in `a.{0..3}.qkv -> b.{0..3}.q + b.{0..3}.kv  (split)`.
@@ -98,13 +114,13 @@ fn stage_lines(stage: &StageReport, is_in_chain: bool, is_dry_run: bool) -> Vec<
             RENAMED_LINES
         };
         let pairs: Vec<String> = stage.renamed.iter().map(renamed_line).collect();
-        lines.extend(listing(format!("  {map}renamed: {}", changed.count), &pairs, most));
+        lines.extend(listing(format!("  {map}renamed: {}", count_of(changed)), &pairs, most));
     }
     if !is_in_chain {
         for left in &stage.left_alone {
             let heading = format!("left alone ({})", left.what);
             if left.what == NOT_A_MATRIX {
-                lines.push(format!("  {heading}: {}", left.count));
+                lines.push(format!("  {heading}: {}", count_of(left)));
             } else {
                 lines.extend(tally_lines(&heading, left, LEFT_ALONE_LINES));
             }
@@ -139,21 +155,21 @@ fn tier_line(tier: &TierReport) -> String {
 fn cloning_line(cloned: u64, total: u64) -> String {
     match cloned {
         0 => format!(
-            "copied    {}; nothing could be cloned, which takes SRC and DST on one file system with reflinks",
+            "copied    {}; nothing could be cloned, since that needs SRC and DST on one file system with reflinks",
             size(total)
         ),
         _ => format!("cloned    {}, which take no more disk; copied {}", size(cloned), size(total - cloned)),
     }
 }
 
-fn loader_lines(compatibility: &BTreeMap<String, Compatibility>) -> Vec<String> {
+pub fn loader_lines(compatibility: &BTreeMap<String, Compatibility>) -> Vec<String> {
     let line = |(loader, entry): (&String, &Compatibility)| {
         format!("  {loader:13} {}: {}", entry.status, entry.reason)
     };
     compatibility.iter().map(line).collect()
 }
 
-fn component_lines(components: &[ComponentReport]) -> Vec<String> {
+pub fn component_lines(components: &[ComponentReport]) -> Vec<String> {
     let cells = |component: &ComponentReport| {
         let carried = (component.converted == Some(false)).then_some("carried over");
         let notes: Vec<&str> = component.layouts.iter().copied().chain(carried).collect();
@@ -194,10 +210,10 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     for stage in &report.stages {
         lines.extend(stage_lines(stage, report.stages.len() > 1, report.dry_run));
     }
-    let percent = 100.0 * report.output.bytes as f64 / report.input.bytes.max(1) as f64;
+    let share = percent(report.output.bytes, report.input.bytes);
     lines.push(String::new());
     lines.push(format!("before    {}", totals(report.input)));
-    lines.push(format!("after     {} ({percent:.1}%)", totals(report.output)));
+    lines.push(format!("after     {} ({share})", totals(report.output)));
     lines.extend(component_lines(&report.components));
     lines.extend(report.tiers.iter().map(tier_line));
     lines.extend(report.cloned_bytes.map(|cloned| cloning_line(cloned, report.output.bytes)));
@@ -235,90 +251,22 @@ pub fn finished(output: Totals, destination: &Path) -> Vec<String> {
 }
 
 pub fn demo(demo: &Demo) -> Vec<String> {
-    let mut lines = conversion(&demo.report, None);
+    let mut lines = vec![DEMO_INTRODUCTION.into(), String::new()];
+    lines.extend(conversion(&demo.report, None));
     lines.push(String::new());
-    lines.push(match &demo.folder {
-        Some(folder) => format!(
-            "{folder} has the source, the recipe and the output, and models to try commands on: \
-             llama with an adapter, moe, deepseek-v4, pipeline and all-in-one.safetensors."
-        ),
-        None => "To keep these files, and get small models to try commands on: ckptforge demo DIR".into(),
-    });
-    lines
-}
-
-fn tensor_table(folded: &[Folded]) -> Vec<String> {
-    let cells = |row: &Folded| {
-        let shape = row.shape.as_ref().map_or("varies".into(), |shape| format!("{shape:?}"));
-        [row.name.clone(), row.dtype.clone(), shape, format!("x{}", row.count), size(row.bytes)]
-    };
-    let rows: Vec<[String; 5]> = folded.iter().map(cells).collect();
-    let [names, dtypes, shapes, counts, sizes] = column_widths(&rows);
-    let line = |[name, dtype, shape, count, size]: &[String; 5]| {
-        format!("{name:names$}  {dtype:dtypes$}  {shape:shapes$}  {count:>counts$}  {size:>sizes$}")
-    };
-    rows.iter().map(line).collect()
-}
-
-fn layouts(inspection: &Inspection) -> String {
-    let mut layouts = Vec::new();
-    for (layout, count) in &inspection.layouts {
-        let noun = if *layout == "df11" { "group" } else { "weight" };
-        layouts.push(format!("{layout} ({})", counted(*count, noun)));
+    lines.push(DEMO_MIXES_FORMATS.into());
+    match &demo.folder {
+        Some(folder) => {
+            lines.push(format!(
+                "{folder} has source/, recipe.toml and output/, and small models to try commands on:"
+            ));
+            lines.push(
+                "llama/ with adapter/, moe/, deepseek-v4/, pipeline/ and all-in-one.safetensors".into(),
+            );
+        }
+        None => lines
+            .push("To keep these files, and get small models to try commands on: ckptforge demo DIR".into()),
     }
-    if layouts.is_empty() { "none".into() } else { layouts.join(", ") }
-}
-
-fn overlay_lines(overlay: &OverlayInfo) -> Vec<String> {
-    let made_from = if overlay.has_other_source { "; the recipe ran on another source" } else { "" };
-    let mut lines = vec![
-        format!("base       {}{made_from}", totals(overlay.base)),
-        format!(
-            "  {} taken as they are, and {} made of its bytes",
-            counted(overlay.unchanged, "tensor"),
-            overlay.rearranged
-        ),
-        "recipe".into(),
-    ];
-    let stages = overlay.recipe["stage"].as_array().into_iter().flatten();
-    lines.extend(stages.map(|stage| format!("  {}", clipped(&stage.to_string()))));
-    lines.push("an overlay: `ckptforge apply BASE OVERLAY DST` makes the model".into());
-    lines
-}
-
-pub fn inspection(inspection: &Inspection) -> Vec<String> {
-    let mut lines = tensor_table(&inspection.folded);
-    let files = counted(inspection.files.len(), "file");
-    lines.push(String::new());
-    lines.push(format!("total      {} in {files}", totals(inspection.input)));
-    lines.extend(inspection.ranks.map(|ranks| format!("ranks      {ranks}, shown merged")));
-    for (dtype, of_dtype) in &inspection.dtypes {
-        lines.push(format!("  {dtype:8} {}", totals(*of_dtype)));
-    }
-    if !inspection.components.is_empty() {
-        lines.push("components".into());
-        lines.extend(component_lines(&inspection.components));
-    }
-    lines.push(format!("quantised  {}", layouts(inspection)));
-    if let Some(method) = &inspection.quant_method {
-        lines.push(format!("method     {method}"));
-    }
-    if let Some(architecture) = &inspection.architecture {
-        lines.push(format!("GGUF       {architecture}, with {}", counted(inspection.metadata.len(), "key")));
-    }
-    if let Some(family) = &inspection.family {
-        let dialect = family.dialect.as_deref().unwrap_or("mixed or ambiguous");
-        lines.push(format!("key map    {}, dialect {dialect}", family.map));
-    }
-    if !inspection.made_by.is_empty() {
-        lines.push(format!("made by    ckptforge: {}", inspection.made_by.join(", ")));
-    }
-    if let Some(overlay) = &inspection.overlay {
-        lines.extend(overlay_lines(overlay));
-        return lines;
-    }
-    lines.push("loaders".into());
-    lines.extend(loader_lines(&inspection.compatibility));
     lines
 }
 

@@ -11,10 +11,12 @@ pub enum Df11Error {
     )]
     NotPython { pattern: String, syntax: String },
     #[error(
-        "no BF16 weight here is a Linear in a numbered block, so a loader could run none compressed; give --patterns, or use --for storage"
+        "nothing can be compressed for a loader: the model has no BF16 Linear inside a numbered block; give --patterns, or use --for storage"
     )]
     NothingToInfer,
-    #[error("the pattern_dict gives `{group}` to both `{first}` and `{second}`; make the two exclusive")]
+    #[error(
+        "the module `{group}` matches both `{first}` and `{second}` in the pattern_dict; change them so that only one matches"
+    )]
     Overlap { group: String, first: String, second: String },
     #[error(
         "the group `{inner}` lies inside the group `{outer}`; the loader would give wrong results without an error, so keep only one"
@@ -41,9 +43,9 @@ pub enum Df11Error {
     #[error("the source holds no DF11 group")]
     NotCompressed,
     #[error(
-        "no pattern_dict says what these groups hold: {}; give the one that they were made with, by --patterns{}",
+        "no pattern_dict says what these groups hold: {}; pass the one that they were made with as --patterns{}",
         some_of(groups),
-        if fitting.is_empty() { String::new() } else { format!(" (presets that may be it: {})", fitting.join(", ")) }
+        if fitting.is_empty() { String::new() } else { format!(" (presets that could fit: {})", fitting.join(", ")) }
     )]
     UnknownMembers { groups: Vec<String>, fitting: Vec<&'static str> },
     #[error(
@@ -55,10 +57,10 @@ pub enum Df11Error {
     )]
     NoGroupFiles,
     #[error(
-        "the official kernel cannot run DF11 group `{group}`: {problem}; `ckptforge compress` writes it anew"
+        "the official kernel cannot run DF11 group `{group}`: {problem}; run `ckptforge compress` on this checkpoint to write it again"
     )]
     BeyondKernel { group: String, problem: String },
-    #[error("DF11 files do not store shapes, and none is known for {}; give the original model, or a JSON file of shapes, by --shapes", some_of(.0))]
+    #[error("DF11 files do not store shapes, and none is known for {}; pass the original model, or a JSON file of shapes, as --shapes", some_of(.0))]
     UnknownShapes(Vec<String>),
     #[error("DF11 group `{group}` is damaged: {problem}")]
     Damaged { group: String, problem: String },

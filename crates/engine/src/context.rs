@@ -21,6 +21,9 @@ pub struct Tally {
     pub what: String,
     /// How many there are.
     pub count: usize,
+    /// If they are weights of the stage's result, how many weights that has in all.
+    #[serde(skip)]
+    pub among: Option<usize>,
     /// Their names, folded: `layers.{0..77}.attn.o_proj`.
     pub names: Vec<String>,
 }
@@ -58,6 +61,7 @@ pub struct Tallies {
 struct OpenTally {
     what: String,
     names: Vec<String>,
+    among: Option<usize>,
 }
 
 /// Collects the problems, warnings and tallies of planning.
@@ -147,13 +151,13 @@ impl PlanContext {
 
     /// Reports the `entries` of a `kind`, such as "the key map", that match none of `real`.
     pub fn unmatched(&mut self, kind: &str, entries: &[impl AsRef<str>], real: &[impl AsRef<str>]) {
-        self.mismatch(names::describe_unmatched(kind, entries, real));
+        self.mismatch(names::describe_unmatched(kind, entries, None, real));
     }
 
     /// Reports the `--include` patterns that matched nothing. For `--exclude`, that is only a warning.
     pub fn dead_patterns(&mut self, include: &Patterns, exclude: &Patterns, real: &[impl AsRef<str>]) {
         self.unmatched("--include", &include.dead(), real);
-        self.warnings.extend(names::describe_unmatched("--exclude", &exclude.dead(), real));
+        self.warnings.extend(names::describe_unmatched("--exclude", &exclude.dead(), None, real));
     }
 
     /// Reports `message`, if there is one, as a problem, or as a warning under `--allow-unmatched`.
@@ -177,10 +181,25 @@ impl PlanContext {
         add(&mut self.left_alone, why, name.into());
     }
 
+    /// Tells each tally of `weights` or of their modules how many there are in all, so that it can give its share.
+    pub fn count_among<T>(&mut self, weights: &BTreeMap<String, T>) {
+        let is_weight =
+            |name: &String| weights.contains_key(name) || weights.contains_key(&names::weight_of(name));
+        for tally in self.changed.iter_mut().chain(&mut self.left_alone) {
+            if tally.names.iter().all(is_weight) {
+                tally.among = Some(weights.len());
+            }
+        }
+    }
+
     /// What was changed and what was left alone, since the last call.
     pub fn take_tallies(&mut self) -> Tallies {
-        let tally =
-            |OpenTally { what, names }| Tally { what, count: names.len(), names: names::fold(&names) };
+        let tally = |OpenTally { what, names, among }| Tally {
+            what,
+            count: names.len(),
+            among,
+            names: names::fold(&names),
+        };
         Tallies {
             renamed: std::mem::take(&mut self.renamed),
             changed: self.changed.drain(..).map(tally).collect(),
@@ -192,6 +211,6 @@ impl PlanContext {
 fn add(tallies: &mut Vec<OpenTally>, what: &str, name: String) {
     match tallies.iter_mut().find(|tally| tally.what == what) {
         Some(tally) => tally.names.push(name),
-        None => tallies.push(OpenTally { what: what.into(), names: vec![name] }),
+        None => tallies.push(OpenTally { what: what.into(), names: vec![name], among: None }),
     }
 }

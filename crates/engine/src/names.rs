@@ -1,7 +1,9 @@
 //! Dotted tensor names: their segments, their order, and how to show many of them.
 
 use std::cmp::{Ordering, Reverse};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use ckptforge_store::some_of;
 
 /// The module whose weight `name` is: `a.b` for `a.b.weight`.
 pub fn module_of_weight(name: &str) -> Option<&str> {
@@ -194,14 +196,80 @@ pub fn nearest<'a>(wanted: &str, real: &'a [impl AsRef<str>]) -> Option<&'a str>
     finalists.into_iter().take(FINALISTS).min_by_key(distance)
 }
 
+/// How many names a message shows. A list that is no longer needs no folding.
+const SHOWN: usize = 3;
+
+/// The list that `name` is in and its number there: `model.layers` and 7 for `model.layers.7.mlp`.
+fn block_of(name: &str) -> Option<(&str, u32)> {
+    ancestors(name).find_map(|list| Some((list, number(name[list.len() + 1..].split('.').next()?)?)))
+}
+
+/// Sorted numbers as `block 3` or `blocks 2, 8 to 23`.
+fn show_blocks(numbers: &[u32]) -> String {
+    let run = |run: &[u32]| match run {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => run[0].to_string(),
+    };
+    let runs: Vec<String> = numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect();
+    let noun = if numbers.len() == 1 { "block" } else { "blocks" };
+    format!("{noun} {}", some_of(&runs))
+}
+
+/// Sorts `absent` into the blocks that `real` lacks altogether, as phrases, and the other names.
+fn absent_blocks(
+    absent: Vec<&str>,
+    real: impl IntoIterator<Item = impl AsRef<str>>,
+) -> (Vec<String>, Vec<&str>) {
+    if absent.len() <= SHOWN {
+        return (Vec::new(), absent);
+    }
+    // A list has an entry only if some of its blocks are there. Otherwise the names are wrong, and not the depth.
+    let wanted: HashSet<&str> = absent.iter().filter_map(|name| Some(block_of(name)?.0)).collect();
+    let mut present: HashMap<&str, HashSet<u32>> = HashMap::new();
+    for name in real {
+        let Some((list, block)) = block_of(name.as_ref()) else { continue };
+        // An entry may leave out the start of a name, as `layers.3` does for `model.layers.3`.
+        let tails = list.match_indices('.').map(|(at, _)| &list[at + 1..]);
+        for list in tails.chain([list]).filter_map(|tail| wanted.get(tail)) {
+            present.entry(list).or_default().insert(block);
+        }
+    }
+    let mut lacking: BTreeMap<&str, BTreeSet<u32>> = BTreeMap::new();
+    let mut others = Vec::new();
+    for name in absent {
+        match block_of(name) {
+            Some((list, block)) if present.get(list).is_some_and(|blocks| !blocks.contains(&block)) => {
+                lacking.entry(list).or_default().insert(block);
+            }
+            _ => others.push(name),
+        }
+    }
+    let phrase = |(list, blocks)| format!("{} of `{list}`", show_blocks(&Vec::from_iter(blocks)));
+    (lacking.into_iter().map(phrase).collect(), others)
+}
+
+/// Like [`fold`], for names that are not among `real`. Blocks that `real` lacks altogether come first, as in
+/// ``blocks 8 to 23 of `model.layers` ``.
+pub fn fold_absent(
+    absent: &[impl AsRef<str>],
+    real: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Vec<String> {
+    let (blocks, others) = absent_blocks(absent.iter().map(AsRef::as_ref).collect(), real);
+    [blocks, fold(others)].concat()
+}
+
 /// Says which `entries` of a `kind` match nothing, and what is nearest. `None` if there are none.
+/// `total` is how many entries there are in all, if they come from a file that has a count.
 pub fn describe_unmatched(
     kind: &str,
     entries: &[impl AsRef<str>],
+    total: Option<usize>,
     real: &[impl AsRef<str>],
 ) -> Option<String> {
-    const SHOWN: usize = 3;
-    let describe = |entry: &str| match nearest(entry, real) {
+    if entries.is_empty() {
+        return None;
+    }
+    let describe = |entry: &&str| match nearest(entry, real) {
         // The two may look alike, and differ in how an accent or a space is encoded.
         Some(nearest) if !entry.is_ascii() => {
             format!("`{}` (nearest: `{}`)", entry.escape_default(), nearest.escape_default())
@@ -209,12 +277,15 @@ pub fn describe_unmatched(
         Some(nearest) => format!("`{entry}` (nearest: `{nearest}`)"),
         None => format!("`{entry}`"),
     };
-    let shown =
-        entries.iter().take(SHOWN).map(|entry| describe(entry.as_ref())).collect::<Vec<_>>().join(", ");
-    match entries.len().checked_sub(1)? {
-        ..SHOWN => Some(format!("{kind}: nothing matches {shown}")),
-        _ => Some(format!("{kind}: nothing matches {shown} and {} more", entries.len() - SHOWN)),
-    }
+    let (blocks, others) = absent_blocks(entries.iter().map(AsRef::as_ref).collect(), real);
+    let count = blocks.len() + others.len();
+    let shown: Vec<String> = blocks.into_iter().chain(others.iter().map(describe)).take(SHOWN).collect();
+    let more = if count > SHOWN { format!(" and {} more", count - SHOWN) } else { String::new() };
+    let share = match total {
+        Some(total) if entries.len() > SHOWN => format!("{} of its {total} entries: ", entries.len()),
+        _ => String::new(),
+    };
+    Some(format!("{kind}: nothing matches {share}{}{more}", shown.join(", ")))
 }
 
 #[cfg(test)]
@@ -233,6 +304,30 @@ mod tests {
         let lines = fold_with_bytes(names.iter().map(|name| (name, 2)));
         assert_eq!(lines.iter().map(|line| (line.name.as_str(), line.count)).collect::<Vec<_>>(), expected);
         assert!(lines.iter().all(|line| line.bytes == 2 * line.count as u64));
+    }
+
+    fn modules(list: &str, blocks: impl Iterator<Item = u32>) -> Vec<String> {
+        blocks.flat_map(|block| ["q", "k"].map(|module| format!("{list}.{block}.{module}"))).collect()
+    }
+
+    #[test]
+    fn absent_names_fold_to_blocks_only_where_whole_blocks_are_absent() {
+        let real = modules("model.layers", 0..8);
+        let mut absent = modules("model.layers", (8..24).chain([30]));
+        absent.extend(["model.layers.2.v".into(), "model.layers.3.v".into(), "vision.0.q".into()]);
+        let expected = ["blocks 8 to 23, 30 of `model.layers`", "model.layers.{2,3}.v", "vision.0.q"];
+        assert_eq!(fold_absent(&absent, &real), expected);
+    }
+
+    #[test]
+    fn many_unmatched_entries_get_their_share() {
+        let real = modules("model.layers", 0..8);
+        assert_eq!(
+            describe_unmatched("the map", &modules("layers", 8..24), Some(48), &real).unwrap(),
+            "the map: nothing matches 32 of its 48 entries: blocks 8 to 23 of `layers`"
+        );
+        let misspelt = describe_unmatched("the map", &modules("model.layer", 0..8), Some(16), &real).unwrap();
+        assert!(misspelt.contains("(nearest: `model.layers.0.q`)") && misspelt.ends_with("and 13 more"));
     }
 
     #[test]

@@ -10,7 +10,7 @@ pub enum Unknown {
     Method { home: String, method: String },
     #[error("{home} describes a quantisation that ckptforge does not read, with the keys {}", some_of(keys))]
     Nameless { home: String, keys: Vec<String> },
-    #[error("{home} is no JSON object that describes a quantisation")]
+    #[error("{home} is not a JSON object that describes a quantisation")]
     Unreadable { home: String },
     #[error(
         "{home} has settings that ckptforge does not know, and that may change the values: {}",
@@ -37,13 +37,13 @@ pub enum FormatError {
     #[error("cannot {verb} this model: {cause}")]
     NotUnderstood { verb: &'static str, cause: Unknown },
     #[error(
-        "no config block can describe the result, and only that block says that these have blocks of {block:?}: {}; \
+        "no quantization_config can describe the result, and without one a loader cannot know that these weights have blocks of {block:?}: {}; \
          dequantize them first",
         some_of(weights)
     )]
     BlockSizeLost { block: [usize; 2], weights: Vec<String> },
     #[error(
-        "ckptforge can write no config block for the result, and these need that of {method}: {}; dequantize them all first",
+        "these weights would stay in the format of {method}, whose config block ckptforge cannot write for the result: {}; dequantize them all first",
         some_of(weights)
     )]
     BlockLost { method: &'static str, weights: Vec<String> },

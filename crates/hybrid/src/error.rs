@@ -8,11 +8,13 @@ use ckptforge_engine::some_of;
 pub enum HybridError {
     #[error("give one of --bit-map, --keep-experts and --fit")]
     NeedsOneChoice,
-    #[error("--scores ranks experts for --keep-experts or --fit; a bit map has chosen them already")]
+    #[error(
+        "--scores cannot be used with --bit-map, since a bit map has chosen the experts already; use --keep-experts or --fit"
+    )]
     ScoresWithBitMap,
     #[error("--scale-rule is for the NF3 experts: weighted or absmax")]
     NotAnNf3Rule,
-    #[error("--donor gives NVFP4 experts, so it does not go with --kept-format mxfp4")]
+    #[error("--donor gives NVFP4 experts, so it cannot be used with --kept-format mxfp4")]
     DonorWithMxfp4,
     #[error("the source has no routed experts, such as `model.layers.3.mlp.experts.0.gate_proj.weight`")]
     NoExperts,
@@ -34,15 +36,17 @@ pub enum HybridError {
         "the loaders of a hybrid would misread this model, since its experts or its tier are not all in the formats that they take"
     )]
     NotAHybrid,
-    #[error("the donor cannot give these, since {why}: {}", some_of(names))]
+    #[error("these experts cannot be copied from the donor, since {why}: {}", some_of(names))]
     Donor { why: DonorFault, names: Vec<String> },
-    #[error("the expert that has `{0}` has no down projection")]
+    #[error("`{0}` belongs to an expert that has no down projection")]
     NoDownProjection(String),
     #[error("{}: it has no statistics of routed experts, such as `blk.3.ffn_down_exps.weight`", .0.display())]
     NoExpertStatistics(PathBuf),
     #[error("`{0}` is not BF16, F16 or F32, or holds NaN or infinity")]
     NoEnergy(String),
-    #[error("there is no module for the tier")]
+    #[error(
+        "there is no module for the tier: no attention projection, shared expert or dense MLP is selected"
+    )]
     EmptyTier,
 }
 

@@ -12,24 +12,24 @@ pub struct Hybrid {
     #[arg(long, value_name = "FILE")]
     pub(crate) tier: Option<Input>,
 
-    /// Leave the modules that match out of the tier
+    /// Take the modules that match out of the tier, so that they are not quantised
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) exclude: Vec<String>,
 
-    /// {"layer": [4 for kept or 3 for NF3, for each expert]}, or a config.json with `hybrid_bit_map`
+    /// A JSON file with each expert's bits, such as {"1": [4, 3, 3, 4]}, or a config.json with `hybrid_bit_map`
     #[arg(long, value_name = "FILE")]
     pub(crate) bit_map: Option<Input>,
 
-    /// Keep the N best experts of each layer
+    /// Keep the N best experts of each layer; the others become NF3
     #[arg(long, value_name = "N")]
     pub(crate) keep_experts: Option<usize>,
 
-    /// Keep as many experts as fit in this much tensor data
+    /// Keep as many experts as fit in an output of this size, such as 350GB
     #[arg(long, value_name = "SIZE")]
     pub(crate) fit: Option<Size>,
 
-    /// {"layer": [a number for each expert]}, of which the highest are kept [default: those of `ckptforge score`]
+    /// A JSON file with each expert's score, such as {"1": [9, 1, 1, 5]}; the highest are kept [default: those of `ckptforge score`]
     #[arg(long, value_name = "FILE")]
     pub(crate) scores: Option<Input>,
 
@@ -63,7 +63,7 @@ pub struct Hybrid {
 pub(crate) enum Dense {
     #[default]
     Mxfp8,
-    /// As it is, to be quantised at load
+    /// Unquantised, for a loader that quantises it as it loads
     Bf16,
 }
 

@@ -18,7 +18,7 @@ pub(crate) enum MergeError {
     )]
     NotHeld(Checksum),
     #[error(
-        "SRC is an adapter, and no model, so `{0}` does not take it; add it to its base model with `ckptforge merge BASE DST --lora SRC`"
+        "SRC is an adapter, not a model, so `{0}` does not take it; add it to its base model with `ckptforge merge BASE DST --lora SRC`"
     )]
     AdapterAsSource(&'static str),
     #[error("the adapter holds NaN or infinity in `{0}`")]
@@ -71,7 +71,7 @@ impl Problem {
 pub(crate) enum Fault {
     #[error("these tensors are of a {0} adapter, and `merge` takes only LoRA and DoRA")]
     OtherKind(String),
-    #[error("these tensors are no part of a LoRA that ckptforge knows")]
+    #[error("these tensors are not part of any LoRA that ckptforge knows")]
     Unknown,
     #[error("these tensors lack their module's down or up matrix")]
     Incomplete,

@@ -23,7 +23,7 @@ pub(crate) const DEFAULT_SHARD_SIZE: Size = Size(5_000_000_000);
 #[group(skip)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
-    /// The most tensor data in one file of a folder, or in one split of a GGUF; GB is 10^9, GiB 2^30 [default: 5GB; a GGUF is not split]
+    /// The most tensor data in one output file, such as 2GB or 512MiB [default: 5GB; a GGUF is not split]
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_shard_size: Option<Size>,
 
@@ -31,20 +31,20 @@ pub struct Settings {
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<Input>,
 
-    /// The output must open in this loader: choose the format, layout, names and config for it, or refuse
+    /// Choose the format, layout, names and config for this loader, and refuse if it could not open the output
     #[arg(long, value_enum, value_name = "NAME")]
     pub(crate) loader: Option<Loader>,
 
-    /// Of a pipeline or an all-in-one file, convert this component; repeat it for more [default: the denoiser; for cast, all]
+    /// Convert this component of a pipeline or an all-in-one file; may be repeated [default: the denoiser; for cast, all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) component: Vec<String>,
 
-    /// For a GGUF: llama.cpp's name for the tokenizer's way to split text, or `none` to leave the vocabulary out [default: by its definition]
+    /// For a GGUF: the name of llama.cpp's pre-tokenizer, or `none` for no vocabulary [default: detected from tokenizer.json]
     #[arg(long, value_name = "NAME")]
     pub(crate) pre_tokenizer: Option<String>,
 
-    /// Only warn of a pattern or entry that matches nothing
+    /// Warn, rather than fail, when a pattern or an entry of a map matches nothing
     #[arg(long)]
     pub(crate) allow_unmatched: bool,
 

@@ -193,6 +193,7 @@ impl Course {
             self.tiers = ckptforge_hybrid::tiers(model, &self.source, has_importance);
         }
         let is_merge = matches!(step, Step::Merge(_));
+        context.count_among(&model.weights);
         self.record(step, context);
         match self.stages.last() {
             Some(stage) if is_merge => all_in_one::check_stayed_inside(stage, model),

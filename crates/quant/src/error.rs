@@ -23,7 +23,7 @@ pub enum QuantError {
     #[error("--format {format} takes no {}", format!("{option} {value}").trim_end())]
     NotForFormat { format: String, option: &'static str, value: String },
     #[error(
-        "the quanto map asks for `{qtype}` weights in {}, which is no qtype of quanto's",
+        "the quanto map asks for `{qtype}` weights in {}, which is not a qtype of quanto's",
         some_of(modules)
     )]
     UnknownQtype { qtype: String, modules: Vec<String> },
@@ -41,7 +41,7 @@ pub enum QuantError {
     )]
     BesideGptOss,
     #[error(
-        "a hybrid's loaders read only MXFP8 beside its experts; give --format mxfp8, or dequantize it first"
+        "outside its experts, a hybrid's loaders read only MXFP8; give --format mxfp8, or dequantize it first"
     )]
     BesideHybrid,
     #[error(

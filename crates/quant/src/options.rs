@@ -23,12 +23,12 @@ pub struct Quantize {
     #[arg(long, value_name = "FILE")]
     pub(crate) tier: Option<Input>,
 
-    /// Take only the linear layers that match; a pattern that matches none (lm_head) adds what it names
+    /// Quantise only the linear layers that match. A pattern for anything else, such as lm_head, adds it to all of them
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
     pub include: Vec<String>,
 
-    /// Leave alone the weights that match
+    /// Do not quantise the weights that match, such as layers.0
     #[arg(long, value_name = "PAT")]
     #[serde(deserialize_with = "one_or_many")]
     pub exclude: Vec<String>,
@@ -37,11 +37,11 @@ pub struct Quantize {
     #[arg(long, value_enum, value_name = "Q")]
     pub(crate) qtype: Option<Qtype>,
 
-    /// Whose tensor names and config to write, where a format has several
+    /// The tensor names and config to write, for a format that loaders store in different ways
     #[arg(long, value_enum, value_name = "L")]
     pub(crate) layout: Option<LayoutName>,
 
-    /// How mxfp8, mxfp4 and nf3 choose their scales [default: ceil, compressed-tensors and weighted]
+    /// How scales are chosen [default: ceil for mxfp8, compressed-tensors for mxfp4, weighted for nf3]
     #[arg(long, value_enum, value_name = "R")]
     pub(crate) scale_rule: Option<ScaleRule>,
 
@@ -55,7 +55,7 @@ pub struct Quantize {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) asymmetric: bool,
 
-    /// A llama.cpp imatrix of this model: choose the scales of nf3, nvfp4, mxfp4, int4 and GGUF's mixes by its activation statistics
+    /// A llama.cpp imatrix (activation statistics) of this model, for better scales in nf3, nvfp4, mxfp4, int4 and GGUF
     #[arg(long, value_name = "FILE")]
     pub importance: Option<Input>,
 }

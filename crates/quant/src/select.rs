@@ -181,7 +181,8 @@ fn listed_by_map(
             unknown.entry(&entry.weights).or_default().push(module);
         }
     }
-    context.unmatched("the quanto map", &dead, &candidates.modules(|_| true));
+    let real = candidates.modules(|_| true);
+    context.mismatch(names::describe_unmatched("the quanto map", &dead, Some(map.len()), &real));
     if !calibrated.is_empty() {
         context.problem(QuantError::Activations(names::fold(calibrated)));
     }

@@ -55,7 +55,7 @@ pub enum RenameError {
     Unmapped(Vec<String>),
     #[error("the key map cannot be reversed: both `{first}` and `{second}` map to `{target}`")]
     Irreversible { first: String, second: String, target: String },
-    #[error("two names reach one target: {}; give each its own, or --drop one", some_of(.0))]
+    #[error("two tensors would get the same name: {}; give each its own, or --drop one", some_of(.0))]
     Collisions(Vec<String>),
     #[error("`{old}` would be named `{new}`, which a safetensors file cannot hold")]
     UnusableName { old: String, new: String },

@@ -35,8 +35,8 @@ impl LiteralMap {
         let is_backwards =
             dead.len() == self.0.len() && self.0.values().any(|new| known.contains(new.as_str()));
         let hint = if is_backwards { " (its other side does match: see --reverse)" } else { "" };
-        context
-            .mismatch(names::describe_unmatched("the key map", &dead, &real).map(|message| message + hint));
+        let unmatched = names::describe_unmatched("the key map", &dead, Some(self.0.len()), &real);
+        context.mismatch(unmatched.map(|message| message + hint));
 
         let rename =
             |mut item: Item| item.rename(|name| Ok(self.0.get(name).cloned())).map(|lacking| (item, lacking));

@@ -21,7 +21,7 @@ pub struct Rename {
     #[serde(rename = "map", skip_deserializing, skip_serializing_if = "Recorded::is_unset")]
     pub(crate) picked: Recorded,
 
-    /// The dialect to write; without --map, this picks the built-in map that fits
+    /// The dialect (set of names) to write, such as hf or native; without --map, the built-in map that fits is used
     #[arg(long, value_name = "DIALECT")]
     pub(crate) to: Option<String>,
 
@@ -29,12 +29,12 @@ pub struct Rename {
     #[arg(long, value_name = "DIALECT")]
     pub(crate) from: Option<String>,
 
-    /// A number that the map needs and no config gives, such as head_dim=128
+    /// A number that the map needs and the config lacks, such as head_dim=128
     #[arg(long, value_name = "NAME=N")]
     #[serde(deserialize_with = "from_assignments")]
     pub(crate) param: Vec<String>,
 
-    /// Use a literal map from new names to old
+    /// Apply a JSON map backwards, from its new names to its old ones
     #[arg(long)]
     pub(crate) reverse: bool,
 
@@ -52,7 +52,7 @@ pub struct Rename {
     #[serde(deserialize_with = "one_or_many")]
     pub(crate) drop: Vec<String>,
 
-    /// Take this off the names that begin with it
+    /// Remove this prefix from the names that have it
     #[arg(long, value_name = "P")]
     pub(crate) strip_prefix: Option<String>,
 
@@ -61,7 +61,7 @@ pub struct Rename {
     #[serde(serialize_with = "into_pairs", deserialize_with = "from_pairs")]
     pub(crate) sub: Vec<String>,
 
-    /// Put this before every name
+    /// Add this prefix to every name
     #[arg(long, value_name = "P")]
     pub(crate) add_prefix: Option<String>,
 
@@ -69,7 +69,7 @@ pub struct Rename {
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroUsize>,
 
-    /// Keep each tensor in its file and its place, so that the data can be cloned and takes no more disk
+    /// Keep the source's files and tensor order, so that a file system with reflinks needs no new space
     #[arg(long)]
     pub keep_shards: bool,
 

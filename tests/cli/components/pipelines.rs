@@ -38,7 +38,7 @@ fn quantize_takes_the_denoiser_and_carries_the_rest_over_byte_for_byte() {
         [&report["output"], &report["compatibility"]]
     );
     assert_eq!(sandbox.ok("inspect pipeline")["input"], report["input"]);
-    assert_says(&sandbox.text("inspect out"), &["components", "vae/decoder.mid_block"]);
+    assert_says(&sandbox.text("inspect out --all"), &["components", "vae/decoder.mid_block"]);
     sandbox.ok("quantize pipeline out --force --qtype qint8");
 }
 
@@ -136,7 +136,7 @@ fn what_cannot_be_meant_is_refused_by_name() {
             "cast pipeline out --dtype f16 --config pipeline/vae/config.json",
             &["--config takes one component"],
         ),
-        ("quantize pipeline out --overlay", &["--overlay does not go with a whole pipeline"]),
+        ("quantize pipeline out --overlay", &["--overlay cannot be used on a whole pipeline"]),
         ("quantize pipeline out --include absent", &["transformer: ", "absent"]),
         ("dequantize pipeline out", &["no component has anything to dequantize"]),
         ("quantize pipeline out --loader comfyui", &["end DST in .safetensors"]),

@@ -21,6 +21,6 @@ pub enum Undecodable {
     Shifts,
     #[error("its codes and its scales do not fit each other")]
     Mismatch,
-    #[error("quanto does not store the shape of a packed weight; give the original model by --shapes")]
+    #[error("quanto does not store the shape of a packed weight; pass the original model as --shapes")]
     UnknownShape,
 }

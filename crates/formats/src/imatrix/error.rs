@@ -14,7 +14,7 @@ struct Unfit {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Problem {
     #[error(
-        "it is of another model: `{entry}` has the shape {found:?}, where this model needs {expected:?} for `{weight}`"
+        "it belongs to another model: `{entry}` has the shape {found:?}, where this model needs {expected:?} for `{weight}`"
     )]
     Shape { entry: String, found: Vec<usize>, expected: [usize; 2], weight: String },
     #[error(
@@ -38,6 +38,6 @@ impl Problem {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this recipe was made with an imatrix (CRC-32 {0}), which it does not hold; name that file as its `importance`"
+    "this recipe was made with an imatrix (CRC-32 {0}), and records only its checksum; name that file in the stage's `importance`"
 )]
 pub(super) struct NotHeld(pub Checksum);

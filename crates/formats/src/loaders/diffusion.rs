@@ -178,7 +178,7 @@ impl Judge<'_> {
             }
             [layout] if is_tested(layout) => (
                 Status::Tested,
-                format!("{} in {layout} was right {}", models.join(" with "), self.profile.tested_by),
+                format!("{} in {layout} passed a test {}", models.join(" with "), self.profile.tested_by),
             ),
             _ => (
                 Status::Untested,

@@ -37,7 +37,7 @@ pub struct Profile {
     pub title: String,
     /// What a user must know to load with it.
     pub note: Option<String>,
-    /// What `tested` means for it.
+    /// What `tested` means for it. It completes the sentence "This class passed a test".
     pub tested_by: String,
     pub builds: Builds,
     /// The `quant_method`s that it reads. If there are any, it needs a config block.

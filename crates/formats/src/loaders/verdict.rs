@@ -132,7 +132,7 @@ impl Judge<'_> {
                 "there are no facts about this model, whose code must have these names".into(),
             ),
             Some(class) if is_tested && strangers.is_empty() => {
-                (Status::Tested, format!("{class} in {layouts} was right {}", self.profile.tested_by))
+                (Status::Tested, format!("{class} in {layouts} passed a test {}", self.profile.tested_by))
             }
             _ if !strangers.is_empty() => {
                 (Status::Untested, format!("the architecture's usual form has no {}", some_of(&strangers)))

@@ -14,7 +14,7 @@ pub(super) enum DenoiserError {
     #[error("ComfyUI-GGUF reads the denoiser of an all-in-one file, and not `{0}`; leave out --component")]
     OtherComponent(String),
     #[error(
-        "ComfyUI-GGUF cannot load these, which are scalars or no floats: {}; if the model does without them, \
+        "ComfyUI-GGUF cannot load these, which are scalars or not floats: {}; if the model does without them, \
          remove them with `rename --drop`",
         some_of(.0)
     )]

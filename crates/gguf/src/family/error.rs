@@ -20,11 +20,11 @@ pub enum FamilyError {
     UnknownArchitecture { stated: String, known: Vec<String> },
     #[error("the model's class is {stated}, but only {class}, which generates text, has a GGUF form")]
     OtherClass { stated: String, class: String },
-    #[error("the config is of a {model_type}, which is no model of the GGUF architecture `{architecture}`")]
+    #[error("the config is of a {model_type}, which does not match the GGUF architecture `{architecture}`")]
     OtherArchitecture { model_type: String, architecture: String },
     #[error("the config's `{what}` is {value}, but it must be {wanted}")]
     BadValue { what: String, value: String, wanted: &'static str },
-    #[error("the config's values do not give `{formula}`: {cause}")]
+    #[error("cannot compute `{formula}` from the config: {cause}")]
     Formula { formula: String, cause: String },
     #[error("{0}")]
     RunsOtherwise(String),
@@ -56,10 +56,12 @@ pub enum FamilyError {
     #[error("the GGUF's `{key}` is {stored}, but the config makes it {computed}")]
     Disagreement { key: String, stored: String, computed: String },
     #[error(
-        "no usual llama3 rope gives the GGUF's `rope_freqs.weight`; pass the model's config.json with --config"
+        "the GGUF's `rope_freqs.weight` matches none of the usual llama3 rope settings; pass the model's config.json with --config"
     )]
     RopeNotFitted,
-    #[error("the config's rope scaling is not what the GGUF's `rope_freqs.weight`, or the lack of it, says")]
+    #[error(
+        "the config's rope scaling disagrees with the GGUF, which stores such scaling as `rope_freqs.weight`"
+    )]
     RopeDisagrees,
     #[error("`{0}` has a scale that is NaN or negative, which llama.cpp would read as another number")]
     UnfitScale(String),

@@ -152,6 +152,7 @@ impl Place<'_> {
 #[derive(Default)]
 pub struct Misfits {
     missing: Vec<String>,
+    present: Vec<String>,
     shapes: Vec<String>,
     /// Whether a stack lacks an expert, so that the experts after it were not looked for.
     pub lacks_experts: bool,
@@ -160,6 +161,9 @@ pub struct Misfits {
 impl Misfits {
     /// Whether the tensor `name` is there, with the shape that is `wanted` for `place`.
     pub fn fits(&mut self, place: &Place, name: &str, found: Option<&[usize]>, wanted: &[usize]) -> bool {
+        if found.is_some() {
+            self.present.push(name.into());
+        }
         match found {
             Some(found) if found == wanted => return true,
             Some(found) => self.shapes.push(format!("`{name}` is {found:?}, not {wanted:?}")),
@@ -174,7 +178,7 @@ impl Misfits {
 
     pub fn report(self, context: &mut PlanContext) -> Result<()> {
         if !self.missing.is_empty() {
-            context.problem(FamilyError::Missing(names::fold(self.missing)));
+            context.problem(FamilyError::Missing(names::fold_absent(&self.missing, &self.present)));
         }
         if !self.shapes.is_empty() {
             context.problem(FamilyError::Shapes(self.shapes));

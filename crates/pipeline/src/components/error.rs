@@ -14,7 +14,7 @@ pub(crate) enum ComponentError {
     NothingTo(&'static str),
     #[error("{what} takes one component, and these are chosen: {}; name one with --component", chosen.join(", "))]
     Several { what: &'static str, chosen: Vec<String> },
-    #[error("{0} does not go with a whole pipeline; name one component's folder as SRC")]
+    #[error("{0} cannot be used on a whole pipeline; name one component's folder as SRC")]
     NotForPipeline(&'static str),
     #[error("the output would not open in diffusers: {0}")]
     WouldNotOpen(String),

@@ -84,6 +84,9 @@ pub(super) fn import(
     origin: &mut Origin,
     context: &mut PlanContext,
 ) -> Result<Checkpoint> {
+    if gguf.tensors.is_empty() {
+        return Err(GgufError::NoTensors.into());
+    }
     if recipe.settings.overlay || recipe.keeps_shards() {
         return Err(GgufError::WithSource(if recipe.settings.overlay {
             "--overlay"

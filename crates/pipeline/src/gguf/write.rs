@@ -27,6 +27,7 @@ pub(crate) fn convert(
     let (mut gguf, mut course) = export(recipe, source, origin, context)?;
     let step = ending.apply(&mut gguf, context)?;
     context.check()?;
+    context.count_among(&gguf.tensors);
     match step {
         Some(step) => course.record(step, context),
         None => course.add_to_last(context),

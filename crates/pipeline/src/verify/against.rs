@@ -10,7 +10,7 @@ use ckptforge_rename::Rename;
 use super::adapters::Adapters;
 use super::checks::Checks;
 use super::device::Cuda;
-use super::findings::{Measured, Verification, about};
+use super::findings::{Measured, Verification, about, about_absent};
 use super::importance::{Given, describe_weighted};
 use super::replay::{Expected, Selection};
 use super::values::{Comparison, Verdict, Weighting};
@@ -205,9 +205,10 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
     };
     let unplanned = output.weights.iter().filter(is_unplanned);
     let problems = [
-        about(
+        about_absent(
             "tensors are missing (--against takes the direct source; for another tool's names, pass --map)",
             missing.map(|(name, _)| name),
+            output.weights.keys(),
         ),
         about("tensors come from nothing in the source", extra.map(|(name, _)| name)),
         about("tensors have another dtype or shape than the recipe gives", unplanned.map(|(name, _)| name)),
@@ -268,9 +269,12 @@ fn conclude_lossy(tensors: &[&Measured], verification: &mut Verification) {
     }
     let weighted = describe_weighted(tensors);
     let saturated: u64 = tensors.iter().map(|measured| measured.saturated).sum();
+    let values: u64 = tensors.iter().map(|measured| measured.values).sum();
+    let share = 100.0 * saturated as f64 / values.max(1) as f64;
+    let noun = if tensors.len() == 1 { "tensor is" } else { "tensors are" };
     let largest = tensors.iter().map(|measured| measured.largest_error).fold(0.0, f32::max);
     verification.checks.push(format!(
-        "{} {format} tensors are within the {budget} budget: relative RMS at most {worst:.4} of {limit:.4}{weighted}, largest error {largest:.3e}, {saturated} values saturated",
+        "{} {format} {noun} within the {budget} budget: relative RMS at most {worst:.4} (limit {limit:.4}){weighted}, largest error {largest:.3e}, {share:.2}% of values saturated",
         tensors.len()
     ));
 }

@@ -19,16 +19,16 @@ pub enum Device {
 #[command(group = clap::ArgGroup::new("source").multiple(true))]
 #[non_exhaustive]
 pub struct Checks {
-    /// Compare values with this source, through the recorded recipe
+    /// Compare the values with those of the source that it was made from
     #[arg(long, value_name = "SRC", group = "source")]
     pub against: Option<PathBuf>,
-    /// For another tool's output: the key map from the source's names to its
+    /// For another tool's output: the key map from the source's names to the output's
     #[arg(long, value_name = "NAME|FILE", requires = "against")]
     pub map: Option<String>,
-    /// For an overlay: the checkpoint that it is laid over
+    /// For an overlay: its base checkpoint
     #[arg(long, value_name = "BASE", group = "source")]
     pub base: Option<PathBuf>,
-    /// The imatrix that the output was made with: check that it is, and also give the error weighted by it
+    /// The imatrix that the output was made with; confirms its checksum, and adds the error weighted by it
     #[arg(long, value_name = "FILE", requires = "source")]
     pub importance: Vec<PathBuf>,
     /// An adapter that the output was made with. If the output records its recipe, the strength may be left out
@@ -37,7 +37,7 @@ pub struct Checks {
     /// The most error that a lossy tensor may have, in place of its format's budget
     #[arg(long, value_name = "RELATIVE_RMS", requires = "source", value_parser = parse_max_error)]
     pub max_error: Option<f64>,
-    /// Also write the findings as one self-contained page
+    /// Also write the findings as one self-contained HTML page
     #[arg(long, value_name = "FILE.html")]
     pub report: Option<PathBuf>,
     /// Where to decode and compare

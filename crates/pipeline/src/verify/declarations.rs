@@ -15,7 +15,7 @@ use serde_json::json;
 use super::findings::{Verification, about};
 use crate::report::NotChecked;
 
-const CLAIM: &str = "the config and maps tell the truth about the tensors";
+const CLAIM: &str = "the config and maps agree with the tensors";
 
 /// Judges what `checkpoint` declares. It must be as it was opened: no stage may have run on it.
 pub(super) fn check(checkpoint: &Checkpoint, origin: &Origin, verification: &mut Verification) -> Result<()> {

@@ -97,6 +97,9 @@ pub struct Measured {
     pub weighted_relative_rms: Option<f64>,
     /// The largest error of one value.
     pub largest_error: f32,
+    /// How many values it has.
+    #[serde(skip)]
+    pub(crate) values: u64,
     /// How many values were clipped, since their scale could not reach them.
     pub saturated: u64,
     /// How many values are further off than rounding and clipping explain.
@@ -107,6 +110,16 @@ pub struct Measured {
     pub limit: f64,
     /// Whether the tensor is within it.
     pub ok: bool,
+}
+
+/// As [`about`], for names that are not among `real`. Whole blocks that are absent are named as such.
+pub(super) fn about_absent<'a>(
+    message: &str,
+    absent: impl Iterator<Item = &'a String>,
+    real: impl Iterator<Item = impl AsRef<str>>,
+) -> Option<String> {
+    let folded = names::fold_absent(&Vec::from_iter(absent), real);
+    (!folded.is_empty()).then(|| format!("{message}: {}", some_of(&folded)))
 }
 
 /// A message about `names`, if there are any.

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::adapters::Adapters;
 use super::against::conclude;
 use super::checks::{Checks, Device};
-use super::findings::{Verification, about};
+use super::findings::{Verification, about, about_absent};
 use super::gguf_values::Comparison;
 use super::importance::Given;
 use super::structure::check_tensors;
@@ -104,8 +104,10 @@ fn compare(
     }
     let missing = expected.tensors.keys().filter(|name| !found.tensors.contains_key(*name));
     let extra = found.tensors.keys().filter(|name| !expected.tensors.contains_key(*name));
-    let problems =
-        [about("tensors are missing", missing), about("tensors come from nothing in the source", extra)];
+    let problems = [
+        about_absent("tensors are missing", missing, found.tensors.keys()),
+        about("tensors come from nothing in the source", extra),
+    ];
     let pairs =
         found.tensors.iter().filter_map(|(name, entry)| Some((name, entry, expected.tensors.get(name)?)));
     let pairs: Vec<(&String, &Entry, &Entry)> = pairs.collect();

@@ -83,6 +83,7 @@ impl Comparison<'_> {
             relative_rms,
             weighted_relative_rms: None,
             largest_error,
+            values: found.shape().iter().product::<usize>() as u64,
             saturated,
             strays,
             budget,

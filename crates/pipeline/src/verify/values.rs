@@ -178,6 +178,7 @@ impl Comparison<'_> {
             relative_rms,
             weighted_relative_rms,
             largest_error,
+            values: original.floats.spec.shape.iter().product::<usize>() as u64,
             saturated,
             strays,
             budget,

@@ -8,15 +8,15 @@ use ckptforge_engine::{ParseError, clipped};
 pub enum MapError {
     #[error(transparent)]
     Parse(#[from] ParseError),
-    #[error("it extends `{0}`, which is no built-in map")]
+    #[error("it extends `{0}`, which is not a built-in map")]
     UnknownBase(String),
     #[error("it has {0}")]
     Limit(Exceeded),
     #[error("a dialect's `file` must be a plain name, such as `model`")]
     FileNotPlain,
-    #[error("a dialect is like `{0}`, which is not one of those before it")]
+    #[error("a dialect's `like` names `{0}`, which is not a dialect defined before it")]
     UnknownLike(String),
-    #[error("{table} is for `{dialect}`, which is no dialect")]
+    #[error("{table} is for `{dialect}`, which is not a dialect of this map")]
     NoSuchDialect { table: &'static str, dialect: String },
     #[error(
         "the `file` of [own-config] must be a JSON file within the model's folder, and not its config.json"
@@ -53,9 +53,7 @@ pub enum RuleError {
     StackNotNumber,
     #[error("`flat` is for a stacked cell, in a rule with a `count`")]
     MisplacedFlat,
-    #[error(
-        "the placeholder of a `stack` counts up from 0, so nothing can be subtracted from it, nor it from a number"
-    )]
+    #[error("the placeholder of a `stack` counts up from 0, so it cannot be part of a subtraction")]
     NegativeStack,
     #[error("`interleave` is for a cell with one name, in a rule with several parts")]
     MisplacedInterleave,
@@ -72,7 +70,7 @@ pub enum RuleError {
 /// A fault in a formula.
 #[derive(Debug, thiserror::Error)]
 pub enum FormulaError {
-    #[error("`{}` is no formula; between two terms goes `*`, `/` or `==`, with a space on each side", clipped(.0))]
+    #[error("`{}` is not a formula; put `*`, `/` or `==` between terms, with a space on each side", clipped(.0))]
     Malformed(String),
     #[error(
         "`{}` is none of: a number, a key, TENSOR[AXIS], sqrt(TENSOR[AXIS]), has(NAME), lacks(NAME), blocks(MODULE), numbers(NAME with one placeholder)",
@@ -93,10 +91,12 @@ pub enum TemplateError {
     #[error("`{0}` has a `{{` that is never closed")]
     Unclosed(String),
     #[error(
-        "`{{{name}}}` in `{text}` is no placeholder; give it a name, such as `{{layer}}` or `{{2*layer+1}}`, and list any choices under [placeholders]"
+        "`{{{name}}}` in `{text}` is not a placeholder; give it a name, such as `{{layer}}` or `{{2*layer+1}}`, and list any choices under [placeholders]"
     )]
     BadName { name: String, text: String },
-    #[error("the placeholder `{0}` is declared under [placeholders], so it is no number to compute with")]
+    #[error(
+        "the placeholder `{0}` is declared under [placeholders], so it is not a number, and takes no arithmetic"
+    )]
     NotANumber(String),
     #[error(r#"the placeholder `{0}` must be "*", "**" or a list of choices"#)]
     BadDeclaration(String),

@@ -12,11 +12,15 @@ pub(super) enum RankError {
         some_of(.0)
     )]
     NoMap(Vec<String>),
-    #[error("{ranks} ranks cannot share `{param}`, which is {value}; the number of ranks must divide it")]
+    #[error(
+        "`{param}` is {value}, which cannot be divided among {ranks} ranks; the number of ranks must divide it"
+    )]
     Indivisible { ranks: usize, param: String, value: usize },
-    #[error("{ranks} ranks cannot share a layer's {experts} experts; the number of ranks must divide that")]
+    #[error(
+        "a layer's {experts} experts cannot be divided among {ranks} ranks; the number of ranks must divide that"
+    )]
     UnevenExperts { ranks: usize, experts: usize },
-    #[error("cannot split {} among {ranks} ranks, and fewer may do: {why}", some_of(names))]
+    #[error("cannot split {} among {ranks} ranks: {why}; fewer ranks may work", some_of(names))]
     Unsplittable { ranks: usize, names: Vec<String>, why: Obstacle },
     #[error("cannot merge {} from the ranks: {why}", some_of(names))]
     Unmergeable { names: Vec<String>, why: Obstacle },

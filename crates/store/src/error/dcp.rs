@@ -44,7 +44,7 @@ pub enum ShardFault {
     Missing(Vec<usize>),
     #[error("has overlapping shards, at {0:?} and {1:?}")]
     Overlap(Box<[usize]>, Box<[usize]>),
-    #[error("has shards near {0:?} that overlap, or that no straight cuts separate")]
+    #[error("has shards near {0:?} that overlap, or that interlock so that no straight cuts separate them")]
     Interlocked(Vec<usize>),
     #[error("has a shard at {0:?} that reaches beyond the tensor")]
     Outside(Vec<usize>),

@@ -53,7 +53,7 @@ pub enum Fault {
     #[error("tensor `{tensor}` has the GGUF type {id}, which ckptforge does not know")]
     GgufType { tensor: String, id: u32 },
     #[error(
-        "is one of {count} splits, and its name does not lead to the others; name them as in `model-00001-of-{count:05}.gguf`"
+        "is one of {count} splits, and the others cannot be found from its name; name them as in `model-00001-of-{count:05}.gguf`"
     )]
     RenamedSplit { count: u64 },
     #[error("holds its weights only as GGUF; name the file itself: {}", some_of(.0))]
@@ -76,7 +76,7 @@ pub enum Fault {
     BucketAddress,
     #[error("the object store's settings are wrong: {0}")]
     BucketSettings(String),
-    #[error("is a whole bucket; name a folder in it, so that the unfinished output can lie beside that")]
+    #[error("is a whole bucket; name a folder in it, since unfinished output is kept next to DST")]
     WholeBucket,
 
     #[error("holds no .safetensors file, and no PyTorch file")]
@@ -96,7 +96,7 @@ pub enum Fault {
     #[error("the shard `{0}` lies outside the index's folder")]
     ShardOutside(String),
     #[error(
-        "tensor `{tensor}` is not in {shard}, where the index says it is; download both again, or if the entry is stale, get past it with `rename --drop`"
+        "tensor `{tensor}` is not in {shard}, where the index says it is; download both again, or if the entry is stale, skip it with `rename --drop`"
     )]
     NotInShard { tensor: String, shard: String },
     #[error("tensor `{tensor}` is also in {other}; remove the file that does not belong")]
@@ -125,11 +125,13 @@ pub enum Fault {
     HubIsReadOnly,
     #[error("ckptforge does not write to {0}:// locations here; write to a local path, and copy it there")]
     UnwritableScheme(String),
-    #[error("ckptforge does not write {0} files; name a folder, or a file that ends in .safetensors")]
+    #[error(
+        "ckptforge does not write {0} files; name a folder, or a file that ends in .safetensors or .gguf"
+    )]
     UnwritableContainer(&'static str),
     #[error("is a folder, but a single file is to be written")]
     IsAFolder,
-    #[error("is a file; a DST is a folder unless it ends in .safetensors")]
+    #[error("is a file; a DST is a folder unless it ends in .safetensors or .gguf")]
     IsAFile,
     #[error(
         "a mount point or the current folder cannot be replaced in one step; name a new folder inside it"
@@ -137,7 +139,7 @@ pub enum Fault {
     FixedFolder,
     #[error("is in the way, and ckptforge did not write it; move it")]
     ForeignPartial,
-    #[error("is no usable name for a file of the output")]
+    #[error("is not a usable name for a file of the output")]
     UnusableOutputName,
     #[error("its file system has no locks, which --part needs; on Lustre, mount it with `flock`")]
     NoLocks,
