@@ -2,8 +2,10 @@
 //!
 //! A page's `sh` blocks run in order, as one script, in an empty folder. A block marked `sh not-run` needs what a test
 //! lacks, such as a download, a cluster or a GPU, so its ckptforge commands are only parsed. A block marked
-//! `LANGUAGE file=NAME` is saved under that name for the commands after it. Each line of a `text output` block must be
-//! one that the commands print, or `...`.
+//! `LANGUAGE file=NAME` is saved under that name for the commands after it. A `text output` block must be an
+//! excerpt of what the `sh` block before it prints, with `...` at each gap.
+//!
+//! The variable `CKPTFORGE` names another binary to run the pages with, such as an installed one.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,6 +13,8 @@ use std::path::{Path, PathBuf};
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 
 use crate::support::*;
+
+const MARKER: &str = "END_OF_OUTPUT";
 
 #[derive(Default)]
 pub struct Page {
@@ -46,12 +50,17 @@ impl Page {
         page
     }
 
+    /// The page's commands. They print a marker after each `sh` block, so that the output can be divided again.
     fn script(&self) -> String {
         let step = |(info, text): &(String, String)| match info.split_once(" file=") {
             Some((_, name)) => Some(format!("cat > {name} <<'END_OF_BLOCK'\n{text}END_OF_BLOCK\n")),
-            None => (info == "sh").then(|| text.clone()),
+            None => (info == "sh").then(|| format!("{text}echo {MARKER}\n")),
         };
         self.blocks.iter().filter_map(step).collect()
+    }
+
+    fn has_block(&self, info: &str) -> bool {
+        self.blocks.iter().any(|(own, _)| own == info)
     }
 }
 
@@ -107,28 +116,63 @@ fn the_commands_of_every_page_run_as_typed() {
     });
 }
 
+/// The folder of the binary under test: the one that `CKPTFORGE` names, or else this build's.
+fn binary_folder() -> PathBuf {
+    let binary = std::env::var_os("CKPTFORGE").unwrap_or(env!("CARGO_BIN_EXE_ckptforge").into());
+    let binary = std::path::absolute(binary).unwrap();
+    // With any other file, the pages would run whichever ckptforge is on the path.
+    assert!(binary.is_file() && binary.ends_with("ckptforge"), "{} is not ckptforge", binary.display());
+    binary.parent().unwrap().into()
+}
+
 fn run(page: &Page) {
     let sandbox = Sandbox::new();
     sandbox.write("page.sh", page.script());
-    let binaries = Path::new(env!("CARGO_BIN_EXE_ckptforge")).parent().unwrap();
-    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
+    let path = format!("{}:{}", binary_folder().display(), std::env::var("PATH").unwrap());
     // `set -e` overlooks a failure before `&&`, so whatever ckptforge says is looked at too.
     let output = sandbox.program("bash", "-euxo pipefail page.sh").env("PATH", path).output().unwrap();
     let messages = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success() && !messages.contains("\nerror: "),
-        "{}:\n{messages}",
-        page.path.display()
-    );
-    let printed = String::from_utf8_lossy(&output.stdout);
-    let shown =
-        page.blocks.iter().filter(|(info, _)| info == "text output").flat_map(|(_, text)| text.lines());
-    for line in shown.filter(|line| line.trim() != "...") {
-        assert!(
-            printed.lines().any(|printed| printed == line),
-            "{}: no command prints: {line}",
-            page.path.display()
-        );
+    let name = page.path.display();
+    assert!(output.status.success() && !messages.contains("\nerror: "), "{name}:\n{messages}");
+
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let mut outputs = stdout.split(MARKER);
+    let mut printed = "";
+    for (info, text) in &page.blocks {
+        match info.as_str() {
+            "sh" => printed = outputs.next().unwrap(),
+            "text output" => assert!(is_excerpt(text, printed), "{name} shows\n{text}\nbut gets\n{printed}"),
+            _ => {}
+        }
+    }
+}
+
+/// Whether `printed` has the lines of `shown` in their order, with other lines between them only at a `...`.
+fn is_excerpt(shown: &str, printed: &str) -> bool {
+    let shown: Vec<&str> = shown.lines().collect();
+    let printed: Vec<&str> = printed.lines().collect();
+    let mut rest = &printed[..];
+    for run in shown.split(|line| *line == "...").filter(|run| !run.is_empty()) {
+        match rest.windows(run.len()).position(|lines| lines == run) {
+            Some(start) => rest = &rest[start + run.len()..],
+            None => return false,
+        }
+    }
+    true
+}
+
+#[test]
+fn an_excerpt_keeps_the_order_and_marks_its_gaps() {
+    assert!(is_excerpt("a\n...\nc\nd", "a\nb\nc\nd\ne"));
+    for shown in ["a\nc", "c\n...\na", "a\n...\na", "x"] {
+        assert!(!is_excerpt(shown, "a\nb\nc"), "{shown}");
+    }
+}
+
+#[test]
+fn every_page_that_runs_commands_shows_their_output() {
+    for page in pages() {
+        assert_eq!(page.has_block("sh"), page.has_block("text output"), "{}", page.path.display());
     }
 }
 
@@ -147,7 +191,7 @@ fn commands_that_cannot_run_in_a_test_parse() {
 }
 
 #[test]
-fn every_link_leads_somewhere_and_the_readme_leads_to_every_page() {
+fn every_link_leads_somewhere_and_the_index_leads_to_every_page() {
     let pages = pages();
     for page in &pages {
         for link in page.links.iter().filter(|link| !link.starts_with("https://")) {
@@ -158,8 +202,10 @@ fn every_link_leads_somewhere_and_the_readme_leads_to_every_page() {
             assert!(is_there, "{}: {link}", page.path.display());
         }
     }
-    for page in &pages[1..] {
-        let link = format!("docs/{}", page.path.file_name().unwrap().display());
-        assert!(pages[0].links.contains(&link), "the README has no link to {link}");
+    assert!(pages[0].links.contains(&"docs/README.md".into()));
+    let index = Page::read(&in_repository("docs/README.md"));
+    for page in pages[1..].iter().filter(|page| page.path != index.path) {
+        let link = page.path.file_name().unwrap().display().to_string();
+        assert!(index.links.contains(&link), "the index has no link to {link}");
     }
 }

@@ -45,8 +45,8 @@ def test_a_row_is_right_and_as_the_table_says(name, vllm, tmp_path):
         skip_without(vllm)
 
 
-def test_the_readme_has_the_tables_summary():
-    assert table.readme_with(table.committed()) == (table.ROOT / "README.md").read_text()
+def test_the_loaders_page_has_the_tables_summary():
+    assert table.page_with(table.committed()) == table.PAGE.read_text()
 
 
 @pytest.mark.slow

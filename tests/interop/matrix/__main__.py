@@ -22,7 +22,9 @@ parser.add_argument("--diffusion", action="store_true", help="only the rows of d
 parser.add_argument("--only", default="", help="a regex for the loaders and commands to run, such as `vllm.*nvfp4`")
 parser.add_argument("--refusals", action="store_true", help="also print the cells that ckptforge says no to")
 parser.add_argument("--keep", type=Path, help="an empty folder in which to leave the models and outputs")
-parser.add_argument("--write", action="store_true", help="write mappings/loaders/tested and the README's table")
+parser.add_argument(
+    "--write", action="store_true", help="write mappings/loaders/tested and its table in docs/loaders.md"
+)
 arguments = parser.parse_args()
 is_whole = not (arguments.models or arguments.file or arguments.draw is not None)
 if arguments.write and (arguments.only or not is_whole):

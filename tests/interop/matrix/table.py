@@ -1,4 +1,4 @@
-"""The committed table of what is tested, which the binary reads, and the README's summary of it."""
+"""The committed table of what is tested, which the binary reads, and its summary in docs/loaders.md."""
 
 import json
 from collections import defaultdict
@@ -8,6 +8,7 @@ import tomllib
 
 ROOT = Path(__file__).parents[3]
 FOLDER = ROOT / "mappings/loaders/tested"
+PAGE = ROOT / "docs/loaders.md"
 LOADERS = ("transformers", "vllm", "quanto", "dfloat11", "diffusers", "comfyui", "mmgp")
 HEADING = "# Written by `tests/interop/run-matrix --write`: for each class, the layouts in which it was right.\n"
 START = "<!-- The matrix writes this table. -->\n"
@@ -49,8 +50,8 @@ def summary(table):
     return "".join(line + "\n" for line in lines)
 
 
-def readme_with(table):
-    before, after = (ROOT / "README.md").read_text().split(START)
+def page_with(table):
+    before, after = PAGE.read_text().split(START)
     return before + START + summary(table) + after[after.index("\n\n") + 1 :]
 
 
@@ -62,4 +63,4 @@ def write(table):
         keys = {name: json.dumps(name) if "." in name else name for name in classes}
         lines = [f"{keys[name]} = {json.dumps(layouts)}\n" for name, layouts in classes.items()]
         (FOLDER / f"{loader}.toml").write_text(HEADING + "".join(lines))
-    (ROOT / "README.md").write_text(readme_with(committed()))
+    PAGE.write_text(page_with(committed()))
