@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::error::Result;
 use crate::jobs::{self, PREPARED, SOURCE};
 use crate::model;
-use crate::timing::{Bench, OUTPUT, median, print_head, print_row};
+use crate::timing::{Bench, OUTPUT, print_head, print_row};
 
 const LIMIT: f64 = 1.2;
 
@@ -42,7 +42,7 @@ pub fn table(bench: &Bench, source: &Path) -> Result<bool> {
     let mut all_met = true;
     for Job { name, input, command } in JOBS.into_iter().filter(|job| bench.wants(job.name)) {
         let mut reads = Vec::new();
-        let [copy, ours] = bench.interleave(bench.pairs.min(5), |which| {
+        let [copy, ours] = bench.interleave(bench.rounds.min(7), |which| {
             if which == 0 {
                 evict(bench, SOURCE)?;
                 let script = format!("cp -r {SOURCE} {OUTPUT} && sync {OUTPUT}/* {OUTPUT}");
@@ -55,7 +55,7 @@ pub fn table(bench: &Bench, source: &Path) -> Result<bool> {
             Ok(timing)
         })?;
         let ratio = ours.over(&copy);
-        let reads = median(reads);
+        let reads = reads.iter().sum::<f64>() / reads.len() as f64;
         let ours = ours.seconds();
         let copy = copy.seconds();
         // Less than one read means that the source was still cached, so the timing is not valid.

@@ -39,10 +39,10 @@ pub fn table(bench: &Bench) -> Result<bool> {
             let line = format!("{PREPARED}/model.gguf {OUTPUT}/model.gguf {mix} {}", bench.threads);
             theirs.0.push(bench.time(&program, &line)?);
             let line = format!("quantize {WIDE} {OUTPUT}/model.gguf --format {mix}");
-            let [series] = bench.interleave(2, |_| bench.forge(&line))?;
+            let [series] = bench.interleave(3, |_| bench.forge(&line))?;
             forge.0.extend(series.0);
         }
-        // llama-quantize's best time is compared with our median, so that noise does not flatter us.
+        // llama-quantize's best time is compared with our second best, so that noise does not flatter us.
         let their_seconds = theirs.best();
         let their_rss = theirs.rss_mib();
         let ours = forge.seconds();

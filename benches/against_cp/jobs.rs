@@ -6,6 +6,7 @@ use serde_json::{Map, json};
 
 use crate::distributed::{self, Sharding};
 use crate::error::Result;
+use crate::floor::Traffic;
 use crate::published::Published;
 use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
 
@@ -38,6 +39,7 @@ enum Setup {
 pub struct Row {
     pub name: &'static str,
     pub ratio: f64,
+    pub floor: f64,
     pub limit: f64,
     pub is_met: bool,
 }
@@ -67,7 +69,7 @@ const VERIFY: &str = "verify prepared --against source";
 
 const JOBS: &[Job] = &[
     job("rename, four shards", 0.75, "rename source output --map key_map.json --max-shard-size 200MB"),
-    job("rename, one file", 1.0, "rename source output --map key_map.json"),
+    job("rename, one file", 0.9, "rename source output --map key_map.json"),
     job("rename, rope permute", 1.0, "rename source output --to native"),
     job("rename, unstack experts", 1.0, "rename moe output --to per-expert"),
     after(
@@ -90,26 +92,26 @@ const JOBS: &[Job] = &[
     with(Setup::Adapter, "merge a rank-16 LoRA", 1.5, "merge source output --lora adapter"),
     after("rename source prepared --to native", "diff", 1.0, "diff source prepared --map llama"),
     after(QUANTO, "diff quanto", 1.0, "diff source prepared --max-error 0.05"),
-    job("quanto e4m3", 0.75, "quantize source output"),
-    job("quanto e5m2", 0.75, "quantize source output --qtype e5m2"),
-    job("quanto e4m3fnuz", 0.75, "quantize source output --qtype e4m3fnuz"),
+    job("quanto e4m3", 0.65, "quantize source output"),
+    job("quanto e5m2", 0.65, "quantize source output --qtype e5m2"),
+    job("quanto e4m3fnuz", 0.65, "quantize source output --qtype e4m3fnuz"),
     job("quanto qint8", 1.0, "quantize source output --qtype qint8"),
     job("quanto qint4", 1.0, "quantize source output --qtype qint4"),
     job("quanto qint2", 1.0, "quantize source output --qtype qint2"),
-    job("fp8-channel", 0.75, "quantize source output --format fp8-channel"),
-    job("fp8-block", 0.75, "quantize source output --format fp8-block"),
+    job("fp8-channel", 0.65, "quantize source output --format fp8-channel"),
+    job("fp8-block", 0.65, "quantize source output --format fp8-block"),
     job(
         "fp8-block, compressed-tensors",
-        0.75,
+        0.65,
         "quantize source output --format fp8-block --layout compressed-tensors",
     ),
-    job("fp8-block, deepseek-v4", 0.75, "quantize source output --format fp8-block --layout deepseek-v4"),
-    job("fp8-comfy", 0.75, "quantize source output --format fp8-comfy"),
-    job("mxfp8", 0.75, "quantize source output --format mxfp8"),
-    job("mxfp4", 0.75, "quantize source output --format mxfp4"),
-    job("nvfp4", 0.75, "quantize source output --format nvfp4"),
-    job("nf3", 1.3, "quantize source output --format nf3"),
-    job("hybrid, with scoring", 1.3, "hybrid moe output --keep-experts 4"),
+    job("fp8-block, deepseek-v4", 0.65, "quantize source output --format fp8-block --layout deepseek-v4"),
+    job("fp8-comfy", 0.65, "quantize source output --format fp8-comfy"),
+    job("mxfp8", 0.65, "quantize source output --format mxfp8"),
+    job("mxfp4", 0.65, "quantize source output --format mxfp4"),
+    job("nvfp4", 0.65, "quantize source output --format nvfp4"),
+    job("nf3", 1.0, "quantize source output --format nf3"),
+    job("hybrid, with scoring", 1.0, "hybrid moe output --keep-experts 4"),
     job("mxfp4 by importance", 2.0, "quantize source output --format mxfp4 --importance source.imatrix"),
     job("nvfp4 by importance", 2.0, "quantize source output --format nvfp4 --importance source.imatrix"),
     job("nf3 by importance", 2.0, "quantize source output --format nf3 --importance source.imatrix"),
@@ -118,13 +120,13 @@ const JOBS: &[Job] = &[
     after(QUANTO, "dequantize quanto", 1.0, "dequantize prepared output"),
     after(FP8_BLOCK, "dequantize fp8-block", 1.0, "dequantize prepared output"),
     after(NVFP4, "dequantize nvfp4", 1.0, "dequantize prepared output"),
-    job("write int4", 0.8, "quantize v4 output --format int4"),
-    job("write int4, asymmetric", 0.8, "quantize v4 output --format int4 --asymmetric"),
+    job("write int4", 0.65, "quantize v4 output --format int4"),
+    job("write int4, asymmetric", 0.65, "quantize v4 output --format int4 --asymmetric"),
     job("write int8", 0.8, "quantize v4 output --format int8"),
     job("write int8-convrot", 1.2, "quantize v4 output --format int8-convrot"),
-    job("write nvfp4, comfy", 0.8, "quantize v4 output --format nvfp4 --layout comfy"),
-    job("write mxfp8, comfy", 0.8, "quantize v4 output --format mxfp8 --layout comfy"),
-    on(Published::GptOss, "write mxfp4, gpt-oss", 0.8, "quantize prepared output --format mxfp4"),
+    job("write nvfp4, comfy", 0.65, "quantize v4 output --format nvfp4 --layout comfy"),
+    job("write mxfp8, comfy", 0.65, "quantize v4 output --format mxfp8 --layout comfy"),
+    on(Published::GptOss, "write mxfp4, gpt-oss", 0.65, "quantize prepared output --format mxfp4"),
     job("write unscaled e4m3", 0.8, "cast v4 output --dtype e4m3"),
     job("GGUF, Q8_0", 1.0, "quantize wide output/model.gguf --format q8_0"),
     job("GGUF, Q4_0", 1.0, "quantize wide output/model.gguf --format q4_0"),
@@ -149,7 +151,7 @@ const JOBS: &[Job] = &[
     after(NVFP4, "verify nvfp4", 1.0, VERIFY),
     after(DF11, "verify DF11", 1.0, VERIFY),
     job("DF11 compress", 1.15, "compress source output --patterns patterns.json"),
-    after(DF11, "DF11 decompress", 1.15, "decompress prepared output"),
+    after(DF11, "DF11 decompress", 1.05, "decompress prepared output"),
 ];
 
 pub fn write_maps(bench: &Bench) -> Result<()> {
@@ -167,7 +169,7 @@ pub fn write_maps(bench: &Bench) -> Result<()> {
 }
 
 pub fn table(bench: &Bench) -> Result<Vec<Row>> {
-    print_head("job | time over cp | at most | best over best | seconds | cp seconds | peak RSS, MiB");
+    print_head("job | time over cp | floor | at most | seconds | peak RSS, MiB");
     JOBS.iter().filter(|job| bench.wants(job.name)).map(|job| measure(bench, job)).collect()
 }
 
@@ -183,16 +185,19 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
         None => {}
     }
 
-    // cp copies the largest of what the job reads and writes.
     bench.forge(job.command)?;
-    let folders =
-        job.command.split(' ').filter(|word| [SOURCE, MOE, V4, WIDE, PREPARED, OUTPUT].contains(word));
-    let copied = match folders.max_by_key(|folder| bench.size_of(folder)).ok_or("a job needs a source")? {
-        OUTPUT => fs::rename(bench.path(OUTPUT), bench.path(LARGER)).map(|()| LARGER)?,
-        input => input,
-    };
-    let [copy, ours] = bench.interleave(bench.pairs, |which| {
-        if which == 0 { bench.copy(copied) } else { bench.forge(job.command) }
+    let inputs = job.command.split(' ').filter(|word| [SOURCE, MOE, V4, WIDE, PREPARED].contains(word));
+    let traffic = Traffic { inputs: inputs.collect(), output_bytes: bench.size_of(OUTPUT) };
+    // cp copies the largest of what the job reads and writes.
+    let mut copied = *traffic.inputs.iter().max_by_key(|input| bench.size_of(input)).ok_or("no source")?;
+    if traffic.output_bytes > bench.size_of(copied) {
+        fs::rename(bench.path(OUTPUT), bench.path(LARGER))?;
+        copied = LARGER;
+    }
+    let [copy, floor, ours] = bench.interleave(bench.rounds, |which| match which {
+        0 => bench.copy(copied),
+        1 => traffic.time(bench),
+        _ => bench.forge(job.command),
     })?;
     bench.remove(PREPARED);
     bench.remove(ADAPTER);
@@ -200,11 +205,10 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
 
     let Job { name, limit, .. } = job;
     let ratio = ours.over(&copy);
+    let floor = floor.over(&copy);
+    let seconds = ours.seconds();
     let rss = ours.rss_mib();
-    // Noise only ever adds time, so the ratio of the best runs shows whether noise flattered the median.
-    let best = ours.best() / copy.best();
-    let ours = ours.seconds();
-    let copy = copy.seconds();
-    let cells = format!("{name} | {ratio:.2} | {limit:.2} | {best:.2} | {ours:.2} | {copy:.2} | {rss:.0}");
-    Ok(Row { name, ratio, limit: *limit, is_met: print_row(&cells, ratio <= *limit && rss < MAX_RSS_MIB) })
+    let cells = format!("{name} | {ratio:.2} | {floor:.2} | {limit:.2} | {seconds:.2} | {rss:.0}");
+    let is_met = print_row(&cells, ratio <= *limit && rss < MAX_RSS_MIB);
+    Ok(Row { name, ratio, floor, limit: *limit, is_met })
 }

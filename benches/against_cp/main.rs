@@ -4,6 +4,7 @@ mod adapter;
 mod disk;
 mod distributed;
 mod error;
+mod floor;
 mod gguf;
 mod imatrix;
 mod jobs;
@@ -28,9 +29,8 @@ const MIN_SOURCE_BYTES: u64 = 500_000_000;
 
 #[derive(Parser)]
 struct Arguments {
-    /// Run only the rows whose names contain this
-    #[arg(default_value = "")]
-    filter: String,
+    /// Run only the rows whose names contain one of these
+    filters: Vec<String>,
     /// Run only these tables [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Table>,
@@ -49,10 +49,19 @@ struct Arguments {
     /// Draw the jobs table in this SVG file
     #[arg(long)]
     plot: Option<PathBuf>,
+    /// The ckptforge to time
+    #[arg(long, default_value = env!("CARGO_BIN_EXE_ckptforge"))]
+    binary: PathBuf,
     #[arg(long, default_value_t = 2)]
     threads: usize,
-    #[arg(long, default_value_t = 15)]
-    pairs: usize,
+    /// How many times each command is timed
+    #[arg(long, default_value_t = 15, alias = "pairs")]
+    rounds: usize,
+    /// Makes this process a floor, which reads these folders
+    #[arg(long, hide = true, value_delimiter = ',')]
+    floor_reads: Vec<PathBuf>,
+    #[arg(long, hide = true, default_value_t = 0)]
+    floor_writes: u64,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
@@ -70,14 +79,20 @@ enum Table {
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
+    if !arguments.floor_reads.is_empty() {
+        floor::run(&arguments.floor_reads, arguments.floor_writes, arguments.threads)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     if !arguments.bench {
         println!("skipped: the benchmark runs under `cargo bench`");
         return Ok(ExitCode::SUCCESS);
     }
     let wants = |table| arguments.only.is_empty() || arguments.only.contains(&table);
-    let bench_in = |parent| Bench::new(parent, arguments.threads, arguments.pairs, &arguments.filter);
+    let binary = std::path::absolute(&arguments.binary)?;
+    let bench_in =
+        |parent| Bench::new(parent, &binary, arguments.threads, arguments.rounds, &arguments.filters);
     let isa = ckptforge_codec::Isa::current().name();
-    println!("{} threads, {} pairs, {isa}", arguments.threads, arguments.pairs);
+    println!("{} threads, {} rounds, {isa}", arguments.threads, arguments.rounds);
 
     let bench = bench_in(&arguments.dir)?;
     let sources = [

@@ -81,7 +81,7 @@ pub fn table(bench: &Bench) -> Result<bool> {
             let [series] = bench.interleave(3, |_| bench.forge(ours))?;
             forge.0.extend(series.0);
         }
-        // The peer's best time is compared with our median, so that noise does not flatter us.
+        // The peer's best time is compared with our second best, so that noise does not flatter us.
         let whole = theirs.best();
         let ours = forge.seconds();
         let is_met = match bar {

@@ -10,7 +10,7 @@ use crate::jobs::Row;
 
 const ROW_PIXELS: u32 = 19;
 
-/// Draws a bar for each job's time, a tick at its limit, and a line at `cp`.
+/// Draws a bar for each job's time, a paler one over it for its floor, a tick at its limit, and a line at `cp`.
 pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
     let count = rows.len() as f64;
     let font = TextStyle::from(("sans-serif", 16));
@@ -26,7 +26,7 @@ pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
         .configure_mesh()
         .disable_mesh()
         .label_style(font.clone())
-        .x_desc("time over cp; the ticks are the limits")
+        .x_desc("time over cp; the paler part is the floor, and the tick is the limit")
         .draw()?;
     chart.draw_series([PathElement::new([(1.0, 0.0), (1.0, count)], BLACK.mix(0.35))])?;
 
@@ -38,6 +38,8 @@ pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
             [(0.0, middle - 0.4), (row.ratio, middle + 0.4)],
             colour.filled(),
         )])?;
+        let floor = [(0.0, middle - 0.4), (row.floor.min(row.ratio), middle + 0.4)];
+        chart.draw_series([Rectangle::new(floor, WHITE.mix(0.35).filled())])?;
         let tick = [(row.limit, middle - 0.4), (row.limit, middle + 0.4)];
         chart.draw_series([PathElement::new(tick, BLACK.stroke_width(2))])?;
         let (start, y) = chart.backend_coord(&(0.0, middle));

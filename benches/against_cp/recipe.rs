@@ -37,7 +37,7 @@ pub fn table(bench: &Bench) -> Result<bool> {
     for next in 1..STAGES.len() {
         run(next - 1, &input(next))?;
     }
-    let [alone @ .., chain] = bench.interleave::<5>(bench.pairs, |stage| run(stage, OUTPUT))?;
+    let [alone @ .., chain] = bench.interleave::<5>(bench.rounds, |stage| run(stage, OUTPUT))?;
     (1..STAGES.len()).for_each(|stage| bench.remove(&input(stage)));
 
     let slowest = alone.iter().max_by(|a, b| a.seconds().total_cmp(&b.seconds())).ok_or("no stages")?;

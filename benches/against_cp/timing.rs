@@ -16,9 +16,6 @@ pub const OUTPUT: &str = "output";
 /// The most memory that a job may use on two threads, not counting its plan.
 pub const MAX_RSS_MIB: f64 = 128.0;
 
-/// The first rounds do not count, because memory that has been free for a while is slow to touch again.
-const WARM_UP_ROUNDS: usize = 2;
-
 #[derive(Clone, Copy)]
 pub struct Timing {
     pub seconds: f64,
@@ -30,8 +27,12 @@ pub struct Timing {
 pub struct Series(pub Vec<Timing>);
 
 impl Series {
+    /// The second fastest time. Noise adds time, and more of it to `cp`, so a median would flatter us. The
+    /// very fastest can be a fluke.
     pub fn seconds(&self) -> f64 {
-        median(self.0.iter().map(|timing| timing.seconds))
+        let mut seconds: Vec<f64> = self.0.iter().map(|timing| timing.seconds).collect();
+        seconds.sort_by(f64::total_cmp);
+        seconds[1.min(seconds.len() - 1)]
     }
 
     pub fn best(&self) -> f64 {
@@ -42,32 +43,38 @@ impl Series {
         self.0.iter().map(|timing| timing.rss_mib).fold(0.0, f64::max)
     }
 
-    /// Divides this series by `other` round by round, and returns the median ratio.
     pub fn over(&self, other: &Series) -> f64 {
-        median(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours.seconds / theirs.seconds))
+        self.seconds() / other.seconds()
     }
-}
-
-pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
-    let mut figures = Vec::from_iter(figures);
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
 }
 
 pub struct Bench {
     folder: tempfile::TempDir,
+    binary: PathBuf,
     pub threads: usize,
-    pub pairs: usize,
-    filter: String,
+    pub rounds: usize,
+    filters: Vec<String>,
 }
 
 impl Bench {
-    pub fn new(parent: &Path, threads: usize, pairs: usize, filter: &str) -> Result<Bench> {
-        Ok(Bench { folder: tempfile::tempdir_in(parent)?, threads, pairs, filter: filter.into() })
+    pub fn new(
+        parent: &Path,
+        binary: &Path,
+        threads: usize,
+        rounds: usize,
+        filters: &[String],
+    ) -> Result<Bench> {
+        Ok(Bench {
+            folder: tempfile::tempdir_in(parent)?,
+            binary: binary.into(),
+            threads,
+            rounds,
+            filters: filters.into(),
+        })
     }
 
     pub fn wants(&self, row: &str) -> bool {
-        row.contains(&self.filter)
+        self.filters.is_empty() || self.filters.iter().any(|filter| row.contains(filter))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -86,7 +93,7 @@ impl Bench {
 
     /// Runs ckptforge with arguments that are split at spaces.
     pub fn forge(&self, line: &str) -> Result<Timing> {
-        self.time(env!("CARGO_BIN_EXE_ckptforge"), &format!("{line} --quiet --threads {}", self.threads))
+        self.time(&self.binary, &format!("{line} --quiet --threads {}", self.threads))
     }
 
     pub fn copy(&self, folder: &str) -> Result<Timing> {
@@ -116,13 +123,10 @@ impl Bench {
         mut run: impl FnMut(usize) -> Result<Timing>,
     ) -> Result<[Series; N]> {
         let mut all = std::array::from_fn(|_| Series::default());
-        for round in 0..WARM_UP_ROUNDS + rounds {
+        for _ in 0..rounds {
             for (which, series) in all.iter_mut().enumerate() {
                 self.remove(OUTPUT);
-                let timing = run(which)?;
-                if round >= WARM_UP_ROUNDS {
-                    series.0.push(timing);
-                }
+                series.0.push(run(which)?);
             }
         }
         self.remove(OUTPUT);
