@@ -73,5 +73,5 @@ def build(folder: Path, common: list[Path], edits: list[Edit], official: str = "
     source.write_text(translate(ours) + translate(official))
     # A faulty driver sees only small inputs, so its time goes in compiling.
     level = "-O0" if edits else "-O1"
-    compiler(*FLAGS, *SANITIZER, level, "-shared", "-I", SOURCES, source, *common, "-o", folder / "libcuda.so")
+    compiler(*FLAGS, *SANITIZER, level, "-shared", "-I", SOURCES, source, *common, "-o", folder / "libcuda.so.1")
     return Driver(folder)

@@ -206,8 +206,14 @@ def test_gpu_check_reports_the_cases_before_the_device_failed(driver: Driver) ->
 
 
 def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_path: Path) -> None:
-    stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so")
+    stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so.1")
     assert "lacks cuInit" in Driver(tmp_path).report(3, "gpu-check")["errors"][0]
+
+
+def test_a_toolkits_stub_does_not_hide_the_driver(driver: Driver, small: Path, tmp_path: Path) -> None:
+    stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so")
+    report = driver.report(0, "verify", small, "--against", small, *CUDA, LD_LIBRARY_PATH=f"{tmp_path}:{driver.folder}")
+    assert "stand-in" in report["device"]
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "mxfp8"])

@@ -90,6 +90,7 @@ bool add_kernel(const char* name, const Kernel& kernel) { return kernels().empla
     std::lock_guard<std::mutex> lock(one_at_a_time)
 
 API cuInit(unsigned) { return setting("STAND_IN_DEVICES", 1) ? SUCCESS : NO_DEVICE; }
+API cuGetErrorName(Result, const char**) { return INVALID_VALUE; }
 API cuDeviceGet(int* found, int ordinal) { return (*found = ordinal) == 0 ? SUCCESS : INVALID_VALUE; }
 API cuDeviceGetName(char* name, int room, int) { return strncpy(name, "stand-in (no GPU)", room), SUCCESS; }
 API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &device, SUCCESS; }

@@ -1,11 +1,8 @@
-//! Loads the driver, opens the first device, and loads the kernels on it.
+//! Opens the first device, and loads the kernels on it.
 
 use std::ffi::CStr;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::result::{self, ctx, device, module, primary_ctx};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-
+use crate::api::{self, ATTRIBUTE_MULTIPROCESSOR_COUNT, Api, Device, Handle, Status, output};
 use crate::error::{Doing, GpuError, PtxProblem};
 use crate::official::OfficialPtx;
 
@@ -14,43 +11,14 @@ const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
 /// The name of dfloat11's kernel. Every other kernel comes from `kernels/kernels.ptx`.
 pub(crate) const OFFICIAL: &CStr = c"decode";
 
-/// The driver functions that this crate calls. cudarc panics if one is missing, so they are looked up first.
-const CALLS: [&str; 26] = [
-    "cuInit",
-    "cuDeviceGet",
-    "cuDeviceGetName",
-    "cuDeviceGetAttribute",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxSetCurrent",
-    "cuModuleLoadData",
-    "cuModuleGetFunction",
-    "cuModuleUnload",
-    "cuMemAlloc_v2",
-    "cuMemFree_v2",
-    "cuMemHostAlloc",
-    "cuMemFreeHost",
-    "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyDtoDAsync_v2",
-    "cuMemsetD8Async",
-    "cuStreamCreate",
-    "cuStreamSynchronize",
-    "cuStreamDestroy_v2",
-    "cuLaunchKernel",
-    "cuEventCreate",
-    "cuEventRecord",
-    "cuEventElapsedTime",
-    "cuEventDestroy_v2",
-];
-
 pub(crate) struct Context {
+    pub api: &'static Api,
     pub name: String,
     pub multiprocessors: u64,
-    device: sys::CUdevice,
-    handle: sys::CUcontext,
-    ours: Option<sys::CUmodule>,
-    official: Option<sys::CUmodule>,
+    device: Device,
+    handle: Handle,
+    ours: Option<Handle>,
+    official: Option<Handle>,
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
@@ -58,38 +26,20 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-fn load_driver() -> Result<(), GpuError> {
-    // SAFETY: this runs the driver library's initialisers, as any use of CUDA does.
-    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) }.ok_or(GpuError::NoDriver)?;
-    // SAFETY: the symbol is only looked up, and never called through this type.
-    let is_missing = |call: &&str| unsafe { library.get::<*const ()>(call.as_bytes()) }.is_err();
-    CALLS.into_iter().find(is_missing).map_or(Ok(()), |call| Err(GpuError::OldDriver(call)))
-}
-
 impl Context {
     pub fn open(official: Option<&OfficialPtx>) -> Result<Context, GpuError> {
-        const OPENING: &str = "opening the device";
-        load_driver()?;
-        let device = result::init().and_then(|()| device::get(0)).doing(OPENING)?;
-        let name = device::get_name(device).doing(OPENING)?;
-        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        // SAFETY: the device came from the driver.
-        let multiprocessors =
-            unsafe { device::get_attribute(device, attribute) }.doing(OPENING)?.max(1) as u64;
-        // SAFETY: the device came from the driver.
-        let handle = unsafe { primary_ctx::retain(device) }.doing(OPENING)?;
-        let mut context = Context { name, multiprocessors, device, handle, ours: None, official: None };
+        let mut context = Context::on_first_device(api::load()?).doing("opening the device")?;
         context.bind()?;
-        // SAFETY: the text ends in a NUL byte.
-        let ours = unsafe { module::load_data(PTX.as_ptr().cast()) };
-        context.ours = Some(ours.map_err(|DriverError(code)| match code {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => GpuError::OutOfMemory("loading the kernels".into()),
-            _ => GpuError::Unloadable(code),
+        let api = context.api;
+        // SAFETY: both texts end in a NUL byte.
+        let load = |text| output(|module| unsafe { (api.cuModuleLoadData)(module, text) });
+        context.ours = Some(load(PTX.as_ptr().cast()).map_err(|status| match status {
+            Status::OUT_OF_MEMORY => GpuError::OutOfMemory("loading the kernels".into()),
+            _ => GpuError::Unloadable(status),
         })?);
         if let Some(ptx) = official {
-            // SAFETY: the text ends in a NUL byte.
-            context.official = Some(match unsafe { module::load_data(ptx.text.as_ptr().cast()) } {
-                Err(DriverError(CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_INVALID_IMAGE)) => {
+            context.official = Some(match load(ptx.text.as_ptr().cast()) {
+                Err(Status::INVALID_PTX | Status::INVALID_IMAGE) => {
                     return Err(ptx.refusal(PtxProblem::Uncompilable));
                 }
                 loaded => loaded.doing("loading the official kernel")?,
@@ -98,21 +48,37 @@ impl Context {
         Ok(context)
     }
 
+    fn on_first_device(api: &'static Api) -> Result<Context, Status> {
+        let mut name = [0u8; 256];
+        // SAFETY: the device comes from the driver, and `name` has the room that the call is told of.
+        unsafe {
+            (api.cuInit)(0).checked()?;
+            let device = output(|device| (api.cuDeviceGet)(device, 0))?;
+            (api.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as i32, device).checked()?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+            let count =
+                output(|count| (api.cuDeviceGetAttribute)(count, ATTRIBUTE_MULTIPROCESSOR_COUNT, device))?;
+            let multiprocessors = count.max(1) as u64;
+            let handle = output(|context| (api.cuDevicePrimaryCtxRetain)(context, device))?;
+            Ok(Context { api, name, multiprocessors, device, handle, ours: None, official: None })
+        }
+    }
+
     /// Makes this context current on the calling thread. Every other driver call needs that.
     pub fn bind(&self) -> Result<(), GpuError> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { ctx::set_current(self.handle) }.doing("choosing the device")
+        unsafe { (self.api.cuCtxSetCurrent)(self.handle) }.checked().doing("choosing the device")
     }
 
     pub fn has_official(&self) -> bool {
         self.official.is_some()
     }
 
-    pub fn function(&self, name: &CStr) -> Result<sys::CUfunction, DriverError> {
+    pub fn function(&self, name: &CStr) -> Result<Handle, Status> {
         let module = if name == OFFICIAL { self.official } else { self.ours };
-        let module = module.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
+        let module = module.ok_or(Status::NOT_FOUND)?;
         // SAFETY: the module is loaded until `self` is dropped.
-        unsafe { module::get_function(module, name.into()) }
+        output(|function| unsafe { (self.api.cuModuleGetFunction)(function, module, name.as_ptr()) })
     }
 }
 
@@ -123,9 +89,9 @@ impl Drop for Context {
         // SAFETY: every lane holds a reference to the context, so no lane is left to use the modules.
         unsafe {
             for module in [self.ours, self.official].into_iter().flatten() {
-                let _ = module::unload(module);
+                let _ = (self.api.cuModuleUnload)(module);
             }
-            let _ = primary_ctx::release(self.device);
+            let _ = (self.api.cuDevicePrimaryCtxRelease_v2)(self.device);
         }
     }
 }

@@ -3,29 +3,27 @@
 use std::path::PathBuf;
 
 use ckptforge_engine::Error;
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::CUresult;
+
+use crate::api::{LoadError, Status};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum GpuError {
-    #[error("no CUDA driver was found: install NVIDIA's, or work without a GPU (--device cpu)")]
-    NoDriver,
+    #[error(transparent)]
+    Load(#[from] LoadError),
     #[error(
-        "libcuda.so is the toolkit's stub, and no CUDA driver: take its `stubs` folder out of LD_LIBRARY_PATH"
+        "libcuda.so.1 is the toolkit's stub, and no CUDA driver: take its `stubs` folder out of LD_LIBRARY_PATH"
     )]
     Stub,
-    #[error("the CUDA driver lacks {0}: install one for CUDA 12.1 or later")]
-    OldDriver(&'static str),
     #[error("the CUDA driver finds no device: check nvidia-smi and CUDA_VISIBLE_DEVICES")]
     NoDevice,
     #[error("CUDA is out of memory while {0}: free some, or choose another GPU with CUDA_VISIBLE_DEVICES")]
     OutOfMemory(String),
     #[error(
-        "CUDA cannot load the kernels ({0:?}): they need a driver for CUDA 12.1, and a GPU of sm_70 or later"
+        "CUDA cannot load the kernels ({0}): they need a driver for CUDA 12.1, and a GPU of sm_70 or later"
     )]
-    Unloadable(CUresult),
-    #[error("CUDA failed while {doing}: {code:?}")]
-    Failed { doing: String, code: CUresult },
+    Unloadable(Status),
+    #[error("CUDA failed while {doing}: {status}")]
+    Failed { doing: String, status: Status },
     #[error("{}: {problem}; --official-ptx takes decode.ptx from the dfloat11 package", path.display())]
     NotOfficial { path: PathBuf, problem: PtxProblem },
     #[error("the device cannot take {0}")]
@@ -57,13 +55,13 @@ pub(crate) trait Doing<T> {
     fn doing(self, doing: &str) -> Result<T, GpuError>;
 }
 
-impl<T> Doing<T> for Result<T, DriverError> {
+impl<T> Doing<T> for Result<T, Status> {
     fn doing(self, doing: &str) -> Result<T, GpuError> {
-        self.map_err(|DriverError(code)| match code {
-            CUresult::CUDA_ERROR_NO_DEVICE => GpuError::NoDevice,
-            CUresult::CUDA_ERROR_STUB_LIBRARY => GpuError::Stub,
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => GpuError::OutOfMemory(doing.into()),
-            _ => GpuError::Failed { doing: doing.into(), code },
+        self.map_err(|status| match status {
+            Status::NO_DEVICE => GpuError::NoDevice,
+            Status::STUB_LIBRARY => GpuError::Stub,
+            Status::OUT_OF_MEMORY => GpuError::OutOfMemory(doing.into()),
+            _ => GpuError::Failed { doing: doing.into(), status },
         })
     }
 }

@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use ckptforge_engine::{Prepared, Result};
-use cudarc::driver::DriverError;
-use cudarc::driver::result::{self, event, stream};
-use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 
+use crate::api::{Api, DeviceAddress, Handle, STREAM_NON_BLOCKING, Status, output};
 use crate::driver::Context;
 use crate::error::{Doing, GpuError};
 
@@ -25,7 +23,7 @@ const PADDING: usize = 128;
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer {
     slot: usize,
-    address: sys::CUdeviceptr,
+    address: DeviceAddress,
     pub len: usize,
 }
 
@@ -44,7 +42,7 @@ pub(crate) fn value<T: Pod>(value: T) -> Argument {
 pub(crate) fn pointer(buffer: impl Into<Option<Buffer>>) -> Argument {
     match buffer.into() {
         Some(buffer) => Argument { traffic: buffer.len, ..value(buffer.address) },
-        None => value::<sys::CUdeviceptr>(0),
+        None => value::<DeviceAddress>(0),
     }
 }
 
@@ -99,27 +97,28 @@ struct Allocation<Address> {
 /// downloaded.
 #[derive(Default)]
 struct Slot {
-    device: Option<Allocation<sys::CUdeviceptr>>,
-    pinned: Option<Allocation<*mut c_void>>,
+    device: Option<Allocation<DeviceAddress>>,
+    pinned: Option<Allocation<*mut u8>>,
 }
 
 impl Slot {
     /// # Safety
     /// No queued work may use the slot.
-    unsafe fn free(&mut self) {
+    unsafe fn free(&mut self, api: &Api) {
         // SAFETY: both came from the driver, and are forgotten here. Nothing can be done about a failure.
         unsafe {
-            let _ = self.device.take().map(|memory| result::free_sync(memory.address));
-            let _ = self.pinned.take().map(|memory| result::free_host(memory.address));
+            let _ = self.device.take().map(|memory| (api.cuMemFree_v2)(memory.address));
+            let _ = self.pinned.take().map(|memory| (api.cuMemFreeHost)(memory.address));
         }
     }
 }
 
 pub(crate) struct Lane {
+    api: &'static Api,
     context: Arc<Context>,
     /// How many of the device's multiprocessors a launch should fill.
     pub multiprocessors: u64,
-    stream: sys::CUstream,
+    stream: Handle,
     slots: Vec<Slot>,
     used: usize,
     pub steps: Vec<Step>,
@@ -135,9 +134,12 @@ fn padded(len: usize) -> usize {
 impl Lane {
     pub fn new(context: Arc<Context>) -> Result<Lane> {
         context.bind()?;
-        let stream = stream::create(stream::StreamKind::NonBlocking).doing("making a stream")?;
+        let api = context.api;
+        // SAFETY: the call only writes its result.
+        let stream = output(|stream| unsafe { (api.cuStreamCreate)(stream, STREAM_NON_BLOCKING) });
+        let stream = stream.doing("making a stream")?;
         let multiprocessors = context.multiprocessors;
-        Ok(Lane { context, multiprocessors, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
+        Ok(Lane { api, context, multiprocessors, stream, slots: Vec::new(), used: 0, steps: Vec::new() })
     }
 
     /// Begins new work on the calling thread. Earlier buffers become invalid, and their memory is reused.
@@ -154,13 +156,13 @@ impl Lane {
     pub fn release(&mut self) -> Result<()> {
         let waited = self.reset();
         // SAFETY: the stream has finished, or has failed for good.
-        self.slots.drain(..).for_each(|mut slot| unsafe { slot.free() });
+        self.slots.drain(..).for_each(|mut slot| unsafe { slot.free(self.api) });
         waited
     }
 
     fn wait(&self) -> Result<(), GpuError> {
         // SAFETY: the stream lives as long as `self`.
-        unsafe { stream::synchronize(self.stream) }.doing("running the kernels")
+        unsafe { (self.api.cuStreamSynchronize)(self.stream) }.checked().doing("running the kernels")
     }
 
     /// Returns a buffer of `len` bytes with arbitrary contents.
@@ -171,8 +173,9 @@ impl Lane {
             Some(Allocation { address, capacity }) if capacity >= padded(len) => address,
             // SAFETY: this slot has not been used since the stream last finished.
             _ => unsafe {
-                slot.free();
-                let address = result::malloc_sync(padded(len)).doing("allocating device memory")?;
+                slot.free(self.api);
+                let address = output(|address| (self.api.cuMemAlloc_v2)(address, padded(len)))
+                    .doing("allocating device memory")?;
                 slot.device = Some(Allocation { address, capacity: padded(len) });
                 address
             },
@@ -201,26 +204,28 @@ impl Lane {
         // borrowed with `self`.
         unsafe {
             if let (None, Some(Allocation { capacity, .. })) = (*pinned, *device) {
-                let address = result::malloc_host(capacity, 0).doing("allocating pinned memory")?;
+                let address = output(|address| (self.api.cuMemHostAlloc)(address, capacity, 0))
+                    .doing("allocating pinned memory")?;
                 address.write_bytes(0, capacity);
                 *pinned = Some(Allocation { address, capacity });
             }
             let Allocation { address, capacity } = pinned.expect("a buffer's slot has device memory");
-            Ok(&mut std::slice::from_raw_parts_mut(address.cast(), capacity)[..padded(buffer.len)])
+            Ok(&mut std::slice::from_raw_parts_mut(address, capacity)[..padded(buffer.len)])
         }
     }
 
     /// Uploads what `fill` writes. It writes straight into pinned memory, while earlier copies and kernels run.
     fn upload_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Buffer> {
         let buffer = self.scratch(len)?;
-        let stream = self.stream;
+        let Lane { api, stream, .. } = *self;
         // SAFETY: the buffer is new.
         let pinned = unsafe { self.pinned(buffer) }?;
         fill(&mut pinned[..len])?;
         pinned[len..].fill(0);
         // SAFETY: both sides hold the padded length, and nothing writes the pinned memory until the
         // stream has finished.
-        unsafe { result::memcpy_htod_async(buffer.address, pinned, stream) }
+        unsafe { (api.cuMemcpyHtoDAsync_v2)(buffer.address, pinned.as_ptr(), pinned.len(), stream) }
+            .checked()
             .doing("copying to the device")?;
         Ok(buffer)
     }
@@ -244,13 +249,14 @@ impl Lane {
 
     /// Waits for the queued work, and then copies the buffer to the host.
     pub fn download<T: Pod>(&mut self, buffer: Buffer) -> Result<Vec<T>> {
-        let stream = self.stream;
+        let Lane { api, stream, .. } = *self;
         self.wait()?;
         // SAFETY: the stream is idle before the copy, and again before its result is read.
         unsafe {
             let pinned = &mut self.pinned(buffer)?[..buffer.len];
-            result::memcpy_dtoh_async(pinned, buffer.address, stream)
-                .and_then(|()| stream::synchronize(stream))
+            (api.cuMemcpyDtoHAsync_v2)(pinned.as_mut_ptr(), buffer.address, pinned.len(), stream)
+                .checked()
+                .and_then(|()| (api.cuStreamSynchronize)(stream).checked())
                 .doing("copying from the device")?;
             Ok(bytemuck::pod_collect_to_vec(pinned))
         }
@@ -274,26 +280,35 @@ impl Lane {
     }
 
     fn start(&self, step: &Step) -> Result<(), GpuError> {
+        let Lane { api, stream, .. } = *self;
         match step {
             // SAFETY: the buffer holds its padded length.
             Step::Clear(buffer) => unsafe {
-                result::memset_d8_async(buffer.address, 0, padded(buffer.len), self.stream).doing("clearing")
+                (api.cuMemsetD8Async)(buffer.address, 0, padded(buffer.len), stream)
+                    .checked()
+                    .doing("clearing")
             },
             // SAFETY: both buffers have the same length.
             Step::Copy { from, to } => unsafe {
-                result::memcpy_dtod_async(to.address, from.address, from.len, self.stream).doing("copying")
+                (api.cuMemcpyDtoDAsync_v2)(to.address, from.address, from.len, stream)
+                    .checked()
+                    .doing("copying")
             },
             Step::Launch { kernel, grid, arguments } => {
                 let mut pointers: Vec<*mut c_void> =
                     arguments.iter().map(|argument| argument.bytes.as_ptr().cast_mut().cast()).collect();
                 // The driver refuses a grid that is too large.
-                let flat = |size: u64| (u32::try_from(size).unwrap_or(u32::MAX), 1, 1);
-                let blocks = flat(grid.blocks);
-                let threads = flat(grid.threads);
+                let blocks = u32::try_from(grid.blocks).unwrap_or(u32::MAX);
+                let threads = grid.threads as u32;
                 let shared = grid.shared_bytes;
                 // SAFETY: the caller of `launch` vouched for the arguments, which the driver only reads.
                 let launch = |function| unsafe {
-                    result::launch_kernel(function, blocks, threads, shared, self.stream, &mut pointers)
+                    let pointers = pointers.as_mut_ptr();
+                    let extra = std::ptr::null_mut();
+                    (api.cuLaunchKernel)(
+                        function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers, extra,
+                    )
+                    .checked()
                 };
                 self.context.function(kernel).and_then(launch).doing(&format!("launching {kernel:?}"))
             }
@@ -314,9 +329,11 @@ impl Lane {
         }
         self.wait()?;
         // SAFETY: both events were recorded, and have happened.
-        let between = |pair: &[Event]| unsafe { event::elapsed(pair[0].0, pair[1].0) };
+        let between = |pair: &[Event]| {
+            output(|millis| unsafe { (self.api.cuEventElapsedTime)(millis, pair[0].handle, pair[1].handle) })
+        };
         match events.windows(2).map(|pair| between(pair).map(|millis| f64::from(millis) / 1e3)).collect() {
-            Err(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED)) => Ok(None),
+            Err(Status::NOT_SUPPORTED) => Ok(None),
             seconds => Ok(Some(seconds.doing(TIMING)?)),
         }
     }
@@ -327,24 +344,29 @@ impl Drop for Lane {
         // Nothing can be done about a failure here.
         let _ = self.release();
         // SAFETY: the stream is not used again.
-        let _ = unsafe { stream::destroy(self.stream) };
+        let _ = unsafe { (self.api.cuStreamDestroy_v2)(self.stream) };
     }
 }
 
 /// A CUDA event, which records when the stream reaches it.
-struct Event(sys::CUevent);
+struct Event {
+    api: &'static Api,
+    handle: Handle,
+}
 
 impl Event {
-    fn now(lane: &Lane) -> Result<Event, DriverError> {
-        let recorded = Event(event::create(CUevent_flags::CU_EVENT_DEFAULT)?);
+    fn now(lane: &Lane) -> Result<Event, Status> {
+        let api = lane.api;
+        // SAFETY: the call only writes its result.
+        let event = Event { api, handle: output(|event| unsafe { (api.cuEventCreate)(event, 0) })? };
         // SAFETY: the event and the stream are both alive.
-        unsafe { event::record(recorded.0, lane.stream) }.map(|()| recorded)
+        unsafe { (api.cuEventRecord)(event.handle, lane.stream) }.checked().map(|()| event)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is not used again.
-        let _ = unsafe { event::destroy(self.0) };
+        let _ = unsafe { (self.api.cuEventDestroy_v2)(self.handle) };
     }
 }

@@ -4,6 +4,7 @@
 
 #![expect(unsafe_code, reason = "every call into CUDA is foreign")]
 
+mod api;
 mod check;
 mod compare;
 mod decode;
