@@ -8,17 +8,17 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PTX = HERE / "kernels.ptx"
+# The oldest GPU that each module serves, and the GPUs for which it is assembled as a check.
+MODULES = {70: ["sm_70", "sm_80"], 89: ["sm_89", "sm_90", "sm_120"]}
 # The last three keep the arithmetic equal to the CPU's.
-OPTIONS = ["--gpu-architecture=compute_70", "--std=c++17", "--fmad=false", "--prec-div=true", "--ftz=false"]
-TARGETS = ["sm_80", "sm_90", "sm_120"]
+OPTIONS = ["--std=c++17", "--fmad=false", "--prec-div=true", "--ftz=false"]
 
 
 def strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(items))(*items)
 
 
-def compile_ptx(libraries: Path) -> bytes:
+def compile_ptx(libraries: Path, capability: int) -> bytes:
     ctypes.CDLL(str(libraries / "libnvrtc-builtins.so.12.1"))
     nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
     program = ctypes.c_void_p()
@@ -35,7 +35,8 @@ def compile_ptx(libraries: Path) -> bytes:
     source = (HERE / "kernels.cu").read_bytes()
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", len(headers), texts, names):
         sys.exit("NVRTC cannot start")
-    failed = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), strings([option.encode() for option in OPTIONS]))
+    options = [f"--gpu-architecture=compute_{capability}", *OPTIONS]
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
     log = fetch("ProgramLog").decode()
     if failed or log:
         sys.exit(f"kernels.cu does not compile cleanly:\n{log}")
@@ -45,20 +46,22 @@ def compile_ptx(libraries: Path) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", type=Path)
-    parser.add_argument("--check", action="store_true", help="compare with kernels.ptx, and write nothing")
+    parser.add_argument("--check", action="store_true", help="compare with the .ptx files, and write nothing")
     parser.add_argument("--no-assemble", action="store_true", help="do not try the result with the assembler")
     arguments = parser.parse_args()
-    ptx = compile_ptx(arguments.tools / "cuda_nvrtc/lib")
-    if not arguments.check:
-        PTX.write_bytes(ptx)
-    elif ptx != PTX.read_bytes():
-        sys.exit("kernels.ptx is out of date: run kernels/ptx")
-    if arguments.no_assemble:
-        return
-    for target in TARGETS:
-        ptxas = arguments.tools / "cuda_nvcc/bin/ptxas"
-        subprocess.run([ptxas, f"-arch={target}", "--warning-as-error", PTX, "-o", os.devnull], check=True)
-    print(f"kernels.ptx is current, and assembles for {', '.join(TARGETS)}")
+    for capability, targets in MODULES.items():
+        path = HERE / f"sm_{capability}.ptx"
+        ptx = compile_ptx(arguments.tools / "cuda_nvrtc/lib", capability)
+        if not arguments.check:
+            path.write_bytes(ptx)
+        elif ptx != path.read_bytes():
+            sys.exit(f"{path.name} is out of date: run kernels/ptx")
+        if arguments.no_assemble:
+            continue
+        for target in targets:
+            assemble = [arguments.tools / "cuda_nvcc/bin/ptxas", "--warning-as-error"]
+            subprocess.run([*assemble, f"-arch={target}", path, "-o", os.devnull], check=True)
+        print(f"{path.name} is current, and assembles for {', '.join(targets)}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ INLINE void decode_codes(const Words4& codes, u32 number, float (&out)[RUN]) {
     auto top_byte = [&](u32 i) { return codes.word[i / 4] << (24 - 8 * (i % 4)); };
     auto top_nibble = [&](u32 i) { return codes.word[i / 8] << (28 - 4 * (i % 8)); };
     if (number == E4M3) {
-        EACH(i, RUN) out[i] = decode_e4m3_top(top_byte(i));
+        decode_e4m3(codes, out);
     } else if (number == E2M1) {
         EACH(i, RUN) out[i] = E2m1::decode_top(top_nibble(i));
     } else if (number == NF3) {

@@ -1,4 +1,4 @@
-// Every kernel, as one module. After a change, run kernels/ptx and commit kernels.ptx.
+// Every kernel, as one module. After a change, run kernels/ptx and commit the .ptx files.
 //
 // Buffers are aligned to 256 bytes and padded to 128, with zeros after an input, so threads move
 // whole runs of values even at the end. The numbers of the enums, the lengths of the runs and the

@@ -1,5 +1,7 @@
-// The float types and the codes. Conversions to BF16 and to FP8 are spelled out, since their
-// instructions need sm_80 and sm_89, and one module serves every GPU.
+// The float types and the codes. GPUs convert to BF16 and to and from FP8 in one instruction from sm_89 on.
+// For older ones, those conversions are spelled out.
+
+#define HAS_CONVERSIONS (__CUDA_ARCH__ >= 890)
 
 enum Type : u32 { BF16, F16, F32, SCALE_E4M3, SCALE_E8M0 };
 enum Number : u32 { E4M3, E5M2, E4M3_FNUZ, INT8, E2M1, NF3, INT4 };
@@ -71,10 +73,19 @@ INLINE u32 narrow_f16(float value) {
     return half;
 }
 
-// The top half of the result is the BF16. `product` must come from arithmetic, whose only NaN is 0x7fffffff.
-INLINE u32 narrow_bf16(float product) {
-    u32 bits = lesser((int)bits_of(product), (int)QUIET_NAN);
-    return bits + 0x7fff + (bits >> 16 & 1);
+// Makes a word of two BF16 values. Both must come from arithmetic, whose only NaN is 0x7fffffff.
+INLINE u32 narrow_bf16(float low, float high) {
+#if HAS_CONVERSIONS
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto rounded = [](float value) {
+        u32 bits = lesser((int)bits_of(value), (int)QUIET_NAN);
+        return bits + 0x7fff + (bits >> 16 & 1);
+    };
+    return __byte_perm(rounded(low), rounded(high), 0x7632);
+#endif
 }
 
 // Rounds to the precision of `type`. A value beyond its range stays beyond it.
@@ -104,7 +115,13 @@ INLINE u32 encode_e4m3(float size) { return E4m3::encode_size(size, E4M3_MAX) & 
 
 INLINE Words4 encode_e4m3(const float (&v)[RUN]) {
     Words4 codes;
+#if HAS_CONVERSIONS
+    u16 pairs[RUN / 2];
+    EACH(i, RUN / 2) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(v[2 * i + 1]), "f"(v[2 * i]));
+    EACH(i, 4) codes.word[i] = pairs[2 * i] | (u32)pairs[2 * i + 1] << 16;
+#else
     EACH(i, 4) codes.word[i] = E4m3::encode_four(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3], E4M3_MAX);
+#endif
     return codes;
 }
 
@@ -121,6 +138,19 @@ INLINE float decode_e4m3_top(u32 word) {
 }
 
 INLINE float decode_e4m3(u32 code) { return decode_e4m3_top(code << 24); }
+
+INLINE void decode_e4m3(const Words4& codes, float (&out)[RUN]) {
+#if HAS_CONVERSIONS
+    EACH(i, RUN / 2) {
+        u32 halves;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((u16)half_of(codes, i)));
+        out[2 * i] = widen_f16(halves);
+        out[2 * i + 1] = widen_f16(halves >> 16);
+    }
+#else
+    EACH(i, RUN) out[i] = decode_e4m3_top(codes.word[i / 4] << (24 - 8 * (i % 4)));
+#endif
+}
 
 INLINE float nf3_level(u32 rank) {
     return rank == 0 ? 0.1275f : rank == 1 ? 0.3563f : rank == 2 ? 0.6047f : 1.0f;

@@ -65,7 +65,7 @@ template <u32 N> INLINE void store_run(void* out, u32 type, u64 run, const float
     }
     Words4 halves[N / 8];
     if (type == BF16) {
-        EACH(i, N / 2) halves[i / 4].word[i % 4] = __byte_perm(narrow_bf16(values[2 * i]), narrow_bf16(values[2 * i + 1]), 0x7632);
+        EACH(i, N / 2) halves[i / 4].word[i % 4] = narrow_bf16(values[2 * i], values[2 * i + 1]);
     } else {
         EACH(i, N / 2) halves[i / 4].word[i % 4] = narrow_f16(values[2 * i]) | narrow_f16(values[2 * i + 1]) << 16;
     }

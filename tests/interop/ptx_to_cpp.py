@@ -48,6 +48,12 @@ ARITHMETIC = {
 }
 # What a conversion does before it changes the type, by its mode.
 CONVERSIONS = {"": "{}", "rn": "{}", "rpi": "ceil({})", "rzi": "greatest({}, 0.0f)", "sat": "saturate({})"}
+# Conversions of two values at once, which share a register.
+PAIRS = {
+    "cvt.rn.bf16x2.f32": "(u32)to_bf16({0}) << 16 | to_bf16({1})",
+    "cvt.rn.satfinite.e4m3x2.f32": "to_e4m3({0}) << 8 | to_e4m3({1})",
+    "cvt.rn.f16x2.e4m3x2": "(u32)e4m3_to_f16({0} >> 8) << 16 | e4m3_to_f16({0})",
+}
 
 
 def size_of(kind: str) -> int:
@@ -152,6 +158,8 @@ class Body:
 def value(parts: list[str], sources: list[str]) -> str:
     """The C++ for the result of an instruction that touches no memory."""
     name, kind = parts[0], parts[-1]
+    if pair := PAIRS.get(".".join(parts)):
+        return pair.format(*sources)
     given = [typed(kind, source) for source in sources]
     match name:
         case "mov" | "cvta":

@@ -55,22 +55,23 @@ def build_common(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.o"))
 
 
-def edited_ptx(folder: Path, edits: list[Edit]) -> str:
-    """Compiles the kernels of kernels/ after `edits`."""
+def edited_kernels(folder: Path, edits: list[Edit]) -> Path:
+    """Compiles a copy of kernels/ after `edits`."""
     kernels = shutil.copytree(ROOT / "kernels", folder / "kernels")
     for name, old, new in edits:
         text = (kernels / name).read_text()
         assert text.count(old) == 1, f"{name} should hold `{old}` once"
         (kernels / name).write_text(text.replace(old, new))
     subprocess.run([kernels / "ptx", "--no-assemble"], check=True)
-    return (kernels / "kernels.ptx").read_text()
+    return kernels
 
 
-def build(folder: Path, common: list[Path], edits: list[Edit], official: str = "") -> Driver:
+def build(folder: Path, common: list[Path], edits: list[Edit], official: str = "", capability: int = 89) -> Driver:
     """A driver that runs the committed PTX, or that of the kernels after `edits`, and the `official` PTX."""
-    ours = edited_ptx(folder, edits) if edits else (ROOT / "kernels/kernels.ptx").read_text()
+    kernels = edited_kernels(folder, edits) if edits else ROOT / "kernels"
+    ours = (kernels / f"sm_{capability}.ptx").read_text()
     source = folder / "kernels.cpp"
-    source.write_text(translate(ours) + translate(official))
+    source.write_text(translate(ours) + translate(official) + f"int CAPABILITY = {capability};\n")
     # A faulty driver sees only small inputs, so its time goes in compiling.
     level = "-O0" if edits else "-O1"
     compiler(*FLAGS, *SANITIZER, level, "-shared", "-I", SOURCES, source, *common, "-o", folder / "libcuda.so.1")

@@ -89,9 +89,13 @@ def assert_as_on_cpu(driver: Driver, status: int, output: Path, source: Path, *o
 
 def test_gpu_check_runs_every_kernel_and_reports_no_timings(driver: Driver, official: Path) -> None:
     report = driver.report(0, "gpu-check", "--official-ptx", official)
-    entries = re.findall(r"\.entry (\w+)", (ROOT / "kernels/kernels.ptx").read_text())
+    entries = re.findall(r"\.entry (\w+)", (ROOT / "kernels/sm_89.ptx").read_text())
     assert {kernel for check in report["checks"] for kernel in check["kernels"]} == {*entries, "decode", "copy"}
     assert report["speeds"] == [] and report["df11_speedup"] is None and "no clock" in report["warnings"][0]
+
+
+def test_gpu_check_passes_on_a_gpu_with_no_fp8_instructions(common: list[Path], tmp_path: Path) -> None:
+    assert stand_in.build(tmp_path, common, [], capability=70).report(0, "gpu-check")["checks"]
 
 
 @pytest.mark.parametrize(

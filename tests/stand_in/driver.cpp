@@ -11,6 +11,9 @@
 
 #include "device.h"
 
+// That of the module which was translated into this library, such as 89 for sm_89.
+extern "C" int CAPABILITY;
+
 namespace {
 
 enum Result {
@@ -97,9 +100,13 @@ API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &device, S
 API cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
-    const int MULTIPROCESSORS = 16;
-    *value = 1;
-    return attribute == MULTIPROCESSORS ? SUCCESS : NOT_SUPPORTED;
+    const int MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
+    switch (attribute) {
+        case MULTIPROCESSORS: return *value = 1, SUCCESS;
+        case CAPABILITY_MAJOR: return *value = CAPABILITY / 10, SUCCESS;
+        case CAPABILITY_MINOR: return *value = CAPABILITY % 10, SUCCESS;
+        default: return NOT_SUPPORTED;
+    }
 }
 
 API cuDevicePrimaryCtxRelease_v2(int) {
@@ -110,6 +117,10 @@ API cuDevicePrimaryCtxRelease_v2(int) {
 API cuModuleLoadData(Module** module, const char* ptx) {
     IN_CONTEXT;
     if (!strstr(ptx, ".version")) return INVALID_PTX;
+    bool is_ours = strstr(ptx, ".entry df11_decode(");
+    if (is_ours && !strstr(ptx, (".target sm_" + std::to_string(CAPABILITY)).c_str())) {
+        fault("the module that was loaded is not the one for this GPU");
+    }
     *module = new Module{ptx};
     return SUCCESS;
 }

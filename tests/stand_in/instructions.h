@@ -30,6 +30,29 @@ template <class T> static inline T greatest(T a, T b) { return a > b || b != b ?
 
 static inline f32 saturate(f32 value) { return least(greatest(value, 0.0f), 1.0f); }
 
+// The next three take and return bits. They go by the values of the codes, and so share no trick with the kernels.
+static inline u16 to_bf16(u32 bits) {
+    f32 value = AS(f32, bits);
+    if (value != value) return 0x7fff;
+    int exponent = greatest(ilogbf(value), -126) - 7;
+    return AS(u32, isinf(value) ? value : (f32)ldexp(nearbyint(ldexp((f64)value, -exponent)), exponent)) >> 16;
+}
+
+static inline u16 e4m3_to_f16(u8 code) {
+    if (code % 128 == 127) return 0x7fff;
+    int exponent = code / 8 % 16, mantissa = code % 8;
+    f32 size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
+    return AS(u16, (f16)(code < 128 ? size : -size));
+}
+
+static inline u8 to_e4m3(u32 bits) {
+    f32 size = fabsf(AS(f32, bits));
+    if (size != size) return 0x7f;
+    size = least(size, 448.0f);
+    int exponent = greatest(ilogbf(size), -6);
+    return (bits >> 31 << 7) + 8 * (exponent + 6) + (int)nearbyintf(ldexpf(size, 3 - exponent));
+}
+
 // Only the top 32 bits of the operand and of the result count.
 static inline f64 rough_reciprocal(f64 value) {
     const u64 TOP = ~0ull << 32;

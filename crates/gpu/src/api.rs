@@ -12,6 +12,8 @@ use libloading::Library;
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 pub(crate) const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
+pub(crate) const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
+pub(crate) const ATTRIBUTE_CAPABILITY_MINOR: c_int = 76;
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
 
 pub(crate) type Device = c_int;

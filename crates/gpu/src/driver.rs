@@ -2,19 +2,24 @@
 
 use std::ffi::CStr;
 
-use crate::api::{self, ATTRIBUTE_MULTIPROCESSOR_COUNT, Api, Device, Handle, Status, output};
+use crate::api::{self, Api, Device, Handle, Status, output};
 use crate::error::{Doing, GpuError, PtxProblem};
 use crate::official::OfficialPtx;
 
-const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
+const SM_70_PTX: &str = concat!(include_str!("../../../kernels/sm_70.ptx"), "\0");
 
-/// The name of dfloat11's kernel. Every other kernel comes from `kernels/kernels.ptx`.
+/// The same kernels, for GPUs that have instructions for FP8.
+const SM_89_PTX: &str = concat!(include_str!("../../../kernels/sm_89.ptx"), "\0");
+
+/// The name of dfloat11's kernel. Every other kernel comes from `kernels/`.
 pub(crate) const OFFICIAL: &CStr = c"decode";
 
 pub(crate) struct Context {
     pub api: &'static Api,
     pub name: String,
     pub multiprocessors: u64,
+    /// The compute capability, such as 90 for sm_90.
+    capability: i32,
     device: Device,
     handle: Handle,
     ours: Option<Handle>,
@@ -31,9 +36,10 @@ impl Context {
         let mut context = Context::on_first_device(api::load()?).doing("opening the device")?;
         context.bind()?;
         let api = context.api;
-        // SAFETY: both texts end in a NUL byte.
+        // SAFETY: every text ends in a NUL byte.
         let load = |text| output(|module| unsafe { (api.cuModuleLoadData)(module, text) });
-        context.ours = Some(load(PTX.as_ptr().cast()).map_err(|status| match status {
+        let ours = if context.capability >= 89 { SM_89_PTX } else { SM_70_PTX };
+        context.ours = Some(load(ours.as_ptr().cast()).map_err(|status| match status {
             Status::OUT_OF_MEMORY => GpuError::OutOfMemory("loading the kernels".into()),
             _ => GpuError::Unloadable(status),
         })?);
@@ -56,11 +62,12 @@ impl Context {
             let device = output(|device| (api.cuDeviceGet)(device, 0))?;
             (api.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as i32, device).checked()?;
             let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-            let count =
-                output(|count| (api.cuDeviceGetAttribute)(count, ATTRIBUTE_MULTIPROCESSOR_COUNT, device))?;
-            let multiprocessors = count.max(1) as u64;
+            let attribute = |which| output(|value| (api.cuDeviceGetAttribute)(value, which, device));
+            let multiprocessors = attribute(api::ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as u64;
+            let major = attribute(api::ATTRIBUTE_CAPABILITY_MAJOR)?;
+            let capability = 10 * major + attribute(api::ATTRIBUTE_CAPABILITY_MINOR)?;
             let handle = output(|context| (api.cuDevicePrimaryCtxRetain)(context, device))?;
-            Ok(Context { api, name, multiprocessors, device, handle, ours: None, official: None })
+            Ok(Context { api, name, multiprocessors, capability, device, handle, ours: None, official: None })
         }
     }
 
