@@ -216,8 +216,8 @@ def test_a_driver_that_lacks_a_call_is_a_clear_error(common: list[Path], tmp_pat
 
 def test_a_toolkits_stub_does_not_hide_the_driver(driver: Driver, small: Path, tmp_path: Path) -> None:
     stand_in.compiler("-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so")
-    report = driver.report(0, "verify", small, "--against", small, *CUDA, LD_LIBRARY_PATH=f"{tmp_path}:{driver.folder}")
-    assert "stand-in" in report["device"]
+    forge("quantize", small, tmp_path / "out")
+    assert_as_on_cpu(driver, 0, tmp_path / "out", small, LD_LIBRARY_PATH=f"{tmp_path}:{driver.folder}")
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "mxfp8"])
