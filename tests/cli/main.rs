@@ -47,6 +47,7 @@ mod layers;
 mod limits;
 mod loaders;
 mod manual;
+mod many_tensors;
 mod merge;
 mod mutations;
 mod not_understood;

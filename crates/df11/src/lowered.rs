@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::mem::take;
 
-use ckptforge_engine::{Checkpoint, Contents, StoredWeight, Tensor};
+use ckptforge_engine::{Checkpoint, Contents, Tensor};
 
 pub struct Lowered {
     pub checkpoint: Checkpoint,
@@ -21,13 +21,12 @@ impl Lowered {
     pub fn take_from(contents: &mut Contents) -> Lowered {
         let mut checkpoint = take(&mut contents.checkpoint);
         let mut weights = Vec::new();
-        for StoredWeight { name, layout, tensors } in take(&mut contents.weights) {
-            weights.push(WeightNames {
-                name,
-                layout,
-                tensors: tensors.iter().map(|(name, _)| name.clone()).collect(),
-            });
-            checkpoint.tensors.extend(tensors);
+        for weight in take(&mut contents.weights).into_vec() {
+            let tensors = weight.tensors().map(|(name, _)| name.to_string()).collect();
+            checkpoint
+                .tensors
+                .extend(weight.tensors().map(|(name, tensor)| (name.to_string(), tensor.clone())));
+            weights.push(WeightNames { layout: weight.layout(), name: weight.name, tensors });
         }
         Lowered { checkpoint, weights }
     }
@@ -36,7 +35,7 @@ impl Lowered {
         for WeightNames { name, layout, tensors } in self.weights {
             let tensors =
                 tensors.iter().filter_map(|name| self.checkpoint.tensors.remove_entry(name)).collect();
-            contents.weights.push(StoredWeight { name, layout, tensors });
+            contents.weights.push(name, layout, tensors);
         }
         contents.checkpoint = self.checkpoint;
     }

@@ -13,7 +13,6 @@ use ckptforge_engine::{
     ScannedOutput, Sink, Spec, Tensor,
 };
 use rayon::prelude::*;
-use serde_json::{Value, json};
 
 use crate::error::Df11Error;
 use crate::group::{Member, Record, SUFFIXES, child_name};
@@ -69,13 +68,14 @@ impl GroupPacker {
     }
 
     /// The group's record for the header. `checksum` gives the checksum of the member with a given number.
-    fn record(&self, checksum: impl Fn(usize) -> Checksum) -> Value {
+    fn record(&self, checksum: impl Fn(usize) -> Checksum) -> String {
         let members = self
             .members
             .iter()
             .enumerate()
             .map(|(index, (member, _))| Member { crc32: Some(checksum(index)), ..member.clone() });
-        json!(Record { members: members.collect(), tied_copy: self.tied_copy.clone() })
+        let record = Record { members: members.collect(), tied_copy: self.tied_copy.clone() };
+        serde_json::to_string(&record).expect("only string keys")
     }
 
     fn count(&self) -> u64 {
@@ -125,6 +125,10 @@ impl Packer for GroupPacker {
         self.members.iter().map(|(member, tensor)| (member.tensor_name(&self.name), tensor.clone())).collect()
     }
 
+    fn input_bytes(&self) -> u64 {
+        self.values.spec.bytes()
+    }
+
     fn fixed_outputs(&self) -> Vec<(String, Spec)> {
         let specs =
             [Spec::new(Dtype::U8, [self.count() as usize]), Spec::new(Dtype::I64, [self.members.len() - 1])];
@@ -142,7 +146,7 @@ impl Packer for GroupPacker {
             .collect()
     }
 
-    fn longest_record(&self) -> Value {
+    fn longest_record(&self) -> String {
         self.record(|_| Checksum::default())
     }
 
@@ -325,7 +329,7 @@ impl Packing for Run<'_> {
         })
     }
 
-    fn record(&self) -> Value {
+    fn record(&self) -> String {
         self.group.record(|member| Checksum(self.sums[member].load(Relaxed)))
     }
 }

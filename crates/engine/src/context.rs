@@ -57,10 +57,11 @@ pub struct Tallies {
     pub left_alone: Vec<Tally>,
 }
 
-/// A tally that is still being collected, so its names are not folded yet.
+/// A tally that is still being collected.
 struct OpenTally {
     what: String,
-    names: Vec<String>,
+    count: usize,
+    names: names::Folding,
     among: Option<usize>,
 }
 
@@ -169,24 +170,24 @@ impl PlanContext {
         }
     }
 
-    pub fn changed(&mut self, what: &str, name: impl Into<String>) {
-        add(&mut self.changed, what, name.into());
+    pub fn changed(&mut self, what: &str, name: impl AsRef<str>) {
+        add(&mut self.changed, what, name.as_ref());
     }
 
     pub fn renamed(&mut self, line: Renamed) {
         self.renamed.push(line);
     }
 
-    pub fn left_alone(&mut self, why: &str, name: impl Into<String>) {
-        add(&mut self.left_alone, why, name.into());
+    pub fn left_alone(&mut self, why: &str, name: impl AsRef<str>) {
+        add(&mut self.left_alone, why, name.as_ref());
     }
 
     /// Tells each tally of `weights` or of their modules how many there are in all, so that it can give its share.
     pub fn count_among<T>(&mut self, weights: &BTreeMap<String, T>) {
         let is_weight =
-            |name: &String| weights.contains_key(name) || weights.contains_key(&names::weight_of(name));
+            |name: &str| weights.contains_key(name) || weights.contains_key(&names::weight_of(name));
         for tally in self.changed.iter_mut().chain(&mut self.left_alone) {
-            if tally.names.iter().all(is_weight) {
+            if tally.names.all(is_weight) {
                 tally.among = Some(weights.len());
             }
         }
@@ -194,12 +195,8 @@ impl PlanContext {
 
     /// What was changed and what was left alone, since the last call.
     pub fn take_tallies(&mut self) -> Tallies {
-        let tally = |OpenTally { what, names, among }| Tally {
-            what,
-            count: names.len(),
-            among,
-            names: names::fold(&names),
-        };
+        let tally =
+            |OpenTally { what, count, names, among }| Tally { what, count, among, names: names.names() };
         Tallies {
             renamed: std::mem::take(&mut self.renamed),
             changed: self.changed.drain(..).map(tally).collect(),
@@ -208,9 +205,11 @@ impl PlanContext {
     }
 }
 
-fn add(tallies: &mut Vec<OpenTally>, what: &str, name: String) {
-    match tallies.iter_mut().find(|tally| tally.what == what) {
-        Some(tally) => tally.names.push(name),
-        None => tallies.push(OpenTally { what: what.into(), names: vec![name], among: None }),
-    }
+fn add(tallies: &mut Vec<OpenTally>, what: &str, name: &str) {
+    let at = tallies.iter().position(|tally| tally.what == what).unwrap_or_else(|| {
+        tallies.push(OpenTally { what: what.into(), count: 0, names: Default::default(), among: None });
+        tallies.len() - 1
+    });
+    tallies[at].count += 1;
+    tallies[at].names.add(name, 0);
 }

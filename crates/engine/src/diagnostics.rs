@@ -1,6 +1,8 @@
 //! Warnings and measurements that arise while the data streams.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ckptforge_codec::Losses;
@@ -15,19 +17,26 @@ struct Findings {
     warnings: BTreeMap<String, BTreeSet<String>>,
     /// The evidence of ruined values, by the weight's name and the command that converts it.
     ruin_checks: BTreeMap<(Arc<str>, &'static str), RuinCheck>,
-    /// The loss of each weight, or `None` if nobody asked to measure it.
-    losses: Option<BTreeMap<String, Losses>>,
+    /// The loss of each weight that was measured.
+    losses: BTreeMap<Arc<str>, Losses>,
     /// The findings of each part of the output, by its name.
     parts: Vec<(String, RunDiagnostics)>,
 }
 
+#[derive(Default)]
+struct Shared {
+    findings: Mutex<Findings>,
+    /// Every block asks this, so it is outside the lock.
+    is_measuring: AtomicBool,
+}
+
 /// Collects findings from every thread of a run. Clones share them.
 #[derive(Clone, Default)]
-pub struct RunDiagnostics(Arc<Mutex<Findings>>);
+pub struct RunDiagnostics(Arc<Shared>);
 
 impl RunDiagnostics {
     fn findings(&self) -> MutexGuard<'_, Findings> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.findings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Findings of their own for the part `name` of the output. Its warnings come with these, after its name.
@@ -45,6 +54,10 @@ impl RunDiagnostics {
     /// Adds the evidence from one block of the weight `name`, which `command` converts.
     /// The weight has so many `values` in all.
     pub fn add_ruin_check(&self, name: &Arc<str>, command: &'static str, values: u64, check: RuinCheck) {
+        // A small weight is one block, and if that is sound it needs no lock.
+        if check.trusts_all(values) {
+            return;
+        }
         let key = (name.clone(), command);
         let checks = &mut self.findings().ruin_checks;
         let mut total = checks.remove(&key).unwrap_or_default();
@@ -80,20 +93,20 @@ impl RunDiagnostics {
 
     /// Asks encoders to measure their loss, which costs time.
     pub fn start_measuring(&self) {
-        self.findings().losses.get_or_insert_default();
+        self.0.is_measuring.store(true, Relaxed);
     }
 
     pub fn is_measuring(&self) -> bool {
-        self.findings().losses.is_some()
+        self.0.is_measuring.load(Relaxed)
     }
 
     /// Adds the loss of one block of `weight`.
-    pub fn measure(&self, weight: &str, loss: Losses) {
-        *self.findings().losses.get_or_insert_default().entry(weight.into()).or_default() += loss;
+    pub fn measure(&self, weight: &Arc<str>, loss: Losses) {
+        *self.findings().losses.entry(weight.clone()).or_default() += loss;
     }
 
     /// What [`RunDiagnostics::measure`] has summed for `weight`.
     pub fn measured(&self, weight: &str) -> Option<Losses> {
-        self.findings().losses.as_ref()?.get(weight).copied()
+        self.findings().losses.get(weight).copied()
     }
 }

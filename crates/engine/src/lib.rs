@@ -25,6 +25,8 @@ mod sharding;
 mod side_file;
 mod size;
 mod spec;
+mod stored;
+mod streamed;
 mod tensor;
 
 pub use blocks::Units;
@@ -33,8 +35,8 @@ pub use checkpoint::{Checkpoint, Origin, check_tensor_count};
 pub use checksum::Checksum;
 pub use ckptforge_store::header::{Metadata, is_usable_name};
 pub use ckptforge_store::{
-    Config, Dtype, ImatrixEntry, ImatrixFile, InputFile, Naming, clipped, document, format, is_file,
-    is_plain_name, limits, some_of,
+    Config, Dtype, ImatrixEntry, ImatrixFile, InputFile, Naming, TensorName, clipped, document, format,
+    is_file, is_plain_name, limits, some_of,
 };
 pub use context::{NameMap, PlanContext, Renamed, Tallies, Tally};
 pub use diagnostics::RunDiagnostics;
@@ -47,8 +49,9 @@ pub use packer::{Outcome, Packer, Packing, ScannedOutput, Sink};
 pub use pattern::{Pattern, Patterns, RegexBudget};
 pub use plan::{Contents, Plan, PlannedTensor};
 pub use progress::Progress;
-pub use sharding::{Sharding, StoredWeight};
+pub use sharding::Sharding;
 pub use side_file::SideFile;
 pub use size::Size;
-pub use spec::{Spec, dtype_of};
-pub use tensor::{Prepared, Scan, Tensor, Transform};
+pub use spec::{Spec, SpecFields, dtype_of};
+pub use stored::{StoredWeight, StoredWeights};
+pub use tensor::{Prepared, Scan, Tensor, Transform, Visit};

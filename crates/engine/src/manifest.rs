@@ -76,9 +76,15 @@ impl Manifest {
     /// `path` is the file that holds `text`.
     pub fn parse(text: &str, path: &Path) -> Result<Manifest> {
         let damaged = |problem: String| Error::rejected(Damaged { path: path.into(), problem });
-        let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
-        format::check(&value, path)?;
-        let manifest: Manifest = parse_value(&value).map_err(|error| damaged(error.to_string()))?;
+        // A tree of values takes several times the memory, so one is built only to say what is wrong.
+        let manifest = match serde_json::from_str::<Manifest>(text) {
+            Ok(manifest) if manifest.format_version <= format::VERSION => manifest,
+            _ => {
+                let value: Value = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
+                format::check(&value, path)?;
+                parse_value(&value).map_err(|error| damaged(error.to_string()))?
+            }
+        };
         match manifest.files.iter().find(|name| !stays_inside(name)) {
             Some(name) => Err(damaged(format!("the file `{}` lies outside its folder", clipped(name)))),
             None => Ok(manifest),
@@ -116,17 +122,14 @@ impl Manifest {
         keyed
     }
 
-    /// The manifest as it is written. It borrows the names, of which there may be a million.
-    pub(crate) fn with_checksums<'a>(
-        &'a self,
-        files: impl IntoIterator<Item = impl IntoIterator<Item = (&'a str, Checksum)>>,
-    ) -> impl Serialize {
+    /// The manifest as it is written. `crc32` is a map that is sorted by its keys.
+    pub(crate) fn with_checksums(&self, crc32: impl Serialize) -> impl Serialize {
         #[derive(Serialize)]
-        struct Whole<'a> {
+        struct Whole<'a, C> {
             #[serde(flatten)]
             manifest: &'a Manifest,
-            crc32: BTreeMap<Cow<'a, str>, Checksum>,
+            crc32: C,
         }
-        Whole { manifest: self, crc32: Manifest::keyed(files) }
+        Whole { manifest: self, crc32 }
     }
 }

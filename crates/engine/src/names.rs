@@ -43,13 +43,37 @@ pub fn is_numbered(module: &str) -> bool {
 
 /// `name` with `*` for each numeric segment: `layers.*.mlp` for `layers.7.mlp`.
 pub fn template(name: &str) -> String {
-    let segments = name.split('.').map(|segment| if number(segment).is_some() { "*" } else { segment });
-    segments.collect::<Vec<_>>().join(".")
+    let mut template = String::with_capacity(name.len());
+    push_template(name, "*", &mut template, drop);
+    template
+}
+
+/// Appends `name` with `hole` for each numeric segment, and passes the numbers to `found`.
+fn push_template(name: &str, hole: &str, template: &mut String, mut found: impl FnMut(u32)) {
+    let mut copied = 0;
+    for (segment, number) in numeric_segments(name) {
+        template.push_str(&name[copied..segment.start]);
+        template.push_str(hole);
+        copied = segment.end;
+        found(number);
+    }
+    template.push_str(&name[copied..]);
+}
+
+fn numeric_segments(name: &str) -> impl Iterator<Item = (std::ops::Range<usize>, u32)> {
+    let mut start = 0;
+    // Splitting bytes is several times as fast as splitting text, for segments this short.
+    name.as_bytes().split(|byte| *byte == b'.').filter_map(move |segment| {
+        let range = start..start + segment.len();
+        start = range.end + 1;
+        segment.first().filter(|byte| byte.is_ascii_digit())?;
+        Some((range.clone(), number(&name[range])?))
+    })
 }
 
 /// The numeric segments of `name`.
 pub fn numbers(name: &str) -> impl Iterator<Item = u32> {
-    name.split('.').filter_map(number)
+    numeric_segments(name).map(|(_, number)| number)
 }
 
 /// By how much each number changes from `old` to `new`. Empty if the two differ in how many numbers they have.
@@ -67,7 +91,10 @@ pub fn split_last(name: &str) -> (&str, &str) {
 
 /// Orders `layers.2` before `layers.10`.
 pub fn natural_order(a: &str, b: &str) -> Ordering {
-    let shared = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+    let words = a.as_bytes().as_chunks::<8>().0.iter().zip(b.as_bytes().as_chunks::<8>().0);
+    let skipped = 8 * words.take_while(|(a, b)| a == b).count();
+    let rest = a.as_bytes()[skipped..].iter().zip(&b.as_bytes()[skipped..]);
+    let shared = skipped + rest.take_while(|(a, b)| a == b).count();
     let start = a.as_bytes()[..shared].iter().rposition(|byte| *byte == b'.').map_or(0, |dot| dot + 1);
     // The first segment that differs decides. If none does, one name is the other's ancestor.
     fn first_segment(rest: &str) -> (Option<u32>, &str) {
@@ -96,45 +123,99 @@ pub struct Line {
 
 /// Like [`fold`], for names that each have a size in bytes.
 pub fn fold_with_bytes(names: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Line> {
-    const HOLE: &str = "\0";
-    let mut by_template: HashMap<String, BTreeMap<Vec<u32>, u64>> = HashMap::new();
+    let mut folding = Folding::default();
     for (name, bytes) in names {
-        let segments = || name.as_ref().split('.');
-        let template: Vec<&str> =
-            segments().map(|segment| if number(segment).is_some() { HOLE } else { segment }).collect();
-        by_template
-            .entry(template.join("."))
-            .or_default()
-            .insert(segments().filter_map(number).collect(), bytes);
+        folding.add(name.as_ref(), bytes);
     }
-    let mut lines = Vec::new();
-    for (template, sizes) in by_template {
-        for sets in products(&sizes.keys().map(Vec::as_slice).collect::<Vec<_>>()) {
-            let mut shown = sets.iter().map(|set| show_numbers(set));
-            let fill =
-                |segment: &str| (segment == HOLE).then(|| shown.next()).flatten().unwrap_or(segment.into());
-            let name = template.split('.').map(fill).collect::<Vec<_>>().join(".");
-            let first: Vec<u32> = sets.iter().filter_map(|set| set.first()).copied().collect();
-            let last: Vec<u32> = sets.iter().filter_map(|set| set.last()).copied().collect();
-            let is_covered = |tuple: &[u32]| {
-                tuple.iter().zip(&sets).all(|(number, set)| set.binary_search(number).is_ok())
+    folding.lines()
+}
+
+const HOLE: &str = "\0";
+
+/// Names that are to be folded. Of each it keeps only the numbers, so a million take little memory.
+#[derive(Default)]
+pub(crate) struct Folding {
+    by_template: HashMap<String, Numbers>,
+    scratch: (String, Vec<u32>),
+}
+
+/// The numbers of the names that have one template, end to end, and where each name's are, with its bytes.
+#[derive(Default)]
+struct Numbers {
+    all: Vec<u32>,
+    names: Vec<(std::ops::Range<u32>, u64)>,
+}
+
+impl Folding {
+    pub fn add(&mut self, name: &str, bytes: u64) {
+        let (template, numbers) = &mut self.scratch;
+        template.clear();
+        push_template(name, HOLE, template, |number| numbers.push(number));
+        let own = match self.by_template.get_mut(template) {
+            Some(own) => own,
+            None => self.by_template.entry(template.clone()).or_default(),
+        };
+        let start = own.all.len() as u32;
+        own.all.append(numbers);
+        own.names.push((start..own.all.len() as u32, bytes));
+    }
+
+    /// Whether `is_true` holds for every name that was added.
+    pub fn all(&self, is_true: impl Fn(&str) -> bool) -> bool {
+        let mut name = String::new();
+        self.by_template.iter().all(|(template, Numbers { all, names })| {
+            let texts = Vec::from_iter(template.split(HOLE));
+            names.iter().all(|(range, _)| {
+                let mut numbers = all[range.start as usize..range.end as usize].iter();
+                name.clear();
+                for text in &texts {
+                    name += text;
+                    name.extend(numbers.next().map(u32::to_string));
+                }
+                is_true(&name)
+            })
+        })
+    }
+
+    pub fn names(self) -> Vec<String> {
+        self.lines().into_iter().map(|line| line.name).collect()
+    }
+
+    fn lines(self) -> Vec<Line> {
+        let mut lines = Vec::new();
+        for (template, Numbers { all, names }) in self.by_template {
+            let tuple = |(range, bytes): (std::ops::Range<u32>, u64)| {
+                (&all[range.start as usize..range.end as usize], bytes)
             };
-            let bytes = sizes
-                .range(first.clone()..=last)
-                .filter(|(tuple, _)| is_covered(tuple))
-                .map(|(_, bytes)| bytes)
-                .sum();
-            lines.push(Line {
-                template: template.clone(),
-                first,
-                name,
-                count: sets.iter().map(Vec::len).product(),
-                bytes,
-            });
+            let sizes: BTreeMap<&[u32], u64> = names.into_iter().map(tuple).collect();
+            for sets in products(&Vec::from_iter(sizes.keys().copied())) {
+                let mut shown = sets.iter().map(|set| show_numbers(set));
+                let fill = |segment: &str| {
+                    (segment == HOLE).then(|| shown.next()).flatten().unwrap_or(segment.into())
+                };
+                let name = template.split('.').map(fill).collect::<Vec<_>>().join(".");
+                let first: Vec<u32> = sets.iter().filter_map(|set| set.first()).copied().collect();
+                let last: Vec<u32> = sets.iter().filter_map(|set| set.last()).copied().collect();
+                let is_covered = |tuple: &[u32]| {
+                    tuple.iter().zip(&sets).all(|(number, set)| set.binary_search(number).is_ok())
+                };
+                let bytes = sizes
+                    .range::<&[u32], _>(&first[..]..=&last[..])
+                    .filter(|(tuple, _)| is_covered(tuple))
+                    .map(|(_, bytes)| bytes)
+                    .sum();
+                lines.push(Line {
+                    template: template.clone(),
+                    first,
+                    name,
+                    count: sets.iter().map(Vec::len).product(),
+                    bytes,
+                });
+            }
         }
+        lines.sort();
+        lines
     }
-    lines.sort();
-    lines
 }
 
 /// Writes sorted `tuples` as products of sets: (0, 0), (0, 1), (1, 0), (1, 1) is {0, 1} x {0, 1}.
@@ -145,6 +226,9 @@ fn products(tuples: &[&[u32]]) -> Vec<Vec<Vec<u32>>> {
     let width = tuples[0].len();
     if width == 0 || width > DEEPEST || tuples.iter().any(|tuple| tuple.len() != width) {
         return tuples.iter().map(|tuple| tuple.iter().map(|number| vec![*number]).collect()).collect();
+    }
+    if width == 1 {
+        return vec![vec![tuples.iter().map(|tuple| tuple[0]).collect()]];
     }
     let mut heads_by_tail: HashMap<Vec<Vec<u32>>, Vec<u32>> = HashMap::new();
     for same_head in tuples.chunk_by(|a, b| a[0] == b[0]) {

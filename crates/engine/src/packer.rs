@@ -1,7 +1,5 @@
 //! Codecs whose output size is known only after a scan of their input.
 
-use serde_json::Value;
-
 use crate::error::Result;
 use crate::execute::Executor;
 use crate::spec::Spec;
@@ -30,6 +28,9 @@ pub trait Packer: Send + Sync {
     /// The tensors that go in, by name. They are written as they are if the scan declines them.
     fn inputs(&self) -> Vec<(String, Tensor)>;
 
+    /// The bytes of all inputs.
+    fn input_bytes(&self) -> u64;
+
     /// The outputs whose size is known. The scan writes them. They are numbered from 0.
     fn fixed_outputs(&self) -> Vec<(String, Spec)>;
 
@@ -37,7 +38,7 @@ pub trait Packer: Send + Sync {
     fn scanned_outputs(&self) -> Vec<ScannedOutput>;
 
     /// The longest [record](Packing::record) that the group can have, so that the header has room for it.
-    fn longest_record(&self) -> Value;
+    fn longest_record(&self) -> String;
 
     /// Prepares the inputs, and starts a run in pieces of about the executor's block size.
     fn start(&self, executor: Executor) -> Result<Box<dyn Packing + '_>>;
@@ -54,8 +55,8 @@ pub trait Packing: Send + Sync {
 
     fn write(&self, piece: usize, sink: Sink) -> Result<()>;
 
-    /// The description of the group that goes into the file's header.
-    fn record(&self) -> Value;
+    /// The description of the group that goes into the file's header, as JSON.
+    fn record(&self) -> String;
 }
 
 pub enum Outcome {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ckptforge_store::header::Metadata;
-use ckptforge_store::{Config, Container, Destination, FileNumber, rank_file};
+use ckptforge_store::{Config, Container, Destination, FileNumber, TensorName, rank_file};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -14,9 +14,10 @@ use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::names;
 use crate::packer::Packer;
-use crate::sharding::{self, Shard, Sharding, StoredWeight};
+use crate::sharding::{self, Shard, Sharding};
 use crate::side_file::SideFile;
 use crate::spec::Spec;
+use crate::stored::{StoredWeights, Unit};
 
 /// What is to be written: a checkpoint, and what the plan and the manifest must know about it.
 #[derive(Clone, Default)]
@@ -24,7 +25,7 @@ pub struct Contents {
     /// Everything but the tensors of `weights`.
     pub checkpoint: Checkpoint,
     /// The weights that take several tensors.
-    pub weights: Vec<StoredWeight>,
+    pub weights: StoredWeights,
     /// The shapes of the weights whose stored tensors do not reveal the shape, by module.
     pub shapes: BTreeMap<String, Vec<usize>>,
     pub sharding: Sharding,
@@ -120,17 +121,16 @@ impl Plan {
         }
 
         let Checkpoint { tensors, packers, naming, .. } = checkpoint;
-        let units = sharding::units(tensors, weights, packers);
+        let units = sharding::units(tensors, weights);
         plan.shards = match sharding {
             Sharding::BySize => {
                 let is_one_file = stem.is_some() && !plan.container.has_splits();
-                sharding::by_size(units, if is_one_file { u64::MAX } else { max_shard_bytes })
+                sharding::by_size(units, packers, if is_one_file { u64::MAX } else { max_shard_bytes })
             }
             Sharding::AsSource(files) => sharding::as_source(units, &files, stem.is_some()),
             Sharding::Ranks(ranks) => {
                 let count = ranks.len();
-                let shard =
-                    |(rank, tensors)| Shard { name: rank_file(rank, count), tensors, ..Shard::default() };
+                let shard = |(rank, tensors)| Shard { name: rank_file(rank, count), ..Shard::of(tensors) };
                 return Ok(Plan { shards: ranks.into_iter().enumerate().map(shard).collect(), ..plan });
             }
         };
@@ -220,19 +220,24 @@ impl Plan {
 
     /// Every tensor that will be written. The name of one in a subfolder starts with that, as in `a/b.weight`.
     pub fn tensors(&self) -> impl Iterator<Item = PlannedTensor> {
+        fn by_name(unit: &Unit) -> impl Iterator<Item = (TensorName<'_>, &Spec)> {
+            let pieces = unit.pieces_by_name().iter().map(|piece| unit.piece(*piece));
+            pieces.map(|(name, tensor)| (name, &tensor.spec))
+        }
         self.shards.iter().flat_map(|shard| {
             let folder = &shard.name[..shard.name.rfind('/').map_or(0, |slash| slash + 1)];
+            let planned = move |name: TensorName, spec: &Spec, is_estimate| PlannedTensor {
+                name: [folder, name.stem, name.ending].concat(),
+                spec: spec.clone(),
+                is_estimate,
+            };
+            let plain = shard.units.iter().flat_map(by_name);
+            let fixed = shard.packers.iter().flat_map(|packer| packer.fixed_outputs());
             let scanned = shard.packers.iter().flat_map(|packer| packer.scanned_outputs());
-            let plain = shard.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.spec.clone()));
             plain
-                .chain(shard.packers.iter().flat_map(|packer| packer.fixed_outputs()))
-                .map(|(name, spec)| PlannedTensor { name, spec, is_estimate: false })
-                .chain(scanned.map(|output| PlannedTensor {
-                    name: output.name,
-                    spec: output.likely,
-                    is_estimate: true,
-                }))
-                .map(move |tensor| PlannedTensor { name: [folder, &tensor.name].concat(), ..tensor })
+                .map(move |(name, spec)| planned(name, spec, false))
+                .chain(fixed.map(move |(name, spec)| planned(name.as_str().into(), &spec, false)))
+                .chain(scanned.map(move |output| planned(output.name.as_str().into(), &output.likely, true)))
         })
     }
 
@@ -254,12 +259,12 @@ impl Outline {
 }
 
 /// The modules and packed groups of each layout, folded.
-fn layouts(weights: &[StoredWeight], packers: &[Arc<dyn Packer>]) -> BTreeMap<String, Vec<String>> {
-    let weights = weights.iter().map(|weight| (weight.layout, names::module_of(&weight.name)));
+fn layouts(weights: &StoredWeights, packers: &[Arc<dyn Packer>]) -> BTreeMap<String, Vec<String>> {
+    let weights = weights.iter().map(|weight| (weight.layout(), names::module_of(&weight.name)));
     let groups = packers.iter().map(|packer| (packer.layout(), packer.name()));
-    let mut layouts: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    let mut layouts: BTreeMap<&str, names::Folding> = BTreeMap::new();
     for (layout, name) in weights.chain(groups) {
-        layouts.entry(layout).or_default().push(name);
+        layouts.entry(layout).or_default().add(name, 0);
     }
-    layouts.into_iter().map(|(layout, names)| (layout.into(), names::fold(names))).collect()
+    layouts.into_iter().map(|(layout, names)| (layout.into(), names.names())).collect()
 }

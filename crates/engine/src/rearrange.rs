@@ -156,7 +156,7 @@ pub fn each_matrix(tensor: &Tensor, change: impl Fn(&Tensor) -> Tensor) -> Tenso
     let changed =
         |index: u64| change(&tensor.bytes(index * bytes..(index + 1) * bytes).viewed_as(matrix.clone()));
     // An empty stack has no matrix to tell the result's shape, so one with no bytes stands in.
-    let Spec { dtype, shape } = change(&Tensor::inline(matrix.clone(), [])).spec;
+    let spec = change(&Tensor::inline(matrix.clone(), [])).spec;
     let count = stack.iter().product::<usize>() as u64;
-    Tensor::joined(Spec::new(dtype, [stack, &shape].concat()), (0..count).map(changed))
+    Tensor::joined(Spec::new(spec.dtype, [stack, &spec.shape].concat()), (0..count).map(changed))
 }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ckptforge_store::{FileNumber, InputFile};
+use ckptforge_store::{FileNumber, InputFile, TensorName};
 
 use crate::names;
 use crate::packer::Packer;
+use crate::stored::{StoredWeights, Unit};
 use crate::tensor::{Data, Tensor};
 
 /// How a checkpoint is divided among files.
@@ -22,113 +23,109 @@ pub enum Sharding {
     Ranks(Vec<Vec<(String, Tensor)>>),
 }
 
-/// The contents of one weights file, or of a [`Unit`] on its way into one.
+/// The contents of one weights file.
 #[derive(Clone, Default)]
 pub(crate) struct Shard {
     pub name: String,
     pub number: FileNumber,
-    pub tensors: Vec<(String, Tensor)>,
+    pub units: Vec<Unit>,
     pub packers: Vec<Arc<dyn Packer>>,
     /// Whether the tensors are written in this order, and cloned from the source where they can be.
     pub keeps_order: bool,
 }
 
 impl Shard {
+    pub fn of(tensors: Vec<(String, Tensor)>) -> Shard {
+        Shard { units: tensors.into_iter().map(Unit::from).collect(), ..Shard::default() }
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = (TensorName<'_>, &Tensor)> + Clone {
+        self.units.iter().flat_map(Unit::tensors)
+    }
+
+    pub fn retain(&mut self, mut keeps: impl FnMut(&String, &Tensor) -> bool) {
+        let tensors = std::mem::take(&mut self.units).into_iter().flat_map(Unit::split);
+        self.units = tensors.filter(|(name, tensor)| keeps(name, tensor)).map(Unit::from).collect();
+    }
+
     /// The bytes of the tensors whose size is known.
     pub fn fixed_bytes(&self) -> u64 {
         let packed = self.packers.iter().flat_map(|packer| packer.fixed_outputs());
-        self.tensors
-            .iter()
+        self.tensors()
             .map(|(_, tensor)| tensor.spec.bytes())
             .chain(packed.map(|(_, spec)| spec.bytes()))
             .sum()
     }
-
-    fn largest_size(&self) -> u64 {
-        let scanned = self.packers.iter().flat_map(|packer| packer.scanned_outputs());
-        self.fixed_bytes() + scanned.map(|output| output.largest.bytes()).sum::<u64>()
-    }
 }
 
-/// The tensors of one weight, which a loader expects in one file.
-#[derive(Clone)]
-pub struct StoredWeight {
-    pub name: String,
-    /// The name under which the manifest lists the weight.
-    pub layout: &'static str,
-    pub tensors: Vec<(String, Tensor)>,
+fn largest_size(packer: &dyn Packer) -> u64 {
+    let fixed = packer.fixed_outputs().into_iter().map(|(_, spec)| spec);
+    let scanned = packer.scanned_outputs().into_iter().map(|output| output.largest);
+    fixed.chain(scanned).map(|spec| spec.bytes()).sum()
 }
 
-/// Tensors that must go into the same file.
-enum Unit {
-    Tensor(String, Tensor),
-    Weight(String, Vec<(String, Tensor)>),
-    Group(Arc<dyn Packer>),
+/// Each lone tensor and weight, in the order of their names.
+pub(crate) fn units(tensors: BTreeMap<String, Tensor>, weights: StoredWeights) -> Vec<Unit> {
+    let mut units = Vec::with_capacity(weights.iter().len() + tensors.len());
+    units.extend(weights.into_vec().into_iter().map(Unit::Weight));
+    units.extend(tensors.into_iter().map(Unit::from));
+    let is_lone = |unit: &Unit| matches!(unit, Unit::Tensor(..));
+    units.sort_unstable_by(|a, b| {
+        names::natural_order(a.name(), b.name()).then_with(|| is_lone(a).cmp(&is_lone(b)))
+    });
+    units
 }
 
-impl Unit {
-    fn name(&self) -> &str {
-        match self {
-            Unit::Tensor(name, _) | Unit::Weight(name, _) => name,
-            Unit::Group(packer) => packer.name(),
-        }
-    }
-
-    fn into_shard(self) -> Shard {
-        match self {
-            Unit::Tensor(name, tensor) => Shard { tensors: vec![(name, tensor)], ..Shard::default() },
-            Unit::Weight(_, tensors) => Shard { tensors, ..Shard::default() },
-            Unit::Group(packer) => Shard { packers: vec![packer], ..Shard::default() },
-        }
-    }
-}
-
-/// Each lone tensor, weight and packed group, in the order of their names.
-pub(crate) fn units(
-    tensors: BTreeMap<String, Tensor>,
-    weights: Vec<StoredWeight>,
-    packers: Vec<Arc<dyn Packer>>,
-) -> impl Iterator<Item = Shard> {
-    let mut units = Vec::with_capacity(weights.len() + tensors.len() + packers.len());
-    units.extend(weights.into_iter().map(|weight| Unit::Weight(weight.name, weight.tensors)));
-    units.extend(tensors.into_iter().map(|(name, tensor)| Unit::Tensor(name, tensor)));
-    units.extend(packers.into_iter().map(Unit::Group));
-    units.sort_by(|a, b| names::natural_order(a.name(), b.name()));
-    units.into_iter().map(Unit::into_shard)
-}
-
-/// Fills shards in order. A unit larger than the limit gets a shard of its own.
-pub(crate) fn by_size(units: impl Iterator<Item = Shard>, limit: u64) -> Vec<Shard> {
-    let mut full = Vec::new();
-    let mut open = Shard::default();
+/// Fills shards with `units` and `packers`, in the order of their names. One that is larger than the limit gets a
+/// shard of its own.
+pub(crate) fn by_size(mut units: Vec<Unit>, mut packers: Vec<Arc<dyn Packer>>, limit: u64) -> Vec<Shard> {
+    packers.sort_by(|a, b| names::natural_order(a.name(), b.name()));
+    // The first unit and the first packer of each shard.
+    let mut starts = vec![(0, 0)];
+    let mut next_unit = 0;
+    let mut next_packer = 0;
     let mut filled = 0;
-    for unit in units {
-        let size = unit.largest_size();
+    loop {
+        let start = (next_unit, next_packer);
+        let packer = packers.get(next_packer);
+        let is_next = |unit: &&Unit| {
+            packer.is_none_or(|packer| names::natural_order(unit.name(), packer.name()).is_le())
+        };
+        let size = if let Some(unit) = units.get(next_unit).filter(is_next) {
+            next_unit += 1;
+            unit.tensors().map(|(_, tensor)| tensor.spec.bytes()).sum()
+        } else if let Some(packer) = packer {
+            next_packer += 1;
+            largest_size(&**packer)
+        } else {
+            break;
+        };
         if filled > 0 && size > limit.saturating_sub(filled) {
-            full.push(std::mem::take(&mut open));
+            starts.push(start);
             filled = 0;
         }
         filled += size;
-        open.tensors.extend(unit.tensors);
-        open.packers.extend(unit.packers);
     }
-    full.push(open);
-    full
+    // The shards are cut off from the end, so that no second copy of the whole list is ever held.
+    let cut_off = |(unit, packer)| {
+        let own = if unit == 0 { std::mem::take(&mut units) } else { units.split_off(unit) };
+        units.shrink_to_fit();
+        Shard { units: own, packers: packers.split_off(packer), ..Shard::default() }
+    };
+    let mut shards: Vec<Shard> = starts.into_iter().rev().map(cut_off).collect();
+    shards.reverse();
+    shards
 }
 
 /// A shard for each of `files` that has tensors left, or a single one for all. Each keeps its source's order.
-pub(crate) fn as_source(
-    units: impl Iterator<Item = Shard>,
-    files: &[PathBuf],
-    is_single: bool,
-) -> Vec<Shard> {
+pub(crate) fn as_source(units: Vec<Unit>, files: &[PathBuf], is_single: bool) -> Vec<Shard> {
     let numbers: HashMap<_, usize> = files.iter().map(PathBuf::as_path).zip(0..).collect();
     let place = |tensor: &Tensor| {
         first_source(tensor)
             .and_then(|(file, offset)| Some((*numbers.get(file.path())?, offset)))
             .unwrap_or_default()
     };
-    let mut tensors: Vec<(String, Tensor)> = units.flat_map(|unit| unit.tensors).collect();
+    let mut tensors: Vec<(String, Tensor)> = units.into_iter().flat_map(Unit::split).collect();
     // An empty tensor has the offset of the one after it.
     tensors.sort_by_cached_key(|(_, tensor)| (place(tensor), tensor.spec.bytes() > 0));
     let mut by_file: BTreeMap<usize, Vec<(String, Tensor)>> = BTreeMap::new();
@@ -136,7 +133,7 @@ pub(crate) fn as_source(
         let number = if is_single { 0 } else { place(&tensor).0 };
         by_file.entry(number).or_default().push((name, tensor));
     }
-    let shard = |tensors: Vec<_>| Shard { keeps_order: is_aligned(&tensors), tensors, ..Shard::default() };
+    let shard = |tensors: Vec<_>| Shard { keeps_order: is_aligned(&tensors), ..Shard::of(tensors) };
     by_file.into_values().map(shard).collect()
 }
 

@@ -1,18 +1,60 @@
 //! What a tensor is, apart from its bytes.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
 use ckptforge_codec::Float;
 use ckptforge_store::Dtype;
 
-/// A tensor's type and shape.
+/// How many specs a thread remembers. A model of very many tensors repeats a few specs, layer after layer.
+const RECENT_SPECS: usize = 32;
+
+thread_local! {
+    static RECENT: RefCell<VecDeque<Spec>> = const { RefCell::new(VecDeque::new()) };
+}
+
+/// A tensor's type and shape. Equal specs mostly share their memory, so one costs a pointer.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Spec {
+pub struct Spec(Arc<SpecFields>);
+
+/// What a [`Spec`] dereferences to. Changing one spec changes no other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SpecFields {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
 }
 
+impl Deref for Spec {
+    type Target = SpecFields;
+
+    fn deref(&self) -> &SpecFields {
+        &self.0
+    }
+}
+
+impl DerefMut for Spec {
+    fn deref_mut(&mut self) -> &mut SpecFields {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
 impl Spec {
-    pub fn new(dtype: Dtype, shape: impl Into<Vec<usize>>) -> Spec {
-        Spec { dtype, shape: shape.into() }
+    pub fn new(dtype: Dtype, shape: impl AsRef<[usize]>) -> Spec {
+        Spec::shared(dtype, shape.as_ref())
+    }
+
+    fn shared(dtype: Dtype, shape: &[usize]) -> Spec {
+        RECENT.with_borrow_mut(|recent| {
+            if let Some(spec) = recent.iter().find(|spec| spec.dtype == dtype && spec.shape == shape) {
+                return spec.clone();
+            }
+            let spec = Spec(Arc::new(SpecFields { dtype, shape: shape.into() }));
+            recent.truncate(RECENT_SPECS - 1);
+            recent.push_front(spec.clone());
+            spec
+        })
     }
 
     pub fn values(&self) -> u64 {

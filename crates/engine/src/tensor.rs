@@ -3,7 +3,7 @@
 //! A [`Tensor`] only describes its bytes. To read them, the executor first runs the scans that they
 //! depend on, and returns a [`Prepared`].
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -40,13 +40,13 @@ pub(crate) enum Data {
     Joined(Arc<[(u64, Tensor)]>),
     Computed {
         computation: Arc<Computation>,
-        output: usize,
+        output: u32,
     },
 }
 
 impl From<StoredTensor> for Tensor {
     fn from(StoredTensor { dtype, shape, file, offset }: StoredTensor) -> Tensor {
-        Tensor::new(Spec { dtype, shape }, Data::Stored { file, offset })
+        Tensor::new(Spec::new(dtype, shape), Data::Stored { file, offset })
     }
 }
 
@@ -109,7 +109,7 @@ impl Tensor {
                 Data::Slice { whole, .. } => is_stored(whole),
                 Data::Computed { computation, .. } => {
                     let is_small = |input: &Prepared| input.spec().bytes() <= 4 && is_stored(&input.0);
-                    computation.transform.scans().is_empty() && computation.inputs.iter().all(is_small)
+                    computation.transform().scans().is_empty() && computation.inputs.iter().all(is_small)
                 }
                 data => matches!(data, Data::Stored { .. } | Data::Inline(_)),
             }
@@ -134,16 +134,15 @@ impl Tensor {
             unit_bytes: *unit_bytes,
             total_bytes: spec.bytes(),
         };
-        let inputs: Box<[Prepared]> = inputs.into_iter().map(Prepared).collect();
-        let computation = Arc::new(Computation {
+        let inputs = Inputs::new(inputs.into_iter().map(Prepared).collect());
+        let computation: Arc<Computation> = Arc::new(Computation {
             block_factor: inputs
                 .iter()
                 .map(|input| input.0.block_factor())
                 .fold(transform.block_factor(), u64::max),
-            transform: Box::new(transform),
             inputs,
             units,
-            sizes: outputs.iter().map(size).collect(),
+            work: WithSizes { transform, sizes: outputs.each_ref().map(size) },
         });
         let mut output = 0;
         outputs.map(|(spec, _)| {
@@ -167,7 +166,7 @@ impl Tensor {
             Data::Stored { file, offset: start } => file.read_at(start + offset, out)?,
             Data::Inline(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
             Data::Slice { whole, offset: start } => whole.read_into(start + offset, out)?,
-            Data::Computed { computation, output } => computation.read_into(*output, offset, out)?,
+            Data::Computed { computation, output } => computation.read_into(*output as usize, offset, out)?,
             Data::Joined(pieces) => {
                 let end = offset + out.len() as u64;
                 for (start, piece) in overlapping(pieces, offset..end) {
@@ -254,53 +253,109 @@ pub trait Transform: Send + Sync {
     fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()>;
 }
 
-type Visit = dyn Fn(u64, &[u8]) -> Result<()> + Send + Sync;
-
-/// A read-only pass over one tensor, run just before the first transform that needs it.
-pub struct Scan {
-    pub(crate) input: Tensor,
-    pub(crate) visit: Box<Visit>,
-    pub(crate) is_done: AtomicBool,
+/// What a [`Scan`] does with its tensor.
+pub trait Visit: Send + Sync {
+    /// Gets whole values with their byte offset, in any order, and maybe more than once.
+    fn visit(&self, offset: u64, bytes: &[u8]) -> Result<()>;
 }
 
-impl Scan {
-    /// `visit` gets whole values with their byte offset, in any order, and maybe more than once.
-    pub fn new(input: Tensor, visit: impl Fn(u64, &[u8]) -> Result<()> + Send + Sync + 'static) -> Scan {
-        Scan { input, visit: Box::new(visit), is_done: AtomicBool::new(false) }
+impl<F: Fn(u64, &[u8]) -> Result<()> + Send + Sync> Visit for F {
+    fn visit(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self(offset, bytes)
+    }
+}
+
+/// A read-only pass over one tensor, run just before the first transform that needs it.
+pub struct Scan<V: ?Sized = dyn Visit> {
+    pub(crate) input: Tensor,
+    pub(crate) is_done: AtomicBool,
+    pub visitor: V,
+}
+
+impl<V: Visit> Scan<V> {
+    pub fn new(input: Tensor, visitor: V) -> Scan<V> {
+        Scan { input, is_done: AtomicBool::new(false), visitor }
     }
 }
 
 /// A transform with its inputs and sizes. Its outputs share it, so it runs once for all of them.
-pub(crate) struct Computation {
-    pub transform: Box<dyn Transform>,
+/// A model may have one for each weight, so it is all one allocation.
+pub(crate) struct Computation<W: ?Sized = dyn Work> {
     /// These count as prepared: a computation runs only for a [`Prepared`] output, and preparing an
     /// output prepares its inputs.
-    pub inputs: Box<[Prepared]>,
+    pub inputs: Inputs,
     pub units: Units,
     /// The largest [`Transform::block_factor`] of the transform and of those that compute its inputs.
     pub block_factor: u64,
-    sizes: Box<[OutputSize]>,
+    work: W,
+}
+
+pub(crate) enum Inputs {
+    One([Prepared; 1]),
+    Other(Box<[Prepared]>),
+}
+
+impl Inputs {
+    fn new(inputs: Vec<Prepared>) -> Inputs {
+        inputs.try_into().map_or_else(|other: Vec<_>| Inputs::Other(other.into()), Inputs::One)
+    }
+}
+
+impl Deref for Inputs {
+    type Target = [Prepared];
+
+    fn deref(&self) -> &[Prepared] {
+        match self {
+            Inputs::One(one) => one,
+            Inputs::Other(other) => other,
+        }
+    }
+}
+
+/// A transform of any type, with the sizes of any number of outputs.
+pub(crate) trait Work: Send + Sync {
+    fn transform(&self) -> &dyn Transform;
+    fn sizes(&self) -> &[OutputSize];
+}
+
+struct WithSizes<T, const N: usize> {
+    transform: T,
+    sizes: [OutputSize; N],
+}
+
+impl<T: Transform, const N: usize> Work for WithSizes<T, N> {
+    fn transform(&self) -> &dyn Transform {
+        &self.transform
+    }
+
+    fn sizes(&self) -> &[OutputSize] {
+        &self.sizes
+    }
 }
 
 #[derive(Clone, Copy)]
-struct OutputSize {
+pub(crate) struct OutputSize {
     /// The bytes that one unit adds. The last unit may add fewer.
     unit_bytes: u64,
     total_bytes: u64,
 }
 
 impl Computation {
+    pub fn transform(&self) -> &dyn Transform {
+        self.work.transform()
+    }
+
     /// The bytes of `output` that `units` make.
     pub fn span(&self, output: usize, units: &Range<u64>) -> Range<u64> {
-        let OutputSize { unit_bytes, total_bytes: total } = self.sizes[output];
+        let OutputSize { unit_bytes, total_bytes: total } = self.work.sizes()[output];
         (units.start * unit_bytes).min(total)..(units.end * unit_bytes).min(total)
     }
 
     pub fn run(&self, units: &Range<u64>) -> Result<Vec<Buffer>> {
-        let spans = (0..self.sizes.len()).map(|output| self.span(output, units));
+        let spans = (0..self.work.sizes().len()).map(|output| self.span(output, units));
         let mut buffers: Vec<Buffer> =
             spans.map(|span| Buffer::new((span.end - span.start) as usize)).collect();
-        self.transform.run(
+        self.transform().run(
             &self.inputs,
             units.clone(),
             &mut buffers.iter_mut().map(|buffer| &mut **buffer).collect::<Vec<_>>(),
@@ -312,7 +367,7 @@ impl Computation {
         if out.is_empty() {
             return Ok(());
         }
-        let unit_bytes = self.sizes[output].unit_bytes;
+        let unit_bytes = self.work.sizes()[output].unit_bytes;
         let end = offset + out.len() as u64;
         // A few bytes of scales can depend on much input, so even a small read is computed in blocks.
         let per_block = self.units.per_block(self.block_factor.max(4) * block_bytes());
@@ -321,8 +376,8 @@ impl Computation {
             let from = span.start.max(offset);
             let to = span.end.min(end);
             let wanted = &mut out[(from - offset) as usize..(to - offset) as usize];
-            if self.sizes.len() == 1 && span == (from..to) {
-                self.transform.run(&self.inputs, units, &mut [wanted])?;
+            if self.work.sizes().len() == 1 && span == (from..to) {
+                self.transform().run(&self.inputs, units, &mut [wanted])?;
             } else {
                 wanted.copy_from_slice(
                     &self.run(&units)?[output][(from - span.start) as usize..][..wanted.len()],

@@ -58,7 +58,12 @@ pub(crate) fn opaque(name: &str, weight: &Weight, cause: Cause) -> Box<Opaque> {
 /// Moves into `model`, as opaque weights, those of `tensors` that show a quantisation and fit no layout.
 pub(crate) fn gather_strays(model: &mut Model, tensors: &mut Tensors, layouts: &[&Layout]) {
     let endings = endings(layouts);
-    let is_part = |name: &str| endings.iter().any(|ending| name.ends_with(ending));
+    // Most names end in `weight`, and its last letter tells it from nearly all endings.
+    let is_part = |name: &str| {
+        endings
+            .iter()
+            .any(|ending| name.as_bytes().last() == ending.as_bytes().last() && name.ends_with(ending))
+    };
     let mut leaders = BTreeSet::new();
     for (name, tensor) in tensors.iter() {
         if is_part(name) {
@@ -89,13 +94,13 @@ pub(crate) fn gather_strays(model: &mut Model, tensors: &mut Tensors, layouts: &
 }
 
 /// The endings of the tensors that no layout is whole without.
-fn endings(layouts: &[&Layout]) -> BTreeSet<String> {
+fn endings(layouts: &[&Layout]) -> Vec<String> {
     let required = layouts.iter().flat_map(|layout| layout.slots).filter(|slot| slot.is_required);
     let suffixes = required.filter_map(|slot| match slot.spelling {
         Spelling::Suffix(suffix) if !suffix.is_empty() => Some(format!(".weight{suffix}")),
         _ => None,
     });
-    suffixes.chain(TELLTALE_ENDINGS.map(String::from)).collect()
+    BTreeSet::from_iter(suffixes.chain(TELLTALE_ENDINGS.map(String::from))).into_iter().collect()
 }
 
 /// Whether a tensor looks like the codes of a weight. Tables of positions and masks are integers too,

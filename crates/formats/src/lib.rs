@@ -55,7 +55,7 @@ pub use lift::{lift, open};
 pub use lossy::Lossy;
 pub use lower::lower;
 pub use model::Model;
-pub use modules::{Modules, representative};
+pub use modules::{Modules, is_representative, representative};
 pub use moves::Moves;
 pub use scheme::{Element, Granularity, Packing, Scheme, is_one_for_each_matrix};
 pub use spans::split_at_spans;

@@ -1,14 +1,16 @@
 //! From a model of weights to the tensors, config and side files that store it.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 
 use ckptforge_engine::{
-    Checkpoint, Contents, Error, Result, StoredWeight, Tensor, check_tensor_count, names,
+    Checkpoint, Contents, Error, Result, StoredWeights, Tensor, check_tensor_count, names,
 };
 
 use crate::conventions;
 use crate::error::FormatError;
 use crate::model::Model;
+use crate::weight::Weight;
 use crate::{embedded_config, homes, tied_map};
 
 /// Lowers `model` for a folder, or with a `stem` for the single file `stem.safetensors`.
@@ -21,20 +23,24 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
     tied_map::lower(&mut model);
     let embeds_config = model.embeds_config();
     let Model { weights, config, side_files, metadata, naming, declarations, .. } = model;
-    let mut tensors = Vec::new();
-    contents.weights.reserve_exact(declarations.described.quantized);
+    let mut tensors = Vec::with_capacity(weights.len().saturating_sub(declarations.described.quantized));
+    let mut check = NameCheck::of(weights.values().map(Weight::tensor_count).sum());
+    contents.weights = StoredWeights::with_capacity(declarations.described.quantized);
     for (name, weight) in weights {
         if let Some(shape) = weight.quantized().and_then(|weight| weight.unpacked_shape.as_ref()) {
             contents.shapes.insert(names::module_of(&name).into(), shape.to_vec());
         }
-        match weight.layout_name() {
-            Some(layout) => {
-                contents.weights.push(StoredWeight { layout, tensors: weight.into_tensors(&name), name })
-            }
-            None => tensors.extend(weight.into_tensors(&name)),
+        if let Weight::Plain(tensor) | Weight::Auxiliary(tensor) = weight {
+            check.add(&name, &tensor)?;
+            tensors.push((name, tensor));
+            continue;
         }
+        let layout = weight.layout_name().expect("only a plain or auxiliary weight has none");
+        let pieces = weight.into_tensors(&name);
+        pieces.iter().try_for_each(|(name, tensor)| check.add(name, tensor))?;
+        contents.weights.push(name, layout, pieces);
     }
-    check_tensors(contents.weights.iter().flat_map(|weight| &weight.tensors).chain(&tensors))?;
+    check.conclude(&contents.weights, &tensors)?;
     let tensors = BTreeMap::from_iter(tensors);
     contents.checkpoint =
         Checkpoint { tensors, config, side_files, metadata, naming, ..Checkpoint::default() };
@@ -45,15 +51,33 @@ pub fn lower(mut model: Model, stem: Option<&str>) -> Result<Contents> {
 }
 
 /// Fails if the tensors could not be read again: if they pass a limit, or two have one name.
-fn check_tensors<'a>(tensors: impl Iterator<Item = &'a (String, Tensor)>) -> Result<()> {
-    let mut names = Vec::new();
-    for (name, tensor) in tensors {
-        tensor.check_limits(name)?;
-        names.push(name);
+struct NameCheck {
+    hasher: RandomState,
+    /// Sorting the names themselves would be the slowest step of a large plan.
+    hashes: Vec<u64>,
+}
+
+impl NameCheck {
+    fn of(count: usize) -> NameCheck {
+        NameCheck { hasher: RandomState::new(), hashes: Vec::with_capacity(count) }
     }
-    names.sort_unstable();
-    match names.windows(2).find(|pair| pair[0] == pair[1]) {
-        Some(pair) => Err(Error::rejected(FormatError::NameShared(pair[0].clone()))),
-        None => check_tensor_count(names.len()),
+
+    fn add(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        self.hashes.push(self.hasher.hash_one(name));
+        tensor.check_limits(name)
+    }
+
+    /// `weights` and `lone` have the tensors that were added.
+    fn conclude(mut self, weights: &StoredWeights, lone: &[(String, Tensor)]) -> Result<()> {
+        self.hashes.sort_unstable();
+        if self.hashes.windows(2).any(|pair| pair[0] == pair[1]) {
+            let pieces = weights.iter().flat_map(|weight| weight.tensors()).map(|(name, _)| name);
+            let mut names = Vec::from_iter(pieces.chain(lone.iter().map(|(name, _)| name.as_str().into())));
+            names.sort_unstable();
+            if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+                return Err(Error::rejected(FormatError::NameShared(pair[0].to_string())));
+            }
+        }
+        check_tensor_count(self.hashes.len())
     }
 }

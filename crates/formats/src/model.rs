@@ -168,13 +168,24 @@ impl Model {
 
     /// Stores weights in another form, and forgets what was recorded about the old one.
     pub fn replace(&mut self, weights: Vec<(String, Weight)>) {
-        for table in self.declarations.tables.values_mut() {
-            for (name, _) in &weights {
+        self.replace_each(weights);
+    }
+
+    /// As [`Model::replace`], for weights that are made one by one. They are never all held beside the old ones.
+    pub fn replace_each(&mut self, weights: impl IntoIterator<Item = (impl AsRef<str>, Weight)>) {
+        let mut added = Vec::new();
+        for (name, weight) in weights {
+            let name = name.as_ref();
+            for table in self.declarations.tables.values_mut() {
                 table.remove(names::module_of(name));
+            }
+            match self.weights.get_mut(name) {
+                Some(old) => *old = weight,
+                None => added.push((name.to_owned(), weight)),
             }
         }
         // A map that is built at once has full nodes. Filled one by one, it takes nearly twice the memory.
-        self.weights.append(&mut weights.into_iter().collect());
+        self.weights.append(&mut added.into_iter().collect());
     }
 
     /// The bytes of all tensors.
@@ -197,11 +208,16 @@ impl Model {
     pub(crate) fn census(&self) -> Census {
         let mut hasher = DefaultHasher::new();
         let mut census = Census::default();
+        let mut previous = None;
         for (name, weight) in &self.weights {
             let layout = weight.layout_name();
             (name, layout, weight.shape().len()).hash(&mut hasher);
             census.quantized += usize::from(layout.is_some());
-            census.formats.extend(weight.quantized().map(Format::of));
+            let format = weight.quantized().map(Format::of);
+            if format != previous {
+                census.formats.extend(format);
+                previous = format;
+            }
         }
         Census { digest: hasher.finish(), ..census }
     }

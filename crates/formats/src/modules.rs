@@ -27,12 +27,12 @@ pub(crate) struct Fused {
 /// Experts are all alike, so the first stands for the others. That keeps the work per expert small.
 pub fn representative(name: &str) -> Cow<'_, str> {
     match roles::expert(name) {
-        Some(expert) if expert.number > 0 => format!("{}.experts.0.{}", expert.scope, expert.rest).into(),
+        Some(expert) if expert.number > 0 => [expert.scope, ".experts.0.", expert.rest].concat().into(),
         _ => name.into(),
     }
 }
 
-pub(crate) fn is_representative(name: &str) -> bool {
+pub fn is_representative(name: &str) -> bool {
     roles::expert(name).is_none_or(|expert| expert.number == 0)
 }
 

@@ -1,8 +1,7 @@
 //! Tells quantised weights from other tensors, by names, dtypes and shapes together.
 
-use std::collections::HashSet;
-
 use ckptforge_engine::{Result, Tensor};
+use indexmap::IndexMap;
 
 use crate::clues::{Clues, Declared, Fit, MX_BLOCK, Tensors};
 use crate::companions;
@@ -56,22 +55,21 @@ pub(crate) fn adopt(
 }
 
 /// Moves out of `tensors` those that fit a layout.
-fn take_weights(model: &Model, tensors: &mut Tensors) -> Result<Vec<(String, Weight)>> {
+fn take_weights(model: &Model, tensors: &mut Tensors) -> Result<IndexMap<String, Weight>> {
     let declared = Declared::of(model);
     let applies =
         |convention: &&&dyn Convention| convention.applies(&Clues { model, tensors, declared: &declared });
     let conventions: Vec<&dyn Convention> = conventions::ALL.iter().filter(applies).copied().collect();
-    let mut weights = Vec::new();
-    let mut taken = HashSet::new();
+    let mut weights = IndexMap::new();
     for codes in candidates(tensors) {
         let clues = Clues { model, tensors, declared: &declared };
         let Some((name, weight)) = first_fit(&conventions, &codes, &clues)? else { continue };
         // Of two weights with one name, the second is left to be the first's companion.
-        if !model.weights.contains_key(&name) && taken.insert(name.clone()) {
+        if !model.weights.contains_key(&name) && !weights.contains_key(&name) {
             for tensor in weight.tensor_names(&name) {
                 tensors.remove(&tensor);
             }
-            weights.push((name, weight));
+            weights.insert(name, weight);
         }
     }
     Ok(weights)

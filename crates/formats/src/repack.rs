@@ -51,16 +51,16 @@ pub(crate) fn checked(
     };
     let size = tensor.spec.dtype.bitsize() as u64 / 8;
     let units = Units { count: tensor.spec.values(), cost: size };
-    let transform = Checked(Scan::new(witness.clone(), visit));
+    let transform = Checked(Box::new(Scan::new(witness.clone(), visit)));
     let [checked] = Tensor::computed(transform, [tensor.clone()], units, [(tensor.spec.clone(), size)]);
     checked
 }
 
-struct Checked(Scan);
+struct Checked(Box<Scan>);
 
 impl Transform for Checked {
     fn scans(&self) -> Vec<&Scan> {
-        vec![&self.0]
+        vec![&*self.0]
     }
 
     fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {

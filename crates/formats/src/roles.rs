@@ -101,7 +101,6 @@ struct TierSegments {
 pub struct Expert<'a> {
     /// All before `.experts.`.
     pub scope: &'a str,
-    pub layer: Option<u32>,
     pub number: u32,
     /// All after the number.
     pub rest: &'a str,
@@ -259,9 +258,18 @@ pub fn layer_of(name: &str) -> Option<u32> {
 
 /// `module` may also be the name of one of the module's tensors.
 pub fn expert(module: &str) -> Option<Expert<'_>> {
-    let (scope, rest) = module.split_once(".experts.")?;
-    let (number, rest) = rest.split_once('.')?;
-    Some(Expert { scope, layer: layer_of(scope), number: names::number(number)?, rest })
+    const MARK: &[u8] = b".experts.";
+    // Every pass over a model asks this of every weight, and `str::find` takes longer to start than this to end.
+    let at = module.as_bytes().windows(MARK.len()).position(|window| window == MARK)?;
+    let rest = &module[at + MARK.len()..];
+    let dot = rest.bytes().position(|byte| byte == b'.')?;
+    Some(Expert { scope: &module[..at], number: names::number(&rest[..dot])?, rest: &rest[dot + 1..] })
+}
+
+impl Expert<'_> {
+    pub fn layer(&self) -> Option<u32> {
+        layer_of(self.scope)
+    }
 }
 
 /// Whether `module` is a language model's token embedding or output head.

@@ -42,15 +42,22 @@ impl Model {
 
     /// Whether `weight` is an output head that a config can tie to the embedding.
     pub fn can_be_tied(&self, weight: &str) -> bool {
-        let is_known_head = |architecture: &Architecture| {
-            let tied = &architecture.class.tied;
-            let has_its_ending =
-                |head: &String| names::split_last(head).1 == names::split_last(names::module_of(weight)).1;
-            tied.keys().any(has_its_ending)
-                && tied.contains_key(names::module_of(&architecture.locate(weight).name))
-        };
-        names::module_of(weight) == roles::head_module()
-            || Architecture::of(&self.config).as_deref().is_some_and(is_known_head)
+        self.can_be_tied_by_name()(weight)
+    }
+
+    /// [`Model::can_be_tied`] for many weights. It looks up the architecture only once.
+    pub fn can_be_tied_by_name(&self) -> impl Fn(&str) -> bool + use<> {
+        let architecture = Architecture::of(&self.config);
+        move |weight| {
+            let module = names::module_of(weight);
+            let is_known_head = |architecture: &Architecture| {
+                let tied = &architecture.class.tied;
+                let has_its_ending = |head: &String| names::split_last(head).1 == names::split_last(module).1;
+                tied.keys().any(has_its_ending)
+                    && tied.contains_key(names::module_of(&architecture.locate(weight).name))
+            };
+            module == roles::head_module() || architecture.as_deref().is_some_and(is_known_head)
+        }
     }
 
     /// Whether a loader would replace a stored head by the embedding.

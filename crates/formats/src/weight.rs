@@ -122,12 +122,21 @@ impl Weight {
         }
     }
 
+    /// How many those are.
+    pub(crate) fn tensor_count(&self) -> usize {
+        match self {
+            Weight::Plain(_) | Weight::Auxiliary(_) => 1,
+            Weight::Quantized(weight) => weight.pieces.len(),
+            Weight::Opaque(weight) => weight.tensors.len(),
+        }
+    }
+
     /// The names of those tensors, for a weight called `name`.
     pub fn tensor_names(&self, name: &str) -> Vec<String> {
         match self {
             Weight::Plain(_) | Weight::Auxiliary(_) => vec![name.into()],
             Weight::Quantized(weight) => {
-                weight.pieces.iter().map(|piece| weight.name_of(piece.purpose, name)).collect()
+                weight.pieces.iter().map(|piece| piece.name(weight.layout, name)).collect()
             }
             Weight::Opaque(weight) => weight.tensors.iter().map(|(name, _)| name.clone()).collect(),
         }
@@ -135,18 +144,20 @@ impl Weight {
 
     /// The tensors under their names, for a weight called `name`.
     pub fn into_tensors(self, name: &str) -> Vec<(String, Tensor)> {
-        let names = self.tensor_names(name).into_iter();
         match self {
-            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => names.zip([tensor]).collect(),
-            Weight::Quantized(weight) => {
-                names.zip(weight.pieces.into_iter().map(|piece| piece.tensor)).collect()
+            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => vec![(name.into(), tensor)],
+            Weight::Quantized(Quantized { layout, pieces, .. }) => {
+                pieces.into_iter().map(|piece| (piece.name(layout, name), piece.tensor)).collect()
             }
             Weight::Opaque(weight) => weight.tensors,
         }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.tensors().iter().map(|tensor| tensor.spec.bytes()).sum()
+        match self {
+            Weight::Plain(tensor) | Weight::Auxiliary(tensor) => tensor.spec.bytes(),
+            _ => self.tensors().iter().map(|tensor| tensor.spec.bytes()).sum(),
+        }
     }
 }
 
@@ -198,6 +209,7 @@ impl Quantized {
     }
 
     pub fn push(&mut self, purpose: Purpose, tensor: Tensor) {
+        self.pieces.reserve_exact(1);
         self.pieces.push(Piece { purpose, tensor });
     }
 
@@ -205,10 +217,12 @@ impl Quantized {
     pub fn is_calibrated(&self) -> bool {
         self.piece(Purpose::InputScale).is_some()
     }
+}
 
-    fn name_of(&self, purpose: Purpose, weight: &str) -> String {
-        self.layout
-            .tensor_name(purpose, weight)
+impl Piece {
+    fn name(&self, layout: &Layout, weight: &str) -> String {
+        layout
+            .tensor_name(self.purpose, weight)
             .expect("a weight is only given pieces that its layout can name")
     }
 }

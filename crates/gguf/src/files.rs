@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ckptforge_engine::{Contents, Manifest, Origin, Result, StoredWeight, check_tensor_count};
+use ckptforge_engine::{Contents, Manifest, Origin, Result, check_tensor_count};
 use ckptforge_store::Container;
 use ckptforge_store::gguf::{Description, Record, StoredGguf};
 
@@ -65,7 +65,7 @@ impl Gguf {
             types.insert(name.clone(), entry.kind);
             if entry.is_in_blocks() {
                 let tensors = vec![(name.clone(), entry.data)];
-                contents.weights.push(StoredWeight { name, layout: entry.kind.name, tensors });
+                contents.weights.push(name, entry.kind.name, tensors);
             } else {
                 contents.checkpoint.tensors.insert(name, entry.data);
             }

@@ -44,7 +44,7 @@ pub fn layers(model: &Model) -> Result<Vec<Layer>> {
     let mut found: BTreeMap<Place, ByNumber> = BTreeMap::new();
     for (name, _) in model.plain().filter(|(_, tensor)| tensor.spec.shape.len() == 2) {
         if let Some(expert) = name.strip_suffix(".weight").and_then(roles::expert) {
-            let experts = found.entry(Place { number: expert.layer, scope: expert.scope }).or_default();
+            let experts = found.entry(Place { number: expert.layer(), scope: expert.scope }).or_default();
             experts.entry(expert.number).or_default().push(name.clone());
         }
     }

@@ -92,9 +92,12 @@ fn run(
 
     if options.dry_run {
         report.output = size;
-        report.tensors = Some(tensors);
-        report.fingerprint = plan.fingerprint(origin)?;
-        report.cost = plan.cost();
+        if options.is_for_batch {
+            report.fingerprint = plan.fingerprint(origin)?;
+            report.cost = plan.cost();
+        } else {
+            report.tensors = Some(tensors);
+        }
         report.tiers = tiers.iter().map(|tier| tier.report(&context.diagnostics)).collect();
     } else {
         drop(tensors);

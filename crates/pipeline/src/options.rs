@@ -32,6 +32,8 @@ pub struct Options {
     pub emit_map: Option<PathBuf>,
     /// For a batch's dry run: plan as if the destination could be replaced.
     pub(crate) ignores_destination: bool,
+    /// For a batch's dry run: report the fingerprint and the cost, in place of the tensors.
+    pub(crate) is_for_batch: bool,
 }
 
 impl Options {

@@ -201,7 +201,13 @@ pub struct TensorInfo {
 
 impl TensorInfo {
     pub(crate) fn new(name: String, spec: Spec, estimate: bool) -> TensorInfo {
-        TensorInfo { name, bytes: spec.bytes(), dtype: spec.dtype.to_string(), shape: spec.shape, estimate }
+        TensorInfo {
+            name,
+            bytes: spec.bytes(),
+            dtype: spec.dtype.to_string(),
+            shape: spec.shape.clone(),
+            estimate,
+        }
     }
 }
 
@@ -224,7 +230,7 @@ pub(crate) fn forecast(plan: &Plan) -> (Totals, Vec<TensorInfo>) {
         totals.add(&spec);
         totals.estimate |= is_estimate;
         let (dtype, shape) = plan.container.stated(&name, spec.dtype, &spec.shape);
-        tensors.push(TensorInfo { dtype, shape, ..TensorInfo::new(name, spec, is_estimate) });
+        tensors.push(TensorInfo { name, dtype, shape, estimate: is_estimate, bytes: spec.bytes() });
     }
     tensors.sort_by(|a, b| names::natural_order(&a.name, &b.name));
     (totals, tensors)

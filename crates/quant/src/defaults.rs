@@ -8,7 +8,7 @@ use ckptforge_formats::diffusion::{Diffusion, is_denoiser};
 use ckptforge_formats::encode::Encoding;
 use ckptforge_formats::loaders::{Judge, Loader, Weights};
 use ckptforge_formats::roles::Role;
-use ckptforge_formats::{Model, Modules, representative, roles, stacks};
+use ckptforge_formats::{Model, Modules, is_representative, representative, roles, stacks};
 
 pub(crate) const OTHER_COMPONENT: &str = "in another component";
 const OUTSIDE_BLOCKS: &str = "outside the numbered blocks";
@@ -28,7 +28,7 @@ fn weights(model: &Model) -> Weights<'_> {
     let is_weight = |(name, shape): &(&str, &[usize])| {
         (shape.len() == 2 && name.ends_with(".weight")) || stacks::stack(name, shape, &model.config).is_some()
     };
-    shapes.filter(is_weight).filter(|(name, _)| representative(name) == *name).collect()
+    shapes.filter(is_weight).filter(|(name, _)| is_representative(name)).collect()
 }
 
 impl Left {

@@ -35,11 +35,13 @@ impl Stage for Quantize {
         }
         let mut choices = select(self, encoding, model, context)?;
         let moved = self.move_codes(encoding, &mut choices, model, context)?;
+        let has_quantized = model.quantized().next().is_some();
         // quanto's one layout holds several formats.
         let is_done = |choice: &mut Choice| {
-            let stored = model.weights.get(&choice.name).and_then(Weight::quantized);
-            choice.encoding.layout.convention != quanto::NAME
-                && stored.is_some_and(|weight| {
+            let stored = || model.weights.get(&choice.name).and_then(Weight::quantized);
+            has_quantized
+                && choice.encoding.layout.convention != quanto::NAME
+                && stored().is_some_and(|weight| {
                     weight.layout == choice.encoding.layout && weight.scheme == choice.encoding.scheme()
                 })
         };
@@ -65,8 +67,9 @@ impl Stage for Quantize {
             // One config block describes all MXFP8 weights, so earlier ones join the new ones' convention.
             modelopt::set_mxfp8_layout(model, encoding.layout);
             if self.tier.is_some() || earlier_tier.is_some() {
-                let kept = kept.iter().map(|choice| names::module_of(&choice.name).to_owned());
-                tier::set(model, done.into_iter().chain(kept).chain(earlier_tier.into_iter().flatten()));
+                let weights = done.iter().map(|name| &**name).chain(kept.iter().map(|choice| &*choice.name));
+                let modules = weights.map(|name| names::module_of(name).to_owned());
+                tier::set(model, modules.chain(earlier_tier.into_iter().flatten()));
             }
         }
         if *encoding.layout == comfy::FP8_LEGACY && comfy::has_table_in_header(model) {

@@ -7,7 +7,7 @@ use ckptforge_formats::conventions::{compressed_tensors, deepseek};
 use ckptforge_formats::encode::Encoding;
 use ckptforge_formats::loaders::{Judge, Loader, Takes, Weights};
 use ckptforge_formats::stacks;
-use ckptforge_formats::{Model, Modules, config, representative, roles};
+use ckptforge_formats::{Model, Modules, config, is_representative, roles};
 use clap::ValueEnum;
 
 use crate::encodings;
@@ -54,7 +54,7 @@ impl Quantize {
         let shapes = choices
             .iter()
             .filter_map(|choice| Some((choice.name.as_str(), model.weights.get(&choice.name)?.shape())));
-        let chosen: Weights = shapes.filter(|(name, _)| representative(name) == *name).collect();
+        let chosen: Weights = shapes.filter(|(name, _)| is_representative(name)).collect();
 
         if may_be_for_stacks && stacks::has_interleaved(&chosen, &model.config) {
             self.layout = Some(LayoutName::GptOss);

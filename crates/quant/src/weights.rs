@@ -1,6 +1,7 @@
 //! Replaces chosen weights by quantised ones, or says why it cannot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ckptforge_engine::names::{self, module_of};
 use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits, some_of};
@@ -8,7 +9,7 @@ use ckptforge_formats::conventions::deepseek;
 use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
 use ckptforge_formats::imatrix::{Lacking, Statistics};
 use ckptforge_formats::stacks::{Stack, stack};
-use ckptforge_formats::{Granularity, Model, Modules, roles};
+use ckptforge_formats::{Granularity, Model, Modules, Weight, roles};
 
 use crate::error::QuantError;
 use crate::stacks;
@@ -42,28 +43,35 @@ enum Objection {
     HeldTwice,
 }
 
-/// Quantises what can be, and reports the rest. Returns the modules that were quantised.
+/// Quantises what can be, and reports the rest. Returns the weights that were quantised.
 pub fn quantize_weights(
     model: &mut Model,
     choices: Vec<Choice>,
     statistics: Option<&Statistics>,
     context: &mut PlanContext,
-) -> BTreeSet<String> {
+) -> Vec<Arc<str>> {
     if context.keep(check_expert_count(model, &choices)).is_none() {
-        return BTreeSet::new();
+        return Vec::new();
     }
     let is_unusual = |size| size != Granularity::DEFAULT_BLOCK;
     let has_unusual_blocks =
         model.quantized().any(|(_, weight)| weight.scheme.granularity.block().is_some_and(is_unusual));
-    let mut accepted = Vec::new();
-    let mut taken = Vec::new();
+    let mut accepted = Vec::with_capacity(choices.len());
+    // The chosen weights that change more than their own entry: stacks, and heads that may be tied.
+    let mut special = Vec::new();
+    let can_be_tied = model.can_be_tied_by_name();
     let mut held_twice = Vec::new();
     let mut unfit: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for Choice { name, encoding, is_named } in choices {
-        match prepare(model, &name, encoding, has_unusual_blocks, context) {
+        let stored = model.weights.get(&name);
+        let is_head = stored.is_none();
+        match prepare(model, &name, stored, encoding, has_unusual_blocks, context) {
             Ok(weights) => {
+                let is_in_place = matches!(&weights[..], [weight] if *weight.source.name == name);
                 accepted.extend(weights.into_iter().map(|weight| (weight, encoding)));
-                taken.push(name);
+                if !is_in_place || is_head || can_be_tied(&name) {
+                    special.push(name);
+                }
             }
             Err(Objection::HeldTwice) => held_twice.push(name),
             Err(why) if is_named => unfit.entry(why.to_string()).or_default().push(module_of(&name).into()),
@@ -76,14 +84,14 @@ pub fn quantize_weights(
     if !held_twice.is_empty() {
         context.problem(QuantError::HeldTwice(names::fold(held_twice)));
     }
-    for name in taken {
+    for name in special {
         let was_stored = model.weights.remove(&name).is_some();
         if !was_stored || model.can_be_tied(&name) {
             untie_head(model, &name, was_stored, context);
         }
     }
 
-    let mut done = Vec::new();
+    let mut done = Vec::with_capacity(accepted.len());
     let mut lacking: BTreeMap<Lacking, Vec<String>> = BTreeMap::new();
     for (Unencoded { source, tensor }, encoding) in &mut accepted {
         let module = module_of(&source.name);
@@ -100,32 +108,32 @@ pub fn quantize_weights(
             }
             Some(Err(error)) => return context.keep(Err(error)).unwrap_or_default(),
         };
-        context.changed(&format!("quantised to {}{how}", encoding.name), module);
-        done.push(module.to_owned());
+        context.changed(&["quantised to ", encoding.name, &how].concat(), module);
+        done.push(source.name.clone());
     }
     for (why, modules) in lacking {
         let shown = some_of(&names::fold(&modules));
         context.warn(format!("weights get the plain rule, since {why} ({}): {shown}", modules.len()));
     }
     let encoded = encode(accepted, &Modules::of(&model.config));
-    model.replace(encoded);
-    done.into_iter().collect()
+    model.replace_each(encoded);
+    done
 }
 
 /// Each expert of a stack becomes tensors of its own, so their number is limited.
 fn check_expert_count(model: &Model, choices: &[Choice]) -> Result<()> {
-    let stacks = choices.iter().filter_map(|choice| {
-        let shape = &model.tensor(&choice.name)?.spec.shape;
-        stack(&choice.name, shape, &model.config).map(|_| shape[0])
-    });
+    let is_stack =
+        |(name, tensor): &(&String, &Tensor)| stack(name, &tensor.spec.shape, &model.config).is_some();
+    let all: BTreeMap<&String, &Tensor> = model.plain().filter(is_stack).collect();
+    let stacks = choices.iter().filter_map(|choice| Some(all.get(&choice.name)?.spec.shape[0]));
     let experts = stacks.map(|count| limits::EXPERTS.check(count).map(|()| count)).sum::<Result<usize, _>>();
     let counted = experts.and_then(|experts| limits::TENSORS.check(experts));
     counted.map_err(|limit| Error::beyond("the stacks of experts", limit))
 }
 
-/// The tensor that holds the values of `name`. For a tied head, that is the embedding.
-fn values<'a>(model: &'a Model, name: &str) -> Result<&'a Tensor, Objection> {
-    match model.weights.get(name) {
+/// The tensor that holds a weight's values. For a tied head, which is not `stored`, that is the embedding.
+fn values<'a>(model: &'a Model, stored: Option<&'a Weight>) -> Result<&'a Tensor, Objection> {
+    match stored {
         Some(weight) => weight.plain().ok_or(Objection::Quantized),
         None => model
             .tied_head()
@@ -138,11 +146,12 @@ fn values<'a>(model: &'a Model, name: &str) -> Result<&'a Tensor, Objection> {
 fn prepare(
     model: &Model,
     name: &str,
+    stored: Option<&Weight>,
     encoding: Encoding,
     has_unusual_blocks: bool,
     context: &PlanContext,
 ) -> Result<Vec<Unencoded>, Objection> {
-    let tensor = values(model, name)?;
+    let tensor = values(model, stored)?;
     let float = tensor.spec.float().ok_or(Objection::Dtype(tensor.spec.dtype))?;
     let stack = stack(name, &tensor.spec.shape, &model.config);
     if let Some(why) = encoding.objection(&tensor.spec, stack.as_ref()) {

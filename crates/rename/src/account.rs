@@ -40,12 +40,15 @@ pub fn fold(items: &[Item], context: &mut PlanContext) {
     kinds.sort_by(|_, a, _, b| names::natural_order(a[0].original(), b[0].original()));
     for (kind, items) in kinds {
         // The parts of a join or a split are listed in their order within the whole.
-        let old = in_order(items.iter().flat_map(|item| &item.origins));
-        context.renamed(Renamed::new(
-            old,
-            in_order(items.iter().map(|item| &item.name)),
-            kind.operations.words(),
-        ));
+        let old = items.iter().flat_map(|item| &item.origins);
+        let new = items.iter().map(|item| &item.name);
+        let is_one_to_one = kind.new.is_some() && items.iter().all(|item| item.origins.len() == 1);
+        let line = if is_one_to_one {
+            Renamed::new(names::fold(old), names::fold(new), kind.operations.words())
+        } else {
+            Renamed::new(in_order(old), in_order(new), kind.operations.words())
+        };
+        context.renamed(line);
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Piece {
 /// The weights as items, in the order of their names.
 pub fn items(weights: BTreeMap<String, Weight>) -> Vec<Item> {
     let mut items: Vec<Item> = weights.into_iter().map(|(name, weight)| Item::new(name, weight)).collect();
-    items.sort_by(|a, b| names::natural_order(&a.name, &b.name));
+    items.sort_unstable_by(|a, b| names::natural_order(&a.name, &b.name));
     items
 }
 

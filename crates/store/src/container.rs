@@ -15,6 +15,7 @@ use crate::naming::{Naming, gguf_stem};
 use crate::new_header::{FileNumber, HeaderEntry, NewHeader};
 use crate::output::OutputFile;
 use crate::source::Source;
+use crate::tensor_name::TensorName;
 
 /// The key in a single file's metadata for the record of how it was made.
 pub const MANIFEST_KEY: &str = "ckptforge";
@@ -69,7 +70,7 @@ impl Container {
     /// The bytes that `header` takes, with its padding.
     pub fn room<'a>(
         &self,
-        header: NewHeader<impl Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone>,
+        header: NewHeader<impl Iterator<Item = (TensorName<'a>, HeaderEntry<'a>)> + Clone>,
     ) -> Result<u64, Fault> {
         match self {
             Container::Safetensors => header.room(),
@@ -80,7 +81,7 @@ impl Container {
     /// Fills the first `room` bytes of `file` with `header`.
     pub fn write_header<'a>(
         &self,
-        header: NewHeader<impl Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone>,
+        header: NewHeader<impl Iterator<Item = (TensorName<'a>, HeaderEntry<'a>)> + Clone>,
         file: &OutputFile,
         room: u64,
     ) -> Result<()> {
@@ -103,7 +104,9 @@ impl Container {
 
 fn gguf_header<'a>(
     description: &Description,
-    header: NewHeader<impl Iterator<Item = (&'a str, HeaderEntry<'a>)>>,
+    header: NewHeader<impl Iterator<Item = (TensorName<'a>, HeaderEntry<'a>)>>,
 ) -> Result<Vec<u8>, Fault> {
-    description.header(header.file, &header.metadata[MANIFEST_KEY], header.tensors)
+    let tensors = Vec::from_iter(header.tensors.map(|(name, entry)| (name.whole(), entry)));
+    let tensors = tensors.iter().map(|(name, entry)| (&**name, *entry));
+    description.header(header.file, &header.metadata[MANIFEST_KEY], tensors)
 }

@@ -35,13 +35,14 @@ pub(crate) fn read_index(path: &Path) -> Result<Listing> {
 
 /// An index as transformers writes it.
 #[derive(serde::Serialize)]
-pub struct Index<'a> {
+pub struct Index<M> {
     metadata: Value,
-    weight_map: BTreeMap<&'a str, &'a str>,
+    weight_map: M,
 }
 
-impl<'a> Index<'a> {
-    pub fn new(weight_map: BTreeMap<&'a str, &'a str>, total_size: u64) -> Index<'a> {
+impl<M: serde::Serialize> Index<M> {
+    /// `weight_map` gives the file of each tensor, sorted by the tensors' names.
+    pub fn new(weight_map: M, total_size: u64) -> Index<M> {
         Index { metadata: json!({"total_size": total_size}), weight_map }
     }
 }

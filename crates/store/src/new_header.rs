@@ -8,10 +8,11 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 use crate::error::{Fault, Result};
 use crate::header::{MAX_BYTES, METADATA_KEY, Metadata};
 use crate::output::OutputFile;
+use crate::tensor_name::TensorName;
 
 const LENGTH_BYTES: u64 = 8;
 
-#[derive(serde::Serialize)]
+#[derive(Clone, Copy, serde::Serialize)]
 pub struct HeaderEntry<'a> {
     pub dtype: Dtype,
     pub shape: &'a [usize],
@@ -33,7 +34,7 @@ pub struct NewHeader<I> {
     pub tensors: I,
 }
 
-impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
+impl<'a, I: Iterator<Item = (TensorName<'a>, HeaderEntry<'a>)> + Clone> NewHeader<I> {
     /// The bytes that the header takes, with its length field and its padding to a multiple of eight.
     pub(crate) fn room(&self) -> Result<u64, Fault> {
         let mut counted = Counted { writer: io::sink(), bytes: 0 };
@@ -57,13 +58,13 @@ impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> NewHeader<I> {
     }
 }
 
-impl<'a, I: Iterator<Item = (&'a str, HeaderEntry<'a>)> + Clone> Serialize for NewHeader<I> {
+impl<'a, I: Iterator<Item = (TensorName<'a>, HeaderEntry<'a>)> + Clone> Serialize for NewHeader<I> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         if !self.metadata.is_empty() {
             map.serialize_entry(METADATA_KEY, &self.metadata)?;
         }
-        self.tensors.clone().try_for_each(|(name, entry)| map.serialize_entry(name, &entry))?;
+        self.tensors.clone().try_for_each(|(name, entry)| map.serialize_entry(&name, &entry))?;
         map.end()
     }
 }

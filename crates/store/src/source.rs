@@ -1,5 +1,6 @@
 //! A checkpoint on disk or on a server, opened as far as its headers.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -115,7 +116,8 @@ impl Source {
 
         let mut listing =
             index.as_ref().map(|index| read_index(&locate(index)?)).transpose()?.unwrap_or_default();
-        let mut listed: BTreeSet<String> = listing.weight_map.values().cloned().collect();
+        let mut listed: BTreeSet<String> =
+            BTreeSet::from_iter(listing.weight_map.values()).into_iter().cloned().collect();
         let is_there = |name: &&String| {
             (is_remote(folder) && present.contains_key(*name)) || is_file(&folder.join(name))
         };
@@ -210,14 +212,21 @@ impl Source {
         let path = file.path();
         dcp::check_whole(path, &metadata, &mut self.warnings)?;
         for (name, tensor) in tensors {
-            // Where a tensor is in two shards, the index decides.
-            match (self.tensors.get(&name), is_listed_here(&name)) {
-                (Some(first), None) => {
-                    let other = first.file.path().display().to_string();
-                    return Err(Fault::InTwoFiles { tensor: name, other }.at(path));
+            let mut first = match self.tensors.entry(name) {
+                Entry::Occupied(first) => first,
+                Entry::Vacant(place) => {
+                    place.insert(tensor);
+                    continue;
                 }
-                (Some(_), Some(false)) => {}
-                (None, _) | (Some(_), Some(true)) => drop(self.tensors.insert(name, tensor)),
+            };
+            // Where a tensor is in two shards, the index decides.
+            match is_listed_here(first.key()) {
+                Some(true) => drop(first.insert(tensor)),
+                Some(false) => {}
+                None => {
+                    let other = first.get().file.path().display().to_string();
+                    return Err(Fault::InTwoFiles { tensor: first.key().clone(), other }.at(path));
+                }
             }
         }
         limits::TENSORS.check(self.tensors.len()).map_err(|limit| Fault::from(limit).at(path))?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use ckptforge_store::{CLONE_BLOCK, InputFile, OutputFile};
 
+use crate::sharding::Shard;
 use crate::tensor::{Data, Tensor};
 
 /// Bytes that are contiguous in a source file and in the output.
@@ -33,11 +34,11 @@ impl Extent<'_> {
 pub(super) struct Clones<'a>(Vec<Extent<'a>>);
 
 impl<'a> Clones<'a> {
-    /// `tensors` lie end to end. A dropped tensor shifts those after it, so the phase that serves most bytes is taken.
-    pub fn of(tensors: &'a [(String, Tensor)]) -> Clones<'a> {
+    /// The tensors lie end to end. A dropped tensor shifts those after it, so the phase that serves most bytes is taken.
+    pub fn of(shard: &'a Shard) -> Clones<'a> {
         let mut extents = Vec::new();
         let mut offset = 0;
-        for (_, tensor) in tensors {
+        for (_, tensor) in shard.tensors() {
             add_extents(tensor, offset, &mut extents);
             offset += tensor.spec.bytes();
         }

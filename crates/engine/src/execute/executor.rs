@@ -44,10 +44,10 @@ impl<'a> Executor<'a> {
                 // Two jobs may both run a scan that they share. Waiting instead could deadlock,
                 // since a waiting thread takes on other jobs.
                 for scan in
-                    computation.transform.scans().into_iter().filter(|scan| !scan.is_done.load(Acquire))
+                    computation.transform().scans().into_iter().filter(|scan| !scan.is_done.load(Acquire))
                 {
                     let input = self.prepare(&scan.input)?;
-                    let visit = |bytes: Range<u64>| (scan.visit)(bytes.start, &input.read(bytes)?);
+                    let visit = |bytes: Range<u64>| scan.visitor.visit(bytes.start, &input.read(bytes)?);
                     self.in_blocks(input.spec().bytes(), self.block_bytes, 0, visit)?;
                     scan.is_done.store(true, Release);
                 }

@@ -13,6 +13,7 @@ use crate::checkpoint::Origin;
 use crate::error::Result;
 use crate::plan::Plan;
 use crate::side_file::SideFile;
+use crate::streamed::List;
 use crate::tensor::{Data, Tensor};
 
 /// The SHA-256 of `value` as JSON, in hex.
@@ -59,14 +60,14 @@ impl Plan {
         // If two shards hold the same name, the index picks one. The index is not fingerprinted, so hash
         // each tensor's file size and offset.
         let places =
-            self.shards.iter().flat_map(|shard| &shard.tensors).map(|(name, tensor)| match &tensor.data {
+            self.shards.iter().flat_map(|shard| shard.tensors()).map(|(name, tensor)| match &tensor.data {
                 Data::Stored { file, offset } => (name, file.size(), *offset),
                 _ => (name, 0, 0),
             });
         let names: Vec<&String> = self.shards.iter().map(|shard| &shard.name).collect();
         let nested: Vec<_> = self.nested.iter().map(|nested| (&nested.metadata, &nested.outline)).collect();
         let described = (stamps, texts, names, &self.metadata, nested, self.container.fingerprint());
-        digest(&(described, &self.manifest, places.collect::<Vec<_>>()))
+        digest(&(described, &self.manifest, List(places)))
     }
 
     /// The source's weights files, and any others that a stage takes tensors from.
@@ -74,7 +75,7 @@ impl Plan {
         let mut walk = Walk::default();
         walk.files.extend(origin.files.iter().map(|file| (Arc::as_ptr(file), file.clone())));
         for shard in &self.shards {
-            for (_, tensor) in &shard.tensors {
+            for (_, tensor) in shard.tensors() {
                 walk.visit(tensor);
             }
             for (_, tensor) in shard.packers.iter().flat_map(|packer| packer.inputs()) {
@@ -96,7 +97,7 @@ impl Walk {
     fn visit(&mut self, tensor: &Tensor) {
         match &tensor.data {
             Data::Stored { file, .. } => {
-                self.files.insert(Arc::as_ptr(file), file.clone());
+                self.files.entry(Arc::as_ptr(file)).or_insert_with(|| file.clone());
             }
             Data::Inline(_) => {}
             Data::Slice { whole, .. } => self.visit(whole),
@@ -107,7 +108,7 @@ impl Walk {
             }
             Data::Computed { computation, .. } => {
                 if self.computations.insert(Arc::as_ptr(computation).addr()) {
-                    for input in &computation.inputs {
+                    for input in computation.inputs.iter() {
                         self.visit(input.tensor());
                     }
                 }

@@ -4,28 +4,39 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::Executor;
-use super::slot::{Body, Slot};
+use super::listing::Listing;
+use super::slot::Body;
+use super::table::Table;
 use crate::blocks::Units;
+use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::tensor::{Data, Tensor};
+use crate::stored::Unit;
+use crate::tensor::{Data, Prepared, Tensor};
+
+/// How many tensors are made into jobs at a time, so that the jobs take no memory to speak of.
+const TENSORS_AT_ONCE: usize = 1 << 14;
+
+/// The least that a job counts for in a batch, since even a scalar takes a read.
+const LEAST_JOB_BYTES: u64 = 1 << 10;
 
 /// A tensor, or a piece of a joined one, and where it goes.
-pub(super) struct Delivery<'a, T> {
+struct Delivery<'a> {
     job: usize,
     source: &'a Tensor,
-    target: T,
+    /// The number of the tensor that it is, or is a piece of.
+    target: usize,
     offset: u64,
 }
 
 /// Lists the deliveries that fill each target with its tensor, sorted by job.
-pub(super) fn deliveries<'a, T: Copy>(
-    tensors: impl Iterator<Item = (&'a Tensor, T)>,
-) -> Vec<Delivery<'a, T>> {
-    let mut deliveries = Vec::new();
+fn deliveries<'a>(tensors: &[(&'a Tensor, usize)]) -> Vec<Delivery<'a>> {
+    let mut deliveries = Vec::with_capacity(tensors.len());
     let mut by_computation = HashMap::new();
     let mut pending = Vec::new();
-    for (tensor, target) in tensors {
+    for &(tensor, target) in tensors {
         pending.push((0, tensor));
         while let Some((offset, source)) = pending.pop() {
             let job = match &source.data {
@@ -34,7 +45,7 @@ pub(super) fn deliveries<'a, T: Copy>(
                     continue;
                 }
                 Data::Computed { computation, .. } => {
-                    *by_computation.entry(Arc::as_ptr(computation)).or_insert(deliveries.len())
+                    *by_computation.entry(Arc::as_ptr(computation).addr()).or_insert(deliveries.len())
                 }
                 _ => deliveries.len(),
             };
@@ -46,38 +57,162 @@ pub(super) fn deliveries<'a, T: Copy>(
 }
 
 /// One pass over some input. A computation is one job, however many tensors it fills.
-pub(super) struct Job<'a, T>(&'a [Delivery<'a, T>]);
+struct Job<'a>(&'a [Delivery<'a>]);
 
-pub(super) fn jobs<'a, T>(deliveries: &'a [Delivery<'a, T>]) -> Vec<Job<'a, T>> {
-    deliveries.chunk_by(|a, b| a.job == b.job).map(Job).collect()
+fn jobs<'a>(deliveries: &'a [Delivery<'a>]) -> impl Iterator<Item = Job<'a>> {
+    deliveries.chunk_by(|a, b| a.job == b.job).map(Job)
 }
 
-impl<T> Job<'_, T> {
-    pub fn units(&self) -> Units {
+/// The bytes that writing `units` adds to the progress.
+pub(super) fn cost(units: &[Unit]) -> u64 {
+    let of_run = |run: Vec<_>| jobs(&deliveries(&run)).map(|job| job.cost()).sum::<u64>();
+    Listing::in_order(units).runs(TENSORS_AT_ONCE).map(of_run).sum()
+}
+
+/// Writes every tensor of `table` that no packer makes, and checks those whose checksum is known.
+pub(super) fn write(executor: Executor, table: &Table, body: &Body) -> Result<()> {
+    for run in table.listing.runs(TENSORS_AT_ONCE) {
+        let deliveries = deliveries(&run);
+        batches(&deliveries, executor.block_bytes).par_iter().with_max_len(4).try_for_each(|batch| {
+            if batch[0].job == batch[batch.len() - 1].job {
+                Job(batch).write(executor, table, body)
+            } else {
+                write_together(batch, executor, table, body)
+            }
+        })?;
+        for (tensor, number) in run {
+            if let Some(expected) = tensor.checksum {
+                table.slot(number).check_sums_to(expected)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Divides `deliveries` into single jobs, and runs of small jobs that fit one block together.
+fn batches<'a>(deliveries: &'a [Delivery<'a>], block_bytes: u64) -> Vec<&'a [Delivery<'a>]> {
+    let mut batches = Vec::new();
+    let mut open = 0..0;
+    let mut filled = 0;
+    for job in jobs(deliveries) {
+        let written: u64 = job.0.iter().map(|delivery| delivery.source.spec.bytes()).sum();
+        let size = job.cost().max(written).max(LEAST_JOB_BYTES);
+        if !open.is_empty() && filled + size > block_bytes {
+            batches.push(&deliveries[open.clone()]);
+            open.start = open.end;
+            filled = 0;
+        }
+        open.end += job.0.len();
+        filled += size;
+    }
+    if !open.is_empty() {
+        batches.push(&deliveries[open]);
+    }
+    batches
+}
+
+/// Runs small jobs into one buffer, and writes neighbours in the file at once. Writes to one file take turns, so
+/// a write for each small tensor would keep threads waiting.
+fn write_together(batch: &[Delivery], executor: Executor, table: &Table, body: &Body) -> Result<()> {
+    let start_in_file = |delivery: &Delivery| table.slot(delivery.target).offset() + delivery.offset;
+    let mut order = Vec::from_iter(batch.iter().map(start_in_file).zip(0..));
+    order.sort_unstable();
+    // Where each delivery lies in the buffer, and each write's offset in the file with its part of the buffer.
+    let mut places = vec![0..0; batch.len()];
+    let mut writes: Vec<(u64, Range<usize>)> = Vec::new();
+    let mut end = 0;
+    for (offset, index) in order {
+        let start = end;
+        end += batch[index].source.spec.bytes() as usize;
+        places[index] = start..end;
+        match writes.last_mut() {
+            Some((first, bytes)) if *first + bytes.len() as u64 == offset => bytes.end = end,
+            _ => writes.push((offset, start..end)),
+        }
+    }
+
+    let mut buffer = Buffer::new(end);
+    let mut rest = &places[..];
+    for job in jobs(batch) {
+        let (own, later) = rest.split_at(job.0.len());
+        job.fill(executor, table, &mut buffer, own)?;
+        rest = later;
+    }
+    for (delivery, place) in batch.iter().zip(places) {
+        table.slot(delivery.target).count(delivery.offset, &buffer[place])?;
+    }
+    writes.into_iter().try_for_each(|(offset, bytes)| body.write_at(offset, &buffer[bytes]))?;
+    executor.progress.advance(jobs(batch).map(|job| job.cost()).sum())
+}
+
+impl Delivery<'_> {
+    /// Which of its computation's outputs it is.
+    fn output(&self) -> usize {
+        let Data::Computed { output, .. } = self.source.data else { unreachable!("one computation") };
+        output as usize
+    }
+}
+
+impl Job<'_> {
+    fn units(&self) -> Units {
         match &self.0[0].source.data {
             Data::Computed { computation, .. } => computation.units,
             _ => Units { count: self.0[0].source.spec.bytes(), cost: 1 },
         }
     }
-}
 
-impl Job<'_, &Slot<'_>> {
-    pub fn run(&self, executor: Executor, body: &Body) -> Result<()> {
-        let Delivery { source, target, offset, .. } = &self.0[0];
+    fn cost(&self) -> u64 {
+        self.units().count * self.units().cost
+    }
+
+    fn prepare(&self, executor: Executor) -> Result<Prepared> {
+        executor.prepare(self.0[0].source)
+    }
+
+    /// Writes the job in blocks, on every thread.
+    fn write(&self, executor: Executor, table: &Table, body: &Body) -> Result<()> {
+        let Delivery { source, target, offset, .. } = self.0[0];
         let units = self.units();
-        let prepared = executor.prepare(source)?;
+        let prepared = self.prepare(executor)?;
         let Data::Computed { computation, .. } = &source.data else {
-            let copy = |bytes: Range<u64>| target.write(body, offset + bytes.start, &prepared.read(bytes)?);
+            let slot = table.slot(target);
+            let copy = |bytes: Range<u64>| slot.write(body, offset + bytes.start, &prepared.read(bytes)?);
             return executor.in_blocks(units.count, executor.block_bytes, 1, copy);
         };
         let per_block = units.per_block(computation.block_factor * executor.block_bytes);
         executor.in_blocks(units.count, per_block, units.cost, |block| {
             let outputs = computation.run(&block)?;
-            for Delivery { source, target, offset, .. } in self.0 {
-                let Data::Computed { output, .. } = source.data else { unreachable!("one computation") };
-                target.write(body, offset + computation.span(output, &block).start, &outputs[output])?;
+            for delivery in self.0 {
+                let offset = delivery.offset + computation.span(delivery.output(), &block).start;
+                table.slot(delivery.target).write(body, offset, &outputs[delivery.output()])?;
             }
             Ok(())
         })
+    }
+
+    /// Runs the whole of a small job, and puts each delivery at its place in `buffer`.
+    fn fill(
+        &self,
+        executor: Executor,
+        table: &Table,
+        buffer: &mut [u8],
+        places: &[Range<usize>],
+    ) -> Result<()> {
+        let prepared = self.prepare(executor)?;
+        if self.units().count == 0 && places.iter().all(Range::is_empty) {
+            return Ok(());
+        }
+        let Data::Computed { computation, .. } = &self.0[0].source.data else {
+            return prepared.read_into(0, &mut buffer[places[0].clone()]);
+        };
+        let outputs = computation.run(&(0..computation.units.count))?;
+        for (delivery, place) in self.0.iter().zip(places) {
+            let output = &outputs[delivery.output()];
+            if output.len() != place.len() {
+                return Err(table.slot(delivery.target).wrong_size());
+            }
+            buffer[place.clone()].copy_from_slice(output);
+        }
+        Ok(())
     }
 }

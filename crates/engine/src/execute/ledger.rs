@@ -1,6 +1,5 @@
 //! The records in `DST.partial`: which files are finished, and what the commit must add to them.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_store::{Config, Container, Index, Staging};
@@ -8,10 +7,12 @@ use ckptforge_store::{Config, Container, Index, Staging};
 use serde::{Deserialize, Serialize};
 
 use super::Executor;
+use super::records::{Records, Sorted};
 use crate::checksum::Checksum;
 use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::plan::Outline;
+use crate::streamed;
 use crate::tensor::Tensor;
 
 /// The checksums of files, by their names.
@@ -19,14 +20,6 @@ pub(super) type Checksums = BTreeMap<String, Checksum>;
 
 pub(super) fn to_text(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only string keys")
-}
-
-/// What the index and the manifest need to know about a tensor that was written.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Record<'a> {
-    pub name: Cow<'a, str>,
-    pub bytes: u64,
-    pub checksum: Checksum,
 }
 
 /// A weights file that is completely written and synced to disk.
@@ -39,7 +32,7 @@ pub(super) struct Finished<'a> {
     /// The file's stamp when it was finished.
     #[serde(default)]
     pub stamp: Option<String>,
-    pub tensors: Vec<Record<'a>>,
+    pub tensors: Records<'a>,
 }
 
 impl Finished<'_> {
@@ -61,8 +54,10 @@ impl Finished<'_> {
         if is_touched {
             executor.progress.expect(found.size);
         }
-        for record in &found.tensors {
-            let Some(tensor) = tensors.remove(&*record.name).map(Tensor::from) else { return Ok(None) };
+        for record in found.tensors.iter() {
+            let Some(tensor) = tensors.remove(&*record.name.whole()).map(Tensor::from) else {
+                return Ok(None);
+            };
             if tensor.spec.bytes() != record.bytes
                 || (is_touched && executor.checksum(&tensor)? != record.checksum)
             {
@@ -89,7 +84,7 @@ pub struct Written {
 
 impl Written {
     pub(super) fn of(finished: &[Finished]) -> Written {
-        let all = || finished.iter().flat_map(|file| &file.tensors);
+        let all = || finished.iter().flat_map(|file| file.tensors.iter());
         Written {
             tensors: all().count(),
             bytes: all().map(|record| record.bytes).sum(),
@@ -159,14 +154,13 @@ impl Outline {
         known: &Checksums,
     ) -> Result<()> {
         let within = |name: &str| format!("{prefix}{name}");
+        let Some(mut manifest) = self.manifest else { return Ok(()) };
+        let files = finished.iter().map(|file| (&file.tensors.listing, &file.tensors.checksums[..]));
+        let sorted = Sorted::of(files.collect());
         if let Some(index) = &self.index {
-            let placed = self.shards.iter().zip(finished);
-            let files: BTreeMap<&str, &str> = placed
-                .flat_map(|(shard, file)| file.tensors.iter().map(|record| (&*record.name, &**shard)))
-                .collect();
+            let files = streamed::Map(sorted.iter().map(|(name, file, _)| (name, &self.shards[file])));
             staging.write_json(&within(index), &Index::new(files, Written::of(finished).bytes))?;
         }
-        let Some(mut manifest) = self.manifest else { return Ok(()) };
         let shards: BTreeSet<&String> = self.shards.iter().collect();
         for name in manifest.files.iter().filter(|name| !shards.contains(name)) {
             let checksum = match known.get(&within(name)) {
@@ -175,8 +169,6 @@ impl Outline {
             };
             manifest.file_crc32.insert(name.clone(), checksum);
         }
-        let sums =
-            finished.iter().map(|file| file.tensors.iter().map(|record| (&*record.name, record.checksum)));
-        Ok(staging.write_json(&within(Manifest::FILE), &manifest.with_checksums(sums))?)
+        Ok(staging.write_json(&within(Manifest::FILE), &manifest.with_checksums(&sorted))?)
     }
 }

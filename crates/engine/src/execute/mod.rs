@@ -9,12 +9,15 @@ mod executor;
 mod fingerprint;
 mod jobs;
 mod ledger;
+mod listing;
 mod output;
 mod packing;
 mod parts;
+mod records;
 mod shard;
 mod side_files;
 mod slot;
+mod table;
 #[cfg(test)]
 mod tests;
 

@@ -3,15 +3,15 @@
 //! A group's place follows from the sizes of those before it. So groups go in small batches: one is
 //! scanned while the one before is written, and what a scan read is still cached when it is encoded.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Executor;
 use super::slot::{Body, Slot};
+use super::table::Scanned;
 use crate::error::Result;
 use crate::packer::{Outcome, Packer, Packing};
 
@@ -21,21 +21,33 @@ const BATCH_BYTES_PER_THREAD: u64 = 16 << 20;
 #[derive(Default)]
 pub(super) struct Packed {
     /// The scanned outputs, in the order of their places.
-    pub slots: Vec<Slot<'static>>,
-    pub records: Map<String, Value>,
+    pub scanned: Vec<Scanned>,
+    pub records: GroupRecords,
     /// The groups that cannot be packed. If there are any, the file is unfinished.
     pub declined: Vec<String>,
+}
+
+/// A JSON object of the groups' records, by name. It is kept as text, which takes a tenth of the memory of a tree.
+#[derive(Default)]
+pub(super) struct GroupRecords(String);
+
+impl GroupRecords {
+    pub fn push(&mut self, group: &str, record: &str) {
+        let before = if self.0.is_empty() { '{' } else { ',' };
+        self.0 += &format!("{before}{}:{record}", Value::from(group));
+    }
+
+    /// `None` if there is no group.
+    pub fn into_json(self) -> Option<String> {
+        (!self.0.is_empty()).then(|| self.0 + "}")
+    }
 }
 
 struct Group<'a> {
     packer: &'a dyn Packer,
     packing: Box<dyn Packing + 'a>,
-    fixed: Vec<&'a Slot<'a>>,
-    scanned: Vec<Slot<'static>>,
-}
-
-pub(super) fn input_bytes(packer: &dyn Packer) -> u64 {
-    packer.inputs().iter().map(|(_, tensor)| tensor.spec.bytes()).sum()
+    fixed: Vec<Slot<'a>>,
+    scanned: Vec<Scanned>,
 }
 
 /// Packs every group, and places their scanned outputs from `end` on.
@@ -43,7 +55,7 @@ pub(super) fn pack(
     executor: Executor,
     body: &Body,
     packers: &[Arc<dyn Packer>],
-    slots: &HashMap<&str, &Slot>,
+    slots: &HashMap<&str, Slot>,
     mut end: u64,
 ) -> Result<Packed> {
     let mut packed = Packed::default();
@@ -64,21 +76,20 @@ pub(super) fn pack(
         );
         written?;
         for group in ready.drain(..) {
-            packed.records.insert(group.packer.name().into(), group.packing.record());
-            packed.slots.extend(group.scanned);
+            packed.records.push(group.packer.name(), &group.packing.record());
+            packed.scanned.extend(group.scanned);
         }
         for (mut group, outcome) in scanned? {
             match outcome {
                 Outcome::Declined => packed.declined.push(group.packer.name().into()),
                 // The file will be planned again, so from here on only the scans are of use.
                 Outcome::Shapes(_) if !packed.declined.is_empty() => {
-                    executor.progress.advance(input_bytes(group.packer) / 2)?
+                    executor.progress.advance(group.packer.input_bytes() / 2)?
                 }
                 Outcome::Shapes(specs) => {
                     let outputs = group.packer.scanned_outputs().into_iter().zip(specs);
-                    group.scanned = outputs
-                        .map(|(output, spec)| Slot::place(output.name.into(), Cow::Owned(spec), &mut end))
-                        .collect();
+                    group.scanned =
+                        outputs.map(|(output, spec)| Scanned::place(output.name, spec, &mut end)).collect();
                     ready.push(group);
                 }
             }
@@ -92,7 +103,7 @@ fn batch_len(packers: &[Arc<dyn Packer>]) -> usize {
     let mut len = 0;
     while wanted > 0 && len < packers.len() {
         // A small group counts for more than it holds, since each group has tables of its own.
-        wanted = wanted.saturating_sub(input_bytes(&*packers[len]).max(1 << 18));
+        wanted = wanted.saturating_sub(packers[len].input_bytes().max(1 << 18));
         len += 1;
     }
     len
@@ -102,7 +113,7 @@ fn scan<'a>(
     executor: Executor,
     body: &Body,
     packer: &'a dyn Packer,
-    slots: &HashMap<&str, &'a Slot>,
+    slots: &HashMap<&str, Slot<'a>>,
 ) -> Result<(Group<'a>, Outcome)> {
     let fixed = packer.fixed_outputs().iter().map(|(name, _)| slots[name.as_str()]).collect();
     let mut group = Group { packer, packing: packer.start(executor)?, fixed, scanned: Vec::new() };
@@ -120,12 +131,15 @@ impl<'a> Group<'a> {
         pass: fn(&(dyn Packing + 'a), usize, crate::Sink) -> Result<()>,
     ) -> Result<()> {
         let sink = |output: usize, offset: u64, bytes: &[u8]| {
-            let slot =
-                self.fixed.get(output).copied().unwrap_or_else(|| &self.scanned[output - self.fixed.len()]);
+            let slot = self
+                .fixed
+                .get(output)
+                .copied()
+                .unwrap_or_else(|| self.scanned[output - self.fixed.len()].slot());
             slot.write(body, offset, bytes)
         };
         let pieces = self.packing.pieces() as u64;
-        let cost = input_bytes(self.packer) / 2 / pieces.max(1);
+        let cost = self.packer.input_bytes() / 2 / pieces.max(1);
         executor.in_blocks(pieces, 1, cost, |piece| pass(&*self.packing, piece.start as usize, &sink))
     }
 }

@@ -1,11 +1,10 @@
 //! A tensor's place in an output file.
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use ckptforge_store::{HeaderEntry, OutputFile};
+use ckptforge_store::{HeaderEntry, OutputFile, TensorName};
 
 use crate::checksum::Checksum;
 use crate::error::{Error, Result};
@@ -30,7 +29,7 @@ pub(super) struct Body {
 }
 
 impl Body {
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let start = self.start + offset;
         let end = start + bytes.len() as u64;
         let first = self.cloned.partition_point(|range| range.end <= start);
@@ -46,44 +45,65 @@ impl Body {
     }
 }
 
-pub(super) struct Slot<'a> {
-    pub name: Cow<'a, str>,
-    pub spec: Cow<'a, Spec>,
+/// Where a tensor lies, and what it has received. A file has one for each tensor, so it holds nothing else.
+pub(super) struct Filling {
     /// The tensor's offset from the start of the data section.
     offset: u64,
-    size: u64,
     written: AtomicU64,
     sum: AtomicU32,
 }
 
-impl<'a> Slot<'a> {
+impl Filling {
     /// Places a tensor at `end`, and moves `end` past it.
-    pub fn place(name: Cow<'a, str>, spec: Cow<'a, Spec>, end: &mut u64) -> Slot<'a> {
-        let size = spec.bytes();
-        let offset = *end;
-        *end += size;
-        Slot { name, spec, offset, size, written: AtomicU64::new(0), sum: AtomicU32::new(0) }
+    pub fn place(spec: &Spec, end: &mut u64) -> Filling {
+        let filling = Filling::at(*end);
+        *end += spec.bytes();
+        filling
     }
 
-    pub fn write(&self, body: &Body, offset: u64, bytes: &[u8]) -> Result<()> {
-        let following =
-            self.size.checked_sub(offset + bytes.len() as u64).ok_or_else(|| self.wrong_size())?;
-        self.sum.fetch_xor(Checksum::share(bytes, following), Relaxed);
-        self.written.fetch_add(bytes.len() as u64, Relaxed);
-        body.write_at(self.offset + offset, bytes)
+    pub fn at(offset: u64) -> Filling {
+        Filling { offset, written: AtomicU64::new(0), sum: AtomicU32::new(0) }
     }
 
     pub fn checksum(&self) -> Checksum {
         Checksum(self.sum.load(Relaxed))
     }
+}
 
-    /// Fails if any byte is missing. A hole would read as zeros, and load without complaint.
-    pub fn check_is_full(&self) -> Result<()> {
-        if self.written.load(Relaxed) == self.size { Ok(()) } else { Err(self.wrong_size()) }
+#[derive(Clone, Copy)]
+pub(super) struct Slot<'a> {
+    pub name: TensorName<'a>,
+    pub spec: &'a Spec,
+    pub filling: &'a Filling,
+}
+
+impl<'a> Slot<'a> {
+    /// The tensor's offset from the start of the data section.
+    pub fn offset(self) -> u64 {
+        self.filling.offset
     }
 
-    pub fn check_sums_to(&self, expected: Checksum) -> Result<()> {
-        match self.checksum() {
+    pub fn write(self, body: &Body, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.count(offset, bytes)?;
+        body.write_at(self.offset() + offset, bytes)
+    }
+
+    /// Adds `bytes` to the tensor's size and checksum. The caller writes them.
+    pub fn count(self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let following =
+            self.spec.bytes().checked_sub(offset + bytes.len() as u64).ok_or_else(|| self.wrong_size())?;
+        self.filling.sum.fetch_xor(Checksum::share(bytes, following), Relaxed);
+        self.filling.written.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Fails if any byte is missing. A hole would read as zeros, and load without complaint.
+    pub fn check_is_full(self) -> Result<()> {
+        if self.filling.written.load(Relaxed) == self.spec.bytes() { Ok(()) } else { Err(self.wrong_size()) }
+    }
+
+    pub fn check_sums_to(self, expected: Checksum) -> Result<()> {
+        match self.filling.checksum() {
             found if found == expected => Ok(()),
             found => {
                 Err(Error::check_failed(Mismatch::Checksum { name: self.name.to_string(), expected, found }))
@@ -91,12 +111,12 @@ impl<'a> Slot<'a> {
         }
     }
 
-    fn wrong_size(&self) -> Error {
-        Error::check_failed(Mismatch::Size { name: self.name.to_string(), size: self.size })
+    pub fn wrong_size(self) -> Error {
+        Error::check_failed(Mismatch::Size { name: self.name.to_string(), size: self.spec.bytes() })
     }
 
-    pub fn header_entry(&self) -> (&str, HeaderEntry<'_>) {
-        let data_offsets = [self.offset, self.offset + self.size];
-        (&self.name, HeaderEntry { dtype: self.spec.dtype, shape: &self.spec.shape, data_offsets })
+    pub fn header_entry(self) -> (TensorName<'a>, HeaderEntry<'a>) {
+        let data_offsets = [self.offset(), self.offset() + self.spec.bytes()];
+        (self.name, HeaderEntry { dtype: self.spec.dtype, shape: &self.spec.shape, data_offsets })
     }
 }

@@ -47,7 +47,7 @@ pub(super) struct BaseTensor {
 
 impl From<(Dtype, Vec<usize>, Checksum)> for BaseTensor {
     fn from((dtype, shape, checksum): (Dtype, Vec<usize>, Checksum)) -> BaseTensor {
-        BaseTensor { spec: Spec { dtype, shape }, checksum }
+        BaseTensor { spec: Spec::new(dtype, shape), checksum }
     }
 }
 
@@ -67,7 +67,7 @@ pub(super) struct Rearranged {
 
 impl From<(Dtype, Vec<usize>, Vec<Extent>)> for Rearranged {
     fn from((dtype, shape, extents): (Dtype, Vec<usize>, Vec<Extent>)) -> Rearranged {
-        Rearranged { spec: Spec { dtype, shape }, extents }
+        Rearranged { spec: Spec::new(dtype, shape), extents }
     }
 }
 

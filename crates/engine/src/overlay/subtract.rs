@@ -47,14 +47,14 @@ impl Base {
         let Some(executor) = executor.filter(|_| self.other_side_files.is_some()) else {
             return Ok(HashSet::new());
         };
-        let planned = plan.shards.iter().flat_map(|shard| &shard.tensors);
+        let planned = plan.shards.iter().flat_map(|shard| shard.tensors());
         let pairs: Vec<_> =
-            planned.filter_map(|(name, new)| Some((name, new, self.tensors.get(name)?))).collect();
+            planned.filter_map(|(name, new)| Some((name, new, self.tensors.get(&*name.whole())?))).collect();
         executor.progress.expect(pairs.iter().map(|(_, new, _)| new.spec.bytes()).sum());
         let equal = pairs
             .par_iter()
             .with_max_len(4)
-            .map(|(name, new, old)| Ok(executor.are_same(new, old)?.then(|| (*name).clone())));
+            .map(|(name, new, old)| Ok(executor.are_same(new, old)?.then(|| name.to_string())));
         equal.filter_map(Result::transpose).collect()
     }
 
@@ -92,8 +92,10 @@ impl Base {
         let equal = self.equal_tensors(plan, executor)?;
         removed.retain(|name| !equal.contains(name));
         for shard in &mut plan.shards {
-            shard.tensors.retain(|(name, _)| !equal.contains(name));
-            shard.tensors.retain(|(name, tensor)| {
+            shard.retain(|name, tensor| {
+                if equal.contains(name) {
+                    return false;
+                }
                 let Some(extents) = trace(tensor, 0, tensor.spec.bytes(), &names) else { return true };
                 if self.tensors.get(name).is_some_and(|old| old.spec == tensor.spec)
                     && extents == [Extent { tensor: name.clone(), offset: 0, len: tensor.spec.bytes() }]
@@ -105,7 +107,7 @@ impl Base {
                 false
             });
         }
-        plan.shards.retain(|shard| !shard.tensors.is_empty() || !shard.packers.is_empty());
+        plan.shards.retain(|shard| !shard.units.is_empty() || !shard.packers.is_empty());
         for (shard, number) in plan.shards.iter_mut().zip(1..) {
             shard.name = format!("tensors-{number:05}{EXTENSION}");
         }

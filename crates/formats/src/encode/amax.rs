@@ -4,38 +4,57 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ckptforge_codec::Isa;
-use ckptforge_engine::Scan;
+use ckptforge_codec::{Float, Isa};
+use ckptforge_engine::{Result, Scan, Visit};
 
-use super::source::Unencoded;
+use super::source::{Unencoded, refuse_to_encode};
 use crate::spans::split_at_spans;
 
 /// The largest absolute value of each run of `span` values.
-pub(super) struct Amax {
-    pub scan: Scan,
-    /// The bits of each amax. Positive floats order as their bits do.
-    found: Arc<[AtomicU32]>,
+pub(super) struct Amax(Scan<Search>);
+
+struct Search {
+    name: Arc<str>,
+    float: Float,
+    span: u64,
+    /// The bits of the first run's amax. Positive floats order as their bits do.
+    first: AtomicU32,
+    /// The same for the other runs. Most weights are one run, and then this allocates nothing.
+    others: Box<[AtomicU32]>,
+}
+
+impl Search {
+    fn found(&self, index: usize) -> &AtomicU32 {
+        index.checked_sub(1).map_or(&self.first, |other| &self.others[other])
+    }
+}
+
+impl Visit for Search {
+    fn visit(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let size = self.float.size();
+        let first = offset / size as u64;
+        split_at_spans(first..first + (bytes.len() / size) as u64, self.span).try_for_each(|(index, part)| {
+            let amax = self.float.amax(Isa::current(), &bytes[part.start * size..part.end * size]);
+            let amax = amax.map_err(|why| refuse_to_encode(&self.name, why.into()))?;
+            self.found(index).fetch_max(amax.to_bits(), Relaxed);
+            Ok(())
+        })
+    }
 }
 
 impl Amax {
-    pub fn new(weight: &Unencoded, span: u64) -> Amax {
-        let found: Arc<[AtomicU32]> =
-            (0..weight.tensor.spec.values() / span).map(|_| AtomicU32::new(0)).collect();
-        let shared = found.clone();
-        let source = weight.source.clone();
-        let size = source.float.size();
-        let scan = Scan::new(weight.tensor.clone(), move |offset, bytes| {
-            let first = offset / size as u64;
-            split_at_spans(first..first + (bytes.len() / size) as u64, span).try_for_each(|(index, part)| {
-                let amax = source.float.amax(Isa::current(), &bytes[part.start * size..part.end * size]);
-                shared[index].fetch_max(amax.map_err(|why| source.refuse(why))?.to_bits(), Relaxed);
-                Ok(())
-            })
-        });
-        Amax { scan, found }
+    pub fn new(Unencoded { source, tensor }: &Unencoded, span: u64) -> Amax {
+        let others = (1..tensor.spec.values() / span).map(|_| AtomicU32::new(0)).collect();
+        let search =
+            Search { name: source.name.clone(), float: source.float, span, first: AtomicU32::new(0), others };
+        Amax(Scan::new(tensor.clone(), search))
+    }
+
+    pub fn scan(&self) -> &Scan {
+        &self.0
     }
 
     pub fn of_span(&self, index: usize) -> f32 {
-        f32::from_bits(self.found[index].load(Relaxed))
+        f32::from_bits(self.0.visitor.found(index).load(Relaxed))
     }
 }

@@ -17,11 +17,11 @@ use crate::repack;
 
 /// The scans of the weights that share one global scale.
 #[derive(Clone, Default)]
-struct Siblings(Arc<[Arc<Amax>]>);
+struct Siblings(Arc<[Amax]>);
 
 impl Siblings {
     fn scans(&self) -> Vec<&Scan> {
-        self.0.iter().map(|amax| &amax.scan).collect()
+        self.0.iter().map(Amax::scan).collect()
     }
 
     fn global_scale(&self) -> f32 {
@@ -55,7 +55,7 @@ pub(super) struct SharedScale {
 }
 
 impl SharedScale {
-    pub fn new(siblings: Arc<[Arc<Amax>]>, scale_use: ScaleUse) -> SharedScale {
+    pub fn new(siblings: Arc<[Amax]>, scale_use: ScaleUse) -> SharedScale {
         let siblings = Siblings(siblings);
         let is_divisor = scale_use == ScaleUse::DivideByGlobal;
         let spec = Spec::new(Dtype::F32, if is_divisor { &[1][..] } else { &[] });

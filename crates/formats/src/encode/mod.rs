@@ -9,7 +9,6 @@ mod scaled;
 mod source;
 mod transposed;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ckptforge_codec::Float;
@@ -26,7 +25,7 @@ pub use self::source::{BYTE_CODES, Source, Unencoded, refuse_to_encode};
 use crate::convention::Made;
 use crate::conventions::{self, comfy};
 use crate::decode::View;
-use crate::layout::{Layout, ScaleUse};
+use crate::layout::Layout;
 use crate::modules::Modules;
 use crate::scheme::{Element, Granularity, Scheme};
 use crate::stacks::Stack;
@@ -131,38 +130,53 @@ impl Encoding {
 
 /// Quantises weights to which their encodings have no objection. They come together, because a server
 /// that fuses siblings keeps one global scale for them all.
-pub fn encode(weights: Vec<(Unencoded, Encoding)>, modules: &Modules) -> Vec<(String, Weight)> {
-    let group_of = |(weight, encoding): &(Unencoded, Encoding)| {
+pub fn encode(
+    mut weights: Vec<(Unencoded, Encoding)>,
+    modules: &Modules,
+) -> impl Iterator<Item = (Arc<str>, Weight)> + use<> {
+    /// After so many weights, the list gives back the memory that they took.
+    const STEP: usize = 1 << 12;
+    let mut global_scales = global_scales(&weights, modules);
+    weights.reverse();
+    std::iter::from_fn(move || {
+        let (weight, encoding) = weights.pop()?;
+        let global_scale = if encoding.codec == Codec::Nvfp4 { global_scales.pop() } else { None };
+        if weights.len().is_multiple_of(STEP) {
+            weights.shrink_to_fit();
+            global_scales.shrink_to_fit();
+        }
+        Some((weight.source.name.clone(), Weight::Quantized(encode_one(weight, encoding, global_scale))))
+    })
+}
+
+/// The global scale of each NVFP4 weight, the last weight's first.
+fn global_scales(weights: &[(Unencoded, Encoding)], modules: &Modules) -> Vec<SharedScale> {
+    let weights = Vec::from_iter(weights.iter().rev().filter(|(_, encoding)| encoding.codec == Codec::Nvfp4));
+    let group_of = |(weight, encoding): &&(Unencoded, Encoding)| {
         let name = &weight.source.name;
         // ComfyUI fuses nothing.
-        let group =
-            || if *encoding.layout == comfy::NVFP4 { name.to_string() } else { modules.scale_group(name) };
-        (encoding.codec == Codec::Nvfp4).then(group)
+        if *encoding.layout == comfy::NVFP4 { name.to_string() } else { modules.scale_group(name) }
     };
-    let groups: Vec<Option<String>> = weights.iter().map(group_of).collect();
-    let mut siblings: BTreeMap<&String, (Vec<Arc<Amax>>, ScaleUse)> = BTreeMap::new();
-    for ((weight, encoding), group) in weights.iter().zip(&groups) {
-        if let Some(group) = group {
-            let (scans, _) = siblings.entry(group).or_insert((Vec::new(), encoding.layout.scale_use));
-            scans.push(Arc::new(Amax::new(weight, weight.tensor.spec.values())));
+    let mut groups: Vec<(String, usize)> = weights.iter().map(group_of).zip(0..).collect();
+    groups.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
+    let mut scales = vec![None; weights.len()];
+    for siblings in groups.chunk_by(|a, b| a.0 == b.0) {
+        let scan =
+            |(_, at): &(String, usize)| Amax::new(&weights[*at].0, weights[*at].0.tensor.spec.values());
+        let scale_use = weights[siblings[0].1].1.layout.scale_use;
+        let scale = SharedScale::new(siblings.iter().map(scan).collect(), scale_use);
+        for (_, at) in siblings {
+            scales[*at] = Some(scale.clone());
         }
     }
-    let share =
-        |(group, (scans, scale_use)): (_, (Vec<_>, _))| (group, SharedScale::new(scans.into(), scale_use));
-    let global_scales: BTreeMap<&String, SharedScale> = siblings.into_iter().map(share).collect();
-    let encode = |((weight, encoding), group): ((Unencoded, Encoding), &Option<String>)| {
-        let name = weight.source.name.to_string();
-        let global_scale = group.as_ref().map(|group| global_scales[group].clone());
-        (name, Weight::Quantized(encode_one(weight, encoding, global_scale)))
-    };
-    weights.into_iter().zip(&groups).map(encode).collect()
+    scales.into_iter().map(|scale| scale.expect("each weight is in a group")).collect()
 }
 
 fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<SharedScale>) -> Quantized {
     let layout = encoding.layout;
     let mut made = Made { float: weight.source.float, view: View::Plain };
     let shape = weight.tensor.spec.shape.clone();
-    let tensors = match encoding.codec {
+    let tensors: Vec<_> = match encoding.codec {
         Codec::Scaled(rule) => scaled::encode(weight, rule, layout).into(),
         Codec::Grouped(format) if layout.scheme.element == Element::Fp4Transposed => {
             transposed::encode(&weight, format)
@@ -185,10 +199,11 @@ fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<Shared
             .into()
         }
     };
-    let pieces =
-        layout.slots.iter().zip(tensors).map(|(slot, tensor)| Piece { purpose: slot.purpose, tensor });
-    let mut quantized =
-        Quantized { scheme: encoding.scheme(), ..Quantized::new(layout, shape, pieces.collect()) };
+    let mut pieces = Vec::with_capacity(tensors.len());
+    pieces.extend(
+        layout.slots.iter().zip(tensors).map(|(slot, tensor)| Piece { purpose: slot.purpose, tensor }),
+    );
+    let mut quantized = Quantized { scheme: encoding.scheme(), ..Quantized::new(layout, shape, pieces) };
     if let Codec::Affine { .. } = encoding.codec {
         let packed_shape = quantized.codes().spec.shape.clone();
         quantized.unpacked_shape = Some(std::mem::replace(&mut quantized.shape, packed_shape).into());

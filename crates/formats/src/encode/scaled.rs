@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::scaled::{self, Rule, Scale};
 use ckptforge_codec::{Float, Isa};
-use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units};
+use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, SpecFields, Tensor, Transform, Units};
 
 use super::amax::Amax;
 use super::source::{Source, Unencoded, dtype_of_codes};
@@ -28,7 +28,7 @@ struct Encoder {
 
 /// Returns the codes and the scales.
 pub(super) fn encode(weight: Unencoded, rule: Rule, layout: &Layout) -> [Tensor; 2] {
-    let Spec { dtype, shape } = weight.tensor.spec.clone();
+    let SpecFields { dtype, ref shape } = *weight.tensor.spec;
     let scale_dtype = match rule {
         Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => dtype,
         Rule::Transformers | Rule::Comfy | Rule::ComfyInt8 => Dtype::F32,
@@ -154,7 +154,7 @@ struct LongRowCodes(Arc<LongRows>);
 
 impl Transform for LongRowCodes {
     fn scans(&self) -> Vec<&Scan> {
-        vec![&self.0.amax.scan]
+        vec![self.0.amax.scan()]
     }
 
     fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
@@ -181,7 +181,7 @@ struct LongRowScales(Arc<LongRows>);
 
 impl Transform for LongRowScales {
     fn scans(&self) -> Vec<&Scan> {
-        vec![&self.0.amax.scan]
+        vec![self.0.amax.scan()]
     }
 
     fn run(&self, _: &[Prepared], rows: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Whether a model's config tells a loader enough, and in words that the loader acts on.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashSet};
 
 use ckptforge_engine::{Dtype, RegexBudget, names};
@@ -108,7 +109,10 @@ impl Judge<'_> {
     /// The sizes that the config does not state, and whose defaults do not fit the tensors.
     fn missing_sizes(&self) -> Vec<&str> {
         let Some(architecture) = self.architecture() else { return Vec::new() };
-        let weights = || self.model.weights.iter().filter(|(name, _)| is_representative(name));
+        let all = LazyCell::new(|| {
+            Vec::from_iter(self.model.weights.iter().filter(|(name, _)| is_representative(name)))
+        });
+        let weights = || all.iter();
         let has_side = |side: usize| weights().any(|(_, weight)| weight.shape().contains(&side));
         let has_layer = |layer: u32| {
             let first_number = |name: &String| name.split('.').find_map(names::number);

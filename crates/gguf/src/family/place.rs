@@ -115,7 +115,8 @@ impl Place<'_> {
     /// Makes the GGUF's tensor of the `sources`, which have one dtype. Unless the place is transposed, only whole rows
     /// move, so they may be rows of blocks.
     pub fn arrange(&self, mut sources: Vec<Tensor>) -> Tensor {
-        let Spec { dtype, shape } = sources[0].spec.clone();
+        let dtype = sources[0].spec.dtype;
+        let shape = sources[0].spec.shape.clone();
         let mut tensor = match self.experts {
             Some(experts) => Tensor::joined(Spec::new(dtype, [&[experts], &shape[..]].concat()), sources),
             None => sources.swap_remove(0),

@@ -46,10 +46,11 @@ pub(super) fn plan<'a>(
     let is_own = receipt.owns(destination);
     let dry_run = |ignores_destination| {
         let force = options.force || is_own;
-        let options = Options { dry_run: true, force, ignores_destination, ..options.clone() };
+        let options =
+            Options { dry_run: true, force, ignores_destination, is_for_batch: true, ..options.clone() };
         let plan = convert(&job.source, destination, recipe, &options, &Progress::default())?;
         let fingerprint = digest(&(&plan.fingerprint, donor_stamps(recipe).map_err(Error::new)?));
-        Ok::<_, Error>(Report { fingerprint, tensors: None, stages: Vec::new(), ..plan })
+        Ok::<_, Error>(Report { fingerprint, stages: Vec::new(), ..plan })
     };
     let pending = |plan, need| {
         let receipt_file = guard.private_file(&Receipt::path_beside(destination))?;

@@ -38,7 +38,7 @@ pub(crate) fn convert(
     let mut contents = gguf.into_contents()?;
     contents.loaders = claim.sentence();
     Ok(Converted {
-        layouts: contents.weights.iter().map(|weight| weight.layout).collect(),
+        layouts: contents.weights.iter().map(|weight| weight.layout()).collect(),
         contents,
         stages: course.stages,
         tiers: Vec::new(),

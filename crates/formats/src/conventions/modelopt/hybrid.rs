@@ -1,6 +1,6 @@
 //! The block of a hybrid: routed experts in FP4 or NF3 by a bit map, and a dense tier in MXFP8.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use ckptforge_engine::names;
 use serde_json::{Map, Value, json};
@@ -57,7 +57,7 @@ pub(super) fn update(model: &Model, block: Object) -> Option<Object> {
 /// Gives a hybrid's block the bit map of the renamed model, whose layers and experts may have other numbers.
 pub(super) fn follow(model: &Model, block: &mut Object, moves: &Moves) -> Option<()> {
     let before = layers_of(block)?;
-    let layer_of = |module: &str| roles::expert(module)?.layer;
+    let layer_of = |module: &str| roles::expert(module)?.layer();
     let mapped = moves.iter().filter(|(old, _)| layer_of(old).is_some_and(|layer| before.contains(&layer)));
     let after = mapped.filter_map(|(_, new)| layer_of(new)).collect();
     block.insert(BIT_MAP_KEY.into(), json!(Experts::of(model, &after)?.bit_map));
@@ -88,7 +88,7 @@ impl Experts {
                 continue;
             };
             let layout = layout?;
-            let Some(layer) = expert.layer.filter(|layer| layers.contains(layer)) else {
+            let Some(layer) = expert.layer().filter(|layer| layers.contains(layer)) else {
                 if *layout != NVFP4 {
                     return None;
                 }
@@ -122,12 +122,14 @@ impl Experts {
 /// They are wildcards, so that they also cover the names that a server gives to fused modules. None
 /// ends in a layer's number: entries match as substrings, and `layers.1` would take layer 10's experts.
 fn ignore(modules: &[&str]) -> BTreeSet<String> {
-    let around_experts: BTreeSet<&str> = modules
-        .iter()
-        .filter(|module| roles::expert(module).is_some())
-        .flat_map(|module| names::ancestors(module))
-        .collect();
-    let inner_names: BTreeSet<&str> = around_experts.iter().flat_map(|module| module.split('.')).collect();
+    let mut around_experts = HashSet::new();
+    let mut inner_names = HashSet::new();
+    for module in modules.iter().filter(|module| roles::expert(module).is_some()) {
+        let ancestors = std::iter::successors(names::parent(module), |inner| names::parent(inner));
+        for outer in ancestors.take_while(|outer| around_experts.insert(*outer)) {
+            inner_names.insert(names::split_last(outer).1);
+        }
+    }
     let pattern = |module: &str| {
         let widest = names::ancestors(module).chain([module]).filter(|outer| !names::is_numbered(outer));
         let block = names::ancestors(module).find(|outer| names::is_numbered(outer))?;

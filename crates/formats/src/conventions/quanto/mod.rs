@@ -5,13 +5,14 @@ mod qtype;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use ckptforge_codec::Float;
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8, U8};
 use ckptforge_engine::{Input, Origin, Result, SideFile, Spec, Tensor, document, dtype_of, is_file, names};
-use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 pub(crate) use self::qtype::qtype;
@@ -168,9 +169,13 @@ impl Convention for Quanto {
 
     /// quanto keeps a scale of 1 for the activations that it does not quantise.
     fn complete(&self, weight: &mut Quantized, Made { float, .. }: Made) {
-        let one = Tensor::inline(Spec::new(dtype_of(float), []), float.store(&[1.0]));
+        static ONES: LazyLock<Vec<Tensor>> = LazyLock::new(|| {
+            Float::ALL.map(|float| Tensor::inline(Spec::new(dtype_of(float), []), float.store(&[1.0]))).into()
+        });
+        let one = ONES.iter().find(|one| one.spec.dtype == dtype_of(float)).expect("one of each float");
+        weight.pieces.reserve_exact(2);
         weight.push(Purpose::InputScale, one.clone());
-        weight.push(Purpose::OutputScale, one);
+        weight.push(Purpose::OutputScale, one.clone());
     }
 
     /// Only diffusers reads a block, and every other loader the map.
@@ -204,10 +209,10 @@ impl Convention for Quanto {
 
     fn lower(&self, model: &mut Model, stem: Option<&str>, beside: &mut BTreeMap<String, String>) {
         let map = render_map(model);
-        if map.is_empty() {
+        if map.0.is_empty() {
             return;
         }
-        let text = serde_json::to_string_pretty(&map).expect("only string keys") + "\n";
+        let text = map.pretty();
         match stem {
             Some(stem) => {
                 beside.insert(map_beside(stem), text);
@@ -241,11 +246,32 @@ fn take_map(model: &mut Model, path: &Path) -> Result<QuantoMap> {
     input.parse(&contents, "a quanto map")
 }
 
+/// The entries of a map that is to be written, in their order.
+struct Rendered<'a>(Vec<(&'a str, Entry<&'a str>)>);
+
+impl Rendered<'_> {
+    fn pretty(&self) -> String {
+        /// More than an entry takes besides its module's name. A text that grew would leave its shorter copies behind.
+        const ENTRY_BYTES: usize = 80;
+        let mut text = Vec::with_capacity(self.0.iter().map(|(module, _)| module.len() + ENTRY_BYTES).sum());
+        serde_json::to_writer_pretty(&mut text, self).expect("only string keys");
+        text.push(b'\n');
+        text.shrink_to_fit();
+        String::from_utf8(text).expect("JSON is UTF-8")
+    }
+}
+
+impl Serialize for Rendered<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(module, entry)| (module, entry)))
+    }
+}
+
 /// An entry for each quanto weight, and for each module that has only its activations quantised.
-fn render_map(model: &Model) -> IndexMap<&str, Entry<&str>> {
+fn render_map(model: &Model) -> Rendered<'_> {
     static EMPTY: ModuleTable = ModuleTable::new();
     let table = model.declarations.tables.get(NAME).unwrap_or(&EMPTY);
-    let mut entries = Vec::new();
+    let mut entries = Vec::with_capacity(model.declarations.described.quantized);
     for (name, weight) in &model.weights {
         let module = names::module_of(name);
         let is_quanto = match weight {
@@ -256,17 +282,24 @@ fn render_map(model: &Model) -> IndexMap<&str, Entry<&str>> {
         if is_quanto {
             let stated = |key: &str| table.get(module)?[key].as_str();
             let weights = stated("weights").or(weight.quantized().map(qtype));
-            entries.push((module, weights.unwrap_or(NONE), stated("activations").unwrap_or(NONE)));
+            let activations = stated("activations").unwrap_or(NONE);
+            entries.push((module, Entry { weights: weights.unwrap_or(NONE), activations }));
         }
     }
     for (module, entry) in table {
         if entry["weights"] == NONE && model.weights.contains_key(&format!("{module}.input_scale")) {
-            entries.push((module, NONE, entry["activations"].as_str().unwrap_or(NONE)));
+            let activations = entry["activations"].as_str().unwrap_or(NONE);
+            entries.push((module, Entry { weights: NONE, activations }));
         }
     }
     entries.sort_by(|a, b| names::natural_order(a.0, b.0));
-    entries
-        .into_iter()
-        .map(|(module, weights, activations)| (module, Entry { weights, activations }))
-        .collect()
+    // Of two entries for one module, the later counts.
+    entries.dedup_by(|later, earlier| {
+        let is_same = later.0 == earlier.0;
+        if is_same {
+            std::mem::swap(later, earlier);
+        }
+        is_same
+    });
+    Rendered(entries)
 }
