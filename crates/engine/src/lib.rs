@@ -54,4 +54,4 @@ pub use side_file::SideFile;
 pub use size::Size;
 pub use spec::{Spec, SpecFields, dtype_of};
 pub use stored::{StoredWeight, StoredWeights};
-pub use tensor::{Prepared, Scan, Tensor, Transform, Visit};
+pub use tensor::{Access, Prepared, Scan, Tensor, Transform, Visit};

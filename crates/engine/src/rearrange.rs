@@ -6,16 +6,17 @@ mod transpose;
 
 use std::ops::Range;
 
+pub(crate) use self::transpose::{TILE_BLOCKS, Tile};
 pub use self::transpose::{transpose, transpose_each};
 use crate::blocks::Units;
 use crate::error::Result;
 use crate::spec::Spec;
-use crate::tensor::{Prepared, Tensor, Transform};
+use crate::tensor::{Access, Prepared, Tensor, Transform};
 
 /// A unit larger than this becomes a list of slices, so that it is not copied through a buffer.
 const MAX_UNIT_BYTES: u64 = 4 << 20;
 
-fn element_bytes(spec: &Spec) -> u64 {
+pub(crate) fn element_bytes(spec: &Spec) -> u64 {
     spec.dtype.bitsize() as u64 / 8
 }
 
@@ -138,6 +139,10 @@ struct ByUnits<F> {
 }
 
 impl<F: Fn(&[u8], &mut [u8]) + Send + Sync> Transform for ByUnits<F> {
+    fn access(&self) -> Access {
+        Access::InOrder
+    }
+
     fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let end = inputs[0].spec().bytes().min(units.end * self.from);
         (self.change)(&inputs[0].read(units.start * self.from..end)?, outputs[0]);

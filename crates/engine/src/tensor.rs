@@ -248,9 +248,24 @@ pub trait Transform: Send + Sync {
         1
     }
 
+    /// Which of the input a unit reads. It only decides the order in which units run.
+    fn access(&self) -> Access {
+        Access::Any
+    }
+
     /// Fills each of `outputs` with the bytes that `units` add to it.
     /// `inputs` are those that [`Tensor::computed`] was given, in the same order.
     fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()>;
+}
+
+/// Which of its input a [`Transform`] reads for a unit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Any,
+    /// There is one input, of which the units read equal shares in turn.
+    InOrder,
+    /// There is one input, a matrix, and the units are its values column by column.
+    Transposed,
 }
 
 /// What a [`Scan`] does with its tensor.

@@ -1,6 +1,7 @@
 //! Two checkpoints that are to be compared, and their weights as floats.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use ckptforge_codec::compare::{Difference, Limit, compare, compare_coded};
@@ -17,6 +18,9 @@ use ckptforge_gguf::Opened;
 use crate::gguf;
 use crate::overlays::open_over;
 use crate::report::Totals;
+
+/// So many values take whole bytes, whatever their codes.
+const CODED_UNIT: u64 = 32;
 
 /// A checkpoint as its weights: merged if it has ranks, and decompressed if it is DF11.
 pub(crate) struct Source {
@@ -169,7 +173,7 @@ impl Values {
         executor: Executor,
     ) -> Result<Vec<Difference>> {
         let isa = Isa::current();
-        let count = self.floats.spec.values();
+        let pair = [&self.floats, &original.floats];
         let value_bytes = original.float().size() as u64;
         let decoded = self.decoded.as_ref();
         let found_floats = executor.prepare(&self.floats)?;
@@ -180,7 +184,7 @@ impl Values {
         {
             let tensors = coded.prepare(executor)?;
             let reader = coded.arithmetic.reader(&tensors);
-            return executor.survey(count, value_bytes, |values| {
+            let look = |values: Range<u64>| {
                 let packed = reader.read_codes(values.clone())?;
                 let runs = reader.runs(values.clone())?;
                 let coded = Coded { number: coded.arithmetic.number, packed: &packed, runs: &runs };
@@ -190,16 +194,18 @@ impl Values {
                     (original.float(), &original_floats.read_values(values)?),
                     limit,
                 ))
-            });
+            };
+            return executor.survey_pair(pair, CODED_UNIT, value_bytes, look, Difference::merge);
         }
-        executor.survey(count, value_bytes, |values| {
+        let look = |values: Range<u64>| {
             let ceilings =
                 ceilings.as_ref().map(|ceilings| ceilings.read_values(values.clone())).transpose()?;
             let found_bytes = found_floats.read_values(values.clone())?;
             let original_bytes = original_floats.read_values(values)?;
             let limit = Limit { ceilings: ceilings.as_deref(), ..limit };
             Ok(compare(isa, (self.float(), &found_bytes), (original.float(), &original_bytes), limit))
-        })
+        };
+        executor.survey_pair(pair, 1, value_bytes, look, Difference::merge)
     }
 
     pub fn float(&self) -> Float {

@@ -177,10 +177,10 @@ impl Job<'_> {
         let Data::Computed { computation, .. } = &source.data else {
             let slot = table.slot(target);
             let copy = |bytes: Range<u64>| slot.write(body, offset + bytes.start, &prepared.read(bytes)?);
-            return executor.in_blocks(units.count, executor.block_bytes, 1, copy);
+            return executor.in_bytes_of(source, 1, copy);
         };
         let per_block = units.per_block(computation.block_factor * executor.block_bytes);
-        executor.in_blocks(units.count, per_block, units.cost, |block| {
+        executor.in_blocks_of(source, units.count, per_block, units.cost, |block| {
             let outputs = computation.run(&block)?;
             for delivery in self.0 {
                 let offset = delivery.offset + computation.span(delivery.output(), &block).start;

@@ -20,6 +20,7 @@ mod slot;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 pub use self::executor::Executor;
 pub use self::fingerprint::digest;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ckptforge_codec::decode::{Findings, cast};
 use ckptforge_codec::ruin::{Encoded, RuinCheck};
 use ckptforge_codec::{Float, Isa, Number, unscaled};
-use ckptforge_engine::{Dtype, Prepared, Result, Spec, Tensor, Transform, Units};
+use ckptforge_engine::{Access, Dtype, Prepared, Result, Spec, Tensor, Transform, Units};
 
 use super::output::Output;
 
@@ -30,6 +30,10 @@ struct ToFp8 {
 }
 
 impl Transform for ToFp8 {
+    fn access(&self) -> Access {
+        Access::InOrder
+    }
+
     fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let number = if self.dtype == Dtype::F8_E5M2 { Number::E5m2 } else { Number::E4m3 };
         let float = self.input.float;
@@ -45,6 +49,10 @@ impl Transform for ToFp8 {
 struct Casting(Output);
 
 impl Transform for Casting {
+    fn access(&self) -> Access {
+        Access::InOrder
+    }
+
     fn run(&self, inputs: &[Prepared], values: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let Casting(output) = self;
         let isa = Isa::current();

@@ -7,7 +7,7 @@ use ckptforge_codec::grouped::{Grouped, nvfp4_global_scale};
 use ckptforge_codec::packing::{self, TILE_ROWS};
 use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::{Isa, Losses};
-use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
+use ckptforge_engine::{Access, Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
 
 use super::amax::Amax;
 use super::source::{Source, Unencoded, dtype_of_codes, read_units};
@@ -115,6 +115,10 @@ impl Groups {
 }
 
 impl Transform for Groups {
+    fn access(&self) -> Access {
+        Access::InOrder
+    }
+
     fn scans(&self) -> Vec<&Scan> {
         self.siblings.scans()
     }
