@@ -11,6 +11,7 @@ mod help;
 mod inspection;
 mod output;
 mod progress;
+mod signals;
 mod summary;
 
 use std::process::ExitCode;

@@ -1,33 +1,30 @@
-//! The progress bar, and the signals that cancel a run.
+//! The progress bar.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use ckptforge_pipeline::Progress;
-use ckptforge_store::process;
 use indicatif::{ProgressBar, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::args::GlobalArgs;
-use crate::output::INTERRUPTED;
+use crate::output::print_error;
+use crate::signals::cancellable;
 use ckptforge_pipeline::escape::for_terminal;
 
 const TEMPLATE: &str =
     "{prefix}{wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  ETA {eta}";
 const REDRAW: Duration = Duration::from_millis(100);
 
-/// Runs `work`, under a progress bar if stderr is a terminal. The first Ctrl-C asks it to stop, and the
-/// second ends the process.
+/// Runs `work`, which a signal can stop, under a progress bar if stderr is a terminal.
 pub fn with_progress<T>(global: &GlobalArgs, work: impl FnOnce(&Progress) -> T) -> T {
-    let cancelled = process::cancellation();
-    for signal in [SIGINT, SIGTERM] {
-        // If a handler cannot be set, the signal kills the process, and the run can still be resumed.
-        let _ =
-            signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), cancelled.clone());
-        let _ = signal_hook::flag::register(signal, cancelled.clone());
-    }
-    let progress = Progress::cancelled_by(cancelled);
+    let last_words = || {
+        print_error(&ckptforge_store::Error::Interrupted.into(), global);
+    };
+    cancellable(last_words, |cancelled| showing(Progress::cancelled_by(cancelled), global, work))
+}
+
+fn showing<T>(progress: Progress, global: &GlobalArgs, work: impl FnOnce(&Progress) -> T) -> T {
     if global.progress_json {
         return watching(|| print_as_json(&progress), || work(&progress));
     }

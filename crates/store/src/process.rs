@@ -1,7 +1,7 @@
 //! What the command line decides for the whole process: which links are followed, and how long waits go.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ const BETWEEN_ANNOUNCEMENTS: Duration = Duration::from_secs(10);
 
 static FOLLOWS_LINKS: AtomicBool = AtomicBool::new(false);
 static CANCELLED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+static WRITERS: AtomicUsize = AtomicUsize::new(0);
 static ANNOUNCE: OnceLock<fn(&str)> = OnceLock::new();
 
 /// Allows the links in a model's folder to lead anywhere.
@@ -30,6 +31,27 @@ pub fn cancellation() -> Arc<AtomicBool> {
 
 pub(crate) fn is_cancelled() -> bool {
     CANCELLED.get().is_some_and(|flag| flag.load(Relaxed))
+}
+
+/// Whether an output is being written, so that the process should stop by itself and not be ended.
+pub fn is_writing() -> bool {
+    WRITERS.load(Relaxed) > 0
+}
+
+/// Makes [`is_writing`] true until it is dropped.
+pub(crate) struct Writing(());
+
+impl Writing {
+    pub fn begin() -> Writing {
+        WRITERS.fetch_add(1, Relaxed);
+        Writing(())
+    }
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        WRITERS.fetch_sub(1, Relaxed);
+    }
 }
 
 /// Has `announce` called with a sentence when a long wait begins.

@@ -13,9 +13,10 @@ use super::mode::{PreviousRun, StagingMode};
 use crate::destination::Destination;
 use crate::error::{Result, failed};
 use crate::output::OutputFile;
+use crate::process::Writing;
 
 /// An unfinished output. Dropping it leaves it where it is; nothing is committed implicitly.
-pub struct Staging<'a>(Place<'a>);
+pub struct Staging<'a>(Place<'a>, Writing);
 
 enum Place<'a> {
     Folder(FolderStaging<'a>),
@@ -40,12 +41,13 @@ macro_rules! either {
 impl<'a> Staging<'a> {
     /// Takes `DST.partial`, and clears it unless it holds the same output.
     pub fn begin(destination: &'a Destination, mode: StagingMode) -> Result<(Staging<'a>, PreviousRun)> {
+        let writing = Writing::begin();
         if destination.is_in_bucket() {
             let (staging, previous) = BucketStaging::begin(destination, mode)?;
-            return Ok((Staging(Place::Bucket(staging)), previous));
+            return Ok((Staging(Place::Bucket(staging), writing), previous));
         }
         let (staging, previous) = FolderStaging::begin(destination, mode)?;
-        Ok((Staging(Place::Folder(staging)), previous))
+        Ok((Staging(Place::Folder(staging), writing), previous))
     }
 
     /// Whether a file takes local disk only until [`Staging::publish`] has sent it away.
@@ -168,10 +170,11 @@ impl<'a> Staging<'a> {
 
     /// Swaps in another `destination` at the same path, whose `--force` then governs the commit.
     pub fn bound_for(self, destination: &Destination) -> Staging<'_> {
-        Staging(match self.0 {
+        let place = match self.0 {
             Place::Folder(staging) => Place::Folder(staging.bound_for(destination)),
             Place::Bucket(staging) => Place::Bucket(staging.bound_for(destination)),
-        })
+        };
+        Staging(place, self.1)
     }
 
     /// Removes `DST.partial`.
