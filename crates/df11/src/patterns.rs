@@ -1,9 +1,9 @@
 //! The pattern_dict: regexes for the groups, each with its members in the order of their values.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::LazyLock;
 
-use ckptforge_engine::{Error, Input, Pattern, PlanContext, RegexBudget, Result};
+use ckptforge_engine::{Error, Input, Pattern, PlanContext, RegexBudget, Result, Shortlist};
 use ckptforge_formats::df11::CONFIG_KEY;
 use fancy_regex::Regex;
 use indexmap::IndexMap;
@@ -72,8 +72,9 @@ impl PatternDict {
         modules: impl IntoIterator<Item = &'a str>,
     ) -> Result<BTreeMap<&'a str, &Entry>> {
         let mut groups = BTreeMap::new();
+        let shortlist = Shortlist::of_regexes(&self.0, |entry| entry.pattern.regex());
         for module in modules {
-            for entry in &self.0 {
+            for entry in shortlist.of([module]).map(|index| &self.0[index]) {
                 if entry.pattern.matches(module)?
                     && let Some(first) = groups.insert(module, entry)
                 {
@@ -91,10 +92,13 @@ impl PatternDict {
     /// An entry whose groups all have the same members keeps its regex. Otherwise each group gets its own.
     pub fn render(&self, assigned: &BTreeMap<&str, &Entry>, made: &BTreeMap<&str, Vec<&str>>) -> Value {
         let mut dict: IndexMap<String, Vec<&str>> = IndexMap::new();
+        let mut by_regex: HashMap<&str, Vec<&str>> = HashMap::new();
+        for (group, entry) in assigned {
+            by_regex.entry(&entry.pattern.text).or_default().push(group);
+        }
         for entry in &self.0 {
-            let own = assigned.iter().filter(|(_, owner)| std::ptr::eq(**owner, entry));
-            let groups: Vec<(&str, Option<&Vec<&str>>)> =
-                own.map(|(group, _)| (*group, made.get(group))).collect();
+            let own = by_regex.get(entry.pattern.text.as_str()).into_iter().flatten();
+            let groups: Vec<(&str, Option<&Vec<&str>>)> = own.map(|group| (*group, made.get(group))).collect();
             let is_uniform = groups.iter().all(|(_, members)| *members == groups[0].1);
             for (group, members) in groups.iter().filter_map(|(group, members)| Some((group, (*members)?))) {
                 let regex = if is_uniform {

@@ -46,7 +46,7 @@ pub use input::{HasInputs, Input, ParseError, Recorded, one_or_many, parse_value
 pub use manifest::Manifest;
 pub use overlay::{Applied, Base, Unapplied, is_side_json};
 pub use packer::{Outcome, Packer, Packing, ScannedOutput, Sink};
-pub use pattern::{Pattern, Patterns, RegexBudget};
+pub use pattern::{Pattern, Patterns, RegexBudget, Shortlist, Sketch};
 pub use plan::{Contents, Plan, PlannedTensor};
 pub use progress::Progress;
 pub use sharding::Sharding;

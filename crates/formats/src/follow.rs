@@ -120,8 +120,9 @@ fn follow_lists(object: &mut Object, moves: &Moves) -> Result<()> {
             Value::Array(entries) if is_list_key(key) => *entries = follow_list(entries, moves)?,
             Value::Object(table) if key == TABLE_KEY => {
                 let mut followed = Object::new();
-                for (module, entry) in table.iter() {
-                    followed.extend(moves.follow(module)?.into_iter().map(|module| (module, entry.clone())));
+                let modules = moves.follow(&Vec::from_iter(table.keys().map(String::as_str)))?;
+                for (modules, entry) in modules.into_iter().zip(table.values()) {
+                    followed.extend(modules.into_iter().map(|module| (module, entry.clone())));
                 }
                 *table = followed;
             }
@@ -135,10 +136,11 @@ fn follow_lists(object: &mut Object, moves: &Moves) -> Result<()> {
 fn follow_list(entries: &[Value], moves: &Moves) -> Result<Vec<Value>> {
     let mut followed = Vec::new();
     let mut seen = BTreeSet::new();
+    let mut replacements = moves.follow(&Vec::from_iter(entries.iter().filter_map(Value::as_str)))?.into_iter();
     for entry in entries {
         match entry.as_str() {
-            Some(entry) => {
-                let names = moves.follow(entry)?.into_iter();
+            Some(_) => {
+                let names = replacements.next().into_iter().flatten();
                 followed.extend(names.filter(|name| seen.insert(name.clone())).map(Value::from));
             }
             None => followed.push(entry.clone()),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use ckptforge_engine::{Pattern, RegexBudget, Result, names};
+use ckptforge_engine::{Pattern, Patterns, RegexBudget, Result, names};
 
 /// The modules that each module became.
 #[derive(Default)]
@@ -28,29 +28,60 @@ impl Moves {
         self.moves.get(module).into_iter().flatten()
     }
 
-    /// What replaces a name or pattern: itself if it still selects the same weights, else their names.
-    pub(crate) fn follow(&self, entry: &str) -> Result<Vec<String>> {
-        if self.moves.contains_key(entry) {
-            return Ok(self.of(entry).cloned().collect());
+    /// What replaces each name or pattern: itself if it still selects the same weights, else their names.
+    pub(crate) fn follow(&self, entries: &[&str]) -> Result<Vec<Vec<String>>> {
+        let mut followed: Vec<Vec<String>> = entries.iter().map(|entry| vec![entry.to_string()]).collect();
+        // The patterns go through the modules together, as many at a time as one budget allows.
+        let mut batch = Vec::new();
+        let mut budget = RegexBudget::default();
+        for (index, entry) in entries.iter().enumerate() {
+            if self.moves.contains_key(*entry) {
+                followed[index] = self.of(entry).cloned().collect();
+            } else if let Some(moved) = self.follow_ancestor(entry) {
+                followed[index] = vec![moved.into()];
+            } else {
+                if budget.is_nearly_spent() {
+                    self.follow_patterns(std::mem::take(&mut batch), &mut followed)?;
+                    budget = RegexBudget::default();
+                }
+                if let Ok(pattern) = Pattern::from_config(entry, &mut budget) {
+                    batch.push((index, pattern));
+                }
+            }
         }
-        if let Some(moved) = self.follow_ancestor(entry) {
-            return Ok(vec![moved.into()]);
+        self.follow_patterns(batch, &mut followed)?;
+        Ok(followed)
+    }
+
+    /// Each pattern of `batch` comes with its place in `followed`.
+    fn follow_patterns(&self, batch: Vec<(usize, Pattern)>, followed: &mut [Vec<String>]) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
         }
-        let Ok(pattern) = Pattern::from_config(entry, &mut RegexBudget::default()) else {
-            return Ok(vec![entry.into()]);
+        let (places, patterns): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+        let patterns = Patterns::from(patterns);
+        let mut sources: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
+        for (old, new) in self.iter() {
+            sources.entry(new).or_default().push(old);
+        }
+        let selecting = |olds: &[&String]| -> Result<BTreeSet<usize>> {
+            let each = olds.iter().map(|old| patterns.matching(old)).collect::<Result<Vec<_>>>()?;
+            Ok(each.into_iter().flatten().collect())
         };
-        let mut selected = BTreeSet::new();
-        for (old, news) in &self.moves {
-            if pattern.matches(old)? {
-                selected.extend(news);
+        let mut stale = BTreeSet::<usize>::new();
+        for (new, olds) in &sources {
+            let after = BTreeSet::from_iter(patterns.matching(new)?);
+            stale.extend(selecting(olds)?.symmetric_difference(&after));
+        }
+        for pattern in &stale {
+            followed[places[*pattern]].clear();
+        }
+        for (new, olds) in sources.iter().filter(|_| !stale.is_empty()) {
+            for pattern in selecting(olds)?.intersection(&stale) {
+                followed[places[*pattern]].push(new.to_string());
             }
         }
-        for new in &self.targets {
-            if pattern.matches(new)? != selected.contains(new) {
-                return Ok(selected.into_iter().cloned().collect());
-            }
-        }
-        Ok(vec![entry.into()])
+        Ok(())
     }
 
     /// The new name of `ancestor`, if all the modules beneath it moved together, and to no others.

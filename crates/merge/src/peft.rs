@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ckptforge_engine::{Pattern, RegexBudget, Result, clipped, names, parse_value};
+use ckptforge_engine::{Pattern, Patterns, RegexBudget, Result, clipped, names, parse_value};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -53,7 +53,9 @@ pub(crate) struct Settings {
 /// A number, with other values for the modules that match a pattern.
 struct ByModule<T> {
     default: T,
-    patterns: Vec<(Pattern, T)>,
+    patterns: Patterns,
+    /// The value for each pattern.
+    values: Vec<T>,
 }
 
 impl<T: Copy + serde::de::DeserializeOwned> ByModule<T> {
@@ -64,20 +66,13 @@ impl<T: Copy + serde::de::DeserializeOwned> ByModule<T> {
             let value = parsed.map_err(|problem| Problem::BadSettings(problem).at(path))?[&regex];
             Ok((Pattern::full_match(&format!(r"(?:.*\.)?(?:{regex})"), &mut budget)?, value))
         };
-        Ok(ByModule {
-            default,
-            patterns: patterns.into_iter().flatten().map(compile).collect::<Result<_>>()?,
-        })
+        let (patterns, values): (Vec<_>, _) = patterns.into_iter().flatten().map(compile).collect::<Result<_>>()?;
+        Ok(ByModule { default, patterns: patterns.into(), values })
     }
 
     /// The first pattern that matches whole segments at the end of `module` decides.
     fn of(&self, module: &str) -> Result<T> {
-        for (pattern, value) in &self.patterns {
-            if pattern.matches(module)? {
-                return Ok(*value);
-            }
-        }
-        Ok(self.default)
+        Ok(self.patterns.matching(module)?.first().map_or(self.default, |index| self.values[*index]))
     }
 }
 

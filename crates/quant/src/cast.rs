@@ -96,7 +96,7 @@ impl Stage for Cast {
                 context.left_alone("not chosen", name);
             } else if tensor.spec.dtype == dtype {
                 context.left_alone(&format!("{dtype} already"), name);
-            } else if is_to_fp8 && tensor.spec.shape.len() < 2 && include.0.is_empty() {
+            } else if is_to_fp8 && tensor.spec.shape.len() < 2 && include.is_empty() {
                 context.left_alone("no weight matrix", name);
             } else {
                 let output = |float| Output {

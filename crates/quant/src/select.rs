@@ -92,7 +92,7 @@ pub fn select(
     let start = match (&options.map, &options.tier) {
         (Some(map), _) => Start::Listed(listed_by_map(map, &candidates, &exclude, context)?),
         (_, Some(tier)) => Start::Listed(listed_by_tier(tier, encoding, &candidates, model, context)?),
-        _ if include.0.is_empty() => Start::Default(Left::new(model, encoding, &excluded)),
+        _ if include.is_empty() => Start::Default(Left::new(model, encoding, &excluded)),
         _ => Start::Linears,
     };
     let listed = match &start {
@@ -107,25 +107,21 @@ pub fn select(
 
     // A pattern that matches inside the starting set narrows it. One that does not adds the weights it names.
     let mut narrowed = BTreeSet::new();
-    let mut added = BTreeSet::new();
-    for pattern in &include.0 {
-        let mut inside = Vec::new();
-        let mut outside = Vec::new();
-        for (name, shape, reason) in &weights {
-            let can_be_added = shape.len() >= 2 && name.ends_with(".weight");
-            match reason {
-                None if pattern.matches(name)? => inside.push(*name),
-                Some(_) if can_be_added && pattern.matches(name)? => outside.push(*name),
-                _ => {}
-            }
-        }
-        if inside.is_empty() {
-            added.extend(outside);
-        } else {
-            narrowed.extend(inside);
+    let mut narrowing = BTreeSet::new();
+    for (name, ..) in weights.iter().filter(|(.., reason)| reason.is_none() && !include.is_empty()) {
+        for pattern in include.matching(name)? {
+            narrowed.insert(*name);
+            narrowing.insert(pattern);
         }
     }
-    let is_narrowed = !narrowed.is_empty() || (added.is_empty() && !include.0.is_empty());
+    let mut added = BTreeSet::new();
+    for (name, shape, reason) in &weights {
+        let can_be_added = reason.is_some() && shape.len() >= 2 && name.ends_with(".weight");
+        if can_be_added && include.matching(name)?.iter().any(|pattern| !narrowing.contains(pattern)) {
+            added.insert(*name);
+        }
+    }
+    let is_narrowed = !narrowed.is_empty() || (added.is_empty() && !include.is_empty());
 
     let mut choices = Vec::new();
     for (name, _, reason) in weights {

@@ -11,7 +11,7 @@ use crate::item::{Item, all_names, items};
 use crate::keymap::{Facts, Translation};
 use crate::options::{Rename, Unmapped};
 use crate::restructure::Restructure;
-use crate::substitution::Substitution;
+use crate::substitution::{Substitution, substitute};
 
 /// How the summary's line for renamed weights ends.
 pub const RENAMED: &str = "renamed to";
@@ -70,9 +70,7 @@ impl Stage for Rename {
                 outline = translation.target_outline(&items);
             }
         }
-        for substitution in substitutions {
-            rename_all(&mut items, "--sub", substitution.pattern, |name| substitution.apply(name), context)?;
-        }
+        substitute(&substitutions, &mut items, context)?;
         if let Some(prefix) = self.add_prefix.as_deref().map(separated) {
             limits::NAME_BYTES.check(prefix.len()).map_err(|limit| Error::beyond("--add-prefix", limit))?;
             rename_all(
@@ -155,7 +153,7 @@ fn keep_matching(
     patterns: &Patterns,
     context: &mut PlanContext,
 ) -> Result<Vec<String>> {
-    if patterns.0.is_empty() {
+    if patterns.is_empty() {
         return Ok(Vec::new());
     }
     let real: Vec<String> = all_names(items).into_iter().map(str::to_owned).collect();
@@ -181,7 +179,7 @@ fn drop_matching(
     patterns: &Patterns,
     context: &mut PlanContext,
 ) -> Result<Vec<String>> {
-    if patterns.0.is_empty() {
+    if patterns.is_empty() {
         return Ok(Vec::new());
     }
     let real: Vec<String> = all_names(items).into_iter().map(str::to_owned).collect();

@@ -1,13 +1,17 @@
 //! `--sub REGEX TEMPLATE`.
 
 use ckptforge_engine::limits::NAME_BYTES;
-use ckptforge_engine::{Error, RegexBudget, Result, clipped};
+use ckptforge_engine::{Error, PlanContext, RegexBudget, Result, Shortlist, clipped};
 use fancy_regex::{Captures, Expander, Regex};
 
 use crate::error::RenameError;
+use crate::item::{Item, all_names};
+
+/// So many substitutions that match nothing get a message each, with the nearest name at their turn. The rest share one.
+const MOST_REPORTED: usize = 3;
 
 pub struct Substitution<'a> {
-    pub pattern: &'a str,
+    pattern: &'a str,
     template: &'a str,
     regex: Regex,
     expander: Expander,
@@ -41,7 +45,7 @@ impl<'a> Substitution<'a> {
     }
 
     /// The new name, or `None` if the regex does not match.
-    pub fn apply(&self, name: &str) -> Result<Option<String>> {
+    fn apply(&self, name: &str) -> Result<Option<String>> {
         let mut has_matched = false;
         let mut added = 0;
         let replaced = self.regex.try_replacen(name, 0, |found: &Captures<str>| {
@@ -58,4 +62,44 @@ impl<'a> Substitution<'a> {
         NAME_BYTES.check(replaced.len()).map_err(|limit| bad(self.pattern, self.template, limit))?;
         Ok(has_matched.then(|| replaced.into_owned()))
     }
+}
+
+/// Applies each of `substitutions` in turn, to the names that those before it have left.
+pub fn substitute(substitutions: &[Substitution], items: &mut [Item], context: &mut PlanContext) -> Result<()> {
+    if substitutions.is_empty() || items.is_empty() {
+        return Ok(());
+    }
+    // An item waits for the next substitution that may match it, and skips all those between.
+    let shortlist = Shortlist::of_regexes(substitutions, |substitution| substitution.pattern);
+    let next_for = |item: &Item, first: usize| {
+        let names = item.pieces.iter().map(|piece| piece.name.as_str()).chain([item.name.as_str()]);
+        shortlist.of(names).find(|turn| *turn >= first)
+    };
+    let mut waiting = vec![Vec::new(); substitutions.len()];
+    for (index, item) in items.iter().enumerate() {
+        if let Some(turn) = next_for(item, 0) {
+            waiting[turn].push(index);
+        }
+    }
+    let mut dead = Vec::new();
+    for (turn, substitution) in substitutions.iter().enumerate() {
+        let mut has_matched = false;
+        for index in std::mem::take(&mut waiting[turn]) {
+            let item = &mut items[index];
+            has_matched |= item.rename(|name| substitution.apply(name))?.len() < item.pieces.len();
+            if let Some(next) = next_for(item, turn + 1) {
+                waiting[next].push(index);
+            }
+        }
+        if !has_matched {
+            dead.push(substitution.pattern);
+            if dead.len() <= MOST_REPORTED {
+                context.unmatched("--sub", &[substitution.pattern], &all_names(items));
+            }
+        }
+    }
+    if dead.len() > MOST_REPORTED {
+        context.unmatched("--sub", &dead[MOST_REPORTED..], &all_names(items));
+    }
+    Ok(())
 }

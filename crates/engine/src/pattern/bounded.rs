@@ -23,6 +23,11 @@ pub struct RegexBudget {
 }
 
 impl RegexBudget {
+    /// Whether a regex that is within its own limit might no longer fit.
+    pub fn is_nearly_spent(&self) -> bool {
+        self.spent + BASE_COST + REGEX_COST.most > REGEX_LIST_COST.most
+    }
+
     pub fn compile(&mut self, regex: &str) -> Result<Regex, RegexError> {
         let cost = cost(&parse(regex)?);
         REGEX_COST.check(cost)?;

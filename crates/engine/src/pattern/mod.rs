@@ -2,6 +2,8 @@
 
 mod bounded;
 mod glob;
+mod shortlist;
+mod sketch;
 
 use std::cell::{Cell, OnceCell};
 
@@ -9,6 +11,8 @@ use ckptforge_store::clipped;
 use fancy_regex::Regex;
 
 pub use self::bounded::RegexBudget;
+pub use self::shortlist::Shortlist;
+pub use self::sketch::Sketch;
 use crate::error::{Error, Result};
 use crate::names;
 
@@ -87,34 +91,65 @@ impl Pattern {
         Ok(matches)
     }
 
+    /// The regex that the pattern searches a name with.
+    pub fn regex(&self) -> &str {
+        self.regex.as_str()
+    }
+
     pub fn has_matched(&self) -> bool {
         self.has_matched.get()
     }
 }
 
-/// All the patterns of one option.
-pub struct Patterns(pub Vec<Pattern>);
+/// A list of patterns, such as all those of one option.
+pub struct Patterns {
+    patterns: Vec<Pattern>,
+    shortlist: Shortlist,
+}
+
+impl From<Vec<Pattern>> for Patterns {
+    fn from(patterns: Vec<Pattern>) -> Patterns {
+        Patterns { shortlist: Shortlist::of_regexes(&patterns, Pattern::regex), patterns }
+    }
+}
 
 impl Patterns {
     pub fn new(texts: &[String]) -> Result<Patterns> {
         let mut budget = RegexBudget::default();
-        texts.iter().map(|text| Pattern::new(text, &mut budget)).collect::<Result<_>>().map(Patterns)
+        let patterns = texts.iter().map(|text| Pattern::new(text, &mut budget));
+        patterns.collect::<Result<Vec<_>>>().map(Patterns::from)
     }
 
-    /// Whether any pattern matches. All are tried, so that each records whether it ever matched.
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
+    /// The indices of the patterns that match, in order.
+    pub fn matching(&self, name: &str) -> Result<Vec<usize>> {
+        let mut matching = Vec::new();
+        for index in self.shortlist.of([name].into_iter().chain(names::parent(name))) {
+            if self.patterns[index].matches(name)? {
+                matching.push(index);
+            }
+        }
+        Ok(matching)
+    }
+
+    /// Whether any pattern matches. Each one that does records it.
     pub fn matches(&self, name: &str) -> Result<bool> {
-        self.0.iter().try_fold(false, |any, pattern| Ok(pattern.matches(name)? || any))
+        Ok(!self.is_empty() && !self.matching(name)?.is_empty())
     }
 
     /// Whether `name` matches these patterns and not `exclude`. An empty list includes every name.
     pub fn admits(&self, exclude: &Patterns, name: &str) -> Result<bool> {
-        let is_included = self.0.is_empty() || self.matches(name)?;
+        let is_included = self.is_empty() || self.matches(name)?;
         Ok(!exclude.matches(name)? && is_included)
     }
 
     /// The patterns that have matched nothing so far.
     pub fn dead(&self) -> Vec<&str> {
-        self.0.iter().filter(|pattern| !pattern.has_matched()).map(|pattern| pattern.text.as_str()).collect()
+        let dead = self.patterns.iter().filter(|pattern| !pattern.has_matched());
+        dead.map(|pattern| pattern.text.as_str()).collect()
     }
 }
 

@@ -72,7 +72,7 @@ fn reasons(
     name: &String,
     entry: &Entry,
 ) -> Result<Vec<Option<&'static str>>> {
-    let is_all_included = include.0.is_empty() || include.matches(name)?;
+    let is_all_included = include.is_empty() || include.matches(name)?;
     let is_all_excluded = exclude.matches(name)?;
     let reason = |source: &String| {
         // Every pattern is tried, so that none that matches is reported as dead.

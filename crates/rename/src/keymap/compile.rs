@@ -1,5 +1,7 @@
 //! From a definition to a map that is known to run in every direction.
 
+use std::sync::OnceLock;
+
 use ckptforge_engine::limits::{self, Exceeded};
 use ckptforge_engine::{Config, is_plain_name, is_side_json, parse_value};
 use indexmap::IndexMap;
@@ -12,7 +14,7 @@ use super::formula::Formula;
 use super::shape_config::Section;
 use super::sharing::Sharing;
 use super::table::{Cell, Form, KeyMap, Rope, Rule};
-use super::template::Template;
+use super::template::{Template, Templates};
 
 impl KeyMap {
     /// Whether a map's contents are a table, and not literal pairs.
@@ -49,12 +51,7 @@ impl KeyMap {
             }
             None => None,
         };
-        let templates = |texts: &[String]| {
-            texts
-                .iter()
-                .map(|text| Template::new(text, &definition.placeholders))
-                .collect::<Result<Vec<_>, _>>()
-        };
+        let templates = |texts: &[String]| Templates::new(texts, &definition.placeholders);
         let requires = templates(&definition.requires)?;
         let carry = templates(&definition.carry)?;
         let never_carry = templates(&definition.never_carry)?;
@@ -87,6 +84,7 @@ impl KeyMap {
         let map = KeyMap {
             name: name.into(),
             about,
+            shortlists: dialects.iter().map(|_| OnceLock::new()).collect(),
             dialects,
             extends,
             model_types,

@@ -129,9 +129,9 @@ impl KeyMap {
     fn is_told_apart(&self, keys: &[&str], facts: &Facts) -> bool {
         let is_required = |key: &&str| {
             let mut spellings = (0..self.dialects.len()).map(|dialect| self.bare(dialect, key));
-            spellings.any(|name| self.requires.iter().any(|template| template.matches(name).is_some()))
+            spellings.any(|name| self.requires.any_matches(name))
         };
-        self.requires.is_empty() || facts.is_one_of(&self.model_types) || keys.iter().any(is_required)
+        self.requires.all.is_empty() || facts.is_one_of(&self.model_types) || keys.iter().any(is_required)
     }
 
     pub fn is_not_for(&self, facts: &Facts) -> bool {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::definition::{Names, Ranks};
 use super::error::TemplateError;
-use super::template::{Captures, Template};
+use super::template::{Captures, Templates};
 
 const EXPERT: &str = "expert";
 
@@ -13,14 +13,16 @@ pub struct Sharing {
     pub dialect: usize,
     pub divides: Vec<String>,
     pub rows: IndexMap<String, Vec<String>>,
+    /// The names of all the splits, and the split that each belongs to.
+    split_names: Templates,
     splits: Vec<Split>,
-    dealt: Vec<Template>,
-    plain: Vec<Template>,
+    dealt: Templates,
+    plain: Templates,
 }
 
+#[derive(Clone)]
 struct Split {
     axis: usize,
-    names: Vec<Template>,
     if_shorter_than: Option<String>,
 }
 
@@ -44,51 +46,44 @@ impl Sharing {
         dialect: usize,
         declared: &IndexMap<String, Names>,
     ) -> Result<Sharing, TemplateError> {
-        let templates = |texts: &[String]| {
-            texts.iter().map(|text| Template::new(text, declared)).collect::<Result<Vec<_>, _>>()
-        };
+        let split_names = Templates::new(ranks.split.iter().flat_map(|split| &split.names), declared)?;
         let mut splits = Vec::new();
         for split in ranks.split {
-            splits.push(Split {
-                axis: split.axis,
-                names: templates(&split.names)?,
-                if_shorter_than: split.if_shorter_than,
-            });
+            let own = Split { axis: split.axis, if_shorter_than: split.if_shorter_than };
+            splits.extend(std::iter::repeat_n(own, split.names.len()));
         }
-        let dealt = templates(&ranks.dealt)?;
-        if let Some(template) = dealt.iter().find(|template| !template.placeholders().contains(EXPERT)) {
+        let dealt = Templates::new(&ranks.dealt, declared)?;
+        if let Some(template) = dealt.all.iter().find(|template| !template.placeholders().contains(EXPERT)) {
             return Err(TemplateError::NoExpert(template.text.clone()));
         }
         Ok(Sharing {
             dialect,
             divides: ranks.divides,
             rows: ranks.rows,
+            split_names,
             splits,
             dealt,
-            plain: templates(&ranks.plain)?,
+            plain: Templates::new(&ranks.plain, declared)?,
         })
     }
 
     /// `is_shorter` says whether the weight is shorter on an axis than another tensor is long.
     pub fn share_of(&self, name: &str, is_shorter: impl Fn(usize, &str) -> bool) -> Share {
-        let dealt = |template: &Template| {
-            let mut captures: Captures = template.matches(name)?;
+        let dealt = |(index, mut captures): (usize, Captures)| {
             let expert = captures.insert(EXPERT.into(), "0".into())?.parse().ok()?;
-            Some(Share::Dealt { kind: template.fill(&captures), expert })
+            Some(Share::Dealt { kind: self.dealt.all[index].fill(&captures), expert })
         };
         let applies = |split: &&Split| {
-            any_matches(&split.names, name)
-                && split.if_shorter_than.as_ref().is_none_or(|other| is_shorter(split.axis, other))
+            split.if_shorter_than.as_ref().is_none_or(|other| is_shorter(split.axis, other))
         };
-        let split = || self.splits.iter().find(applies).map(|split| Share::Split { axis: split.axis });
-        self.dealt.iter().find_map(dealt).or_else(split).unwrap_or(Share::Copied)
+        let split = || {
+            let mut splits = self.split_names.matching(name).map(|(index, _)| &self.splits[index]);
+            splits.find(applies).map(|split| Share::Split { axis: split.axis })
+        };
+        self.dealt.matching(name).find_map(dealt).or_else(split).unwrap_or(Share::Copied)
     }
 
     pub fn holds_plain(&self, name: &str) -> bool {
-        any_matches(&self.plain, name)
+        self.plain.any_matches(name)
     }
-}
-
-fn any_matches(templates: &[Template], name: &str) -> bool {
-    templates.iter().any(|template| template.matches(name).is_some())
 }

@@ -1,12 +1,15 @@
 //! A compiled key map, and how it reads a name.
 
+use std::sync::OnceLock;
+
+use ckptforge_engine::Shortlist;
 use indexmap::IndexMap;
 
 use super::definition::{ConfigRecipe, Dialect, Interleave, Number, OwnConfig, Reshape};
 use super::formula::Formula;
 use super::shape_config::Section;
 use super::sharing::Sharing;
-use super::template::{Captures, Template};
+use super::template::{Captures, FEW_TEMPLATES, Template, Templates};
 use crate::operation::{Operation, Operations};
 
 pub struct KeyMap {
@@ -19,9 +22,11 @@ pub struct KeyMap {
     pub(super) not_for: Vec<String>,
     pub(super) params: IndexMap<String, Vec<String>>,
     pub(super) rules: Vec<Rule>,
-    pub(super) requires: Vec<Template>,
-    pub(super) carry: Vec<Template>,
-    pub(super) never_carry: Vec<Template>,
+    /// For each dialect, the rules that may match a name. Each is made when it is first needed.
+    pub(super) shortlists: Vec<OnceLock<Shortlist>>,
+    pub(super) requires: Templates,
+    pub(super) carry: Templates,
+    pub(super) never_carry: Templates,
     pub(super) config: Vec<ConfigRecipe>,
     pub(super) shape_config: Vec<Section>,
     pub(super) own_config: Option<OwnConfig>,
@@ -130,7 +135,10 @@ impl KeyMap {
     /// Reads `name` by each rule that matches it.
     pub(super) fn readings(&self, dialect: usize, name: &str) -> impl Iterator<Item = (Reading, bool)> {
         let bare = self.bare(dialect, name);
-        self.rules.iter().enumerate().filter_map(move |(rule, Rule { cells, .. })| {
+        let sketches = |rule: &Rule| rule.cells[dialect].iter().flat_map(Cell::templates).map(Template::sketch).collect();
+        let shortlist = self.shortlists[dialect].get_or_init(|| Shortlist::new(&self.rules, FEW_TEMPLATES, sketches));
+        shortlist.of([bare]).filter_map(move |rule| {
+            let cells = &self.rules[rule].cells;
             cells[dialect].as_ref()?.spellings.iter().enumerate().find_map(|(spelling, templates)| {
                 let (part, captures) = templates
                     .iter()
@@ -145,8 +153,7 @@ impl KeyMap {
     }
 
     pub(super) fn carries(&self, name: &str) -> bool {
-        let any = |templates: &[Template]| templates.iter().any(|template| template.matches(name).is_some());
-        any(&self.carry) && !any(&self.never_carry)
+        self.carry.any_matches(name) && !self.never_carry.any_matches(name)
     }
 
     pub fn dialect_name(&self, dialect: usize) -> &str {

@@ -4,12 +4,15 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ckptforge_engine::limits::{NAME_BYTES, WILDCARDS};
-use ckptforge_engine::names;
+use ckptforge_engine::{Shortlist, Sketch, names};
 use indexmap::IndexMap;
 
 use super::definition::Names;
 use super::error::TemplateError;
 use super::index::Linear;
+
+/// Most names fail a template at its last few letters, so up to this many are faster tried in turn.
+pub const FEW_TEMPLATES: usize = 256;
 
 /// What each placeholder stands for.
 pub type Captures = BTreeMap<String, String>;
@@ -92,6 +95,17 @@ impl Template {
             .collect()
     }
 
+    pub fn sketch(&self) -> Sketch {
+        let mut sketch = Sketch::default();
+        for token in &self.tokens {
+            match token {
+                Token::Literal(literal) => sketch.push_text(literal),
+                Token::Placeholder(..) => sketch.push_wildcard(),
+            }
+        }
+        sketch
+    }
+
     pub fn matches(&self, name: &str) -> Option<Captures> {
         // Names differ most at their ends, so this rejects most of them cheaply.
         if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end)) {
@@ -132,6 +146,31 @@ impl Template {
             Token::Placeholder(name, _) => captures[name].clone(),
         };
         self.tokens.iter().map(text).collect()
+    }
+}
+
+/// A list of templates of any length.
+pub struct Templates {
+    pub all: Vec<Template>,
+    shortlist: Shortlist,
+}
+
+impl Templates {
+    pub fn new<'a>(
+        texts: impl IntoIterator<Item = &'a String>,
+        declared: &IndexMap<String, Names>,
+    ) -> Result<Templates, TemplateError> {
+        let all: Vec<_> = texts.into_iter().map(|text| Template::new(text, declared)).collect::<Result<_, _>>()?;
+        Ok(Templates { shortlist: Shortlist::new(&all, FEW_TEMPLATES, |template| vec![template.sketch()]), all })
+    }
+
+    /// The index of each template that matches, with its captures.
+    pub fn matching(&self, name: &str) -> impl Iterator<Item = (usize, Captures)> {
+        self.shortlist.of([name]).filter_map(move |index| Some((index, self.all[index].matches(name)?)))
+    }
+
+    pub fn any_matches(&self, name: &str) -> bool {
+        self.matching(name).next().is_some()
     }
 }
 
