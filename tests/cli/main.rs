@@ -30,6 +30,8 @@ mod gguf_mixes;
 mod gguf_recipes;
 mod gguf_tokenizers;
 mod gpu;
+#[cfg(target_os = "linux")]
+mod growth;
 mod guard;
 mod hub;
 mod hub_mock;
@@ -60,6 +62,8 @@ mod published;
 mod pytorch;
 mod quantize;
 mod ranks;
+#[cfg(target_os = "linux")]
+mod reads;
 mod recipe;
 mod rename;
 mod restructure;

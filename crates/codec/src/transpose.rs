@@ -137,7 +137,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(9);
         let shapes = [[1, 1], [2, 300], [300, 3], [16, 16], [64, 96], [17, 83], [531, 70]];
         for isa in Isa::available() {
-            for (size, [rows, columns]) in [1, 2, 4, 8].into_iter().flat_map(|size| shapes.map(|shape| (size, shape))) {
+            for (size, [rows, columns]) in
+                [1, 2, 4, 8].into_iter().flat_map(|size| shapes.map(|shape| (size, shape)))
+            {
                 let pitch = (columns + 5) * size;
                 let from: Vec<u8> = (0..rows * pitch - 5 * size).map(|_| random.u8(..)).collect();
                 let element = |at: usize| &from[at % rows * pitch + at / rows * size..][..size];

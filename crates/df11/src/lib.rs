@@ -23,7 +23,7 @@ mod storage;
 mod tied;
 
 pub use audience::{Audience, members};
-pub use check::check_groups;
+pub use check::group_fault;
 pub use compress::Compress;
 pub use decompress::Decompress;
 pub use device::group_for_device;

@@ -98,7 +98,8 @@ impl PatternDict {
         }
         for entry in &self.0 {
             let own = by_regex.get(entry.pattern.text.as_str()).into_iter().flatten();
-            let groups: Vec<(&str, Option<&Vec<&str>>)> = own.map(|group| (*group, made.get(group))).collect();
+            let groups: Vec<(&str, Option<&Vec<&str>>)> =
+                own.map(|group| (*group, made.get(group))).collect();
             let is_uniform = groups.iter().all(|(_, members)| *members == groups[0].1);
             for (group, members) in groups.iter().filter_map(|(group, members)| Some((group, (*members)?))) {
                 let regex = if is_uniform {

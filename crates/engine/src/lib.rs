@@ -41,7 +41,7 @@ pub use ckptforge_store::{
 pub use context::{NameMap, PlanContext, Renamed, Tallies, Tally};
 pub use diagnostics::RunDiagnostics;
 pub use error::{Error, ErrorKind, Result};
-pub use execute::{Executor, Part, Written, digest, finish};
+pub use execute::{Executor, Part, RunningSums, Written, digest, finish};
 pub use input::{HasInputs, Input, ParseError, Recorded, one_or_many, parse_value};
 pub use manifest::Manifest;
 pub use overlay::{Applied, Base, Unapplied, is_side_json};

@@ -136,7 +136,8 @@ fn follow_lists(object: &mut Object, moves: &Moves) -> Result<()> {
 fn follow_list(entries: &[Value], moves: &Moves) -> Result<Vec<Value>> {
     let mut followed = Vec::new();
     let mut seen = BTreeSet::new();
-    let mut replacements = moves.follow(&Vec::from_iter(entries.iter().filter_map(Value::as_str)))?.into_iter();
+    let mut replacements =
+        moves.follow(&Vec::from_iter(entries.iter().filter_map(Value::as_str)))?.into_iter();
     for entry in entries {
         match entry.as_str() {
             Some(_) => {

@@ -66,7 +66,8 @@ impl<T: Copy + serde::de::DeserializeOwned> ByModule<T> {
             let value = parsed.map_err(|problem| Problem::BadSettings(problem).at(path))?[&regex];
             Ok((Pattern::full_match(&format!(r"(?:.*\.)?(?:{regex})"), &mut budget)?, value))
         };
-        let (patterns, values): (Vec<_>, _) = patterns.into_iter().flatten().map(compile).collect::<Result<_>>()?;
+        let (patterns, values): (Vec<_>, _) =
+            patterns.into_iter().flatten().map(compile).collect::<Result<_>>()?;
         Ok(ByModule { default, patterns: patterns.into(), values })
     }
 

@@ -65,7 +65,11 @@ impl<'a> Substitution<'a> {
 }
 
 /// Applies each of `substitutions` in turn, to the names that those before it have left.
-pub fn substitute(substitutions: &[Substitution], items: &mut [Item], context: &mut PlanContext) -> Result<()> {
+pub fn substitute(
+    substitutions: &[Substitution],
+    items: &mut [Item],
+    context: &mut PlanContext,
+) -> Result<()> {
     if substitutions.is_empty() || items.is_empty() {
         return Ok(());
     }

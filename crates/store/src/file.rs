@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use safetensors::Dtype;
 
@@ -28,7 +28,10 @@ pub struct InputFile {
     path: PathBuf,
     size: u64,
     backing: Backing,
+    watcher: OnceLock<Box<Watcher>>,
 }
+
+type Watcher = dyn Fn(u64, &[u8]) + Send + Sync;
 
 enum Backing {
     Disk(DiskFile),
@@ -59,6 +62,10 @@ impl fmt::Debug for InputFile {
 }
 
 impl InputFile {
+    fn new(path: &Path, size: u64, backing: Backing) -> InputFile {
+        InputFile { path: path.to_owned(), size, backing, watcher: OnceLock::new() }
+    }
+
     pub fn open(path: &Path) -> Result<InputFile> {
         let (size, backing) = if let Some(place) = HubPath::find(path)? {
             place.is_folder(path)?;
@@ -74,11 +81,11 @@ impl InputFile {
             let file = DiskFile::open(path)?;
             (file.size, Backing::Disk(file))
         };
-        Ok(InputFile { path: path.to_owned(), size, backing })
+        Ok(InputFile::new(path, size, backing))
     }
 
     pub(crate) fn reordered(file: Arc<InputFile>, tensor: Strided, size: u64) -> InputFile {
-        InputFile { path: file.path.clone(), size, backing: Backing::Reordered { file, tensor } }
+        InputFile::new(&file.path, size, Backing::Reordered { file: file.clone(), tensor })
     }
 
     /// A file of `size` bytes that are taken from `files`. Messages call it `path`.
@@ -88,7 +95,7 @@ impl InputFile {
         bytes: impl Derived + 'static,
         size: u64,
     ) -> InputFile {
-        InputFile { path: path.to_owned(), size, backing: Backing::Derived { files, bytes: Box::new(bytes) } }
+        InputFile::new(path, size, Backing::Derived { files, bytes: Box::new(bytes) })
     }
 
     pub fn path(&self) -> &Path {
@@ -126,6 +133,11 @@ impl InputFile {
         }
     }
 
+    /// Has `watcher` called with the offset and the bytes of each later read. Only a file's first watcher is called.
+    pub fn watch_reads(&self, watcher: impl Fn(u64, &[u8]) + Send + Sync + 'static) {
+        self.watcher.get_or_init(|| Box::new(watcher));
+    }
+
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         match &self.backing {
             Backing::Disk(file) | Backing::Cached(file, _) => file.read_at(offset, out),
@@ -134,7 +146,11 @@ impl InputFile {
                 tensor.read_at(offset, out, &|position, bytes| file.read_at(position, bytes))
             }
             Backing::Derived { bytes, .. } => bytes.read_at(offset, out),
+        }?;
+        if let Some(watcher) = self.watcher.get() {
+            watcher(offset, out);
         }
+        Ok(())
     }
 
     /// As [`read_at`](Self::read_at), but fetches nothing ahead from a server. Headers are read this way.

@@ -5,7 +5,6 @@ use std::ops::Range;
 use ckptforge_codec::Isa;
 use ckptforge_codec::df11::{self, BLOCK_BITS, BLOCK_BYTES, BLOCK_GAP_BYTES, Checker, Damage};
 use ckptforge_engine::{Checkpoint, Error, Result};
-use ckptforge_formats::df11::groups;
 use rayon::prelude::*;
 
 use crate::error::Df11Error;
@@ -13,14 +12,13 @@ use crate::reader::{StoredGroup, Tables, damaged};
 
 const BLOCKS_AT_ONCE: usize = 32;
 
-/// Checks the tables and streams of every DF11 group, on the current rayon pool, and returns one
-/// error for each faulty group. Damage in `sign_mantissa` shows only against a checksum.
-pub fn check_groups(checkpoint: &Checkpoint) -> Vec<Error> {
-    let check = |name: &&str| match check_group(name, checkpoint).err()? {
+/// Checks the tables and the stream of the DF11 group `name`, on the current rayon pool. Damage in `sign_mantissa`
+/// shows only against a checksum.
+pub fn group_fault(name: &str, checkpoint: &Checkpoint) -> Option<Error> {
+    match check_group(name, checkpoint).err()? {
         Error::Rejected(cause) => Some(Error::CheckFailed(cause)),
         other => Some(other),
-    };
-    groups(&checkpoint.tensors).par_iter().filter_map(check).collect()
+    }
 }
 
 fn check_group(name: &str, checkpoint: &Checkpoint) -> Result<()> {

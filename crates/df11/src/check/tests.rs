@@ -9,6 +9,11 @@ use super::*;
 use crate::group::Member;
 use crate::packer::GroupPacker;
 
+fn check_groups(checkpoint: &Checkpoint) -> Vec<Error> {
+    let groups = ckptforge_formats::df11::groups(&checkpoint.tensors);
+    groups.into_iter().filter_map(|name| group_fault(name, checkpoint)).collect()
+}
+
 /// A checkpoint with one group, `g`, of values that have these exponents.
 fn packed(exponents: &[u8]) -> Checkpoint {
     let bytes: Vec<u8> =

@@ -85,7 +85,8 @@ impl<'a> Executor<'a> {
         merge: fn(T, T) -> T,
     ) -> Result<Vec<T>> {
         let count = pair[0].spec.values();
-        let tiling = Tiling::of_pair(pair, count / unit, self.block_bytes).filter(|_| count.is_multiple_of(unit));
+        let tiling =
+            Tiling::of_pair(pair, count / unit, self.block_bytes).filter(|_| count.is_multiple_of(unit));
         let Some(tiling) = tiling else { return self.suited_to(pair).survey(count, value_bytes, look) };
         tiling.map(|runs| {
             let mut merged = T::default();
@@ -141,7 +142,12 @@ impl<'a> Executor<'a> {
     }
 
     /// Calls `work` in parallel on ranges of bytes that hold whole values, and cover `tensor`.
-    pub(super) fn in_bytes_of(self, tensor: &Tensor, cost: u64, work: impl Fn(Range<u64>) -> Result<()> + Sync) -> Result<()> {
+    pub(super) fn in_bytes_of(
+        self,
+        tensor: &Tensor,
+        cost: u64,
+        work: impl Fn(Range<u64>) -> Result<()> + Sync,
+    ) -> Result<()> {
         let size = (tensor.spec.dtype.bitsize() as u64 / 8).max(1);
         let per_block = self.suited_to([tensor]).block_bytes / size;
         self.in_blocks_of(tensor, tensor.spec.bytes() / size, per_block, cost * size, |values| {
@@ -164,7 +170,12 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn in_tiles(self, tiling: &Tiling, cost: u64, work: impl Fn(Range<u64>) -> Result<()> + Sync) -> Result<()> {
+    fn in_tiles(
+        self,
+        tiling: &Tiling,
+        cost: u64,
+        work: impl Fn(Range<u64>) -> Result<()> + Sync,
+    ) -> Result<()> {
         let on_tile = |runs: Runs| {
             for units in runs {
                 work(units.clone())?;

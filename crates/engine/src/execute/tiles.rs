@@ -26,7 +26,9 @@ impl<'a> Columns<'a> {
             Data::Stored { .. } | Data::Inline(_) => None,
             Data::Computed { computation, .. } => match computation.transform.access() {
                 Access::Any => None,
-                Access::InOrder => Columns::of(computation.inputs[0].tensor())?.cut_into(computation.units.count),
+                Access::InOrder => {
+                    Columns::of(computation.inputs[0].tensor())?.cut_into(computation.units.count)
+                }
                 Access::Transposed => Columns::of_matrix(&computation.inputs[0]),
             },
             Data::Slice { whole, offset } => {
@@ -42,7 +44,9 @@ impl<'a> Columns<'a> {
                 let share = exact_quotient(first.spec.bytes(), all.count)?;
                 for (_, piece) in &pieces[1..] {
                     let own = Columns::of(piece)?;
-                    if (own.height, own.grain) != (all.height, all.grain) || piece.spec.bytes() != own.count * share {
+                    if (own.height, own.grain) != (all.height, all.grain)
+                        || piece.spec.bytes() != own.count * share
+                    {
                         return None;
                     }
                     all.count += own.count;
@@ -86,7 +90,8 @@ impl<'a> Columns<'a> {
         let area = block * TILE_BLOCKS;
         // A write costs more than a read, so tiles are about twice as tall as wide.
         let widest = evenly(width, (area / 2).isqrt());
-        let rows = evenly(self.height, (area / widest).min(block)).next_multiple_of(self.grain).min(self.height);
+        let rows =
+            evenly(self.height, (area / widest).min(block)).next_multiple_of(self.grain).min(self.height);
         // The tiles of a short matrix are only as wide as makes its reads cheap, so that they stay in the cache.
         (rows, (area / rows).clamp(1, (block / rows).max(2 * widest)))
     }

@@ -134,8 +134,30 @@ mod tests {
     #[test]
     fn every_regex_that_matches_is_on_the_shortlist() {
         let parts = [
-            "a", "b", "é", r"\.", ".", ".*", "a+", "b?", "(a|bb)", "(?:^|b)", "[ab]", r"\d", "^", "$", r"\b", "(?!a)",
-            "(?<=a)", "(?i:A)", "(a|b|1){2}", r"(.)\1", "|", "(?m:$)", r"\K", "(?>a|ab)",
+            "a",
+            "b",
+            "é",
+            r"\.",
+            ".",
+            ".*",
+            "a+",
+            "b?",
+            "(a|bb)",
+            "(?:^|b)",
+            "[ab]",
+            r"\d",
+            "^",
+            "$",
+            r"\b",
+            "(?!a)",
+            "(?<=a)",
+            "(?i:A)",
+            "(a|b|1){2}",
+            r"(.)\1",
+            "|",
+            "(?m:$)",
+            r"\K",
+            "(?>a|ab)",
         ];
         let mut random = fastrand::Rng::with_seed(1);
         let mut text = |parts: &[&str], most: usize| -> String {
@@ -161,7 +183,12 @@ mod tests {
         let forms: [fn(String) -> String; 3] = [
             |name| format!("^{name}$"),
             |name| name.replace('.', r"\.").replace("up_", "(gate|up)_"),
-            |name| name.replace("model", ".*").replace("mlp", r"\w+").replace("s.", r"s\.").replace(r".\w", r"\.\w"),
+            |name| {
+                name.replace("model", ".*")
+                    .replace("mlp", r"\w+")
+                    .replace("s.", r"s\.")
+                    .replace(r".\w", r"\.\w")
+            },
         ];
         for form in forms {
             let regexes: Vec<String> = (0..2000).map(|index| form(name(index))).collect();

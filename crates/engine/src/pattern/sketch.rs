@@ -95,7 +95,10 @@ fn paths(expr: &Expr) -> Vec<Vec<Step>> {
 /// Each of `before`, followed by each of `after`.
 fn join(mut before: Vec<Vec<Step>>, after: &[Vec<Step>]) -> Vec<Vec<Step>> {
     let [only] = after else {
-        return before.iter().flat_map(|first| after.iter().map(move |second| [&first[..], second].concat())).collect();
+        return before
+            .iter()
+            .flat_map(|first| after.iter().map(move |second| [&first[..], second].concat()))
+            .collect();
     };
     for path in &mut before {
         path.extend(only);

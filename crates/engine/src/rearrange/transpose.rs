@@ -147,7 +147,10 @@ impl Tile<'_> {
                 size as usize,
                 [count as usize, (width / size) as usize],
                 (&band, pitch as usize),
-                (&mut out[((first - rows.start) * size) as usize..], ((rows.end - rows.start) * size) as usize),
+                (
+                    &mut out[((first - rows.start) * size) as usize..],
+                    ((rows.end - rows.start) * size) as usize,
+                ),
             );
         }
         Ok(())

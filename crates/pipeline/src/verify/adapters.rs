@@ -18,17 +18,13 @@ use crate::step::Step;
 struct Needed(Checksum);
 
 /// The adapters that the user gave.
-pub(super) struct Adapters(Vec<Lora>);
+pub(super) struct Adapters(pub Vec<Lora>);
 
 impl Adapters {
     /// Each of `arguments` is `FILE[:STRENGTH]`.
     pub fn parse(arguments: &[PathBuf]) -> Result<Adapters> {
         let parse = |argument: &PathBuf| Lora::parse(argument.into()).map_err(Error::rejected);
         Ok(Adapters(arguments.iter().map(parse).collect::<Result<_>>()?))
-    }
-
-    pub fn into_inner(self) -> Vec<Lora> {
-        self.0
     }
 
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {

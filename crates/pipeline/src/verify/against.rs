@@ -9,6 +9,7 @@ use ckptforge_rename::Rename;
 
 use super::adapters::Adapters;
 use super::checks::Checks;
+use super::data::Groups;
 use super::device::Cuda;
 use super::findings::{Measured, Verification, about, about_absent};
 use super::importance::{Given, describe_weighted};
@@ -25,6 +26,7 @@ pub(super) struct Against<'a> {
     pub checks: &'a Checks,
     pub importance: Given,
     pub adapters: Adapters,
+    pub groups: &'a Groups,
     pub cuda: Option<&'a Cuda>,
     pub executor: Executor<'a>,
 }
@@ -149,6 +151,7 @@ impl Against<'_> {
             merged_elsewhere: &expected.merged_elsewhere,
             weighting,
             max_error: self.checks.max_error,
+            groups: self.groups,
             cuda: self.cuda,
             executor: self.executor,
         };

@@ -12,16 +12,21 @@ use rayon::prelude::*;
 use super::adapters::Adapters;
 use super::against::conclude;
 use super::checks::{Checks, Device};
+use super::data::{Checksums, DataChecks, Groups};
 use super::findings::{Verification, about, about_absent};
 use super::gguf_values::Comparison;
 use super::importance::Given;
-use super::structure::check_tensors;
 use crate::gguf::{GgufError, Source, totals, unencoded};
 use crate::recipe::Recipe;
 use crate::report::NotChecked;
 use crate::step::Step;
 
-pub(super) fn check(opened: Opened, checks: &Checks, executor: Executor) -> Result<Verification> {
+pub(super) fn check(
+    opened: Opened,
+    checks: &Checks,
+    adapters: Adapters,
+    executor: Executor,
+) -> Result<Verification> {
     if checks.base.is_some() || checks.map.is_some() || checks.device == Device::Cuda {
         return Err(Error::rejected(GgufError::WithSource("--base, --map or --device cuda")));
     }
@@ -31,10 +36,12 @@ pub(super) fn check(opened: Opened, checks: &Checks, executor: Executor) -> Resu
     }
     verification
         .conclude("the headers are sound, and every tensor is whole".into(), token_problems(&opened.gguf));
-    check_record(&opened, executor, &mut verification)?;
+    let checksums = check_record(&opened, &mut verification);
+    let data = DataChecks::new(Groups::default(), checksums, &verification);
     if let Some(source) = &checks.against {
-        compare(&opened, source, checks, executor, &mut verification)?;
+        compare(&opened, source, checks, adapters, executor, &mut verification)?;
     }
+    data.finish(executor, &mut verification)?;
     Ok(verification)
 }
 
@@ -53,11 +60,11 @@ fn token_problems(gguf: &Gguf) -> Vec<String> {
     differing.map(|(what, count)| format!("there are {tokens} tokens, and {count} {what}")).collect()
 }
 
-fn check_record(opened: &Opened, executor: Executor, verification: &mut Verification) -> Result<()> {
+fn check_record(opened: &Opened, verification: &mut Verification) -> Option<Checksums> {
     let Some(manifest) = &opened.origin.manifest else {
         let why = if opened.has_stale_record { STALE_RECORD } else { "no manifest lists them" };
         verification.lack_checksums(why);
-        return Ok(());
+        return None;
     };
     let changed = about(
         "the keys, names or shapes have changed since ckptforge wrote them, in",
@@ -66,20 +73,21 @@ fn check_record(opened: &Opened, executor: Executor, verification: &mut Verifica
     verification.conclude("the keys match their checksum".into(), Vec::from_iter(changed));
     let tensors =
         opened.gguf.tensors.iter().map(|(name, entry)| (name.clone(), entry.data.clone())).collect();
-    let problems = check_tensors(&[tensors], manifest, executor)?;
-    verification.conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
-    Ok(())
+    Some(Checksums::start(&[tensors], manifest))
 }
 
 fn compare(
     opened: &Opened,
     source: &Path,
     checks: &Checks,
+    adapters: Adapters,
     executor: Executor,
     verification: &mut Verification,
 ) -> Result<()> {
     let found = &opened.gguf;
-    let Some(recipe) = recipe_of(&opened.origin, checks, executor, verification)? else { return Ok(()) };
+    let Some(recipe) = recipe_of(&opened.origin, checks, adapters, executor, verification)? else {
+        return Ok(());
+    };
     let has_importance = opened.origin.manifest.as_ref().is_some_and(|manifest| {
         manifest.recipe["stage"]
             .as_array()
@@ -134,12 +142,12 @@ fn compare(
 fn recipe_of(
     origin: &Origin,
     checks: &Checks,
+    adapters: Adapters,
     executor: Executor,
     verification: &mut Verification,
 ) -> Result<Option<Recipe>> {
-    let adapters = Adapters::parse(&checks.lora)?;
     let Some(manifest) = &origin.manifest else {
-        let merge = (!checks.lora.is_empty()).then(|| Step::Merge(Merge { lora: adapters.into_inner() }));
+        let merge = (!checks.lora.is_empty()).then(|| Step::Merge(Merge { lora: adapters.0 }));
         if !checks.importance.is_empty() {
             verification.not_checked.push(NotChecked::new("the imatrix", "no recipe is recorded"));
         }

@@ -8,8 +8,7 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
 use ckptforge_gguf::Entry;
 
-use super::findings::Measured;
-use super::values::Verdict;
+use super::values::{Allowance, Verdict};
 
 /// The error that Q8_0 may give one value, over the amax of its block. It is twice what rounding costs.
 const Q8_0_STEP: f32 = 1.0 / 127.0;
@@ -67,29 +66,16 @@ impl Comparison<'_> {
         };
         let limit = Limit { ceilings: None, step, floor, clips: false };
         let difference = self.difference(&values, codec.map(|_| found.kind.block_values), limit)?;
-        let relative_rms = difference.relative_rms();
-        let Difference { largest_error, saturated, strays, .. } = difference;
-        let own_limit =
+        let relative_rms =
             codec.map_or(precision.budget.relative_rms, |codec| codec.error_budget(self.has_importance));
-        let (budget, limit, ok) = match self.max_error {
-            Some(limit) => ("--max-error", limit, relative_rms <= limit),
-            None => {
-                (found.kind.name, own_limit, strays == 0 && (codec.is_none() || relative_rms <= own_limit))
-            }
-        };
-        Ok(Verdict::Lossy(Measured {
-            name: name.into(),
-            format: found.kind.to_string(),
-            relative_rms,
-            weighted_relative_rms: None,
-            largest_error,
-            values: found.shape().iter().product::<usize>() as u64,
-            saturated,
-            strays,
-            budget,
-            limit,
-            ok,
-        }))
+        let allowance = Allowance { name: found.kind.name, relative_rms, is_for_float: codec.is_none() };
+        Ok(Verdict::Lossy(allowance.judge(
+            name,
+            found.kind.to_string(),
+            &found.shape(),
+            difference,
+            self.max_error,
+        )))
     }
 
     /// With `block_values`, each value's ceiling is the amax of its block in the original.

@@ -3,6 +3,7 @@
 mod adapters;
 mod against;
 mod checks;
+mod data;
 mod declarations;
 mod device;
 mod findings;
@@ -74,20 +75,29 @@ pub fn verify(
 /// As [`verify`], on the current pool.
 pub(crate) fn run(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
     if let Some(pipeline) = PipelineFolder::open(path)? {
-        return pipeline::check(&pipeline, checks, |path, checks| run_one(path, checks, progress));
+        return pipeline::check(&pipeline, checks, |path, checks, adapters| {
+            run_one(path, checks, adapters, progress)
+        });
     }
+    let adapters = Adapters::parse(&checks.lora)?;
     let Some(source) = checks.against.as_deref().map(PipelineFolder::open).transpose()?.flatten() else {
-        return run_one(path, checks, progress);
+        return run_one(path, checks, adapters, progress);
     };
     let component = pipelines::source_component(&source, path)?;
-    run_one(path, &Checks { against: Some(source.path_of(&component)), ..checks.clone() }, progress)
+    run_one(path, &Checks { against: Some(source.path_of(&component)), ..checks.clone() }, adapters, progress)
 }
 
-fn run_one(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<Verification> {
+/// `adapters` are those that `checks` names.
+fn run_one(
+    path: &Path,
+    checks: &Checks,
+    adapters: Adapters,
+    progress: &Progress,
+) -> engine::Result<Verification> {
     let mut verification = Verification::default();
     let executor = Executor::new(progress);
     match ckptforge_gguf::open(path) {
-        Ok(Some(opened)) => return gguf::check(opened, checks, executor),
+        Ok(Some(opened)) => return gguf::check(opened, checks, adapters, executor),
         Ok(None) => {}
         Err(error) if error.is_damage() => return verification.blame::<()>(Err(error)).map(|_| verification),
         Err(error) => return Err(error),
@@ -136,17 +146,26 @@ fn run_one(path: &Path, checks: &Checks, progress: &Progress) -> engine::Result<
     verification.input = Totals::as_stored(&checkpoint, &origin);
     let model = lift(checkpoint.clone(), &origin)?;
     verification.formats = sizes_by_format(&model, &df11::groups(&checkpoint.tensors));
-    let is_readable = structure::check(&checkpoint, &model, &origin, executor, &mut verification)?;
+    let data = structure::check(&checkpoint, &model, &origin, executor, &mut verification)?;
     drop(model);
-    if let Some(cuda) = cuda.as_ref().filter(|_| is_readable) {
+    // A device trusts the streams, so they are checked before it gets them. The CPU checks each as it comes to it.
+    let may_read = cuda.is_none() || data.groups.are_sound();
+    if let Some(cuda) = cuda.as_ref().filter(|_| may_read) {
         cuda.check_groups(&checkpoint, executor, &mut verification)?;
     }
-    if let Some(source) = source.filter(|_| is_readable) {
+    if let Some(source) = source.filter(|_| may_read) {
         let importance = Given::read(&checks.importance, executor)?;
-        let adapters = Adapters::parse(&checks.lora)?;
-        let against = Against { checks, importance, adapters, cuda: cuda.as_ref(), executor };
-        against.compare((checkpoint, origin), source, &mut verification)?;
+        let against =
+            Against { checks, importance, adapters, groups: &data.groups, cuda: cuda.as_ref(), executor };
+        let mut compared = verification.clone();
+        match against.compare((checkpoint, origin), source, &mut compared) {
+            Err(error) if error.kind() >= ErrorKind::Io => return Err(error),
+            // Whatever follows from a damaged group would only hide its fault.
+            _ if !data.groups.are_sound() => {}
+            outcome => verification = outcome.map(|()| compared)?,
+        }
     }
+    data.finish(executor, &mut verification)?;
     if let Some(cuda) = cuda {
         cuda.disclose(checks, &mut verification);
     }

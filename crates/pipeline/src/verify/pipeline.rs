@@ -9,6 +9,7 @@ use ckptforge_merge::Lora;
 use ckptforge_store::{Boundary, PipelineFolder, is_file};
 use serde_json::{Value, json};
 
+use super::adapters::Adapters;
 use super::checks::Checks;
 use super::findings::{Verification, about};
 use crate::components::{ComponentError, in_component};
@@ -18,7 +19,7 @@ use crate::report::Totals;
 pub(super) fn check(
     pipeline: &PipelineFolder,
     checks: &Checks,
-    verify_one: impl Fn(&Path, &Checks) -> Result<Verification>,
+    verify_one: impl Fn(&Path, &Checks, Adapters) -> Result<Verification>,
 ) -> Result<Verification> {
     if checks.base.is_some() {
         return Err(Error::rejected(ComponentError::NotForPipeline("--base")));
@@ -29,7 +30,9 @@ pub(super) fn check(
     let mut whole = Verification { warnings: pipeline.warnings.clone(), ..Verification::default() };
     let Some(manifest) = whole.blame(Manifest::find_in(&pipeline.folder))? else { return Ok(whole) };
 
-    let takers = checks.lora.iter().map(|argument| Ok((argument, recorded_by(pipeline, argument)?)));
+    // An adapter keeps its checksum once it has been read, and so do its clones.
+    let loras: BTreeMap<_, _> = checks.lora.iter().zip(Adapters::parse(&checks.lora)?.0).collect();
+    let takers = loras.iter().map(|(argument, lora)| Ok((*argument, recorded_by(pipeline, lora)?)));
     let takers: BTreeMap<_, _> = takers.collect::<Result<_>>()?;
     let mut carried = Vec::new();
     for name in &pipeline.components {
@@ -51,7 +54,8 @@ pub(super) fn check(
         if !is_taken_by(name, pipeline, |stage| stage.get("importance").is_some()) {
             own.importance.clear();
         }
-        whole.take_in(name, verify_one(&path, &own).map_err(|error| in_component(name, error))?);
+        let adapters = Adapters(own.lora.iter().map(|argument| loras[argument].clone()).collect());
+        whole.take_in(name, verify_one(&path, &own, adapters).map_err(|error| in_component(name, error))?);
     }
     match &manifest {
         Some(manifest) => check_files(&pipeline.folder, manifest, &mut whole)?,
@@ -71,9 +75,8 @@ fn is_taken_by(name: &str, pipeline: &PipelineFolder, takes: fn(&Value) -> bool)
     has_stage(name) || (is_denoiser(name) && !pipeline.components.iter().any(|other| has_stage(other)))
 }
 
-/// The components into which the adapter `FILE[:STRENGTH]` was merged.
-fn recorded_by<'a>(pipeline: &'a PipelineFolder, argument: &Path) -> Result<Vec<&'a String>> {
-    let lora = Lora::parse(argument.into()).map_err(Error::rejected)?;
+/// The components into which `lora` was merged.
+fn recorded_by<'a>(pipeline: &'a PipelineFolder, lora: &Lora) -> Result<Vec<&'a String>> {
     let crc32 = json!(lora.record(Executor::new(&Progress::default()))?.crc32);
     let has_it =
         |stage: &Value| stage["lora"].as_array().into_iter().flatten().any(|own| own["crc32"] == crc32);

@@ -4,25 +4,26 @@ use std::collections::BTreeMap;
 
 use ckptforge_codec::Float;
 use ckptforge_engine::{
-    Checkpoint, Checksum, Config, Error, Executor, Manifest, Origin, Result, RunDiagnostics, Tensor,
+    Checkpoint, Checksum, Config, Executor, Manifest, Origin, Result, RunDiagnostics, Tensor,
 };
 use ckptforge_formats::decode::Decoder;
-use ckptforge_formats::{Element, Model, Unknown, df11};
+use ckptforge_formats::{Element, Model, Unknown};
 use ckptforge_store::{Boundary, is_file};
 use rayon::prelude::*;
 
+use super::data::{Checksums, DataChecks, Groups};
 use super::declarations;
 use super::findings::{Verification, about};
 use crate::report::NotChecked;
 
-/// `model` is `checkpoint`, lifted. Returns whether the checkpoint's values can be read at all.
+/// `model` is `checkpoint`, lifted. Returns the checks of its data, which the caller must finish.
 pub(super) fn check(
     checkpoint: &Checkpoint,
     model: &Model,
     origin: &Origin,
     executor: Executor,
     verification: &mut Verification,
-) -> Result<bool> {
+) -> Result<DataChecks> {
     let mut problems = origin.index_faults.clone();
     problems.extend(check_weights(model, verification)?);
     let claim = if verification.not_checked.is_empty() {
@@ -34,26 +35,13 @@ pub(super) fn check(
     verification.warnings.extend(about("FP8 with no scale", model.unscaled()));
     declarations::check(checkpoint, origin, verification)?;
 
-    let groups = df11::groups(&checkpoint.tensors).len();
-    let faults = ckptforge_df11::check_groups(checkpoint);
-    let is_readable = faults.is_empty();
-    if !is_readable {
-        verification.blame::<()>(Err(Error::Several(faults)))?;
-    } else if groups > 0 {
-        verification.checks.push(format!("{groups} DF11 groups have sound tables and streams"));
-    }
-    match origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty()) {
-        Some(manifest) => {
-            let files = if origin.ranks.is_empty() {
-                std::slice::from_ref(&checkpoint.tensors)
-            } else {
-                &origin.ranks
-            };
-            let problems = check_tensors(files, manifest, executor)?;
-            verification
-                .conclude(format!("{} tensors match their checksums", manifest.crc32.len()), problems);
-            check_files(checkpoint, origin, manifest, verification)?;
-        }
+    let manifest = origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty());
+    let files =
+        if origin.ranks.is_empty() { std::slice::from_ref(&checkpoint.tensors) } else { &origin.ranks };
+    let checksums = manifest.map(|manifest| Checksums::start(files, manifest));
+    let data = DataChecks::new(Groups::of(checkpoint), checksums, verification);
+    match manifest {
+        Some(manifest) => check_files(checkpoint, origin, manifest, verification)?,
         None => {
             check_copies(checkpoint, origin, executor, verification)?;
             verification.lack_checksums("no manifest lists them");
@@ -64,7 +52,7 @@ pub(super) fn check(
             );
         }
     }
-    Ok(is_readable)
+    Ok(data)
 }
 
 /// Reads each tensor that the ranks hold whole, which compares their copies of it.
@@ -129,33 +117,6 @@ fn check_weights(model: &Model, verification: &mut Verification) -> Result<Vec<S
         ));
     }
     Ok(problems)
-}
-
-/// `files` has the tensors of each rank, or all tensors at once.
-pub(super) fn check_tensors(
-    files: &[BTreeMap<String, Tensor>],
-    manifest: &Manifest,
-    executor: Executor,
-) -> Result<Vec<String>> {
-    let stored =
-        Manifest::keyed(files.iter().map(|file| file.iter().map(|(name, tensor)| (name.as_str(), tensor))));
-    executor.progress.expect(stored.values().map(|tensor| tensor.spec.bytes()).sum());
-    let listed: Vec<_> = stored
-        .iter()
-        .filter_map(|(name, tensor)| Some((name, tensor, manifest.crc32.get(&**name)?)))
-        .collect();
-    let differing = listed
-        .par_iter()
-        .map(|(name, tensor, recorded)| Ok((executor.checksum(tensor)? != **recorded).then_some(name)));
-    let differing = differing.collect::<Result<Vec<_>>>()?.into_iter().flatten();
-    let missing = manifest.crc32.keys().filter(|name| !stored.contains_key(name.as_str()));
-    let extra = stored.keys().filter(|name| !manifest.crc32.contains_key(&***name));
-    let problems = [
-        about("tensors differ from their checksums", differing),
-        about("tensors in the manifest are missing", missing),
-        about("tensors are not in the manifest", extra),
-    ];
-    Ok(problems.into_iter().flatten().collect())
 }
 
 /// Checks that the folder has the manifest's files, and that those without tensors are unchanged.

@@ -10,6 +10,7 @@ use ckptforge_formats::stacks::{Stack, stack};
 use ckptforge_quant::precision_of;
 use rayon::prelude::*;
 
+use super::data::Groups;
 use super::device::Cuda;
 use super::findings::Measured;
 use crate::sides::{Side, Values};
@@ -23,6 +24,47 @@ pub(super) enum Verdict {
 impl Verdict {
     pub fn is_ok(&self) -> bool {
         matches!(self, Verdict::Same | Verdict::Lossy(Measured { ok: true, .. }))
+    }
+}
+
+/// The error that a tensor's format allows it.
+pub(super) struct Allowance {
+    pub name: &'static str,
+    pub relative_rms: f64,
+    /// For a float, each value's own limit says all; one that underflows can have any relative error.
+    pub is_for_float: bool,
+}
+
+impl Allowance {
+    /// Judges the tensor `name` by this allowance, or by `max_error` if the user gave that.
+    pub fn judge(
+        self,
+        name: &str,
+        format: String,
+        shape: &[usize],
+        difference: Difference,
+        max_error: Option<f64>,
+    ) -> Measured {
+        let relative_rms = difference.relative_rms();
+        let Difference { largest_error, saturated, strays, .. } = difference;
+        let is_within = strays == 0 && (self.is_for_float || relative_rms <= self.relative_rms);
+        let (budget, limit, ok) = match max_error {
+            Some(limit) => ("--max-error", limit, relative_rms <= limit),
+            None => (self.name, self.relative_rms, is_within),
+        };
+        Measured {
+            name: name.into(),
+            format,
+            relative_rms,
+            weighted_relative_rms: None,
+            largest_error,
+            values: shape.iter().product::<usize>() as u64,
+            saturated,
+            strays,
+            budget,
+            limit,
+            ok,
+        }
     }
 }
 
@@ -46,6 +88,8 @@ pub(super) struct Comparison<'a> {
     pub merged_elsewhere: &'a BTreeSet<String>,
     pub weighting: &'a Weighting,
     pub max_error: Option<f64>,
+    /// The DF11 groups of `found`.
+    pub groups: &'a Groups,
     pub cuda: Option<&'a Cuda>,
     pub executor: Executor<'a>,
 }
@@ -64,6 +108,7 @@ impl Comparison<'_> {
     }
 
     fn judge(&self, name: &str) -> Result<Verdict> {
+        self.groups.check_around(name);
         let weight = &self.found.model.weights[name];
         let found = weight.tensors();
         let source = &self.original.model.weights[name];
@@ -164,27 +209,13 @@ impl Comparison<'_> {
             .differences(name, found, original, limit)?
             .into_iter()
             .fold(Difference::default(), Difference::merge);
-        let relative_rms = difference.relative_rms();
-        let Difference { largest_error, saturated, strays, .. } = difference;
-        // For a float, each value's own limit says all; one that underflows can have any relative error.
-        let is_within_budget = strays == 0 && (decoded.is_none() || relative_rms <= budget.relative_rms);
-        let (budget, limit, ok) = match self.max_error {
-            Some(limit) => ("--max-error", limit, relative_rms <= limit),
-            None => (budget.name, budget.relative_rms, is_within_budget),
+        let allowance = Allowance {
+            name: budget.name,
+            relative_rms: budget.relative_rms,
+            is_for_float: decoded.is_none(),
         };
-        Ok(Measured {
-            name: name.into(),
-            format,
-            relative_rms,
-            weighted_relative_rms,
-            largest_error,
-            values: original.floats.spec.shape.iter().product::<usize>() as u64,
-            saturated,
-            strays,
-            budget,
-            limit,
-            ok,
-        })
+        let measured = allowance.judge(name, format, &original.floats.spec.shape, difference, self.max_error);
+        Ok(Measured { weighted_relative_rms, ..measured })
     }
 
     fn weighted_error(&self, name: &str, found: &Values, original: &Values) -> Result<Option<f64>> {

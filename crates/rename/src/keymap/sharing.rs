@@ -73,9 +73,8 @@ impl Sharing {
             let expert = captures.insert(EXPERT.into(), "0".into())?.parse().ok()?;
             Some(Share::Dealt { kind: self.dealt.all[index].fill(&captures), expert })
         };
-        let applies = |split: &&Split| {
-            split.if_shorter_than.as_ref().is_none_or(|other| is_shorter(split.axis, other))
-        };
+        let applies =
+            |split: &&Split| split.if_shorter_than.as_ref().is_none_or(|other| is_shorter(split.axis, other));
         let split = || {
             let mut splits = self.split_names.matching(name).map(|(index, _)| &self.splits[index]);
             splits.find(applies).map(|split| Share::Split { axis: split.axis })

@@ -135,8 +135,11 @@ impl KeyMap {
     /// Reads `name` by each rule that matches it.
     pub(super) fn readings(&self, dialect: usize, name: &str) -> impl Iterator<Item = (Reading, bool)> {
         let bare = self.bare(dialect, name);
-        let sketches = |rule: &Rule| rule.cells[dialect].iter().flat_map(Cell::templates).map(Template::sketch).collect();
-        let shortlist = self.shortlists[dialect].get_or_init(|| Shortlist::new(&self.rules, FEW_TEMPLATES, sketches));
+        let sketches = |rule: &Rule| {
+            rule.cells[dialect].iter().flat_map(Cell::templates).map(Template::sketch).collect()
+        };
+        let shortlist =
+            self.shortlists[dialect].get_or_init(|| Shortlist::new(&self.rules, FEW_TEMPLATES, sketches));
         shortlist.of([bare]).filter_map(move |rule| {
             let cells = &self.rules[rule].cells;
             cells[dialect].as_ref()?.spellings.iter().enumerate().find_map(|(spelling, templates)| {

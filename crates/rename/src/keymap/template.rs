@@ -160,8 +160,12 @@ impl Templates {
         texts: impl IntoIterator<Item = &'a String>,
         declared: &IndexMap<String, Names>,
     ) -> Result<Templates, TemplateError> {
-        let all: Vec<_> = texts.into_iter().map(|text| Template::new(text, declared)).collect::<Result<_, _>>()?;
-        Ok(Templates { shortlist: Shortlist::new(&all, FEW_TEMPLATES, |template| vec![template.sketch()]), all })
+        let all: Vec<_> =
+            texts.into_iter().map(|text| Template::new(text, declared)).collect::<Result<_, _>>()?;
+        Ok(Templates {
+            shortlist: Shortlist::new(&all, FEW_TEMPLATES, |template| vec![template.sketch()]),
+            all,
+        })
     }
 
     /// The index of each template that matches, with its captures.
