@@ -41,7 +41,7 @@ fn capped(sandbox: &Sandbox, line: &str, status: i32) -> Value {
 #[track_caller]
 fn plan(sandbox: &Sandbox, stage: Value, status: i32) -> Value {
     sandbox.write_json("recipe.json", json!({"stage": [stage]}));
-    capped(sandbox, "run recipe.json src out --dry-run", status)
+    capped(sandbox, "run --recipe recipe.json src out --dry-run", status)
 }
 
 /// How many of the planned tensors have `text` in their names.
@@ -109,11 +109,11 @@ fn substitutions_each_see_what_the_one_before_has_left() {
     let sandbox = many_weights();
     let first = (0..COUNT).map(|index| [format!(r"^{}\.", escaped(index)), format!("half_{index}.")]);
     let second = (0..COUNT / 2).map(|index| [format!(r"^half_{index}\."), format!("whole_{index}.")]);
-    let sub: Vec<String> = first.chain(second.clone()).flatten().collect();
+    let sub: Vec<_> = first.chain(second.clone()).collect();
     let report = plan(&sandbox, json!({"kind": "rename", "sub": sub}), 0);
     assert_eq!([planned(&report, "half_"), planned(&report, "whole_")], [COUNT / 2; 2]);
 
-    let dead: Vec<String> = second.flatten().collect();
+    let dead: Vec<_> = second.collect();
     let errors = &plan(&sandbox, json!({"kind": "rename", "sub": dead}), 2)["errors"];
     assert_says(errors, &["nothing matches `^half_0", &format!("and {} more", COUNT / 2 - 6)]);
 }
@@ -160,7 +160,7 @@ fn a_signal_ends_a_plan_that_would_take_minutes() {
     let slow: Vec<_> = (0..100).map(|index| format!(r"re:(.*)(.*)\1\2\d{{{}}}", 50 + index % 7)).collect();
     sandbox.write_json("recipe.json", json!({"stage": [{"kind": "quantize", "exclude": slow}]}));
     for signal in ["TERM", "INT"] {
-        let mut command = sandbox.command("run recipe.json src out --json --progress-json");
+        let mut command = sandbox.command("run --recipe recipe.json src out --json --progress-json");
         let mut run = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         // The first line of progress shows that the handlers are set.
         std::io::Read::read_exact(run.stderr.as_mut().unwrap(), &mut [0]).unwrap();

@@ -1,6 +1,6 @@
 //! How often a command reads its files, by the kernel's counts.
 
-use safetensors::Dtype::{self, BF16, F32, I64, U8};
+use safetensors::Dtype::{self, BF16, BOOL, F32, F64};
 use serde_json::json;
 
 use crate::faults::under;
@@ -57,9 +57,9 @@ fn tiles_of_any_size_give_the_transposed_matrix() {
         (BF16, [3, 9001]),
         (BF16, [9001, 3]),
         (BF16, [1, 70]),
-        (U8, [130, 2500]),
+        (BOOL, [130, 2500]),
         (F32, [67, 1031]),
-        (I64, [100, 50]),
+        (F64, [100, 50]),
     ];
     for (dtype, shape) in cases {
         let matrix = Tensor::noise("matrix", dtype, &shape);
@@ -79,9 +79,9 @@ fn four_times_the_rows_to_transpose_take_four_times_the_reads() {
         json!([rename, {"kind": "cast", "dtype": "f32"}]),
         json!([rename, {"kind": "quantize", "format": "nvfp4", "include": "b"}]),
     ];
-    let sandboxes = [1024, 4096].map(|rows| to_transpose(&Tensor::random("matrix", BF16, &[rows, 128])));
+    let sandboxes = [2048, 8192].map(|rows| to_transpose(&Tensor::random("matrix", BF16, &[rows, 128])));
     for stages in recipes {
-        for line in ["run recipe.json src out --force", "verify out --against src"] {
+        for line in ["run --recipe recipe.json src out --force", "verify out --against src"] {
             let [small, large] = sandboxes.each_ref().map(|sandbox| {
                 sandbox.write_json("recipe.json", json!({"stage": stages}));
                 reads(sandbox, 4096, line)
@@ -106,7 +106,7 @@ fn four_times_the_rows_to_transpose_take_four_times_the_reads() {
         let mut rest = stages.clone();
         rest[0] = json!({"kind": "rename"});
         sandbox.write_json("rest.json", json!({"stage": rest}));
-        sandbox.ok("run rest.json step stepwise --force");
+        sandbox.ok("run --recipe rest.json step stepwise --force");
         assert_eq!(sandbox.load("out"), sandbox.load("stepwise"));
     }
 }

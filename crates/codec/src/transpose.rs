@@ -112,7 +112,7 @@ pub fn tiles(
                                 before[at].interleave(before[at + $side / 2]);
                         }
                     }
-                    for (column, line) in lines.into_iter().enumerate() {
+                    for (column, line) in lines.iter().enumerate() {
                         line.to_bytes().store_slice(&mut to[(left + column) * to_pitch + top * size..][..16]);
                     }
                 }

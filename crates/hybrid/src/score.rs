@@ -42,8 +42,10 @@ pub(crate) fn score_layers(layers: &[Layer], model: &Model, executor: Executor) 
         let relative_error: f64 = losses.iter().map(|loss| loss.squared_error / loss.squared_original).sum();
         Ok((size * relative_error).sqrt())
     };
+    // The layers go last to first, so that the writer starts with those that are still in the page cache.
     ranked
         .par_iter()
+        .rev()
         .map(|(number, layer)| Ok((*number, layer.experts.par_iter().map(expert).collect::<Result<_>>()?)))
         .collect()
 }
