@@ -1,6 +1,6 @@
 //! How often a command reads its files, by the kernel's counts.
 
-use safetensors::Dtype::{self, BF16, BOOL, F32, F64};
+use safetensors::Dtype::{self, BF16, F8_E4M3, F32, F64};
 use serde_json::json;
 
 use crate::faults::under;
@@ -57,7 +57,7 @@ fn tiles_of_any_size_give_the_transposed_matrix() {
         (BF16, [3, 9001]),
         (BF16, [9001, 3]),
         (BF16, [1, 70]),
-        (BOOL, [130, 2500]),
+        (F8_E4M3, [130, 2500]),
         (F32, [67, 1031]),
         (F64, [100, 50]),
     ];

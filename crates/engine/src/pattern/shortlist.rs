@@ -193,8 +193,8 @@ mod tests {
         for form in forms {
             let regexes: Vec<String> = (0..2000).map(|index| form(name(index))).collect();
             let shortlist = Shortlist::of_regexes(&regexes, String::as_str);
-            for index in 0..regexes.len() {
-                assert!(shortlist.of([name(index).as_str()]).eq([index]), "{}", regexes[index]);
+            for (index, regex) in regexes.iter().enumerate() {
+                assert!(shortlist.of([name(index).as_str()]).eq([index]), "{regex}");
             }
         }
     }
