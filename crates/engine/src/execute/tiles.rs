@@ -24,7 +24,7 @@ impl<'a> Columns<'a> {
     fn of(tensor: &'a Tensor) -> Option<Columns<'a>> {
         match &tensor.data {
             Data::Stored { .. } | Data::Inline(_) => None,
-            Data::Computed { computation, .. } => match computation.transform.access() {
+            Data::Computed { computation, .. } => match computation.transform().access() {
                 Access::Any => None,
                 Access::InOrder => {
                     Columns::of(computation.inputs[0].tensor())?.cut_into(computation.units.count)

@@ -32,7 +32,7 @@ const PADDING_BYTES: u64 = 64;
 pub fn transpose(tensor: &Tensor) -> Tensor {
     let spec = Spec::new(tensor.spec.dtype, [tensor.spec.shape[1], tensor.spec.shape[0]]);
     if let Data::Computed { computation, .. } = &tensor.data
-        && computation.transform.access() == Access::Transposed
+        && computation.transform().access() == Access::Transposed
         && *computation.inputs[0].spec() == spec
     {
         return computation.inputs[0].tensor().clone();
