@@ -18,7 +18,8 @@ struct Reads {
 /// A shell's counts include those of the children that it has waited for.
 #[track_caller]
 fn reads(sandbox: &Sandbox, block_bytes: usize, line: &str) -> Reads {
-    let script = r#""$@" --quiet >&2 && cat /proc/$$/io"#;
+    // Two threads may both run a scan that their jobs share, and the counts would then vary.
+    let script = r#""$@" --threads 1 --quiet >&2 && cat /proc/$$/io"#;
     let mut command = under(sandbox, &["sh", "-c", script, "sh"], line);
     let output = command.env("CKPTFORGE_BLOCK_BYTES", block_bytes.to_string()).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
