@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::floor::Traffic;
 use crate::published::Published;
 use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, print_head, print_row};
+use crate::transpose;
 
 // The names of the folders that the commands below use.
 pub const SOURCE: &str = "source";
@@ -34,6 +35,8 @@ enum Setup {
     Distributed(Sharding),
     /// A LoRA adapter for the source.
     Adapter,
+    /// One matrix of this shape, and a map that transposes it.
+    Matrix([usize; 2]),
 }
 
 pub struct Row {
@@ -79,6 +82,9 @@ const JOBS: &[Job] = &[
         "rename prepared output --to granite",
     ),
     job("rename, kept shards", 1.0, "rename source output --map key_map.json --keep-shards"),
+    with(Setup::Matrix(transpose::SQUARE), "transpose, square", 2.0, transpose::COMMAND),
+    with(Setup::Matrix(transpose::TALL), "transpose, tall", 2.0, transpose::COMMAND),
+    with(Setup::Matrix(transpose::WIDE), "transpose, wide", 2.0, transpose::COMMAND),
     job("rename, two ranks", 1.0, "rename v4 output --ranks 2"),
     job("rename, four ranks", 1.0, "rename v4 output --ranks 4"),
     after("rename v4 prepared --ranks 4", "rename, merge four ranks", 1.0, "rename prepared output"),
@@ -182,6 +188,7 @@ fn measure(bench: &Bench, job: &Job) -> Result<Row> {
             distributed::write(&bench.path(SOURCE), sharding, &bench.path(PREPARED))?
         }
         Some(Setup::Adapter) => crate::adapter::write(&bench.path(SOURCE), &bench.path(ADAPTER))?,
+        Some(Setup::Matrix(shape)) => transpose::generate(shape, &bench.path(PREPARED))?,
         None => {}
     }
 

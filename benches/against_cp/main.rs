@@ -15,6 +15,7 @@ mod published;
 mod recipe;
 mod scaling;
 mod timing;
+mod transpose;
 mod wide;
 
 use std::path::PathBuf;

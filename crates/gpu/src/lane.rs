@@ -328,8 +328,8 @@ impl Lane {
             events.push(Event::now(self).doing(TIMING)?);
         }
         self.wait()?;
-        // SAFETY: both events were recorded, and have happened.
         let between = |pair: &[Event]| {
+            // SAFETY: both events were recorded, and have happened.
             output(|millis| unsafe { (self.api.cuEventElapsedTime)(millis, pair[0].handle, pair[1].handle) })
         };
         match events.windows(2).map(|pair| between(pair).map(|millis| f64::from(millis) / 1e3)).collect() {
