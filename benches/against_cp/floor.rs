@@ -38,7 +38,12 @@ pub fn run(folders: &[PathBuf], output_bytes: u64, threads: usize) -> Result<()>
     for folder in folders {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
-            let count = entry.metadata()?.len().div_ceil(BLOCK_BYTES);
+            let metadata = entry.metadata()?;
+            // A subfolder holds only side files.
+            if metadata.is_dir() {
+                continue;
+            }
+            let count = metadata.len().div_ceil(BLOCK_BYTES);
             blocks.extend((0..count).map(|block| (files.len(), block * BLOCK_BYTES)));
             files.push(entry.path());
         }
