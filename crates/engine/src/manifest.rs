@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::checksum::Checksum;
 use crate::error::{Error, Result};
 use crate::input::parse_value;
+use crate::name_table::NameTable;
 
 /// A manifest holds no time and no path, so the same input gives the same bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,7 +32,7 @@ pub struct Manifest {
     pub file_crc32: BTreeMap<String, Checksum>,
     /// The checksum of each tensor, by [`Manifest::keyed`]. [`Manifest::with_checksums`] writes this field.
     #[serde(default, skip_serializing)]
-    pub crc32: BTreeMap<String, Checksum>,
+    pub crc32: NameTable<Checksum>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +57,7 @@ impl Manifest {
             shapes: BTreeMap::new(),
             files: BTreeSet::new(),
             file_crc32: BTreeMap::new(),
-            crc32: BTreeMap::new(),
+            crc32: NameTable::default(),
         }
     }
 

@@ -34,7 +34,7 @@ pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
     let own = origin.manifest.as_ref().filter(|manifest| has_quantized(manifest));
     let is_parameter = |name: &str| {
         own.is_some_and(|manifest| {
-            manifest.crc32.contains_key(name) || manifest.layouts.contains_key(df11::NAME)
+            manifest.crc32.contains(name) || manifest.layouts.contains_key(df11::NAME)
         })
     };
     kv_cache::lift(&mut tensors, &mut model, &is_parameter);

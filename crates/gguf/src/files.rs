@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ckptforge_engine::{Contents, Manifest, Origin, Result, check_tensor_count};
+use ckptforge_engine::{Contents, Manifest, NameTable, Origin, Result, check_tensor_count};
 use ckptforge_store::Container;
 use ckptforge_store::gguf::{Description, Record, StoredGguf};
 
@@ -37,19 +37,23 @@ pub fn open(path: &Path) -> Result<Option<Opened>> {
     let has_stale_record = files.iter().any(|(_, record)| matches!(record, Record::Stale));
     let mut origin = Origin { path: path.into(), ..Origin::default() };
     let mut changed_headers = Vec::new();
+    let mut checksums = Vec::new();
     for (file, record) in files {
         if let Record::Current { manifest, is_header_intact } = record
             && !has_stale_record
         {
-            let mut own = Manifest::parse(&manifest, file.path())?;
+            let own = Manifest::parse(&manifest, file.path())?;
             let is_same_run = origin.manifest.as_ref().is_none_or(|first| first.recipe == own.recipe);
             if !(is_header_intact && is_same_run) {
                 changed_headers.push(file.path().file_name().unwrap_or_default().to_string_lossy().into());
             }
-            let mut checksums = std::mem::take(&mut own.crc32);
-            origin.manifest.get_or_insert(own).crc32.append(&mut checksums);
+            checksums.push(own.crc32.clone());
+            origin.manifest.get_or_insert(own);
         }
         origin.files.push(file);
+    }
+    if let Some(manifest) = &mut origin.manifest {
+        manifest.crc32 = checksums.iter().flat_map(NameTable::iter).collect();
     }
     Ok(Some(Opened { gguf, origin, has_stale_record, changed_headers }))
 }

@@ -84,11 +84,11 @@ impl Applied {
 
         let (mut checkpoint, mut origin) = open_files(folder, &manifest)?;
         let mut taken = rearranged(&description, &base).map_err(|problem| damaged(folder, problem))?;
-        for (name, tensor) in base.tensors.into_iter().filter(|(name, _)| !description.removed.contains(name))
-        {
-            manifest.crc32.insert(name.clone(), description.base[&name].checksum);
-            taken.push((name, tensor));
-        }
+        let mut kept = base.tensors;
+        kept.retain(|name, _| !description.removed.contains(name));
+        let checksums = kept.keys().map(|name| (name.as_str(), description.base[name].checksum));
+        manifest.crc32 = manifest.crc32.with(checksums);
+        taken.extend(kept);
         for (name, tensor) in taken {
             if checkpoint.tensors.insert(name.clone(), tensor).is_some() {
                 return Err(damaged(folder, Damage::TwoSources(name)));
@@ -186,11 +186,11 @@ fn open_files(folder: &Path, manifest: &Manifest) -> Result<(Checkpoint, Origin)
         checkpoint.group_records.extend(stored.group_records);
         origin.files.extend(its_origin.files);
     }
-    if !checkpoint.tensors.keys().eq(manifest.crc32.keys()) {
+    if !checkpoint.tensors.keys().eq(manifest.crc32.names()) {
         return Err(damaged(folder, Damage::OtherTensors));
     }
-    for (tensor, checksum) in checkpoint.tensors.values_mut().zip(manifest.crc32.values()) {
-        tensor.checksum = Some(*checksum);
+    for (tensor, (_, checksum)) in checkpoint.tensors.values_mut().zip(manifest.crc32.iter()) {
+        tensor.checksum = Some(checksum);
     }
     Ok((checkpoint, origin))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ckptforge_engine::{Checkpoint, Executor, Input, Origin, PlanContext, Result, some_of};
 use ckptforge_formats::shapes::Shapes;
-use ckptforge_formats::{Lossy, Model, Weight, df11, lift};
+use ckptforge_formats::{Lossy, Model, Weight, df11};
 use ckptforge_rename::Rename;
 
 use super::adapters::Adapters;
@@ -14,7 +14,7 @@ use super::device::Cuda;
 use super::findings::{Measured, Verification, about, about_absent};
 use super::importance::{Given, describe_weighted};
 use super::replay::{Expected, Selection};
-use super::values::{Comparison, Verdict, Weighting};
+use super::values::{Comparison, Verdict, Verdicts, Weighting};
 use crate::recipe::Recipe;
 use crate::sides::{Side, decompress_and_lift, take_apart_opaque};
 use crate::stages;
@@ -32,7 +32,8 @@ pub(super) struct Against<'a> {
 }
 
 impl Against<'_> {
-    pub fn compare(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
+    /// The `output` is lifted, with its DF11 groups still packed.
+    pub fn compare(&self, output: (Model, Origin), source: Opened, verification: &mut Verification) -> Result<()> {
         let manifest = output.1.manifest.as_ref().filter(|_| self.checks.map.is_none());
         let Some(record) =
             manifest.map(|manifest| manifest.recipe.clone()).filter(|recipe| recipe["stage"].is_array())
@@ -51,16 +52,24 @@ impl Against<'_> {
         let decodes = |step: &Step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_));
         let replayed = recipe.steps.iter().rposition(decodes).unwrap_or(0);
         let has_importance = self.importance.supply(&mut recipe, replayed, verification)?;
-        let compared = decompress_and_lift(output.0, &output.1, || Ok(Shapes::new()))
+        let compared = self.unpack(output, || Ok(Shapes::new()))
             .and_then(|output| self.by_recipe(recipe, has_importance, output, source, verification));
         verification.blame(compared).map(drop)
     }
 
-    fn without_recipe(&self, output: Opened, source: Opened, verification: &mut Verification) -> Result<()> {
-        let mut source =
-            decompress_and_lift(source.0, &source.1, || Ok(lift(output.0.clone(), &output.1)?.shapes()))?;
-        let Some(mut output) =
-            verification.blame(decompress_and_lift(output.0, &output.1, || Ok(source.shapes())))?
+    /// The output with the members of its DF11 groups as weights. `shapes` gives those of another tool's members.
+    fn unpack(&self, (model, origin): (Model, Origin), shapes: impl FnOnce() -> Result<Shapes>) -> Result<Model> {
+        let packed = &self.groups.checkpoint;
+        if packed.tensors.is_empty() {
+            return Ok(model);
+        }
+        drop(model);
+        decompress_and_lift(packed.clone(), &origin, shapes)
+    }
+
+    fn without_recipe(&self, output: (Model, Origin), source: Opened, verification: &mut Verification) -> Result<()> {
+        let mut source = decompress_and_lift(source.0, &source.1, || Ok(output.0.shapes()))?;
+        let Some(mut output) = verification.blame(self.unpack(output, || Ok(source.shapes())))?
         else {
             return Ok(());
         };
@@ -120,12 +129,14 @@ impl Against<'_> {
                     other.original.weights.insert(name.to_string(), Weight::Plain(cast.clone()));
                 }
             }
-            verdicts.extend(
-                self.judge(&output, &other, &weighting, failed.into_iter())?
-                    .into_iter()
-                    .filter(|(_, verdict)| verdict.is_ok()),
-            );
+            for (name, verdict) in self.judge(&output, &other, &weighting, failed.into_iter())? {
+                let place = verdicts.binary_search_by_key(&name, |(name, _)| name);
+                if let Some(place) = place.ok().filter(|_| verdict.is_ok()) {
+                    verdicts[place].1 = verdict;
+                }
+            }
         }
+        drop((expected, spare));
         conclude(verdicts, problems, &lossy, self.reference(), verification);
         Ok(())
     }
@@ -142,7 +153,7 @@ impl Against<'_> {
         expected: &Expected,
         weighting: &Weighting,
         names: impl Iterator<Item = &'a String>,
-    ) -> Result<BTreeMap<&'a String, Verdict>> {
+    ) -> Result<Verdicts<'a>> {
         let comparison = Comparison {
             found: Side::new(output, &expected.original)?,
             original: Side::new(&expected.original, output)?,
@@ -220,7 +231,7 @@ fn pair_up(output: &mut Model, expected: &mut Expected, verification: &mut Verif
 }
 
 pub(super) fn conclude(
-    verdicts: BTreeMap<&String, Verdict>,
+    verdicts: Verdicts,
     mut problems: Vec<String>,
     source: &Lossy,
     reference: &str,
@@ -228,19 +239,22 @@ pub(super) fn conclude(
 ) {
     let mut same = 0;
     let mut wrong: BTreeMap<String, Vec<&String>> = BTreeMap::new();
-    let mut lossy = Vec::new();
-    for (name, verdict) in verdicts {
+    let measured = verdicts.into_iter().filter_map(|(name, verdict)| {
         match verdict {
             Verdict::Same => same += 1,
             Verdict::Wrong(why) => wrong.entry(why).or_default().push(name),
-            Verdict::Lossy(measured) => lossy.push(measured),
+            Verdict::Lossy(measured) => return Some(measured),
         }
-    }
+        None
+    });
+    let mut lossy: Vec<Measured> = measured.collect();
     problems.extend(wrong.into_iter().filter_map(|(why, names)| about(&why, names)));
     verification
         .conclude(format!("{same} tensors equal {reference} bit for bit, and none is missing"), problems);
 
-    lossy.sort_by(|a, b| a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)));
+    lossy.sort_unstable_by(|a, b| {
+        a.ok.cmp(&b.ok).then(b.relative_rms.total_cmp(&a.relative_rms)).then_with(|| a.name.cmp(&b.name))
+    });
     let mut by_format: BTreeMap<(&str, &str), Vec<&Measured>> = BTreeMap::new();
     for measured in &lossy {
         by_format.entry((&measured.format, measured.budget)).or_default().push(measured);

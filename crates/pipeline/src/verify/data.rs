@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
-use ckptforge_engine::{Checkpoint, Checksum, Error, Executor, Manifest, Result, RunningSums, Tensor, names};
+use ckptforge_engine::{Checkpoint, Checksum, Error, Executor, Manifest, NameTable, Result, RunningSums, Tensor, names};
 use ckptforge_formats::df11;
 use rayon::prelude::*;
 
@@ -45,7 +45,8 @@ impl DataChecks {
 /// A checkpoint's DF11 groups, of which each is checked once.
 #[derive(Default)]
 pub(super) struct Groups {
-    checkpoint: Checkpoint,
+    /// Empty if there are no groups.
+    pub checkpoint: Checkpoint,
     is_taken: BTreeMap<String, AtomicBool>,
     faults: Mutex<BTreeMap<String, Error>>,
 }
@@ -96,8 +97,9 @@ impl Groups {
 /// The tensors' checksums, against the manifest's.
 pub(super) struct Checksums {
     sums: RunningSums,
-    /// The name and the recorded checksum for each of `sums`.
-    recorded: Vec<(String, Checksum)>,
+    recorded: NameTable<Checksum>,
+    /// The row of `recorded` for each of `sums`.
+    rows: Vec<usize>,
     /// What the manifest or the checkpoint has alone.
     problems: Vec<String>,
 }
@@ -108,12 +110,11 @@ impl Checksums {
         let stored = Manifest::keyed(
             files.iter().map(|file| file.iter().map(|(name, tensor)| (name.as_str(), tensor))),
         );
-        let (tensors, recorded): (Vec<&Tensor>, _) = stored
-            .iter()
-            .filter_map(|(name, tensor)| Some((*tensor, (name.to_string(), *manifest.crc32.get(&**name)?))))
-            .unzip();
-        let missing = manifest.crc32.keys().filter(|name| !stored.contains_key(name.as_str()));
-        let extra = stored.keys().filter(|name| !manifest.crc32.contains_key(&***name));
+        let recorded = manifest.crc32.clone();
+        let (tensors, rows): (Vec<&Tensor>, _) =
+            stored.iter().filter_map(|(name, tensor)| Some((*tensor, recorded.row_of(name)?))).unzip();
+        let missing = recorded.names().filter(|name| !stored.contains_key(*name));
+        let extra = stored.keys().filter(|name| !recorded.contains(name));
         let problems = [
             about("tensors in the manifest are missing", missing),
             about("tensors are not in the manifest", extra),
@@ -121,15 +122,17 @@ impl Checksums {
         Checksums {
             sums: RunningSums::watch(&tensors),
             recorded,
+            rows,
             problems: problems.into_iter().flatten().collect(),
         }
     }
 
     fn finish(self, executor: Executor, verification: &mut Verification) -> Result<()> {
         let found = self.sums.finish(executor)?;
-        let differing = self.recorded.iter().zip(found).filter(|((_, recorded), found)| recorded != found);
+        let recorded = self.rows.iter().map(|row| self.recorded.row(*row));
+        let differing = recorded.zip(found).filter(|((_, recorded), found)| recorded != found);
         let differing = about("tensors differ from their checksums", differing.map(|((name, _), _)| name));
-        let claim = format!("{} tensors match their checksums", self.recorded.len());
+        let claim = format!("{} tensors match their checksums", self.rows.len());
         verification.conclude(claim, differing.into_iter().chain(self.problems).collect());
         Ok(())
     }

@@ -56,6 +56,14 @@ impl Verification {
         self.problems.extend(problems);
     }
 
+    /// Adds what other checks of the same checkpoint have said.
+    pub(super) fn append(&mut self, other: Verification) {
+        self.checks.extend(other.checks);
+        self.not_checked.extend(other.not_checked);
+        self.problems.extend(other.problems);
+        self.warnings.extend(other.warnings);
+    }
+
     /// Records that `names` were not checked, if there are any.
     pub(super) fn skip(&mut self, what: &str, why: &str, names: impl IntoIterator<Item = impl AsRef<str>>) {
         let names = names::fold(names);

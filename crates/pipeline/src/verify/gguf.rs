@@ -126,7 +126,7 @@ fn compare(
         .into_par_iter()
         .with_max_len(4)
         .map(|(name, found, original)| Ok((name, comparison.judge(name, found, original)?)));
-    let verdicts = verdicts.collect::<Result<BTreeMap<_, _>>>()?;
+    let verdicts = verdicts.collect::<Result<Vec<_>>>()?;
     conclude(
         verdicts,
         problems.into_iter().flatten().collect(),

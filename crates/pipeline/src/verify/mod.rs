@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use ckptforge_engine::{
     self as engine, Applied, Checkpoint, ErrorKind, Executor, Origin, PlanContext, Progress, Unapplied,
 };
-use ckptforge_formats::{Model, df11, lift};
+use ckptforge_formats::{Model, df11};
 use ckptforge_rename::ranks;
 use ckptforge_store::{Fault, Guard, PipelineFolder};
 
@@ -144,21 +144,19 @@ fn run_one(
         opened => opened?,
     };
     verification.input = Totals::as_stored(&checkpoint, &origin);
-    let model = lift(checkpoint.clone(), &origin)?;
-    verification.formats = sizes_by_format(&model, &df11::groups(&checkpoint.tensors));
-    let data = structure::check(&checkpoint, &model, &origin, executor, &mut verification)?;
-    drop(model);
+    let (model, data) = structure::check(checkpoint, &origin, executor, &mut verification)?;
+    verification.formats = sizes_by_format(&model, &df11::groups(&data.groups.checkpoint.tensors));
     // A device trusts the streams, so they are checked before it gets them. The CPU checks each as it comes to it.
     let may_read = cuda.is_none() || data.groups.are_sound();
     if let Some(cuda) = cuda.as_ref().filter(|_| may_read) {
-        cuda.check_groups(&checkpoint, executor, &mut verification)?;
+        cuda.check_groups(&data.groups.checkpoint, executor, &mut verification)?;
     }
     if let Some(source) = source.filter(|_| may_read) {
         let importance = Given::read(&checks.importance, executor)?;
         let against =
             Against { checks, importance, adapters, groups: &data.groups, cuda: cuda.as_ref(), executor };
         let mut compared = verification.clone();
-        match against.compare((checkpoint, origin), source, &mut compared) {
+        match against.compare((model, origin), source, &mut compared) {
             Err(error) if error.kind() >= ErrorKind::Io => return Err(error),
             // Whatever follows from a damaged group would only hide its fault.
             _ if !data.groups.are_sound() => {}
@@ -177,11 +175,9 @@ fn run_one(
 fn open_overlay(base: Checkpoint, path: &Path, executor: Executor) -> engine::Result<(Checkpoint, Origin)> {
     let Applied { checkpoint, mut origin, .. } = Applied::open(base, path, Some(executor))?;
     if let Some(manifest) = &mut origin.manifest {
-        for (name, tensor) in &checkpoint.tensors {
-            if !manifest.crc32.contains_key(name) {
-                manifest.crc32.insert(name.clone(), executor.checksum(tensor)?);
-            }
-        }
+        let unlisted = checkpoint.tensors.iter().filter(|(name, _)| !manifest.crc32.contains(name));
+        let checksums = unlisted.map(|(name, tensor)| Ok((name.as_str(), executor.checksum(tensor)?)));
+        manifest.crc32 = manifest.crc32.with(checksums.collect::<engine::Result<Vec<_>>>()?);
     }
     Ok((checkpoint, origin))
 }

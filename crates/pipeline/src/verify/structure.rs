@@ -7,7 +7,7 @@ use ckptforge_engine::{
     Checkpoint, Checksum, Config, Executor, Manifest, Origin, Result, RunDiagnostics, Tensor,
 };
 use ckptforge_formats::decode::Decoder;
-use ckptforge_formats::{Element, Model, Unknown};
+use ckptforge_formats::{Element, Model, Unknown, lift};
 use ckptforge_store::{Boundary, is_file};
 use rayon::prelude::*;
 
@@ -16,16 +16,23 @@ use super::declarations;
 use super::findings::{Verification, about};
 use crate::report::NotChecked;
 
-/// `model` is `checkpoint`, lifted. Returns the checks of its data, which the caller must finish.
+/// Returns the checkpoint lifted, and the checks of its data, which the caller must finish.
 pub(super) fn check(
-    checkpoint: &Checkpoint,
-    model: &Model,
+    checkpoint: Checkpoint,
     origin: &Origin,
     executor: Executor,
     verification: &mut Verification,
-) -> Result<DataChecks> {
+) -> Result<(Model, DataChecks)> {
+    // Lifting uses the checkpoint up. So the checks that need it run first, though they are reported later.
+    let mut of_declarations = Verification::default();
+    declarations::check(&checkpoint, origin, &mut of_declarations)?;
+    let mut of_files = Verification::default();
+    let checksums = check_record(&checkpoint, origin, executor, &mut of_files)?;
+    let groups = Groups::of(&checkpoint);
+    let model = lift(checkpoint, origin)?;
+
     let mut problems = origin.index_faults.clone();
-    problems.extend(check_weights(model, verification)?);
+    problems.extend(check_weights(&model, verification)?);
     let claim = if verification.not_checked.is_empty() {
         "the headers and the index agree, and every quantised weight is whole"
     } else {
@@ -33,13 +40,23 @@ pub(super) fn check(
     };
     verification.conclude(claim.into(), problems);
     verification.warnings.extend(about("FP8 with no scale", model.unscaled()));
-    declarations::check(checkpoint, origin, verification)?;
+    verification.append(of_declarations);
+    let data = DataChecks::new(groups, checksums, verification);
+    verification.append(of_files);
+    Ok((model, data))
+}
 
+/// Checks the files against the manifest, and starts on the tensors' checksums, if it has any.
+fn check_record(
+    checkpoint: &Checkpoint,
+    origin: &Origin,
+    executor: Executor,
+    verification: &mut Verification,
+) -> Result<Option<Checksums>> {
     let manifest = origin.manifest.as_ref().filter(|manifest| !manifest.crc32.is_empty());
     let files =
         if origin.ranks.is_empty() { std::slice::from_ref(&checkpoint.tensors) } else { &origin.ranks };
     let checksums = manifest.map(|manifest| Checksums::start(files, manifest));
-    let data = DataChecks::new(Groups::of(checkpoint), checksums, verification);
     match manifest {
         Some(manifest) => check_files(checkpoint, origin, manifest, verification)?,
         None => {
@@ -52,7 +69,7 @@ pub(super) fn check(
             );
         }
     }
-    Ok(data)
+    Ok(checksums)
 }
 
 /// Reads each tensor that the ranks hold whole, which compares their copies of it.

@@ -1,6 +1,6 @@
 //! Compares one weight's values with its original's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use ckptforge_codec::compare::{Budget, Difference, Limit, Precision};
 use ckptforge_engine::{ErrorKind, Executor, Result, Tensor};
@@ -20,6 +20,9 @@ pub(super) enum Verdict {
     Wrong(String),
     Lossy(Measured),
 }
+
+/// Sorted by name.
+pub(super) type Verdicts<'a> = Vec<(&'a String, Verdict)>;
 
 impl Verdict {
     pub fn is_ok(&self) -> bool {
@@ -96,15 +99,20 @@ pub(super) struct Comparison<'a> {
 
 impl Comparison<'_> {
     /// Both sides must have all of `names`.
-    pub fn judge_all<'n>(&self, names: Vec<&'n String>) -> Result<BTreeMap<&'n String, Verdict>> {
+    pub fn judge_all<'n>(&self, names: Vec<&'n String>) -> Result<Verdicts<'n>> {
         self.executor
             .progress
             .expect(names.iter().map(|name| self.original.model.weights[*name].bytes()).sum());
-        let judge = |name: &'n String| match self.judge(name) {
-            Err(error) if error.kind() < ErrorKind::Io => Ok((name, Verdict::Wrong(error.to_string()))),
-            verdict => Ok((name, verdict?)),
-        };
-        names.into_par_iter().with_max_len(4).map(judge).collect()
+        // The list is filled in place, since collecting results that may fail would hold them twice.
+        let mut verdicts = Verdicts::from_iter(names.into_iter().map(|name| (name, Verdict::Same)));
+        verdicts.par_iter_mut().with_max_len(4).try_for_each(|(name, verdict)| -> Result<()> {
+            *verdict = match self.judge(name) {
+                Err(error) if error.kind() < ErrorKind::Io => Verdict::Wrong(error.to_string()),
+                verdict => verdict?,
+            };
+            Ok(())
+        })?;
+        Ok(verdicts)
     }
 
     fn judge(&self, name: &str) -> Result<Verdict> {
