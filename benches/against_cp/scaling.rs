@@ -12,6 +12,8 @@ use crate::timing::{Bench, MAX_RSS_MIB, OUTPUT, Timing, print_head, print_row};
 
 const GROWTH: usize = 10;
 const MAX_RSS_WITH_PLAN_MIB: f64 = 160.0;
+/// `verify` holds two models, and a result for each weight.
+const MAX_RSS_WITH_TWO_MODELS_MIB: f64 = 192.0;
 const ROUNDS: usize = 3;
 
 /// How much more than tenfold a time may seem to grow, since runs vary by that much.
@@ -22,10 +24,12 @@ struct Job {
     /// A command that makes the job's source. It is not timed.
     setup: Option<&'static str>,
     command: &'static str,
+    /// In place of the model's limit.
+    max_mib: Option<f64>,
 }
 
 const fn job(name: &'static str, command: &'static str) -> Job {
-    Job { name, setup: None, command }
+    Job { name, setup: None, command, max_mib: None }
 }
 
 const QUANTO: Job = job("quanto e4m3", "quantize {source} {output}");
@@ -38,6 +42,7 @@ const VERIFY: Job = Job {
     name: "verify mxfp8",
     setup: Some("quantize {source} {source}-prepared --format mxfp8"),
     command: "verify {source}-prepared --against {source}",
+    max_mib: Some(MAX_RSS_WITH_TWO_MODELS_MIB),
 };
 
 /// Returns whether every limit was met.
@@ -63,7 +68,8 @@ fn rows(
     model::provide(None, shapes(1), &bench.path("tenth"))?;
     model::provide(None, shapes(GROWTH), &bench.path("whole"))?;
     let mut all_met = true;
-    for Job { name, setup, command } in jobs {
+    for Job { name, setup, command, max_mib: own_max_mib } in jobs {
+        let max_mib = own_max_mib.unwrap_or(max_mib);
         if let Some(setup) = setup {
             run(bench, setup, "tenth", 1)?;
             run(bench, setup, "whole", 1)?;

@@ -26,7 +26,7 @@ impl Lowered {
             checkpoint
                 .tensors
                 .extend(weight.tensors().map(|(name, tensor)| (name.to_string(), tensor.clone())));
-            weights.push(WeightNames { layout: weight.layout(), name: weight.name, tensors });
+            weights.push(WeightNames { layout: weight.layout(), name: weight.name.to_string(), tensors });
         }
         Lowered { checkpoint, weights }
     }

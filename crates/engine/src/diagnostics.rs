@@ -17,8 +17,8 @@ struct Findings {
     warnings: BTreeMap<String, BTreeSet<String>>,
     /// The evidence of ruined values, by the weight's name and the command that converts it.
     ruin_checks: BTreeMap<(Arc<str>, &'static str), RuinCheck>,
-    /// The loss of each weight that was measured.
-    losses: BTreeMap<Arc<str>, Losses>,
+    /// The loss of each weight that was measured, or is to be.
+    losses: BTreeMap<Arc<str>, Option<Losses>>,
     /// The findings of each part of the output, by its name.
     parts: Vec<(String, RunDiagnostics)>,
 }
@@ -100,13 +100,26 @@ impl RunDiagnostics {
         self.0.is_measuring.load(Relaxed)
     }
 
+    /// Makes room for the losses of `weights`. A map that is built at once takes half the memory of one that is filled.
+    pub fn expect_losses(&self, weights: &[Arc<str>]) {
+        let losses = &mut self.findings().losses;
+        let unknown = weights.iter().filter(|weight| !losses.contains_key(*weight));
+        let mut room = unknown.map(|weight| (weight.clone(), None)).collect();
+        losses.append(&mut room);
+    }
+
+    /// The name `weight`, in the memory that its encoder has it in, if it is to be measured.
+    pub fn shared_name(&self, weight: &str) -> Arc<str> {
+        self.findings().losses.get_key_value(weight).map_or_else(|| weight.into(), |(name, _)| name.clone())
+    }
+
     /// Adds the loss of one block of `weight`.
     pub fn measure(&self, weight: &Arc<str>, loss: Losses) {
-        *self.findings().losses.entry(weight.clone()).or_default() += loss;
+        *self.findings().losses.entry(weight.clone()).or_default().get_or_insert_default() += loss;
     }
 
     /// What [`RunDiagnostics::measure`] has summed for `weight`.
     pub fn measured(&self, weight: &str) -> Option<Losses> {
-        self.findings().losses.get(weight).copied()
+        self.findings().losses.get(weight).copied().flatten()
     }
 }

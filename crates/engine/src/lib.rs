@@ -37,7 +37,7 @@ pub use checksum::Checksum;
 pub use ckptforge_store::header::{Metadata, is_usable_name};
 pub use ckptforge_store::{
     Config, Dtype, ImatrixEntry, ImatrixFile, InputFile, Naming, TensorName, clipped, document, format,
-    is_file, is_plain_name, limits, some_of,
+    is_file, is_plain_name, limits, release_freed_memory, some_of,
 };
 pub use context::{NameMap, PlanContext, Renamed, Tallies, Tally};
 pub use diagnostics::RunDiagnostics;
@@ -54,6 +54,6 @@ pub use progress::Progress;
 pub use sharding::Sharding;
 pub use side_file::SideFile;
 pub use size::Size;
-pub use spec::{Spec, SpecFields, dtype_of};
+pub use spec::{Shape, Spec, SpecFields, dtype_of};
 pub use stored::{StoredWeight, StoredWeights};
 pub use tensor::{Access, Prepared, Scan, Tensor, Transform, Visit};

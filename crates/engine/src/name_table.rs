@@ -154,7 +154,8 @@ mod tests {
 
     #[test]
     fn it_reads_and_answers_as_a_sorted_map_does() {
-        let texts = ["{}", r#"{"a": 1, "b": 2}"#, r#"{"b": 1, "": 2, "\u00e9": 3, "a.b": 4, "b": 5, "a": 6}"#];
+        let texts =
+            ["{}", r#"{"a": 1, "b": 2}"#, r#"{"b": 1, "": 2, "\u00e9": 3, "a.b": 4, "b": 5, "a": 6}"#];
         for text in texts {
             let table: NameTable<u32> = serde_json::from_str(text).unwrap();
             let mut map: BTreeMap<String, u32> = serde_json::from_str(text).unwrap();

@@ -81,6 +81,24 @@ impl std::fmt::Display for Spec {
     }
 }
 
+/// A shape without a type. It shares its memory as a [`Spec`] does.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Shape(Spec);
+
+impl Shape {
+    pub fn new(sizes: impl AsRef<[usize]>) -> Shape {
+        Shape(Spec::new(Dtype::U8, sizes))
+    }
+}
+
+impl Deref for Shape {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.0.shape
+    }
+}
+
 pub fn dtype_of(float: Float) -> Dtype {
     match float {
         Float::Bf16 => Dtype::BF16,

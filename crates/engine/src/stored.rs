@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ckptforge_store::TensorName;
 
-use crate::tensor::Tensor;
+use crate::tensor::{Data, Tensor};
 
 /// Among how many of the latest kinds a new weight looks for its own.
 const RECENT_KINDS: usize = 16;
@@ -41,7 +41,7 @@ struct Kind {
 /// The tensors of one weight, which a loader expects in one file.
 #[derive(Clone)]
 pub struct StoredWeight {
-    pub name: String,
+    pub name: Arc<str>,
     kind: Arc<Kind>,
     tensors: Box<[Tensor]>,
 }
@@ -89,6 +89,11 @@ impl StoredWeights {
         });
         let mut unnamed = Vec::with_capacity(tensors.len());
         unnamed.extend(tensors.into_iter().map(|(_, tensor)| tensor));
+        let held = unnamed.first().and_then(|codes: &Tensor| match &codes.data {
+            Data::Computed { computation, .. } => computation.transform().weight_name(),
+            _ => None,
+        });
+        let name = held.filter(|held| ***held == name).map_or_else(|| name.into(), Arc::clone);
         self.weights.push(StoredWeight { name, kind, tensors: unnamed.into() });
     }
 
@@ -111,7 +116,8 @@ pub(crate) enum Unit {
 impl Unit {
     pub fn name(&self) -> &str {
         match self {
-            Unit::Tensor(name, _) | Unit::Weight(StoredWeight { name, .. }) => name,
+            Unit::Tensor(name, _) => name,
+            Unit::Weight(weight) => &weight.name,
         }
     }
 

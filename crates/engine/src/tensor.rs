@@ -253,6 +253,11 @@ pub trait Transform: Send + Sync {
         Access::Any
     }
 
+    /// The weight that the transform's messages name. A plan shares this text, and so does not hold it twice.
+    fn weight_name(&self) -> Option<&Arc<str>> {
+        None
+    }
+
     /// Fills each of `outputs` with the bytes that `units` add to it.
     /// `inputs` are those that [`Tensor::computed`] was given, in the same order.
     fn run(&self, inputs: &[Prepared], units: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()>;

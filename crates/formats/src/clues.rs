@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::Tensor;
+use ckptforge_engine::{Shape, Tensor};
 
 use crate::block::Object;
 use crate::model::Model;
@@ -80,7 +80,7 @@ impl Clues<'_> {
             let sizes = &self.declared.block_sizes;
             *size = *sizes.iter().find(|size| is_grid_of(**size, &shape, scales)).unwrap_or(&sizes[0]);
         }
-        weight.shape = shape;
+        weight.shape = Shape::new(shape);
         Fit::Yes
     }
 }

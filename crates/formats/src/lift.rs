@@ -33,9 +33,7 @@ pub fn lift(mut checkpoint: Checkpoint, origin: &Origin) -> Result<Model> {
     // ckptforge quantises only what it understands, so whatever it wrote beside its codes was a parameter.
     let own = origin.manifest.as_ref().filter(|manifest| has_quantized(manifest));
     let is_parameter = |name: &str| {
-        own.is_some_and(|manifest| {
-            manifest.crc32.contains(name) || manifest.layouts.contains_key(df11::NAME)
-        })
+        own.is_some_and(|manifest| manifest.crc32.contains(name) || manifest.layouts.contains_key(df11::NAME))
     };
     kv_cache::lift(&mut tensors, &mut model, &is_parameter);
     for convention in conventions::ALL {

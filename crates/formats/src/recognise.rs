@@ -99,7 +99,7 @@ fn first_fit(
         for layout in convention.layouts().iter().filter(|layout| layout.slots[0].admits(stored)) {
             let Some(name) = layout.slots[0].spelling.weight_for(codes) else { continue };
             let Some(pieces) = pieces(layout, &name, stored, clues.tensors) else { continue };
-            let mut weight = Quantized::new(layout, stored.spec.shape.clone(), pieces);
+            let mut weight = Quantized::new(layout, &stored.spec.shape, pieces);
             let weight = match convention.recognise(&name, &mut weight, clues)? {
                 Fit::No => continue,
                 Fit::Yes => Weight::Quantized(weight),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ckptforge_engine::Tensor;
+use ckptforge_engine::{Shape, Tensor};
 
 use crate::decode::{Canonical, Undecodable};
 use crate::layout::{Layout, Purpose};
@@ -25,9 +25,9 @@ pub struct Quantized {
     pub layout: &'static Layout,
     pub scheme: Scheme,
     /// The shape that the weight has unquantised, or that of its codes if they do not keep its rows.
-    pub shape: Vec<usize>,
+    pub shape: Shape,
     /// The unquantised shape, where the codes do not tell it and a manifest or the encoder does.
-    pub unpacked_shape: Option<Box<[usize]>>,
+    pub unpacked_shape: Option<Shape>,
     /// The codes, their scales, then any others. The layout has a name for each.
     pub pieces: Vec<Piece>,
     /// Absent if the pieces hold plain rows of codes and scales, as the scheme describes them.
@@ -35,8 +35,9 @@ pub struct Quantized {
 }
 
 /// Brings the pieces of a weight into plain order. A convention makes it, with whatever the file said of the weight.
+/// Every weight has room for one, and the box halves that room.
 #[derive(Clone)]
-pub struct Unpacker(pub(crate) Arc<Unpack>);
+pub struct Unpacker(pub(crate) Arc<Box<Unpack>>);
 
 /// It takes the weight's name, for errors.
 pub(crate) type Unpack = dyn Fn(&str, &Quantized) -> Result<Canonical, Undecodable> + Send + Sync;
@@ -122,15 +123,6 @@ impl Weight {
         }
     }
 
-    /// How many those are.
-    pub(crate) fn tensor_count(&self) -> usize {
-        match self {
-            Weight::Plain(_) | Weight::Auxiliary(_) => 1,
-            Weight::Quantized(weight) => weight.pieces.len(),
-            Weight::Opaque(weight) => weight.tensors.len(),
-        }
-    }
-
     /// The names of those tensors, for a weight called `name`.
     pub fn tensor_names(&self, name: &str) -> Vec<String> {
         match self {
@@ -162,7 +154,8 @@ impl Weight {
 }
 
 impl Quantized {
-    pub(crate) fn new(layout: &'static Layout, shape: Vec<usize>, pieces: Vec<Piece>) -> Quantized {
+    pub(crate) fn new(layout: &'static Layout, shape: impl AsRef<[usize]>, pieces: Vec<Piece>) -> Quantized {
+        let shape = Shape::new(shape);
         Quantized { layout, scheme: layout.scheme, shape, unpacked_shape: None, pieces, unpacker: None }
     }
 
@@ -170,7 +163,7 @@ impl Quantized {
         &mut self,
         unpack: impl Fn(&str, &Quantized) -> Result<Canonical, Undecodable> + Send + Sync + 'static,
     ) {
-        self.unpacker = Some(Unpacker(Arc::new(unpack)));
+        self.unpacker = Some(Unpacker(Arc::new(Box::new(unpack))));
     }
 
     pub(crate) fn tensors_are_empty(&self) -> bool {

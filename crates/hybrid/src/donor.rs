@@ -91,7 +91,7 @@ impl Donor {
     /// The weight `name`, which must have `shape`.
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<&Quantized, DonorFault> {
         let weight = self.nvfp4(name).ok_or(DonorFault::NotNvfp4)?;
-        if weight.shape != shape {
+        if *weight.shape != *shape {
             return Err(DonorFault::Shape);
         }
         for sibling in roles::siblings(names::module_of(name)).iter().map(|module| names::weight_of(module)) {

@@ -1,6 +1,7 @@
 //! The size and the error of each format in a hybrid.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ckptforge_codec::Losses;
 use ckptforge_engine::RunDiagnostics;
@@ -15,9 +16,9 @@ const NF3_WARNING: f64 = 0.22;
 #[derive(Default)]
 pub struct TierPlan {
     format: &'static str,
-    weights: Vec<String>,
+    weights: Vec<Arc<str>>,
     /// Those of `weights` that the source had quantised.
-    secondhand: HashSet<String>,
+    secondhand: Vec<Arc<str>>,
     values: u64,
     bytes: u64,
     /// Whether importance chose their scales.
@@ -47,7 +48,12 @@ pub struct TierReport {
 }
 
 /// The quantised weights of `model`, by format.
-pub fn tiers(model: &Model, source: &Lossy, has_importance: bool) -> Vec<TierPlan> {
+pub fn tiers(
+    model: &Model,
+    source: &Lossy,
+    has_importance: bool,
+    diagnostics: &RunDiagnostics,
+) -> Vec<TierPlan> {
     let mut tiers: BTreeMap<&str, TierPlan> = BTreeMap::new();
     for (name, weight) in &model.weights {
         let Some(format) = weight.layout_name() else { continue };
@@ -56,10 +62,11 @@ pub fn tiers(model: &Model, source: &Lossy, has_importance: bool) -> Vec<TierPla
         let tier = tiers.entry(format).or_insert(TierPlan { format, has_importance, ..TierPlan::default() });
         tier.values += weight.shape().iter().product::<usize>() as u64;
         tier.bytes += weight.bytes();
-        tier.weights.push(name.clone());
-        if source.includes(name) {
-            tier.secondhand.insert(name.clone());
+        let name = diagnostics.shared_name(name);
+        if source.includes(&name) {
+            tier.secondhand.push(name.clone());
         }
+        tier.weights.push(name);
     }
     tiers.into_values().collect()
 }

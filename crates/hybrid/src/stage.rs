@@ -64,7 +64,7 @@ impl Stage for Hybrid {
         context.diagnostics.start_measuring();
         let tier = self.store_tier(&stored, model, context)?;
         let bit_map = self.bit_map(&Experts { layers: &layers, model, statistics }, context)?;
-        store_experts(assign(&layers, &bit_map, nf3, kept), &donor, &stored, statistics, model, context)?;
+        store_experts(assign(layers, &bit_map, nf3, kept), &donor, &stored, statistics, model, context)?;
         context.check()?;
         stored.warn_of_decoded(model, context);
 
@@ -118,49 +118,44 @@ impl Hybrid {
 }
 
 /// The encoding of each expert's weights. A layer that the map lacks is all NVFP4, whatever `kept` is.
-fn assign<'a>(
-    layers: &'a [Layer],
-    bit_map: &BitMap,
-    nf3: Encoding,
-    kept: Encoding,
-) -> Vec<(&'a String, Encoding)> {
-    let mut encodings = Vec::new();
+fn assign(layers: Vec<Layer>, bit_map: &BitMap, nf3: Encoding, kept: Encoding) -> Vec<Choice> {
+    let mut choices = Vec::with_capacity(layers.iter().flat_map(|layer| &layer.experts).map(Vec::len).sum());
     for layer in layers {
         let bits = layer.number.and_then(|number| bit_map.get(&number));
-        for (expert, weights) in layer.experts.iter().enumerate() {
+        for (expert, weights) in layer.experts.into_iter().enumerate() {
             let encoding = match bits {
                 None => encodings::nvfp4(&modelopt::NVFP4),
                 Some(bits) if bits[expert] == KEPT_BITS => kept,
                 Some(_) => nf3,
             };
-            encodings.extend(weights.iter().map(|name| (name, encoding)));
+            choices.extend(weights.into_iter().map(|name| Choice { name, encoding, is_named: true }));
         }
     }
-    encodings
+    choices
 }
 
 fn store_experts(
-    encodings: Vec<(&String, Encoding)>,
+    mut choices: Vec<Choice>,
     donor: &Donor,
     stored: &Stored,
     statistics: Option<&Statistics>,
     model: &mut Model,
     context: &mut PlanContext,
 ) -> Result<()> {
-    let mut choices = Vec::new();
     let mut copies = Vec::new();
-    let mut lacking: BTreeMap<_, Vec<&String>> = BTreeMap::new();
-    for (name, encoding) in encodings {
+    let mut lacking: BTreeMap<_, Vec<String>> = BTreeMap::new();
+    choices.retain(|Choice { name, encoding, .. }| {
         let is_nvfp4 = *encoding.layout == modelopt::NVFP4;
         match is_nvfp4.then(|| donor.weight(name, model.weights[name].shape())) {
             Some(Ok(weight)) => {
                 copies.push((name.clone(), Weight::Quantized(weight.clone())));
                 context.changed("copied as NVFP4, byte for byte", name);
             }
-            Some(Err(why)) if donor.is_named => lacking.entry(why).or_default().push(name),
-            _ => choices.push(Choice { name: name.clone(), encoding, is_named: true }),
+            Some(Err(why)) if donor.is_named => lacking.entry(why).or_default().push(name.clone()),
+            _ => return true,
         }
-    }
+        false
+    });
     for (why, names) in lacking {
         context.problem(HybridError::Donor { why, names: names::fold(names) });
     }

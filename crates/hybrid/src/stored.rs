@@ -19,34 +19,37 @@ impl Stored {
     pub fn quantize(
         &self,
         model: &mut Model,
-        choices: Vec<Choice>,
+        mut choices: Vec<Choice>,
         statistics: Option<&Statistics>,
         context: &mut PlanContext,
     ) {
         let mut copies = Vec::new();
-        let mut others = Vec::new();
         let mut promoted = Vec::new();
-        for choice in choices {
+        choices.retain(|choice| {
             let layout = choice.encoding.layout;
             match self
                 .0
                 .get(&choice.name)
-                .filter(|weight| weight.shape == model.weights[&choice.name].shape())
+                .filter(|weight| *weight.shape == *model.weights[&choice.name].shape())
             {
                 // NVFP4 is the donor's to copy, which also checks that gate and up share their global scale.
                 Some(weight) if weight.is_in(layout) && *layout != modelopt::NVFP4 => {
                     context
                         .changed(&format!("copied as {}, byte for byte", choice.encoding.name), &choice.name);
-                    copies.push((choice.name, Weight::Quantized(Quantized { layout, ..weight.clone() })));
+                    copies.push((
+                        choice.name.clone(),
+                        Weight::Quantized(Quantized { layout, ..weight.clone() }),
+                    ));
+                    false
                 }
                 stored => {
                     if stored.is_some_and(|weight| *weight.layout == modelopt::NF3) {
                         promoted.push(choice.name.clone());
                     }
-                    others.push(choice);
+                    true
                 }
             }
-        }
+        });
         if !promoted.is_empty() {
             context.warn(format!(
                 "the source has these experts only in NF3, so keeping them makes the model larger and no better; start from the \
@@ -55,7 +58,7 @@ impl Stored {
             ));
         }
         model.replace(copies);
-        quantize_weights(model, others, statistics, context);
+        quantize_weights(model, choices, statistics, context);
     }
 
     /// Warns of the weights that have been decoded and are now plain.

@@ -10,6 +10,7 @@ use ckptforge_formats::{Lossy, Model, Modules, config, df11, lift, lower};
 use ckptforge_hybrid::TierPlan;
 use ckptforge_quant::Dequantize;
 use ckptforge_rename::ranks::Ranks;
+use ckptforge_store::release_freed_memory;
 
 use crate::arrange;
 use crate::card::Card;
@@ -190,10 +191,11 @@ impl Course {
         }
         let has_importance = step.importance().is_some_and(|input| input.is_some());
         if has_importance || matches!(step, Step::Hybrid(_)) {
-            self.tiers = ckptforge_hybrid::tiers(model, &self.source, has_importance);
+            self.tiers = ckptforge_hybrid::tiers(model, &self.source, has_importance, &context.diagnostics);
         }
         let is_merge = matches!(step, Step::Merge(_));
         context.count_among(&model.weights);
+        release_freed_memory();
         self.record(step, context);
         match self.stages.last() {
             Some(stage) if is_merge => all_in_one::check_stayed_inside(stage, model),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ckptforge_engine::names::{self, module_of};
-use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits, some_of};
+use ckptforge_engine::{Dtype, Error, PlanContext, Result, Tensor, limits, release_freed_memory, some_of};
 use ckptforge_formats::conventions::deepseek;
 use ckptforge_formats::encode::{Encoding, Source, Unencoded, encode};
 use ckptforge_formats::imatrix::{Lacking, Statistics};
@@ -56,6 +56,7 @@ pub fn quantize_weights(
     let is_unusual = |size| size != Granularity::DEFAULT_BLOCK;
     let has_unusual_blocks =
         model.quantized().any(|(_, weight)| weight.scheme.granularity.block().is_some_and(is_unusual));
+    release_freed_memory();
     let mut accepted = Vec::with_capacity(choices.len());
     // The chosen weights that change more than their own entry: stacks, and heads that may be tied.
     let mut special = Vec::new();
@@ -115,8 +116,14 @@ pub fn quantize_weights(
         let shown = some_of(&names::fold(&modules));
         context.warn(format!("weights get the plain rule, since {why} ({}): {shown}", modules.len()));
     }
+    release_freed_memory();
     let encoded = encode(accepted, &Modules::of(&model.config));
     model.replace_each(encoded);
+    if context.diagnostics.is_measuring() {
+        release_freed_memory();
+        context.diagnostics.expect_losses(&done);
+    }
+    release_freed_memory();
     done
 }
 

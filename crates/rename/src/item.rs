@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Result, Tensor, names};
+use ckptforge_engine::{Result, Shape, Tensor, names};
 use ckptforge_formats::{self as formats, Layout, Purpose, Quantized, Scheme, Unpacker, Weight};
 
 use crate::obstacle::Obstacle;
@@ -31,7 +31,7 @@ pub enum Storage {
     Quantized {
         layout: &'static Layout,
         scheme: Scheme,
-        unpacked_shape: Option<Box<[usize]>>,
+        unpacked_shape: Option<Shape>,
         unpacker: Option<Unpacker>,
     },
     /// A weight that is not understood, with the name that reports give its layout.
@@ -121,7 +121,7 @@ impl Item {
         let weight = Quantized {
             layout,
             scheme,
-            shape: self.shape,
+            shape: Shape::new(self.shape),
             unpacked_shape,
             unpacker,
             pieces: pieces.collect(),

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use ckptforge_store::{Destination, InputFile, PreviousRun, Staging, StagingMode};
+use ckptforge_store::{Destination, InputFile, PreviousRun, Staging, StagingMode, release_freed_memory};
 use rayon::prelude::*;
 
 use super::ledger::{self, Finished, Written};
@@ -65,6 +65,7 @@ impl Executor<'_> {
 impl<'a> Writer<'a> {
     fn everything(&self) -> Result<Written> {
         let (finished, resumed) = self.weights(&Vec::from_iter(0..self.plan.shards.len()), true)?;
+        release_freed_memory();
         let side_files = SideFiles::write(self.plan, self.staging, self.executor)?;
         let written = self.plan.outline().conclude(self.staging, finished, &side_files.checksums)?;
         self.executor.progress.check().map(|()| Written { resumed, ..written })
@@ -94,6 +95,7 @@ impl<'a> Writer<'a> {
         }
         staging.check_room(&sizes)?;
         let resumed = finished.len();
+        release_freed_memory();
         finished.extend(if staging.uploads() {
             self.in_turn(&unfinished)?
         } else {

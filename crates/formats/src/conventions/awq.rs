@@ -6,7 +6,7 @@ use ckptforge_codec::integer::Storage;
 use ckptforge_codec::packing::ColumnPacking;
 use ckptforge_engine::Dtype::I32;
 use ckptforge_engine::rearrange::transpose;
-use ckptforge_engine::{Result, Tensor};
+use ckptforge_engine::{Result, Shape, Tensor};
 use serde_json::Value;
 
 use super::gptq;
@@ -87,7 +87,7 @@ pub(super) fn fit_transposed(
         Element::Integer { bits: 4, is_symmetric: false },
         gptq::granularity(group_size, group, width),
     );
-    weight.shape = vec![rows, width];
+    weight.shape = Shape::new([rows, width]);
     weight.unpack_by(move |_, weight| {
         let unpack = |stored: &Tensor| repack::unpack_columns(&transpose(stored), rows, packing);
         let zero_points = weight.piece(Purpose::ZeroPoints).map(unpack);

@@ -3,7 +3,7 @@
 use ckptforge_codec::Float;
 use ckptforge_codec::integer::Storage;
 use ckptforge_engine::Dtype::{F32, I8, U8};
-use ckptforge_engine::{Result, Spec, Tensor, limits};
+use ckptforge_engine::{Result, Shape, Spec, Tensor, limits};
 use serde::Deserialize;
 
 use crate::block::Block;
@@ -133,7 +133,7 @@ fn fit_four_bits(weight: &mut Quantized, state: State) -> Option<()> {
     {
         return None;
     }
-    weight.shape = shape;
+    weight.shape = Shape::new(shape);
     weight.unpack_by(move |_, weight| {
         let piece = |purpose| weight.piece(purpose).expect("checked above").clone();
         let scales = |margin| match nesting {

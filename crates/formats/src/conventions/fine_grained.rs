@@ -125,7 +125,7 @@ fn fit_slabs(weight: &mut Quantized, count: usize) -> Fit {
     weight.unpack_by(move |_, weight| {
         let scales = repack::reshaped(weight.scales(), grids);
         let canonical = Canonical::of_rows(weight, &slabs, weight.codes().clone(), scales)?;
-        Ok(Canonical { shape: weight.shape.clone(), ..canonical })
+        Ok(Canonical { shape: weight.shape.to_vec(), ..canonical })
     });
     Fit::Yes
 }

@@ -6,7 +6,7 @@ use ckptforge_codec::integer::Storage;
 use ckptforge_codec::packing::ColumnPacking;
 use ckptforge_engine::Dtype::I32;
 use ckptforge_engine::rearrange::transpose;
-use ckptforge_engine::{Result, Tensor};
+use ckptforge_engine::{Result, Shape, Tensor};
 use serde_json::Value;
 
 use crate::block::{Block, Object};
@@ -115,7 +115,7 @@ impl Convention for Gptq {
             Element::Integer { bits, is_symmetric },
             granularity(block.get("group_size"), group, width),
         );
-        weight.shape = vec![rows, width];
+        weight.shape = Shape::new([rows, width]);
         weight.unpack_by(move |_, weight| {
             let integers = Integers {
                 zero_points: weight.piece(Purpose::ZeroPoints).map(|stored| zeros.unpack(stored, rows, bits)),

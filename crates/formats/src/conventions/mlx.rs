@@ -2,7 +2,7 @@
 
 use ckptforge_codec::integer::Storage;
 use ckptforge_engine::Dtype::{F8_E4M3, U8, U32};
-use ckptforge_engine::{Result, names};
+use ckptforge_engine::{Result, Shape, names};
 use serde_json::Value;
 
 use super::gptq;
@@ -122,7 +122,7 @@ fn fit(weight: &mut Quantized, settings: &Object) -> Option<()> {
         ("mxfp8", 8) if is_micro => (Element::Byte, F8_E4M3, U8),
         _ => return None,
     };
-    weight.shape = [rows, &[width]].concat();
+    weight.shape = Shape::new([rows, &[width]].concat());
     weight.scheme = Scheme::new(element, Granularity::Group(group));
     weight.unpack_by(move |_, weight| {
         let codes = retyped(weight.codes(), codes_dtype);

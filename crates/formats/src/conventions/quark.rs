@@ -3,7 +3,7 @@
 use ckptforge_codec::integer::Storage;
 use ckptforge_codec::packing::ColumnPacking;
 use ckptforge_engine::Dtype::{F8_E4M3, F32, I32, U8};
-use ckptforge_engine::Result;
+use ckptforge_engine::{Result, Shape};
 use serde_json::Value;
 
 use super::{awq, gptq, modelopt};
@@ -157,7 +157,7 @@ fn fit_rows(weight: &mut Quantized, packing: ColumnPacking) -> Option<()> {
         return None;
     }
     let width = words.checked_mul(8)?;
-    weight.shape = vec![rows, width];
+    weight.shape = Shape::new([rows, width]);
     weight.unpack_by(move |_, weight| {
         let codes = repack::map_bytes(weight.codes(), move |bytes| {
             for word in bytes.as_chunks_mut().0 {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8, I32, U8};
-use ckptforge_engine::{Origin, Result, Tensor, clipped, names};
+use ckptforge_engine::{Origin, Result, Shape, Tensor, clipped, names};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -182,7 +182,7 @@ fn fit_groups(weight: &mut Quantized, attributes: &Value) -> Option<()> {
     if !has_scales || !is_scale || weight.piece(Purpose::ZeroPoints).is_some() {
         return None;
     }
-    weight.shape = shape;
+    weight.shape = Shape::new(shape);
     weight.scheme = Scheme::new(element, Granularity::Group(group));
     weight.unpack_by(move |_, weight| {
         let scales = if is_tiled { repack::untile(weight.scales(), grid) } else { weight.scales().clone() };

@@ -4,6 +4,7 @@
 //! stored row holds one row of every slab.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ckptforge_codec::affine::{GroupScale, Slab};
 use ckptforge_codec::ruin::RuinCheck;
@@ -102,6 +103,10 @@ struct Slabs {
 }
 
 impl Transform for Slabs {
+    fn weight_name(&self) -> Option<&Arc<str>> {
+        Some(&self.source.name)
+    }
+
     fn run(&self, inputs: &[Prepared], rows: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let source = &self.source;
         let [codes, rest @ ..] = outputs else { unreachable!("codes come first") };

@@ -115,6 +115,10 @@ impl Groups {
 }
 
 impl Transform for Groups {
+    fn weight_name(&self) -> Option<&Arc<str>> {
+        Some(&self.source.name)
+    }
+
     fn access(&self) -> Access {
         Access::InOrder
     }

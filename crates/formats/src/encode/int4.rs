@@ -1,6 +1,7 @@
 //! INT4 in groups, as compressed-tensors packs it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ckptforge_codec::grouped::Importance;
 use ckptforge_codec::integer::{GroupScales, Int4Rule, Rows, Storage};
@@ -39,6 +40,10 @@ struct Bands {
 }
 
 impl Transform for Bands {
+    fn weight_name(&self) -> Option<&Arc<str>> {
+        Some(&self.source.name)
+    }
+
     fn run(&self, inputs: &[Prepared], bands: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let Bands { source, rule, width } = self;
         let [codes, scales, zero_points @ ..] = outputs else { unreachable!("two outputs or three") };

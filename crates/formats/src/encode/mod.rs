@@ -15,7 +15,7 @@ use ckptforge_codec::Float;
 use ckptforge_codec::grouped::Grouped;
 use ckptforge_codec::integer::Int4Rule;
 use ckptforge_codec::scaled::Rule;
-use ckptforge_engine::Spec;
+use ckptforge_engine::{Shape, Spec};
 
 pub(crate) use self::affine::{GROUP_SIZES, group_size};
 use self::amax::Amax;
@@ -175,7 +175,7 @@ fn global_scales(weights: &[(Unencoded, Encoding)], modules: &Modules) -> Vec<Sh
 fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<SharedScale>) -> Quantized {
     let layout = encoding.layout;
     let mut made = Made { float: weight.source.float, view: View::Plain };
-    let shape = weight.tensor.spec.shape.clone();
+    let spec = weight.tensor.spec.clone();
     let tensors: Vec<_> = match encoding.codec {
         Codec::Scaled(rule) => scaled::encode(weight, rule, layout).into(),
         Codec::Grouped(format) if layout.scheme.element == Element::Fp4Transposed => {
@@ -203,10 +203,11 @@ fn encode_one(weight: Unencoded, encoding: Encoding, global_scale: Option<Shared
     pieces.extend(
         layout.slots.iter().zip(tensors).map(|(slot, tensor)| Piece { purpose: slot.purpose, tensor }),
     );
-    let mut quantized = Quantized { scheme: encoding.scheme(), ..Quantized::new(layout, shape, pieces) };
+    let mut quantized =
+        Quantized { scheme: encoding.scheme(), ..Quantized::new(layout, &spec.shape, pieces) };
     if let Codec::Affine { .. } = encoding.codec {
-        let packed_shape = quantized.codes().spec.shape.clone();
-        quantized.unpacked_shape = Some(std::mem::replace(&mut quantized.shape, packed_shape).into());
+        quantized.unpacked_shape = Some(quantized.shape.clone());
+        quantized.shape = Shape::new(&quantized.codes().spec.shape);
     }
     conventions::of(layout).complete(&mut quantized, made);
     quantized

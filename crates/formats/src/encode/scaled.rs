@@ -123,6 +123,10 @@ struct Bands {
 }
 
 impl Transform for Bands {
+    fn weight_name(&self) -> Option<&Arc<str>> {
+        Some(&self.encoder.source.name)
+    }
+
     fn run(&self, inputs: &[Prepared], bands: Range<u64>, outputs: &mut [&mut [u8]]) -> Result<()> {
         let Encoder { source, rule, .. } = &self.encoder;
         let [codes, scales] = outputs else { unreachable!("two outputs") };

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ckptforge_engine::{Checkpoint, Executor, Input, Origin, PlanContext, Result, some_of};
+use ckptforge_engine::{
+    Checkpoint, Executor, Input, Origin, PlanContext, Result, release_freed_memory, some_of,
+};
 use ckptforge_formats::shapes::Shapes;
 use ckptforge_formats::{Lossy, Model, Weight, df11};
 use ckptforge_rename::Rename;
@@ -33,7 +35,12 @@ pub(super) struct Against<'a> {
 
 impl Against<'_> {
     /// The `output` is lifted, with its DF11 groups still packed.
-    pub fn compare(&self, output: (Model, Origin), source: Opened, verification: &mut Verification) -> Result<()> {
+    pub fn compare(
+        &self,
+        output: (Model, Origin),
+        source: Opened,
+        verification: &mut Verification,
+    ) -> Result<()> {
         let manifest = output.1.manifest.as_ref().filter(|_| self.checks.map.is_none());
         let Some(record) =
             manifest.map(|manifest| manifest.recipe.clone()).filter(|recipe| recipe["stage"].is_array())
@@ -52,13 +59,18 @@ impl Against<'_> {
         let decodes = |step: &Step| matches!(step, Step::Dequantize(_) | Step::Hybrid(_) | Step::Merge(_));
         let replayed = recipe.steps.iter().rposition(decodes).unwrap_or(0);
         let has_importance = self.importance.supply(&mut recipe, replayed, verification)?;
-        let compared = self.unpack(output, || Ok(Shapes::new()))
+        let compared = self
+            .unpack(output, || Ok(Shapes::new()))
             .and_then(|output| self.by_recipe(recipe, has_importance, output, source, verification));
         verification.blame(compared).map(drop)
     }
 
     /// The output with the members of its DF11 groups as weights. `shapes` gives those of another tool's members.
-    fn unpack(&self, (model, origin): (Model, Origin), shapes: impl FnOnce() -> Result<Shapes>) -> Result<Model> {
+    fn unpack(
+        &self,
+        (model, origin): (Model, Origin),
+        shapes: impl FnOnce() -> Result<Shapes>,
+    ) -> Result<Model> {
         let packed = &self.groups.checkpoint;
         if packed.tensors.is_empty() {
             return Ok(model);
@@ -67,10 +79,14 @@ impl Against<'_> {
         decompress_and_lift(packed.clone(), &origin, shapes)
     }
 
-    fn without_recipe(&self, output: (Model, Origin), source: Opened, verification: &mut Verification) -> Result<()> {
+    fn without_recipe(
+        &self,
+        output: (Model, Origin),
+        source: Opened,
+        verification: &mut Verification,
+    ) -> Result<()> {
         let mut source = decompress_and_lift(source.0, &source.1, || Ok(output.0.shapes()))?;
-        let Some(mut output) = verification.blame(self.unpack(output, || Ok(source.shapes())))?
-        else {
+        let Some(mut output) = verification.blame(self.unpack(output, || Ok(source.shapes())))? else {
             return Ok(());
         };
         if let Some(map) = &self.checks.map {
@@ -111,6 +127,7 @@ impl Against<'_> {
         let mut expected = Expected::by_recipe(&recipe, source, Selection::Default, &output)?;
         let problems = pair_up(&mut output, &mut expected, verification);
         expected.planned = None;
+        release_freed_memory();
         let statistics = self.importance.fit(&expected.original, verification)?;
         let weighting = Weighting { chose_scales: has_importance, statistics };
         let mut verdicts = self.judge(&output, &expected, &weighting, output.weights.keys())?;

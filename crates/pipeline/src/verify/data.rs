@@ -7,7 +7,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
-use ckptforge_engine::{Checkpoint, Checksum, Error, Executor, Manifest, NameTable, Result, RunningSums, Tensor, names};
+use ckptforge_engine::{
+    Checkpoint, Checksum, Error, Executor, Manifest, NameTable, Result, RunningSums, Tensor, names,
+};
 use ckptforge_formats::df11;
 use rayon::prelude::*;
 

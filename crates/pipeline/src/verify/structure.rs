@@ -8,7 +8,7 @@ use ckptforge_engine::{
 };
 use ckptforge_formats::decode::Decoder;
 use ckptforge_formats::{Element, Model, Unknown, lift};
-use ckptforge_store::{Boundary, is_file};
+use ckptforge_store::{Boundary, is_file, release_freed_memory};
 use rayon::prelude::*;
 
 use super::data::{Checksums, DataChecks, Groups};
@@ -29,6 +29,7 @@ pub(super) fn check(
     let mut of_files = Verification::default();
     let checksums = check_record(&checkpoint, origin, executor, &mut of_files)?;
     let groups = Groups::of(&checkpoint);
+    release_freed_memory();
     let model = lift(checkpoint, origin)?;
 
     let mut problems = origin.index_faults.clone();

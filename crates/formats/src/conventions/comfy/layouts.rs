@@ -3,7 +3,7 @@
 use ckptforge_codec::hadamard;
 use ckptforge_codec::integer::Storage;
 use ckptforge_engine::Dtype::{F8_E4M3, F32, I8, U8};
-use ckptforge_engine::{Spec, Tensor, names, rearrange};
+use ckptforge_engine::{Shape, Spec, Tensor, names, rearrange};
 
 use super::marker::Marker;
 use crate::clues::Clues;
@@ -127,12 +127,13 @@ pub(super) fn fit_marked(name: &str, weight: &mut Quantized, marker: &Marker, cl
         return None;
     }
     let width = stored_width.checked_mul(if *layout == NVFP4 || *layout == INT4_CONVROT { 2 } else { 1 })?;
-    weight.shape[1] = width;
+    weight.shape = Shape::new([rows, width]);
     if let Granularity::Group(group) = layout.scheme.granularity {
         // Rows are padded to whole groups, and only a bias tells how many there were.
         let bias = clues.tensors.get(&format!("{}.bias", names::module_of(name)));
         let length = bias.map(|bias| bias.spec.values() as usize);
-        weight.shape[0] = length.filter(|length| length.next_multiple_of(group) == rows).unwrap_or(rows);
+        let unpadded = length.filter(|length| length.next_multiple_of(group) == rows).unwrap_or(rows);
+        weight.shape = Shape::new([unpadded, width]);
         weight.unpack_by(untile);
         return (width.is_multiple_of(group)
             && repack::is_tiled(&weight.scales().spec, [rows, width / group]))

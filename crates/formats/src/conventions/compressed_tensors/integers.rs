@@ -5,7 +5,7 @@ use ckptforge_codec::integer::Storage;
 use ckptforge_codec::packing::{self, ColumnPacking};
 use ckptforge_engine::Dtype::{I8, I32, I64};
 use ckptforge_engine::rearrange::by_units;
-use ckptforge_engine::{Result, Spec, Tensor};
+use ckptforge_engine::{Result, Shape, Spec, Tensor};
 use serde_json::Value;
 
 use super::NAME;
@@ -129,7 +129,7 @@ pub(super) fn fit_packed(weight: &mut Quantized, clues: &Clues) -> Result<Fit> {
     if weight.piece(Purpose::ColumnGroups).is_none() && clues.blocks(NAME).any(has_only_reordered_groups) {
         return Ok(Fit::unread("the config has an actorder by group, and they have no weight_g_idx"));
     }
-    weight.shape = [rows, &[width]].concat();
+    weight.shape = Shape::new([rows, &[width]].concat());
     weight.scheme = scheme;
     weight.unpack_by(unpack);
     Ok(Fit::Yes)

@@ -7,6 +7,8 @@ use ckptforge_engine::rearrange::transpose_each;
 use serde_json::Value;
 
 use super::layouts::{MXFP4, MXFP8, NAME, NVFP4};
+use ckptforge_engine::Shape;
+
 use crate::clues::{Clues, Fit};
 use crate::conventions::gptq;
 use crate::decode::{Canonical, Integers, View};
@@ -110,7 +112,7 @@ fn fit_int4(weight: &mut Quantized, stated: Option<&Value>) -> Option<()> {
         return None;
     }
     let group = gptq::group_size(stated, width, groups)?;
-    weight.shape = [stack, &[rows, width]].concat();
+    weight.shape = Shape::new([stack, &[rows, width]].concat());
     weight.scheme.granularity = Granularity::Group(group);
     weight.unpack_by(move |_, weight| {
         repack::check_stack(&weight.shape)?;
@@ -163,7 +165,7 @@ fn fit_nvfp4_stack(weight: &mut Quantized, clues: &Clues) -> Fit {
     if count != experts || scale_rows != rows || pairs != width / 2 {
         return clues.fit_plain_rows(weight);
     }
-    weight.shape = vec![experts, width, rows];
+    weight.shape = Shape::new([experts, width, rows]);
     weight.unpack_by(move |_, weight| {
         repack::check_stack(&weight.shape)?;
         let [codes, scales] = [weight.codes(), weight.scales()].map(transpose_each);

@@ -11,7 +11,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ckptforge_codec::Float;
 use ckptforge_engine::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, I8, U8};
-use ckptforge_engine::{Input, Origin, Result, SideFile, Spec, Tensor, document, dtype_of, is_file, names};
+use ckptforge_engine::{
+    Input, Origin, Result, Shape, SideFile, Spec, Tensor, document, dtype_of, is_file, names,
+    release_freed_memory,
+};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
@@ -133,8 +136,8 @@ impl Convention for Quanto {
             if !fits_four || (code_rows == Some(1) && entry["weights"] == "qint2") {
                 weight.scheme.element = Element::Unsigned { bits: 2 };
             }
-            if let Ok(shape) = Deserialize::deserialize(&entry["shape"]) {
-                weight.unpacked_shape = Some(shape);
+            if let Ok(shape) = Vec::<usize>::deserialize(&entry["shape"]) {
+                weight.unpacked_shape = Some(Shape::new(shape));
             }
         }
     }
@@ -212,6 +215,7 @@ impl Convention for Quanto {
         if map.0.is_empty() {
             return;
         }
+        release_freed_memory();
         let text = map.pretty();
         match stem {
             Some(stem) => {
