@@ -58,8 +58,9 @@ impl Model {
         let kept = self.declarations.blocks.drain(..).map(|block| block.home).filter(is_kept);
         let homes: Vec<Home> = [Home::usual()].into_iter().chain(kept).collect();
         if let Some(object) = block {
+            let objects = std::iter::repeat_n(object, homes.len());
             self.declarations.blocks =
-                homes.into_iter().map(|home| Block { home, object: object.clone() }).collect();
+                homes.into_iter().zip(objects).map(|(home, object)| Block { home, object }).collect();
         }
         if self.declared_convention().map(|convention| convention.name()) != earlier {
             kv_cache::remove_scales(self, context);

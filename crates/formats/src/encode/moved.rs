@@ -53,7 +53,7 @@ fn new(layout: &'static Layout, shape: &[usize], codes: Tensor, scales: Tensor) 
         Piece { purpose: Purpose::Codes, tensor: codes },
         Piece { purpose: Purpose::Scales, tensor: scales },
     ];
-    Quantized::new(layout, shape.to_vec(), pieces)
+    Quantized::new(layout, shape, pieces)
 }
 
 fn move_floats(
