@@ -106,8 +106,8 @@ fn generate(shapes: Shapes, folder: &Path) -> Result<()> {
     Ok(fs::write(folder.join("config.json"), r#"{"model_type": "llama", "head_dim": 64}"#)?)
 }
 
-/// Writes BF16 tensors of random values. The file is streamed, because a child process inherits this process's
-/// peak RSS, which must therefore stay small.
+/// Writes BF16 tensors of random values. The file is streamed, because a child's peak RSS starts at this process's
+/// RSS, which must therefore stay small.
 pub fn write_weights(shapes: Shapes, path: &Path) -> Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     file.write_all(b"--------{\"__metadata__\":{\"format\":\"pt\"}")?;

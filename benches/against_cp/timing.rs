@@ -107,6 +107,8 @@ impl Bench {
     pub fn time_command(&self, command: &mut Command) -> Result<Timing> {
         let log = self.path("stderr");
         command.current_dir(self.path("")).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
+        // On Linux a child's peak RSS starts at its parent's, and this lowers that to what is in use now.
+        fs::write("/proc/self/clear_refs", "5").ok();
         let start = Instant::now();
         let finished = command.spawn()?.wait4()?;
         let seconds = start.elapsed().as_secs_f64();
