@@ -161,9 +161,6 @@ const JOBS: &[Job] = &[
 ];
 
 pub fn write_maps(bench: &Bench) -> Result<()> {
-    for model in [SOURCE, MOE] {
-        crate::imatrix::write(&bench.path(model), &bench.path(&format!("{model}.imatrix")))?;
-    }
     let tensors = ckptforge::inspect(bench.path(SOURCE))?.tensors;
     let key_map: Map<_, _> = tensors
         .iter()
@@ -175,6 +172,9 @@ pub fn write_maps(bench: &Bench) -> Result<()> {
 }
 
 pub fn table(bench: &Bench) -> Result<Vec<Row>> {
+    for model in [SOURCE, MOE] {
+        crate::imatrix::write(&bench.path(model), &bench.path(&format!("{model}.imatrix")))?;
+    }
     print_head("job | time over cp | floor | at most | seconds | peak RSS, MiB");
     JOBS.iter().filter(|job| bench.wants(job.name)).map(|job| measure(bench, job)).collect()
 }
