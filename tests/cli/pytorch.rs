@@ -59,13 +59,18 @@ fn floats(shape: &[usize], values: &[u8]) -> Tensor {
 #[test]
 fn views_come_out_in_row_order_and_nothing_is_run() {
     let sandbox = Sandbox::new();
-    let weights =
-        [("row", view(4, &[4], &[1])), ("turned", view(1, &[2, 3], &[1, 4])), ("wide", view(7, &[3], &[0]))];
+    let weights = [
+        ("row", view(4, &[4], &[1])),
+        ("transposed", view(3, &[2, 3], &[1, 2])),
+        ("turned", view(1, &[2, 3], &[1, 4])),
+        ("wide", view(7, &[3], &[0])),
+    ];
     let call = [b"cos\nmkdir\n".to_vec(), text("ran"), b"\x85R".into()].concat();
     sandbox.write("last.ckpt", archive(&dict(&[("state_dict", dict(&weights)), ("hook", call)])));
     assert_says(&sandbox.ok("rename last.ckpt out")["warnings"], &["left out, not being tensors: hook"]);
     let expected = [
         ("row".into(), floats(&[4], &[4, 5, 6, 7])),
+        ("transposed".into(), floats(&[2, 3], &[3, 5, 7, 4, 6, 8])),
         ("turned".into(), floats(&[2, 3], &[1, 5, 9, 2, 6, 10])),
         ("wide".into(), floats(&[3], &[7, 7, 7])),
     ];

@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::Manifest;
 use crate::overlay::{self, OverlayError};
 use crate::packer::Packer;
+use crate::rearrange;
 use crate::side_file::SideFile;
 use crate::spec::Spec;
 use crate::tensor::Tensor;
@@ -109,7 +110,7 @@ impl Checkpoint {
             unreadable,
         } = Source::open(path)?;
         let lazy = |tensors: BTreeMap<String, StoredTensor>| {
-            tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect()
+            tensors.into_iter().map(|(name, stored)| (name, tensor_of(stored))).collect()
         };
         let mut tensors: BTreeMap<String, Tensor> = lazy(tensors);
         for Unreadable { tensor, cause } in unreadable {
@@ -174,6 +175,11 @@ impl Origin {
     pub fn paths(&self) -> Vec<PathBuf> {
         self.folder.iter().cloned().chain(self.files.iter().map(|file| file.path().to_owned())).collect()
     }
+}
+
+/// A transposed view becomes a transpose, which the executor takes in tiles. Its file gathers a value at a time.
+fn tensor_of(stored: StoredTensor) -> Tensor {
+    stored.untransposed().map_or_else(|| stored.into(), |matrix| rearrange::transpose(&matrix.into()))
 }
 
 /// Fails if an output with `count` tensors could not be read again.

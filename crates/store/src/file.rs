@@ -23,6 +23,21 @@ pub struct StoredTensor {
     pub offset: u64,
 }
 
+impl StoredTensor {
+    /// If this is a view of a matrix transposed, the matrix as it lies in the real file.
+    pub fn untransposed(&self) -> Option<StoredTensor> {
+        let Backing::Reordered { file, tensor: view } = &self.file.backing else { return None };
+        let &[rows, columns] = &self.shape[..] else { return None };
+        let is_whole_view = self.offset == 0 && self.dtype.bitsize() as u64 == 8 * view.width;
+        (is_whole_view && view.is_in_column_order([rows, columns])).then(|| StoredTensor {
+            dtype: self.dtype,
+            shape: vec![columns, rows],
+            file: file.clone(),
+            offset: view.start,
+        })
+    }
+}
+
 /// A file that many threads read at once, each at its own offset.
 pub struct InputFile {
     path: PathBuf,

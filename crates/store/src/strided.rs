@@ -39,6 +39,12 @@ impl Strided {
         Ok(())
     }
 
+    /// Whether this is a matrix of `shape` whose columns lie end to end.
+    pub fn is_in_column_order(&self, shape: [usize; 2]) -> bool {
+        let [rows, columns] = shape.map(|size| size as u64);
+        self.axes.iter().map(|axis| (axis.size, axis.stride)).eq([(rows, 1), (columns, rows)])
+    }
+
     /// Where value number `index` is in the file.
     fn position(&self, index: u64) -> u64 {
         let mut rest = index;
