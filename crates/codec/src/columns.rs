@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 
 use crate::Float;
-use crate::float::{Bf16, F16, Half};
+use crate::float::{Bf16, F16, HIGH_HALF, Half};
 use crate::isa::{Floats, MAX_LANES, Words};
 
 /// Loads one row of `N` values into each lane, as `N` column vectors. `HALF` must be `N / 2`.
@@ -53,7 +53,7 @@ fn widen<S: Simd, F: Half, const PAIRS: usize>(simd: S, rows: &[u8], columns: &m
         columns.as_chunks_mut().0.iter_mut().zip(load_words::<S, PAIRS>(simd, rows))
     {
         *first = F::widen_high_halves::<S>(pair << 16);
-        *second = F::widen_high_halves::<S>(pair & 0xffff_0000);
+        *second = F::widen_high_halves::<S>(pair & HIGH_HALF);
     }
 }
 

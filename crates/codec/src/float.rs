@@ -94,6 +94,8 @@ impl Float {
 
 pub(crate) const SIGN: u32 = 1 << 31;
 pub(crate) const EXPONENT: u32 = 0xff << 23;
+/// The bits of an f32 that BF16 keeps.
+pub(crate) const HIGH_HALF: u32 = 0xffff_0000;
 
 /// A [`Float`] at the type level, so that the compiler specialises the loops for each.
 pub(crate) trait FloatType {

@@ -57,6 +57,13 @@ pub(crate) trait Element: Copy {
     fn encode<S: Simd>(simd: S, values: Floats<S>) -> Words<S>;
 
     fn decode<S: Simd>(simd: S, codes: Words<S>) -> Floats<S>;
+
+    /// Encodes two vectors of BF16 values, each times two to its power. Lanes of 16 bits take half the work of
+    /// [`Element::encode`], but only FP8 can use them, and only if no code is subnormal. Otherwise this returns `None`.
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(_: S, _values: [S::i16s; 2], _powers: [i16; 2]) -> Option<S::u8s> {
+        None
+    }
 }
 
 /// A float with a sign at bit `SIGN_BIT`, `M` mantissa bits and this exponent `BIAS`.
@@ -82,6 +89,28 @@ impl<const SIGN_BIT: u32, const M: u32, const BIAS: u32> Mini<SIGN_BIT, M, BIAS>
             (steps.to_bits() + (exponents >> Self::DROPPED)) & 0xff,
             (values.to_bits() & SIGN) >> (31 - SIGN_BIT),
         )
+    }
+
+    /// Implements [`Element::encode_bf16`], with the signs apart as in [`Mini::encode`].
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(values: [S::i16s; 2], powers: [i16; 2], max: f32) -> Option<(S::i8s, S::i8s)> {
+        let dropped = Self::DROPPED - 16;
+        let mut rounded = values;
+        for (bits, power) in rounded.iter_mut().zip(powers) {
+            let offset = (power << 7) - (Self::REBIAS >> 16) as i16 + (1 << (dropped - 1)) - 1;
+            let odd = (*bits >> dropped) & 1;
+            *bits = ((*bits & i16::MAX) + offset + odd) >> dropped;
+        }
+        let codes = rounded[0].saturating_narrow(rounded[1]);
+        // The exponent is wrong below the least normal code. It does not matter below half the least subnormal one,
+        // where every value rounds to zero.
+        let least_normal = 1 << M;
+        let half_least_subnormal = -(M as i8) << M;
+        if (codes.simd_lt(least_normal) & codes.simd_gt(half_least_subnormal - 1)).any_true() {
+            return None;
+        }
+        let largest = ((max.to_bits() - Self::REBIAS) >> Self::DROPPED) as i8;
+        Some((codes.max(0).min(largest), values[0].saturating_narrow(values[1]) & i8::MIN))
     }
 
     /// Decodes every code as a finite number. The caller handles the codes for NaN and infinity.
@@ -110,6 +139,12 @@ impl Element for E4m3 {
     }
 
     #[inline(always)]
+    fn encode_bf16<S: Simd>(_: S, values: [S::i16s; 2], powers: [i16; 2]) -> Option<S::u8s> {
+        let (magnitudes, signs) = Mini::<7, 3, 7>::encode_bf16::<S>(values, powers, Self::MAX)?;
+        Some((magnitudes | signs).to_bytes())
+    }
+
+    #[inline(always)]
     fn decode<S: Simd>(simd: S, codes: Words<S>) -> Floats<S> {
         (codes & 0x7f)
             .simd_eq(0x7f)
@@ -127,6 +162,12 @@ impl Element for E5m2 {
     fn encode<S: Simd>(_: S, values: Floats<S>) -> Words<S> {
         let (magnitudes, signs) = Mini::<7, 2, 15>::encode::<S>(values, Self::MAX);
         magnitudes | signs
+    }
+
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(_: S, values: [S::i16s; 2], powers: [i16; 2]) -> Option<S::u8s> {
+        let (magnitudes, signs) = Mini::<7, 2, 15>::encode_bf16::<S>(values, powers, Self::MAX)?;
+        Some((magnitudes | signs).to_bytes())
     }
 
     /// An E5M2 code is the high byte of an F16, so the F16 conversion decodes it.
@@ -147,6 +188,12 @@ impl Element for E4m3Fnuz {
     fn encode<S: Simd>(_: S, values: Floats<S>) -> Words<S> {
         let (magnitudes, signs) = Mini::<7, 3, 8>::encode::<S>(values, Self::MAX);
         magnitudes.simd_eq(0).select(magnitudes, magnitudes | signs)
+    }
+
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(_: S, values: [S::i16s; 2], powers: [i16; 2]) -> Option<S::u8s> {
+        let (magnitudes, signs) = Mini::<7, 3, 8>::encode_bf16::<S>(values, powers, Self::MAX)?;
+        Some(magnitudes.simd_eq(0).select(magnitudes, magnitudes | signs).to_bytes())
     }
 
     #[inline(always)]
@@ -235,11 +282,15 @@ impl Nf3 {
     /// Rounds each magnitude to the nearest level.
     #[inline(always)]
     pub fn nearest<S: Simd>(simd: S, magnitudes: Floats<S>) -> Floats<S> {
-        let mut levels = Floats::<S>::splat(simd, Self::LEVELS[0]);
-        for (midpoint, level) in Self::MIDPOINTS.into_iter().zip(&Self::LEVELS[1..]) {
-            levels = magnitudes.simd_gt(midpoint).select(Floats::<S>::splat(simd, *level), levels);
+        // Integer steps are faster than selects, which compete with the caller's multiplications for the same units.
+        let bits = magnitudes.to_bits().cast_signed();
+        let levels = Self::LEVELS.map(|level| level.to_bits() as i32);
+        let mut nearest = S::i32s::splat(simd, levels[0]);
+        for (below, midpoint) in Self::MIDPOINTS.into_iter().enumerate() {
+            nearest +=
+                bits.simd_gt(midpoint.to_bits() as i32).to_vector() & (levels[below + 1] - levels[below]);
         }
-        levels
+        nearest.bitcast()
     }
 }
 

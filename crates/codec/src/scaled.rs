@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use crate::columns;
-use crate::float::{FloatType, with_float_type};
+use crate::float::{FloatType, HIGH_HALF, with_float_type};
 use crate::isa::{Floats, MAX_LANES, Words, vectorised};
 use crate::number::{E4m3, E4m3Fnuz, E5m2, Element, Int8};
 use crate::{Float, Isa, NotFinite, Number};
@@ -131,7 +131,7 @@ fn encode_blocks<S: Simd, F: FloatType>(
 fn encode_run<S: Simd, F: FloatType>(simd: S, rule: Rule, factor: f32, values: &[F::Raw], codes: &mut [u8]) {
     macro_rules! encode {
         ($element:ty, $values:ident => $scaled:expr) => {
-            in_fours::<S, F, $element>(
+            in_fours::<S, F, $element, true>(
                 simd,
                 values,
                 codes,
@@ -141,9 +141,14 @@ fn encode_run<S: Simd, F: FloatType>(simd: S, rule: Rule, factor: f32, values: &
         };
     }
     macro_rules! divide {
-        // quanto writes NaN for 0/0 here, which poisons that output channel.
         ($element:ty) => {
-            if factor == 0.0 {
+            if F::FLOAT == Float::Bf16 && factor.is_normal() && F::round(factor) == factor {
+                // A quotient of two BF16 values is never within 2^-17 of a tie between two others. So the error of
+                // a reciprocal cannot change how it rounds, and ties need no care.
+                let reciprocal = 1.0 / factor;
+                encode!($element, values => (((values * reciprocal).to_bits() + 0x8000) & HIGH_HALF).bitcast())
+            } else if factor == 0.0 {
+                // quanto writes NaN for 0/0 here, which poisons that output channel.
                 encode!($element, values => values.simd_eq(0.0).select(values.abs(), values / factor))
             } else {
                 encode!($element, values => F::round_lanes::<S>(values / factor))
@@ -160,9 +165,12 @@ fn encode_run<S: Simd, F: FloatType>(simd: S, rule: Rule, factor: f32, values: &
     }
 }
 
-/// Encodes four values in each lane, so that the lane's four codes fill one 32-bit word.
+/// Encodes four vectors of values at a time, whose codes fill one vector.
+///
+/// `FILLS_RANGE` says that the scaled values reach the largest code. Few codes are then subnormal, so it pays to try
+/// [`Element::encode_bf16`] first.
 #[inline(always)]
-pub(crate) fn in_fours<S: Simd, F: FloatType, E: Element>(
+pub(crate) fn in_fours<S: Simd, F: FloatType, E: Element, const FILLS_RANGE: bool>(
     simd: S,
     values: &[F::Raw],
     codes: &mut [u8],
@@ -173,28 +181,44 @@ pub(crate) fn in_fours<S: Simd, F: FloatType, E: Element>(
     let mut steps = bytes.chunks_exact(count * size_of::<F::Raw>());
     let mut places = codes[..values.len()].chunks_exact_mut(count);
     for (bytes, codes) in (&mut steps).zip(&mut places) {
-        encode_fours::<S, E>(simd, F::FLOAT, bytes, scale).store_slice(codes);
+        encode_fours::<S, E, FILLS_RANGE>(simd, F::FLOAT, bytes, scale).store_slice(codes);
     }
     if let (rest @ [_, ..], codes) = (steps.remainder(), places.into_remainder()) {
         let mut padded = [0; 16 * MAX_LANES];
         padded[..rest.len()].copy_from_slice(rest);
-        codes
-            .copy_from_slice(&encode_fours::<S, E>(simd, F::FLOAT, &padded, scale).as_slice()[..codes.len()]);
+        let whole = encode_fours::<S, E, FILLS_RANGE>(simd, F::FLOAT, &padded, scale);
+        codes.copy_from_slice(&whole.as_slice()[..codes.len()]);
     }
 }
 
 #[inline(always)]
-fn encode_fours<S: Simd, E: Element>(
+fn encode_fours<S: Simd, E: Element, const FILLS_RANGE: bool>(
     simd: S,
     float: Float,
     bytes: &[u8],
     scale: impl Fn(Floats<S>) -> Floats<S>,
 ) -> S::u8s {
-    let mut four = [Floats::<S>::splat(simd, 0.0); 4];
-    let mut words = Words::<S>::splat(simd, 0);
-    columns::load::<S, 4, 2>(simd, float, bytes, &mut four);
-    for (place, values) in (0..).zip(four) {
-        words |= E::encode(simd, scale(values)) << (8 * place);
+    let mut pairs = [[Floats::<S>::splat(simd, 0.0); 2]; 2];
+    let mut as_bf16 = [S::i16s::splat(simd, 0); 2];
+    for (index, pair) in pairs.iter_mut().enumerate() {
+        columns::load::<S, 2, 1>(simd, float, &bytes[index * S::i16s::LEN * float.size()..], pair);
+        *pair = [scale(pair[0]), scale(pair[1])];
+        as_bf16[index] = (round_to_odd::<S>(pair[0]) >> 16 | round_to_odd::<S>(pair[1])).bitcast();
     }
-    words.to_bytes()
+    if FILLS_RANGE && let Some(codes) = E::encode_bf16(simd, as_bf16, [0; 2]) {
+        return codes;
+    }
+    let mut codes = [S::u16s::splat(simd, 0); 2];
+    for (codes, [even, odd]) in codes.iter_mut().zip(pairs) {
+        *codes = (E::encode(simd, even) | E::encode(simd, odd) << 16).bitcast();
+    }
+    codes[0].narrow(codes[1])
+}
+
+/// Cuts each value to BF16, and sets the last bit if anything was lost. Rounding that to FP8 gives the same code as
+/// rounding the value itself.
+#[inline(always)]
+fn round_to_odd<S: Simd>(values: Floats<S>) -> Words<S> {
+    let bits = values.to_bits();
+    (bits | ((bits & !HIGH_HALF) + !HIGH_HALF)) & HIGH_HALF
 }

@@ -11,9 +11,9 @@ use crate::{Float, Isa, Number};
 pub fn cast(isa: Isa, from: Float, values: &[u8], number: Number, codes: &mut [u8]) -> Findings {
     let amax = with_float_type!(from, F => vectorised!(isa, simd => {
         if number == Number::E5m2 {
-            in_fours::<_, F, E5m2>(simd, F::view(values), codes, #[inline(always)] |values| values);
+            in_fours::<_, F, E5m2, false>(simd, F::view(values), codes, #[inline(always)] |values| values);
         } else {
-            in_fours::<_, F, E4m3>(simd, F::view(values), codes, #[inline(always)] |values| values);
+            in_fours::<_, F, E4m3, false>(simd, F::view(values), codes, #[inline(always)] |values| values);
         }
         F::amax(F::view(values))
     }));

@@ -7,6 +7,7 @@ use fearless_simd::prelude::*;
 
 use super::importance::Searched;
 use super::rows::{Kernel, ROW, Scales};
+use crate::float::{Bf16, FloatType};
 use crate::isa::{Floats, Words};
 use crate::number::{E2m1, E4m3, Element};
 
@@ -30,6 +31,9 @@ pub(super) struct Mx<E> {
 }
 
 impl<E: Element> Mx<E> {
+    /// The exponent of the largest code.
+    const LARGEST_POWER: u32 = (E::MAX.to_bits() >> 23) - 127;
+
     pub fn new(rule: PowerRule) -> Mx<E> {
         let carry = match rule {
             PowerRule::Ceil => !E::MAX.to_bits() & 0x7f_ffff,
@@ -45,13 +49,42 @@ impl<E: Element> Kernel for Mx<E> {
 
     #[inline(always)]
     fn scales<S: Simd>(self, simd: S, amax: Floats<S>, _: &[Floats<S>; ROW]) -> Scales<S> {
-        let bytes = ((amax.to_bits() + self.carry) >> 23).saturating_sub((E::MAX.to_bits() >> 23) - 127);
+        let bytes = ((amax.to_bits() + self.carry) >> 23).saturating_sub(Self::LARGEST_POWER);
         powers_of_two(simd, bytes)
     }
 
     #[inline(always)]
     fn scaled<S: Simd>(values: Floats<S>, factors: Floats<S>) -> Floats<S> {
         values * factors
+    }
+
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(self, simd: S, values: &[u8], codes: &mut [u8], scales: &mut [u8]) -> Option<()> {
+        if E::BITS != 8 {
+            return None;
+        }
+        let values = Bf16::view(values).get(..Floats::<S>::LEN * ROW)?;
+        let scales = &mut scales[..Floats::<S>::LEN];
+        for (byte, group) in scales.iter_mut().zip(values.as_chunks::<ROW>().0) {
+            let amax = Bf16::finite_amax(group).ok()?;
+            *byte = ((amax.to_bits() + self.carry) >> 23).saturating_sub(Self::LARGEST_POWER) as u8;
+            // Under so small a scale, a subnormal BF16 value could get a normal code.
+            if *byte < 8 {
+                return None;
+            }
+        }
+        let lanes = S::i16s::LEN;
+        for (step, codes) in codes[..values.len()].chunks_exact_mut(2 * lanes).enumerate() {
+            let mut halves = [S::i16s::splat(simd, 0); 2];
+            let mut powers = [0; 2];
+            for half in 0..2 {
+                let first = (2 * step + half) * lanes;
+                halves[half] = S::u8s::from_slice(simd, values[first..][..lanes].as_flattened()).bitcast();
+                powers[half] = 127 - i16::from(scales[first / ROW]);
+            }
+            E::encode_bf16(simd, halves, powers)?.store_slice(codes);
+        }
+        Some(())
     }
 }
 

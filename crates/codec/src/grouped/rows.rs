@@ -36,6 +36,13 @@ pub(super) trait Kernel: Copy {
         values / factors
     }
 
+    /// Encodes a row for each lane from BF16 without widening it, if the format and the values allow that. If this
+    /// returns `None`, the outputs must be written again.
+    #[inline(always)]
+    fn encode_bf16<S: Simd>(self, _: S, _values: &[u8], _codes: &mut [u8], _scales: &mut [u8]) -> Option<()> {
+        None
+    }
+
     /// Returns the rounding error of each value. Its sign is arbitrary, since callers square it.
     #[inline(always)]
     fn errors<S: Simd>(simd: S, values: Floats<S>, scales: Scales<S>) -> Floats<S> {
@@ -139,6 +146,12 @@ pub(super) fn encode_rows<S: Simd, K: Kernel>(
     let outputs =
         codes.chunks_mut(count * K::Element::BITS / 8).zip(scale_bytes.chunks_mut(count / K::GROUP));
     for (bytes, (codes, scale_bytes)) in values.chunks(count * float.size()).zip(outputs) {
+        if float == Float::Bf16
+            && sums.is_none()
+            && kernel.encode_bf16(simd, bytes, codes, scale_bytes).is_some()
+        {
+            continue;
+        }
         let scales = load_and_scale(simd, kernel, float, bytes, &mut row)?;
         store::<S, K>(simd, &row, &scales, &mut staged, codes, scale_bytes);
         if let Some(sums) = &mut sums {

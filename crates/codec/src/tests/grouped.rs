@@ -107,6 +107,25 @@ fn groups_equal_the_plain_twin() {
     }
 }
 
+/// Neighbours are alike, so that few vectors hold a subnormal code and the rest take the 16-bit lanes.
+#[test]
+fn mxfp8_of_every_bf16_near_each_kind_of_amax_equals_the_plain_twin() {
+    for exponent in (0..24).chain([127, 254]) {
+        for mantissa in [0, 0x5f, 0x60, 0x61, 0x7f] {
+            let amax: u16 = exponent << 7 | mantissa;
+            let magnitudes = Vec::from_iter((amax.saturating_sub(22 << 7)..=amax).chain([0; 640]));
+            let groups = magnitudes.chunks_exact(10).flat_map(|ten| {
+                let negatives = ten.iter().map(|bits| bits | 0x8000);
+                ten.iter().copied().chain(negatives).chain([amax; 12])
+            });
+            let bytes: Vec<u8> = groups.flat_map(u16::to_le_bytes).collect();
+            for rule in POWER_RULES {
+                assert_grouped_equals_the_twin(Grouped::Mxfp8(rule), Float::Bf16, &bytes);
+            }
+        }
+    }
+}
+
 #[test]
 fn measured_errors_equal_plain_sums_and_are_the_same_on_every_instruction_set() {
     let mut random = fastrand::Rng::with_seed(5);

@@ -16,60 +16,92 @@ fn encode_scaled(
     scaled::encode(isa, float, rule, width, block, values, &mut codes).map(|scales| (codes, scales))
 }
 
+const RULES: [Rule; 10] = [
+    Rule::Quanto(Number::E4m3),
+    Rule::Quanto(Number::E5m2),
+    Rule::Quanto(Number::E4m3Fnuz),
+    Rule::Quanto(Number::Int8),
+    Rule::CompressedTensors,
+    Rule::Transformers,
+    Rule::PowerOfTwo,
+    Rule::Comfy,
+    Rule::CompressedTensorsInt8,
+    Rule::ComfyInt8,
+];
+
+fn assert_scaled_equals_the_twin(rule: Rule, float: Float, width: usize, block: [usize; 2], bytes: &[u8]) {
+    let values = float.load(bytes);
+    let block_of = |at: usize| at / width / block[0] * width.div_ceil(block[1]) + at % width / block[1];
+    let maximum = |index: usize| {
+        amax(values.iter().enumerate().filter(|(at, _)| block_of(*at) == index).map(|(_, value)| value))
+    };
+    let maxima: Vec<f32> = (0..=block_of(values.len() - 1)).map(maximum).collect();
+    let scales: Vec<f32> = maxima.iter().map(|amax| rule.scale(float, *amax).stored).collect();
+    let code = |(at, value): (usize, &f32)| {
+        let scale = scales[block_of(at)];
+        let amax = maxima[block_of(at)];
+        let scaled = match rule {
+            Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => {
+                round(float, value / scale)
+            }
+            Rule::ComfyInt8 => round(float, value / scale),
+            Rule::Transformers if scale != 1.0 => value * (1.0 / amax * 448.0),
+            Rule::Transformers | Rule::PowerOfTwo => value / scale,
+            Rule::Comfy => round(float, value * round(float, 1.0 / scale)),
+        };
+        if scaled.is_nan() { 0 } else { plain_encode(rule.number(), scaled) }
+    };
+    let expected = Ok((values.iter().enumerate().map(code).collect(), scales.clone()));
+    for isa in Isa::available() {
+        assert_eq!(
+            encode_scaled(isa, float, rule, width, block, bytes),
+            expected,
+            "{rule:?} {float:?} {isa:?}"
+        );
+    }
+}
+
 #[test]
 fn scaled_blocks_equal_the_plain_twin() {
     let mut random = fastrand::Rng::with_seed(1);
-    let quanto = [Number::E4m3, Number::E5m2, Number::E4m3Fnuz, Number::Int8].map(Rule::Quanto);
-    let rules = quanto.into_iter().chain([
-        Rule::CompressedTensors,
-        Rule::Transformers,
-        Rule::PowerOfTwo,
-        Rule::Comfy,
-        Rule::CompressedTensorsInt8,
-        Rule::ComfyInt8,
-    ]);
-    for (rule, float) in rules.flat_map(|rule| Float::ALL.map(|float| (rule, float))) {
+    for (rule, float) in RULES.into_iter().flat_map(|rule| Float::ALL.map(|float| (rule, float))) {
         for width in (1..300).step_by(7) {
             let block = if random.bool() { [1, width] } else { [2, 128] };
             let bytes: Vec<u8> = (0..5).flat_map(|_| sample(&mut random, float, width)).collect();
-            let values = float.load(&bytes);
-            let block_of =
-                |at: usize| at / width / block[0] * width.div_ceil(block[1]) + at % width / block[1];
-            let maximum = |index: usize| {
-                amax(
-                    values
-                        .iter()
-                        .enumerate()
-                        .filter(|(at, _)| block_of(*at) == index)
-                        .map(|(_, value)| value),
-                )
-            };
-            let maxima: Vec<f32> = (0..=block_of(values.len() - 1)).map(maximum).collect();
-            let scales: Vec<f32> = maxima.iter().map(|amax| rule.scale(float, *amax).stored).collect();
-            let code = |(at, value): (usize, &f32)| {
-                let scale = scales[block_of(at)];
-                let amax = maxima[block_of(at)];
-                let scaled = match rule {
-                    Rule::Quanto(_) | Rule::CompressedTensors | Rule::CompressedTensorsInt8 => {
-                        round(float, value / scale)
-                    }
-                    Rule::ComfyInt8 => round(float, value / scale),
-                    Rule::Transformers if scale != 1.0 => value * (1.0 / amax * 448.0),
-                    Rule::Transformers | Rule::PowerOfTwo => value / scale,
-                    Rule::Comfy => round(float, value * round(float, 1.0 / scale)),
-                };
-                if scaled.is_nan() { 0 } else { plain_encode(rule.number(), scaled) }
-            };
-            let expected = Ok((values.iter().enumerate().map(code).collect(), scales.clone()));
-            for isa in Isa::available() {
-                assert_eq!(
-                    encode_scaled(isa, float, rule, width, block, &bytes),
-                    expected,
-                    "{rule:?} {float:?} {isa:?}"
-                );
-            }
+            assert_scaled_equals_the_twin(rule, float, width, block, &bytes);
         }
     }
+}
+
+/// The values are in order, so that few vectors hold a subnormal code and the rest take the 16-bit lanes.
+#[test]
+fn every_bf16_mantissa_under_every_other_as_amax_equals_the_plain_twin() {
+    let near_one = 0x3f80..0x4000u16;
+    let extremes = [0x0001, 0x0400, 0x04e0, 0x0500, 0x0880, 0x0e00, 0x1180, 0x7f7f];
+    for amax in near_one.chain(extremes) {
+        let magnitudes = (amax.saturating_sub(34 << 7)..=amax).chain([0; 64]);
+        let bytes: Vec<u8> =
+            magnitudes.flat_map(|bits| [bits, bits | 0x8000]).flat_map(u16::to_le_bytes).collect();
+        for rule in RULES {
+            let width = bytes.len() / 2;
+            assert_scaled_equals_the_twin(rule, Float::Bf16, width, [1, width], &bytes);
+        }
+    }
+}
+
+#[test]
+fn an_f32_beside_a_tie_is_rounded_only_once() {
+    let ties = (2f32.powi(-12).to_bits()..=448f32.to_bits()).step_by(1 << 19);
+    let values = ties.flat_map(|tie| [tie - 0x1_0000, tie - 0x8000, tie - 1, tie, tie + 1, tie + 0x8000]);
+    let values: Vec<f32> = values.map(|bits| f32::from_bits(bits).min(448.0)).collect();
+    let rule = Rule::Quanto(Number::E4m3);
+    assert_scaled_equals_the_twin(
+        rule,
+        Float::F32,
+        values.len(),
+        [1, values.len()],
+        &Float::F32.store(&values),
+    );
 }
 
 #[test]
