@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rayon::prelude::*;
 
@@ -21,6 +21,9 @@ const TENSORS_AT_ONCE: usize = 1 << 14;
 
 /// The least that a job counts for in a batch, since even a scalar takes a read.
 const LEAST_JOB_BYTES: u64 = 1 << 10;
+
+/// The largest output that is gathered in memory.
+const MOST_GATHERED_BYTES: u64 = 1 << 20;
 
 /// A tensor, or a piece of a joined one, and where it goes.
 struct Delivery<'a> {
@@ -180,14 +183,37 @@ impl Job<'_> {
             return executor.in_bytes_of(source, 1, copy);
         };
         let per_block = units.per_block(computation.block_factor * executor.block_bytes);
+        let gathered = Vec::from_iter(self.0.iter().map(|delivery| self.room_to_gather(delivery)));
         executor.in_blocks_of(source, units.count, per_block, units.cost, |block| {
             let outputs = computation.run(&block)?;
-            for delivery in self.0 {
-                let offset = delivery.offset + computation.span(delivery.output(), &block).start;
-                table.slot(delivery.target).write(body, offset, &outputs[delivery.output()])?;
+            for (delivery, gathered) in self.0.iter().zip(&gathered) {
+                let slot = table.slot(delivery.target);
+                let start = computation.span(delivery.output(), &block).start;
+                let bytes = &outputs[delivery.output()];
+                let Some(gathered) = gathered else {
+                    slot.write(body, delivery.offset + start, bytes)?;
+                    continue;
+                };
+                slot.count(delivery.offset + start, bytes)?;
+                let mut gathered = gathered.lock().unwrap_or_else(PoisonError::into_inner);
+                let place = gathered.get_mut(start as usize..start as usize + bytes.len());
+                place.ok_or_else(|| slot.wrong_size())?.copy_from_slice(bytes);
             }
             Ok(())
-        })
+        })?;
+        for (delivery, gathered) in self.0.iter().zip(gathered) {
+            let Some(gathered) = gathered else { continue };
+            let bytes = gathered.into_inner().unwrap_or_else(PoisonError::into_inner);
+            body.write_at(table.slot(delivery.target).offset() + delivery.offset, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Returns room for the whole of an output that is small beside the job, as scales are. Writes to one file take
+    /// turns, so a write of a few scales for each block would wait for the other threads' codes.
+    fn room_to_gather(&self, delivery: &Delivery) -> Option<Mutex<Vec<u8>>> {
+        let bytes = delivery.source.spec.bytes();
+        (bytes <= (self.cost() / 16).min(MOST_GATHERED_BYTES)).then(|| Mutex::new(vec![0; bytes as usize]))
     }
 
     /// Runs the whole of a small job, and puts each delivery at its place in `buffer`.
