@@ -56,7 +56,6 @@ pub fn quantize_weights(
     let is_unusual = |size| size != Granularity::DEFAULT_BLOCK;
     let has_unusual_blocks =
         model.quantized().any(|(_, weight)| weight.scheme.granularity.block().is_some_and(is_unusual));
-    release_freed_memory();
     let mut accepted = Vec::with_capacity(choices.len());
     // The chosen weights that change more than their own entry: stacks, and heads that may be tied.
     let mut special = Vec::new();
@@ -120,10 +119,8 @@ pub fn quantize_weights(
     let encoded = encode(accepted, &Modules::of(&model.config));
     model.replace_each(encoded);
     if context.diagnostics.is_measuring() {
-        release_freed_memory();
         context.diagnostics.expect_losses(&done);
     }
-    release_freed_memory();
     done
 }
 
