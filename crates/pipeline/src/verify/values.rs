@@ -103,8 +103,10 @@ impl Comparison<'_> {
         self.executor
             .progress
             .expect(names.iter().map(|name| self.original.model.weights[*name].bytes()).sum());
-        // The list is filled in place, since collecting results that may fail would hold them twice.
-        let mut verdicts = Verdicts::from_iter(names.into_iter().map(|name| (name, Verdict::Same)));
+        // The list is filled in place, since collecting results that may fail would hold them twice. A weight
+        // counts as wrong until it is judged.
+        let unjudged = |name| (name, Verdict::Wrong(String::new()));
+        let mut verdicts = Verdicts::from_iter(names.into_iter().map(unjudged));
         verdicts.par_iter_mut().with_max_len(4).try_for_each(|(name, verdict)| -> Result<()> {
             *verdict = match self.judge(name) {
                 Err(error) if error.kind() < ErrorKind::Io => Verdict::Wrong(error.to_string()),
