@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::checksum::Checksum;
+use crate::checksum_table::ChecksumTable;
 use crate::error::{Error, Result};
 use crate::input::parse_value;
-use crate::name_table::NameTable;
 
 /// A manifest holds no time and no path, so the same input gives the same bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ pub struct Manifest {
     pub file_crc32: BTreeMap<String, Checksum>,
     /// The checksum of each tensor, by [`Manifest::keyed`]. [`Manifest::with_checksums`] writes this field.
     #[serde(default, skip_serializing)]
-    pub crc32: NameTable<Checksum>,
+    pub crc32: ChecksumTable,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +57,7 @@ impl Manifest {
             shapes: BTreeMap::new(),
             files: BTreeSet::new(),
             file_crc32: BTreeMap::new(),
-            crc32: NameTable::default(),
+            crc32: ChecksumTable::default(),
         }
     }
 

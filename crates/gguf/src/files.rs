@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ckptforge_engine::{Contents, Manifest, NameTable, Origin, Result, check_tensor_count};
+use ckptforge_engine::{ChecksumTable, Contents, Manifest, Origin, Result, check_tensor_count};
 use ckptforge_store::Container;
 use ckptforge_store::gguf::{Description, Record, StoredGguf};
 
@@ -53,7 +53,7 @@ pub fn open(path: &Path) -> Result<Option<Opened>> {
         origin.files.push(file);
     }
     if let Some(manifest) = &mut origin.manifest {
-        manifest.crc32 = checksums.iter().flat_map(NameTable::iter).collect();
+        manifest.crc32 = checksums.iter().flat_map(ChecksumTable::iter).collect();
     }
     Ok(Some(Opened { gguf, origin, has_stale_record, changed_headers }))
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use ckptforge_engine::{
-    Checkpoint, Checksum, Error, Executor, Manifest, NameTable, Result, RunningSums, Tensor, names,
+    Checkpoint, ChecksumTable, Error, Executor, Manifest, Result, RunningSums, Tensor, names,
 };
 use ckptforge_formats::df11;
 use rayon::prelude::*;
@@ -99,7 +99,7 @@ impl Groups {
 /// The tensors' checksums, against the manifest's.
 pub(super) struct Checksums {
     sums: RunningSums,
-    recorded: NameTable<Checksum>,
+    recorded: ChecksumTable,
     /// The row of `recorded` for each of `sums`.
     rows: Vec<usize>,
     /// What the manifest or the checkpoint has alone.
