@@ -49,7 +49,7 @@ pub use cloning::CLONE_BLOCK;
 pub use config::Config;
 pub use container::{Container, MANIFEST_KEY};
 pub use destination::Destination;
-pub use error::{Error, Fault, Result, clipped, some_of};
+pub use error::{Error, Fault, Result, clipped, clipped_to, some_of};
 pub use file::{InputFile, StoredTensor};
 pub use guard::{FileKind, Guard, SmallFile};
 pub use hub::hub_model;

@@ -1,5 +1,7 @@
 //! Why a tokenizer's files are refused.
 
+use ckptforge_store::clipped_to;
+
 #[derive(Debug, thiserror::Error)]
 pub enum TokenizerError {
     #[error(
@@ -66,8 +68,5 @@ pub fn damaged(file: &'static str, problem: impl ToString) -> TokenizerError {
 
 /// The start of `text`, long enough to show any real pre-tokenizer whole.
 pub fn shortened(text: &str) -> String {
-    match text.char_indices().nth(2000) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.into(),
-    }
+    clipped_to(text, 2000)
 }

@@ -8,6 +8,7 @@ use ckptforge_audit::{
     DF11_RECORDS_KEY, Findings, Problem, SIDE_FILES, SideFile, Subject, TensorInfo, audit,
 };
 use ckptforge_engine::{self as engine, Checkpoint, Origin, Result, names};
+use ckptforge_formats::conventions::quanto;
 use ckptforge_store::header::Metadata;
 use ckptforge_store::{document, is_file};
 use serde_json::json;
@@ -85,7 +86,7 @@ fn side_file_paths(checkpoint: &Checkpoint, origin: &Origin) -> Vec<(String, Pat
 
 /// The only side file of a lone `X.safetensors` is its quanto map, `X_map.json`.
 fn map_beside(file: &Path) -> Option<(String, PathBuf)> {
-    let name = format!("{}_map.json", file.file_stem()?.to_str()?);
+    let name = quanto::map_beside(file.file_stem()?.to_str()?);
     let path = file.with_file_name(&name);
     is_file(&path).then_some((name, path))
 }

@@ -7,7 +7,12 @@ const SHOWN_NAMES: usize = 3;
 
 /// `text`, or its start and `...` if it is too long to show.
 pub fn clipped(text: &str) -> String {
-    match text.char_indices().nth(SHOWN_CHARACTERS) {
+    clipped_to(text, SHOWN_CHARACTERS)
+}
+
+/// `text`, or its first `characters` and `...` if it has more.
+pub fn clipped_to(text: &str, characters: usize) -> String {
+    match text.char_indices().nth(characters) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.into(),
     }

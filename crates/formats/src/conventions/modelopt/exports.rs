@@ -3,12 +3,11 @@
 use ckptforge_codec::integer::Storage;
 use ckptforge_codec::packing::ColumnPacking;
 use ckptforge_engine::Dtype::{F8_E4M3, F32, I8, U8};
+use ckptforge_engine::Shape;
 use ckptforge_engine::rearrange::transpose_each;
 use serde_json::Value;
 
 use super::layouts::{MXFP4, MXFP8, NAME, NVFP4};
-use ckptforge_engine::Shape;
-
 use crate::clues::{Clues, Fit};
 use crate::conventions::gptq;
 use crate::decode::{Canonical, Integers, View};
