@@ -10,7 +10,7 @@ use ckptforge_codec::{Isa, Losses};
 use ckptforge_engine::{Access, Dtype, Prepared, Result, Scan, Spec, Tensor, Transform, Units, rearrange};
 
 use super::amax::Amax;
-use super::source::{Source, Unencoded, dtype_of_codes, read_units};
+use super::source::{BLOCK_FACTOR, Source, Unencoded, dtype_of_codes, read_units};
 use crate::conventions::comfy::is_tiled;
 use crate::layout::{Layout, ScaleUse};
 use crate::repack;
@@ -115,6 +115,10 @@ impl Groups {
 }
 
 impl Transform for Groups {
+    fn block_factor(&self) -> u64 {
+        BLOCK_FACTOR
+    }
+
     fn weight_name(&self) -> Option<&Arc<str>> {
         Some(&self.source.name)
     }

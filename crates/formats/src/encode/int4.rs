@@ -9,7 +9,7 @@ use ckptforge_codec::ruin::RuinCheck;
 use ckptforge_codec::{Float, Isa, Losses, packing};
 use ckptforge_engine::{Dtype, Prepared, Result, Spec, Tensor, Transform, Units};
 
-use super::source::{Source, Unencoded};
+use super::source::{BLOCK_FACTOR, Source, Unencoded};
 
 /// One word holds the codes of so many columns, or the zero points of so many rows.
 const PER_WORD: usize = 8;
@@ -40,6 +40,10 @@ struct Bands {
 }
 
 impl Transform for Bands {
+    fn block_factor(&self) -> u64 {
+        BLOCK_FACTOR
+    }
+
     fn weight_name(&self) -> Option<&Arc<str>> {
         Some(&self.source.name)
     }

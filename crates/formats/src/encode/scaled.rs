@@ -9,7 +9,7 @@ use ckptforge_codec::{Float, Isa};
 use ckptforge_engine::{Dtype, Prepared, Result, Scan, Spec, SpecFields, Tensor, Transform, Units};
 
 use super::amax::Amax;
-use super::source::{Source, Unencoded, dtype_of_codes};
+use super::source::{BLOCK_FACTOR, Source, Unencoded, dtype_of_codes};
 use crate::layout::Layout;
 use crate::scheme::Granularity;
 use crate::spans::split_at_spans;
@@ -123,6 +123,10 @@ struct Bands {
 }
 
 impl Transform for Bands {
+    fn block_factor(&self) -> u64 {
+        BLOCK_FACTOR
+    }
+
     fn weight_name(&self) -> Option<&Arc<str>> {
         Some(&self.encoder.source.name)
     }

@@ -11,6 +11,10 @@ use ckptforge_engine::{Buffer, Dtype, Error, Prepared, Result, RunDiagnostics, T
 use crate::error::FormatError;
 use crate::imatrix::Columns;
 
+/// Codes take at most half the bytes of their values, so an encoder reads blocks twice the usual size. Small writes
+/// cost more for each byte.
+pub(super) const BLOCK_FACTOR: u64 = 2;
+
 /// The dtypes whose elements are one code each.
 pub const BYTE_CODES: [(Dtype, Number); 4] = [
     (Dtype::F8_E4M3, Number::E4m3),
