@@ -64,6 +64,13 @@ fn parts_of_a_hybrid_or_of_an_overlay_equal_one_run() {
 }
 
 #[test]
+fn the_size_of_a_part_is_not_given_as_a_share_of_the_source() {
+    let sandbox = Sandbox::with(&llama());
+    assert_says(&sandbox.text(&format!("{} --dry-run", part("rename", "0/2"))), &["(100.0%)"]);
+    assert_says(&sandbox.text(&part("rename", "0/2")), &["(this part)"]);
+}
+
+#[test]
 fn finish_names_the_missing_parts_and_a_whole_run_can_supply_them() {
     let sandbox = Sandbox::with(&llama());
     sandbox.refuses("finish out", &["no part has been written"]);

@@ -8,6 +8,7 @@ use ckptforge_pipeline::{
     Compatibility, ComponentReport, Demo, MapInfo, NotChecked, RENAMED, Renamed, Report, StageReport, Tally,
     TierReport, Totals, Verification,
 };
+use ckptforge_store::clipped_to;
 
 /// How many folded names a summary shows for one tally. `--json` has them all.
 const CHANGED_LINES: usize = 12;
@@ -52,10 +53,7 @@ pub fn totals(totals: Totals) -> String {
 }
 
 pub fn clipped(name: &str) -> String {
-    match name.char_indices().nth(WIDEST_NAME) {
-        Some((end, _)) => format!("{}...", &name[..end]),
-        None => name.into(),
-    }
+    clipped_to(name, WIDEST_NAME)
 }
 
 /// A heading, and about `most` of `entries` beneath it.
@@ -210,9 +208,13 @@ pub fn conversion(report: &Report, destination: Option<&Path>) -> Vec<String> {
     for stage in &report.stages {
         lines.extend(stage_lines(stage, report.stages.len() > 1, report.dry_run));
     }
-    let share = percent(report.output.bytes, report.input.bytes);
     lines.push(String::new());
     lines.push(format!("before    {}", totals(report.input)));
+    // A part's size says nothing of how much the model shrinks.
+    let share = match &report.part {
+        Some(_) if !report.dry_run => "this part".into(),
+        _ => percent(report.output.bytes, report.input.bytes),
+    };
     lines.push(format!("after     {} ({share})", totals(report.output)));
     lines.extend(component_lines(&report.components));
     lines.extend(report.tiers.iter().map(tier_line));

@@ -217,6 +217,7 @@ impl Course {
             self.take(Step::Dequantize(Dequantize::to_bf16().only(patterns)), model, context)?;
         }
         let tensors = ranks.split(model, context)?;
+        context.count_among(&model.weights);
         self.stages[stage].changed.extend(context.take_tallies().changed);
         Ok(Some(Sharding::Ranks(tensors)))
     }

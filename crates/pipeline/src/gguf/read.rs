@@ -106,6 +106,7 @@ pub(super) fn import(
         Some(Step::Dequantize(dequantize)) => decode(gguf, dequantize, config.as_ref(), context)?,
         _ => gguf.decode(Float::F32, context)?,
     }
+    context.count_among(&gguf.tensors);
     origin.is_decoded = true;
     if is_denoiser(gguf) {
         diffusion::import(gguf, config, context)
